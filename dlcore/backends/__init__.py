@@ -1,0 +1,69 @@
+"""Choosing a device. Each backend is imported only when it is asked for."""
+
+import os
+import re
+import threading
+import warnings
+
+from dlcore.backends.base import Backend
+from dlcore.errors import DeviceError
+
+_opened: dict[str, Backend] = {}
+_lock = threading.RLock()
+
+
+def get_backend(device: str | Backend | None = None) -> Backend:
+    """The backend for a device name. `None` means `DLCORE_DEVICE`, or else "auto"."""
+    if isinstance(device, Backend):
+        return device
+    name = (os.environ.get("DLCORE_DEVICE") or "auto") if device is None else device
+    if not isinstance(name, str) or name not in _opened:
+        with _lock:
+            if not isinstance(name, str) or name not in _opened:
+                _opened[name] = _open(name)
+    return _opened[name]
+
+
+def _open(name: object) -> Backend:
+    if name == "auto":
+        return _first_that_works()
+    if name == "numpy":
+        from dlcore.backends.numpy import NumpyBackend
+
+        return NumpyBackend()
+    if name == "cpu":
+        from dlcore.backends.cpu import open_cpu
+
+        return open_cpu()
+    if name == "cuda":
+        return get_backend("cuda:0")
+    if isinstance(name, str) and re.fullmatch(r"cuda:(0|[1-9][0-9]*)", name):
+        from dlcore.backends.cuda import open_cuda
+
+        return open_cuda(int(name.removeprefix("cuda:")))
+    raise DeviceError(f'expected the device "auto", "cuda", "cuda:N", "cpu" or "numpy", got {name!r}')
+
+
+def _first_that_works() -> Backend:
+    from dlcore.backends.cuda import has_nvidia_driver
+
+    for name in ("cuda", "cpu"):
+        if name == "cuda" and "cuda:0" not in _opened and not has_nvidia_driver():
+            continue
+        try:
+            return get_backend(name)
+        except DeviceError as error:
+            warnings.warn(f"dlcore is using a slower device, because {error}", stacklevel=2)
+    return get_backend("numpy")
+
+
+def available_devices() -> list[str]:
+    """The devices that work on this machine, fastest first."""
+    names = []
+    for name in ("cuda", "cpu", "numpy"):
+        try:
+            get_backend(name)
+        except DeviceError:
+            continue
+        names.append(name)
+    return names

@@ -1,0 +1,39 @@
+"""The errors that dlcore raises on purpose. The command line shows these without a traceback."""
+
+
+class Error(Exception):
+    """Base class. As it passes up through modules, it collects the path of the layer that raised it."""
+
+    layer_path: str = ""
+    layer: str = ""
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        if not self.layer:
+            return message
+        place = f"layer '{self.layer_path}', {self.layer}" if self.layer_path else self.layer
+        return f"{place}: {message}"
+
+
+class UsageError(Error, ValueError):
+    """A wrong shape, dtype, label or argument."""
+
+
+class IndexingError(Error, IndexError):
+    """An index or a dimension that is out of range."""
+
+
+class FileError(Error, ValueError):
+    """A file that cannot be read or written as asked."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device that is missing, or cannot do what was asked."""
+
+
+class GradientError(Error, RuntimeError):
+    """A gradient that cannot be computed as asked."""
+
+
+class DivergenceError(Error, FloatingPointError):
+    """A training step whose loss or gradient was not finite."""

@@ -1,0 +1,1 @@
+"""What programs are made of: values, primitive operations and pointwise formulas."""

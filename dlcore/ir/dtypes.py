@@ -1,0 +1,21 @@
+"""Element types, named as NumPy names them, and how they combine."""
+
+BOOL, UINT8, INT32, INT64, FLOAT32, FLOAT64 = "bool", "uint8", "int32", "int64", "float32", "float64"
+
+# In order of promotion: as in PyTorch, any float outranks any integer.
+ITEMSIZE = {BOOL: 1, UINT8: 1, INT32: 4, INT64: 8, FLOAT32: 4, FLOAT64: 8}
+FLOATS = (FLOAT32, FLOAT64)
+_RANK = {dtype: rank for rank, dtype in enumerate(ITEMSIZE)}
+
+
+def promote(*dtypes: str) -> str:
+    return max(dtypes, key=_RANK.__getitem__)
+
+
+def of_number(number: float, beside: str) -> str:
+    """The type that a Python number takes next to an array of type `beside`: it never widens a float."""
+    if beside in FLOATS or isinstance(number, bool):
+        return beside
+    if isinstance(number, float):
+        return FLOAT32
+    return INT64 if beside == BOOL else beside

@@ -1,0 +1,221 @@
+"""Pointwise formulas: small Python functions, traced into steps that any backend can run or print.
+
+A step's arguments all have one type (apart from the condition of `where`), because tracing inserts
+the casts. Fusing two formulas is calling one on the results of the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, of_number, promote
+
+# Every backend implements these, and "input", "constant", "cast" and "where".
+ARITHMETIC = ("add", "sub", "mul", "neg", "abs")  # floats and integers; integers wrap round
+REAL = ("div", "pow", "sqrt", "exp", "expm1", "log", "tanh", "cos", "floor")  # floats only
+COMPARISONS = ("lt", "le", "eq", "ne")  # any type to bool; only "ne" is true of NaN
+LOGIC = ("and", "or", "not")  # bool only
+
+
+class Expr:
+    """A number inside a formula that is being traced."""
+
+    __slots__ = ("args", "dtype", "op", "value")
+
+    def __init__(self, op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None) -> None:
+        self.op, self.dtype, self.args, self.value = op, dtype, args, value
+
+    def to(self, dtype: str) -> Expr:
+        return self if dtype == self.dtype else Expr("cast", dtype, (self,))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch on its arguments: use where(condition, a, b)")
+
+    def __add__(self, other: Operand) -> Expr:
+        return _step("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return _step("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return _step("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return _step("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return _step("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return _step("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return _step("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return _step("div", other, self)
+
+    def __pow__(self, other: Operand) -> Expr:
+        return _step("pow", self, other)
+
+    def __neg__(self) -> Expr:
+        return _step("neg", self)
+
+    def __abs__(self) -> Expr:
+        return _step("abs", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return _step("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return _step("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return _step("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return _step("le", other, self)
+
+    def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return _step("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return _step("ne", self, other)
+
+    def __and__(self, other: Operand) -> Expr:
+        return _step("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return _step("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return _step("not", self)
+
+
+Operand = Expr | float
+
+
+def constant(number: float, dtype: str) -> Expr:
+    kind = float if dtype in FLOATS else bool if dtype == BOOL else int
+    return Expr("constant", dtype, value=kind(number))
+
+
+def _common_type(operands: Sequence[Operand]) -> str:
+    dtype = promote(BOOL, *(operand.dtype for operand in operands if isinstance(operand, Expr)))
+    return promote(dtype, *(of_number(n, dtype) for n in operands if not isinstance(n, Expr)))
+
+
+def _converted(operands: Sequence[Operand], dtype: str) -> tuple[Expr, ...]:
+    return tuple(x.to(dtype) if isinstance(x, Expr) else constant(x, dtype) for x in operands)
+
+
+def _step(op: str, *operands: Operand) -> Expr:
+    dtype = BOOL if op in LOGIC else _common_type(operands)
+    if op in REAL:
+        dtype = promote(dtype, FLOAT32)
+    if op in ARITHMETIC and dtype == BOOL:
+        return _step(op, *_converted(operands, FLOAT32)).to(BOOL)
+    return Expr(op, BOOL if op in COMPARISONS else dtype, _converted(operands, dtype))
+
+
+def where(condition: Expr, a: Operand, b: Operand) -> Expr:
+    dtype = _common_type((a, b))
+    return Expr("where", dtype, (condition.to(BOOL), *_converted((a, b), dtype)))
+
+
+def sqrt(x: Expr) -> Expr:
+    return _step("sqrt", x)
+
+
+def exp(x: Expr) -> Expr:
+    return _step("exp", x)
+
+
+def expm1(x: Expr) -> Expr:
+    return _step("expm1", x)
+
+
+def log(x: Expr) -> Expr:
+    return _step("log", x)
+
+
+def tanh(x: Expr) -> Expr:
+    return _step("tanh", x)
+
+
+def cos(x: Expr) -> Expr:
+    return _step("cos", x)
+
+
+def floor(x: Expr) -> Expr:
+    return _step("floor", x)
+
+
+def at_least(x: Expr, low: Operand) -> Expr:
+    """`max(x, low)`, keeping a NaN in `x`."""
+    return where(x < low, low, x)
+
+
+def at_most(x: Expr, high: Operand) -> Expr:
+    """`min(x, high)`, keeping a NaN in `x`."""
+    return where(x > high, high, x)
+
+
+def is_finite(x: Expr) -> Expr:
+    return abs(x) < float("inf")
+
+
+class Step(NamedTuple):
+    op: str
+    dtype: str
+    args: tuple[int, ...]  # earlier steps
+    value: Any  # an input's position, or a constant's number
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Straight-line code with no step repeated. Equal formulas have equal `repr`s, in any process."""
+
+    input_dtypes: tuple[str, ...]
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    @staticmethod
+    def trace(function: Callable[..., Expr | Sequence[Expr]], dtypes: Sequence[str]) -> Formula:
+        returned = function(*(Expr("input", dtype, value=i) for i, dtype in enumerate(dtypes)))
+        steps: list[Step] = []
+        distinct: dict[str, int] = {}
+        visited: dict[int, int] = {}
+
+        def visit(expr: Expr) -> int:
+            if id(expr) not in visited:
+                step = Step(expr.op, expr.dtype, tuple(map(visit, expr.args)), expr.value)
+                # By text, since 0.0 equals -0.0 and NaN does not equal itself.
+                visited[id(expr)] = distinct.setdefault(repr(step), len(steps))
+                if len(distinct) > len(steps):
+                    steps.append(step)
+            return visited[id(expr)]
+
+        results = tuple(map(visit, [returned] if isinstance(returned, Expr) else returned))
+        return Formula(tuple(dtypes), tuple(steps), results)
+
+    @property
+    def result_dtypes(self) -> tuple[str, ...]:
+        return tuple(self.steps[result].dtype for result in self.results)
+
+    @property
+    def used_inputs(self) -> list[int]:
+        return sorted(step.value for step in self.steps if step.op == "input")
+
+    def evaluate(self, inputs: Sequence[Any], run_step: Callable[..., Any]) -> list[Any]:
+        """Walks the steps, calling `run_step(step, *arguments)` for all but the inputs."""
+        values: list[Any] = []
+        for step in self.steps:
+            arguments = (values[arg] for arg in step.args)
+            values.append(inputs[step.value] if step.op == "input" else run_step(step, *arguments))
+        return [values[result] for result in self.results]
+
+    def __call__(self, *inputs: Expr | None) -> list[Expr]:
+        return self.evaluate(inputs, lambda step, *args: Expr(step.op, step.dtype, args, step.value))

@@ -1,0 +1,161 @@
+"""Values, the operations that make them, and programs."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlcore.errors import UsageError
+from dlcore.ir.dtypes import ITEMSIZE
+from dlcore.ir.layout import Shape
+
+# Kernels may index with 32 bits.
+MAX_ELEMENTS = 2**31 - 1
+
+# The path of the module on whose behalf operations are being made.
+ORIGIN: ContextVar[str] = ContextVar("origin", default="")
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+def check_size(shape: Shape) -> None:
+    if prod(shape) > MAX_ELEMENTS:
+        raise UsageError(
+            f"a tensor of shape {shape} has {prod(shape):,} elements, and the limit is {MAX_ELEMENTS:,}: "
+            "use a smaller batch"
+        )
+
+
+class Value:
+    """An array in a program: an input, a constant, or the result of one operation."""
+
+    __slots__ = ("constant", "dtype", "producer", "shape", "spec")
+
+    def __init__(self, spec: Spec, producer: Op | None = None, constant: np.ndarray | None = None) -> None:
+        check_size(spec.shape)
+        self.spec, self.producer, self.constant = spec, producer, constant
+        self.shape, self.dtype = spec
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.spec.size
+
+    @property
+    def root(self) -> Value:
+        """The value that owns this one's memory."""
+        value = self
+        while value.producer is not None and isinstance(value.producer.primitive, View):
+            value = value.producer.inputs[0]
+        return value
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Primitive:
+    """A kind of operation with its settings. Subclasses are frozen dataclasses."""
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        """What the operation produces. Inputs are valid here: `dlcore.ops` has checked them."""
+        raise NotImplementedError
+
+    def __call__(self, *inputs: Value) -> Value:
+        (output,) = Op(self, inputs).outputs
+        return output
+
+
+@dataclass(frozen=True)
+class View(Primitive):
+    """The same memory under another shape. It runs no kernel."""
+
+    shape: Shape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.shape, inputs[0].dtype)]
+
+
+class Op:
+    """One application of a primitive. `origin` is the path of the module that asked for it."""
+
+    __slots__ = ("inputs", "origin", "outputs", "primitive", "serial")
+    _serials = itertools.count()
+
+    def __init__(self, primitive: Primitive, inputs: Iterable[Value]) -> None:
+        self.primitive: Any = primitive
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(Value(spec, self) for spec in primitive.specs(*self.inputs))
+        self.origin = ORIGIN.get()
+        self.serial = next(Op._serials)
+
+    def __repr__(self) -> str:
+        return f"{type(self.primitive).__name__}{list(self.inputs)} -> {list(self.outputs)}"
+
+
+def ops_behind(values: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
+    """The operations needed to compute `values` from `known`, in the order they were made."""
+    found: set[Op] = set()
+    pending, stops = list(values), set(known)
+    while pending:
+        value = pending.pop()
+        if value.producer is not None and value not in stops and value.producer not in found:
+            found.add(value.producer)
+            pending.extend(value.producer.inputs)
+    return sorted(found, key=lambda op: op.serial)
+
+
+@dataclass
+class Program:
+    """A flat list of operations.
+
+    `inputs` are buffers and `numbers` are scalars, both given anew on each run. Each of `outputs` gets
+    a new buffer. `writes` maps an input to the value that replaces its contents.
+
+    What a backend receives is also in normal form:
+    - the only values without a producer are the inputs and numbers;
+    - outputs and written values are distinct, and none is a view or an input;
+    - a written value comes from a `Map` of its own shape, and no later operation reads the input that it
+      replaces, so that `Map` stores straight into the input's buffer.
+    """
+
+    inputs: list[Value]
+    numbers: list[Value]
+    outputs: list[Value]
+    writes: dict[Value, Value] = field(default_factory=dict)
+    ops: list[Op] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ops = ops_behind(self.results, self.inputs)
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.outputs, *self.writes.values()]
+
+    def users(self) -> dict[Value, list[Op]]:
+        """The operations that read each value, in order, each named once."""
+        users: dict[Value, list[Op]] = defaultdict(list)
+        for op in self.ops:
+            for value in dict.fromkeys(op.inputs):
+                users[value].append(op)
+        return users

@@ -1,0 +1,312 @@
+"""The operations that a backend implements. Shapes are logical; `layout` says where elements lie.
+
+Floating inputs of one operation share a type. Any input or output may have no elements. No operation
+reads or writes out of bounds, whatever the values, and no result depends on the order of threads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from dlcore.ir import layout
+from dlcore.ir.dtypes import FLOAT32, INT32, INT64
+from dlcore.ir.formula import Formula
+from dlcore.ir.graph import Primitive, Spec, Value
+from dlcore.ir.layout import Shape
+from dlcore.ir.windows import ConvShape, Windows
+
+
+def reduced(shape: Shape, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Map(Primitive):
+    """A formula at every element of `shape`. Each input is a scalar, or has the same rank and broadcasts.
+
+    With `sum_axes`, every result is summed over those axes. A backend sees that form only where its
+    `fuses_sum` asks for it.
+    """
+
+    formula: Formula
+    shape: Shape
+    sum_axes: Shape = ()
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(reduced(self.shape, self.sum_axes), dtype) for dtype in self.formula.result_dtypes]
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Reduces floats or int64 over axes that are neighbours in memory, and keeps them with size 1.
+
+    "max" is NaN if any element is. "argmax" takes one axis and gives the first NaN, else the first maximum.
+    """
+
+    kind: Literal["sum", "max", "argmax"]
+    axes: Shape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        (x,) = inputs
+        return [Spec(reduced(x.shape, self.axes), INT64 if self.kind == "argmax" else x.dtype)]
+
+
+class Region(NamedTuple):
+    """Elements of a flat buffer: an offset, and a stride for each axis of the copy."""
+
+    offset: int
+    strides: Shape
+
+
+class Transfer(NamedTuple):
+    shape: Shape
+    source: Region
+    target: Region
+
+
+class Copy(Primitive):
+    """An operation that only moves elements, of any type. To a backend, all of these are strided copies."""
+
+    fills_output = True  # If not, the rest of the output is zero.
+
+    def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
+        """One transfer for each input."""
+        raise NotImplementedError
+
+
+def _whole(shape: Shape) -> Region:
+    return Region(0, layout.strides(shape))
+
+
+def _part(shape: Shape, starts: Shape, steps: Shape) -> Region:
+    strides = layout.strides(shape)
+    offset = sum(start * stride for start, stride in zip(starts, strides, strict=True))
+    return Region(offset, tuple(step * stride for step, stride in zip(steps, strides, strict=True)))
+
+
+@dataclass(frozen=True)
+class Reshape(Copy):
+    """A reshape in logical order, where exactly one side lies channels-last."""
+
+    shape: Shape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.shape, inputs[0].dtype)]
+
+    def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
+        if layout.is_row_major(output):
+            return [Transfer(inputs[0], _whole(inputs[0]), Region(0, layout.row_major_strides(inputs[0])))]
+        return [Transfer(output, Region(0, layout.row_major_strides(output)), _whole(output))]
+
+
+@dataclass(frozen=True)
+class Permute(Copy):
+    order: Shape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(tuple(inputs[0].shape[axis] for axis in self.order), inputs[0].dtype)]
+
+    def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
+        strides = layout.strides(inputs[0])
+        return [Transfer(output, Region(0, tuple(strides[axis] for axis in self.order)), _whole(output))]
+
+
+@dataclass(frozen=True)
+class Slice(Copy):
+    """`shape` elements from `starts`, in `steps`, which may be negative."""
+
+    starts: Shape
+    steps: Shape
+    shape: Shape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.shape, inputs[0].dtype)]
+
+    def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
+        return [Transfer(output, _part(inputs[0], self.starts, self.steps), _whole(output))]
+
+
+@dataclass(frozen=True)
+class Unslice(Copy):
+    """Zeros of `shape`, with the input where the matching `Slice` would read it."""
+
+    starts: Shape
+    steps: Shape
+    shape: Shape
+    fills_output = False
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.shape, inputs[0].dtype)]
+
+    def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
+        return [Transfer(inputs[0], _whole(inputs[0]), _part(output, self.starts, self.steps))]
+
+
+@dataclass(frozen=True)
+class Concat(Copy):
+    axis: int
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        shape = list(inputs[0].shape)
+        shape[self.axis] = sum(x.shape[self.axis] for x in inputs)
+        return [Spec(tuple(shape), inputs[0].dtype)]
+
+    def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
+        strides, start, result = layout.strides(output), 0, []
+        for shape in inputs:
+            result.append(Transfer(shape, _whole(shape), Region(start * strides[self.axis], strides)))
+            start += shape[self.axis]
+        return result
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """(table[rows, width] of any type, index[n] int64) -> [n, width]. An index out of range gives zeros."""
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        table, index = inputs
+        return [Spec((index.shape[0], table.shape[1]), table.dtype)]
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Primitive):
+    """(floats[n, width], index[n] int64) -> [rows, width], added in order. An index out of range adds nothing."""
+
+    rows: int
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec((self.rows, inputs[0].shape[1]), inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class MatMul(Primitive):
+    """The product of two matrices, or of two equally long stacks of them; either may be read transposed."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        a, b = inputs
+        rows, columns = a.shape[-1 if self.transpose_a else -2], b.shape[-2 if self.transpose_b else -1]
+        return [Spec((*a.shape[:-2], rows, columns), a.dtype)]
+
+
+@dataclass(frozen=True)
+class Conv(Primitive):
+    """(input, weight) -> output: cross-correlation, with no bias."""
+
+    conv: ConvShape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.conv.output, inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class ConvInputGrad(Primitive):
+    """(output gradient, weight) -> input gradient."""
+
+    conv: ConvShape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.conv.input, inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class ConvWeightGrad(Primitive):
+    """(input, output gradient) -> weight gradient."""
+
+    conv: ConvShape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.conv.weight, inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class Pool(Primitive):
+    rows: Windows
+    columns: Windows
+
+    def pooled(self, x: Value) -> Shape:
+        return (*x.shape[:2], self.rows.out, self.columns.out)
+
+    def unpooled(self, x: Value) -> Shape:
+        return (*x.shape[:2], self.rows.size, self.columns.size)
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    """input -> (maxima, winners), a winner being `row * width + column` in its image.
+
+    Cells are visited row by row. One takes over if it is greater, or NaN: so the first of equals wins.
+    """
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.pooled(inputs[0]), inputs[0].dtype), Spec(self.pooled(inputs[0]), INT32)]
+
+
+@dataclass(frozen=True)
+class MaxPoolGrad(Pool):
+    """(output gradient, winners) -> input gradient."""
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.unpooled(inputs[0]), inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class AvgPool(Pool):
+    """input -> averages. The windows' `step` is 1."""
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.pooled(inputs[0]), inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class AvgPoolGrad(Pool):
+    """output gradient -> input gradient."""
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.unpooled(inputs[0]), inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class Moments(Primitive):
+    """(N, C) or (N, C, H, W), not empty -> each channel's (mean, biased variance), with the other axes 1.
+
+    The variance stays accurate when the mean is far larger than the spread.
+    """
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        (x,) = inputs
+        return [Spec(reduced(x.shape, (0, 2, 3)), x.dtype)] * 2
+
+
+@dataclass(frozen=True)
+class Softmax(Primitive):
+    """Softmax along an axis, or its logarithm: `(x - max) - log(sum(exp(x - max)))`, in that order."""
+
+    axis: int
+    log: bool
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [inputs[0].spec]
+
+
+@dataclass(frozen=True)
+class SoftmaxGrad(Primitive):
+    """(output gradient g, output y) -> `y * (g - sum(g * y))`, or `g - exp(y) * sum(g)` for the logarithm."""
+
+    axis: int
+    log: bool
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [inputs[0].spec]
+
+
+@dataclass(frozen=True)
+class Random(Primitive):
+    """(seed, step, ordinal), int64 scalars -> floats in [0, 1), the same bits everywhere. See `philox`."""
+
+    shape: Shape
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.shape, FLOAT32)]

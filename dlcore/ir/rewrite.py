@@ -1,0 +1,33 @@
+"""Copying operations into a new graph, with changes on the way."""
+
+from collections.abc import Callable, Sequence
+
+from dlcore.ir.graph import ORIGIN, Op, Program, Value
+
+# Given an operation and its inputs in the new graph: the values that replace its outputs, or None to copy it.
+Replace = Callable[[Op, list[Value]], Sequence[Value] | None]
+
+
+def copy_ops(
+    ops: Sequence[Op], mapping: dict[Value, Value], replace: Replace | None = None, origin: str = ""
+) -> None:
+    """Applies `ops` again to the values that `mapping` gives, and adds their results to it."""
+    for op in ops:
+        inputs = [mapping.get(value, value) for value in op.inputs]
+        token = ORIGIN.set(op.origin or origin)
+        try:
+            outputs = replace(op, inputs) if replace else None
+            if outputs is None:
+                outputs = Op(op.primitive, inputs).outputs
+        finally:
+            ORIGIN.reset(token)
+        mapping.update(zip(op.outputs, outputs, strict=True))
+
+
+def rewrite(program: Program, replace: Replace) -> Program:
+    """The program with some operations replaced, and whatever that leaves unused dropped."""
+    mapping: dict[Value, Value] = {}
+    copy_ops(program.ops, mapping, replace)
+    outputs = [mapping.get(value, value) for value in program.outputs]
+    writes = {target: mapping.get(value, value) for target, value in program.writes.items()}
+    return Program(program.inputs, program.numbers, outputs, writes)
