@@ -35,7 +35,14 @@ def plan_arena(lifetimes: Mapping[Key, Lifetime], alignment: int) -> tuple[dict[
 
 
 NUMBER_BYTES = 8
-_NUMBER_CODES = {"bool": "?7x", "uint8": "B7x", "int32": "i4x", "int64": "q", "float32": "f4x", "float64": "d"}
+_NUMBER_CODES = {
+    "bool": "?7x",
+    "uint8": "B7x",
+    "int32": "i4x",
+    "int64": "q",
+    "float32": "f4x",
+    "float64": "d",
+}
 
 
 def number_codes(numbers: Sequence[Value]) -> str:

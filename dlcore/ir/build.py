@@ -48,24 +48,30 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def maps(function: Callable[..., Any], *inputs: Value, shape: Shape | None = None) -> tuple[Value, ...]:
+def maps(
+    function: Callable[..., Any], *inputs: Value, shape: Shape | None = None, sum_axes: Shape = ()
+) -> tuple[Value, ...]:
     """Applies a pointwise formula with several results, broadcasting as NumPy does."""
     shape = broadcast_shape(*(x.shape for x in inputs)) if shape is None else shape
     formula = Formula.trace(function, [x.dtype for x in inputs])
     ranked = [reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) if x.shape else x for x in inputs]
-    return apply_formula(formula, ranked, shape)
+    formula, used = without_spare_inputs(formula, ranked)
+    return Op(Map(formula, shape, sum_axes), used).outputs
 
 
-def apply_formula(
-    formula: Formula, inputs: Sequence[Value], shape: Shape, sum_axes: Shape = ()
-) -> tuple[Value, ...]:
-    """A `Map` that reads each input once, and none that the formula does not use."""
+def without_spare_inputs(formula: Formula, inputs: Sequence[Value]) -> tuple[Formula, list[Value]]:
+    """The same computation, reading each input once and none that it does not use."""
     used = list(dict.fromkeys(inputs[position] for position in formula.used_inputs))
 
     def on_used(*exprs: Any) -> Any:
         return formula(*map(dict(zip(used, exprs, strict=True)).get, inputs))
 
-    return Op(Map(Formula.trace(on_used, [x.dtype for x in used]), shape, sum_axes), used).outputs
+    return Formula.trace(on_used, [x.dtype for x in used]), used
+
+
+def scalar(number: float, dtype: str) -> Value:
+    """A number that depends on shapes. As a constant in a formula, it would need a kernel for each shape."""
+    return constant(np.array(number, dtype))
 
 
 def map1(function: Callable[..., Any], *inputs: Value, shape: Shape | None = None) -> Value:

@@ -100,14 +100,14 @@ class Op:
     """One application of a primitive. `origin` is the path of the module that asked for it."""
 
     __slots__ = ("inputs", "origin", "outputs", "primitive", "serial")
-    _serials = itertools.count()
+    next_serial = itertools.count().__next__
 
     def __init__(self, primitive: Primitive, inputs: Iterable[Value]) -> None:
         self.primitive: Any = primitive
         self.inputs = tuple(inputs)
         self.outputs = tuple(Value(spec, self) for spec in primitive.specs(*self.inputs))
         self.origin = ORIGIN.get()
-        self.serial = next(Op._serials)
+        self.serial = Op.next_serial()
 
     def __repr__(self) -> str:
         return f"{type(self.primitive).__name__}{list(self.inputs)} -> {list(self.outputs)}"

@@ -33,7 +33,9 @@ def block(counter: Sequence[Any], key: Sequence[Any]) -> tuple[Any, Any, Any, An
 
 def draw(index: Any, seed: Any, step: Any, ordinal: Any) -> tuple[Any, Any, Any, Any]:
     """Block number `index` of a draw."""
-    return block((index, ordinal & WORD, step & WORD, (step >> 32) & WORD), (seed & WORD, (seed >> 32) & WORD))
+    return block(
+        (index, ordinal & WORD, step & WORD, (step >> 32) & WORD), (seed & WORD, (seed >> 32) & WORD)
+    )
 
 
 def words(count: int, seed: int, step: int, ordinal: int) -> np.ndarray:

@@ -1,0 +1,132 @@
+"""Cutting batches from whatever the user calls data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlcore.ops.rules import expect
+
+Picks = slice | np.ndarray
+
+
+class Source(ABC):
+    """Samples, each with `input_count` inputs followed by its targets."""
+
+    input_count: int
+    target_is_tuple: bool
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, picks: Picks) -> list[np.ndarray]:
+        """An array for each input, then for each target."""
+
+    def inputs(self, picks: Picks) -> list[np.ndarray]:
+        return self.batch(picks)[: self.input_count]
+
+    def first_target(self) -> np.ndarray:
+        """Every sample's first target."""
+        parts = [
+            self.batch(slice(start, start + 256))[self.input_count] for start in range(0, len(self), 256)
+        ]
+        return np.concatenate(parts)
+
+
+def as_parts(value: Any) -> list[Any]:
+    """The members of a tuple; anything else is one member."""
+    return list(value) if isinstance(value, tuple) else [value]
+
+
+class Arrays(Source):
+    """Arrays or memory maps with samples along their first dimension. They are read afresh for each batch."""
+
+    def __init__(self, x: Any, y: Any = ()) -> None:
+        self.input_count, self.target_is_tuple = len(as_parts(x)), isinstance(y, tuple)
+        self.arrays = [np.asarray(part) for part in (*as_parts(x), *as_parts(y))]
+        shapes = [array.shape for array in self.arrays]
+        aligned = all(shapes) and len({shape[0] for shape in shapes}) == 1
+        expect(aligned, "arrays with the same number of samples in dimension 0", f"the shapes {shapes}")
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def batch(self, picks: Picks) -> list[np.ndarray]:
+        # `take` is the faster, but it would first copy a whole array that is not contiguous.
+        return [
+            array.take(picks, 0) if array.flags.c_contiguous and type(picks) is not slice else array[picks]
+            for array in self.arrays
+        ]
+
+    def first_target(self) -> np.ndarray:
+        return self.arrays[self.input_count]
+
+
+class Samples(Source):
+    """Any object with `__len__`, and a `__getitem__` that gives `(x, y)`."""
+
+    def __init__(self, dataset: Any) -> None:
+        expect(len(dataset), "data with at least one sample", "none")
+        self.dataset = dataset
+        x, y = self._sample(0)
+        self.input_count, self.target_is_tuple = len(as_parts(x)), isinstance(y, tuple)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def _sample(self, index: int) -> Sequence[Any]:
+        sample = self.dataset[index]
+        is_pair = isinstance(sample, tuple | list) and len(sample) == 2
+        expect(is_pair, f"sample {index} to be a pair (x, y)", type(sample).__name__)
+        return sample
+
+    def batch(self, picks: Picks) -> list[np.ndarray]:
+        indices = list(range(len(self))[picks]) if isinstance(picks, slice) else picks.tolist()
+        # Copied at once, since a dataset may hand out the same array each time.
+        samples = [
+            [np.array(np.asarray(part)) for side in self._sample(i) for part in as_parts(side)]
+            for i in indices
+        ]
+        first = [part.shape for part in samples[0]]
+        for index, sample in zip(indices, samples, strict=True):
+            shapes = [part.shape for part in sample]
+            expect(
+                shapes == first,
+                f"samples with the shapes {first}, like sample {indices[0]}",
+                f"{shapes} at {index}",
+            )
+        return [np.stack(column) for column in zip(*samples, strict=True)]
+
+
+class Subset(Source):
+    def __init__(self, source: Source, indices: np.ndarray) -> None:
+        self.source, self.indices = source, indices
+        self.input_count, self.target_is_tuple = source.input_count, source.target_is_tuple
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def batch(self, picks: Picks) -> list[np.ndarray]:
+        return self.source.batch(self.indices[picks])
+
+
+def open_source(data: Any, labelled: bool = True) -> Source:
+    """A pair of arrays `(x, y)` or a dataset; or, if not `labelled`, the inputs alone."""
+    if hasattr(data, "arrays") and callable(data.arrays):  # dlcore's own datasets
+        return Arrays(*data.arrays())
+    is_array = hasattr(data, "__array__")
+    if not labelled and (is_array or isinstance(data, tuple | list)):
+        return Arrays(data)
+    is_list_of_arrays = (
+        isinstance(data, list) and len(data) == 2 and all(hasattr(part, "shape") for part in data)
+    )
+    if isinstance(data, tuple) or is_list_of_arrays:
+        expect(len(data) == 2, "data as a pair (x, y)", f"a tuple of {len(data)}")
+        return Arrays(*data)
+    is_dataset = (
+        hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, str | dict)
+    )
+    expect(is_dataset and not is_array, "data as a pair of arrays (x, y), or a dataset", type(data).__name__)
+    return Samples(data)

@@ -1,0 +1,39 @@
+"""Layers and losses, with the names, signatures and numerics of `torch.nn`."""
+
+from dlcore.nn import functional, init
+from dlcore.nn.activation import Dropout, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
+from dlcore.nn.containers import Flatten, Identity, ModuleList, Sequential
+from dlcore.nn.linear import Conv2d, Linear
+from dlcore.nn.loss import CrossEntropyLoss, MSELoss
+from dlcore.nn.module import Module
+from dlcore.nn.normalization import BatchNorm1d, BatchNorm2d, Standardize
+from dlcore.nn.parameter import Parameter
+from dlcore.nn.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
+
+__all__ = [
+    "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool2d",
+    "AvgPool2d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Flatten",
+    "Identity",
+    "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool2d",
+    "Module",
+    "ModuleList",
+    "Parameter",
+    "ReLU",
+    "Sequential",
+    "Sigmoid",
+    "Softmax",
+    "Standardize",
+    "Tanh",
+    "functional",
+    "init",
+]

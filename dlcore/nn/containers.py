@@ -1,0 +1,111 @@
+"""Modules that hold others, or only pass their input on."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from dlcore.errors import IndexingError
+from dlcore.nn.arguments import check
+from dlcore.nn.module import Module
+from dlcore.ops.rules import expect
+from dlcore.ops.tensor import Tensor
+
+
+class _Ordered(Module):
+    def _members(self) -> list[Module]:
+        return [value for value in vars(self).values() if isinstance(value, Module)]
+
+    def _name_at(self, index: int) -> str:
+        names = [name for name, _ in self.named_children()]
+        if not -len(names) <= index < len(names):
+            raise IndexingError(f"index {index} is out of range for {len(names)} modules")
+        return names[index]
+
+    def _renumber(self, modules: list[Module]) -> None:
+        for name, _ in self.named_children():
+            delattr(self, name)
+        self.extend(modules)
+
+    def __len__(self) -> int:
+        return len(self._members())
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._members())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return getattr(self, self._name_at(index))
+        children = list(self.named_children())[index]
+        return (
+            Sequential(dict(children)) if isinstance(self, Sequential) else ModuleList(c for _, c in children)
+        )
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        self.add_module(self._name_at(index), module)
+
+    def __delitem__(self, index: int | slice) -> None:
+        members = self._members()
+        del members[index]
+        self._renumber(members)
+
+    def append(self, module: Module) -> Self:
+        number = len(self)
+        while str(number) in vars(self):  # A slice keeps the numbers that its modules had.
+            number += 1
+        self.add_module(str(number), module)
+        return self
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        for module in list(modules):
+            self.append(module)
+        return self
+
+    def insert(self, index: int, module: Module) -> Self:
+        expect(isinstance(module, Module), "a module to insert", repr(module))
+        members = self._members()
+        members.insert(index, module)
+        self._renumber(members)
+        return self
+
+
+class ModuleList(_Ordered):
+    """A list whose modules count as children. It has no `forward`."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        self.extend(modules or ())
+
+
+class Sequential(_Ordered):
+    """Calls its modules in order. Give them one by one, or as one mapping from names."""
+
+    def __init__(self, *modules: Any) -> None:
+        named = (
+            modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else dict(enumerate(modules))
+        )
+        for name, module in named.items():
+            check("Sequential", f"member {name}", module, isinstance(module, Module), "a module")
+            self.add_module(str(name), module)
+
+    def forward(self, input: Any) -> Any:
+        for module in self._members():
+            input = module(input)
+        return input
+
+
+class Identity(Module):
+    """Returns its input. As in PyTorch it takes any arguments, so that it can stand in for another layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+class Flatten(Module):
+    """Joins dimensions, in logical order: by default, (N, C, H, W) to (N, C * H * W)."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.flatten(self.start_dim, self.end_dim)

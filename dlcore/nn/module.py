@@ -1,0 +1,304 @@
+"""The base class of every layer and model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from dlcore.backends.base import Backend
+from dlcore.errors import Error, UsageError
+from dlcore.ir.dtypes import FLOAT32, FLOATS, UINT8
+from dlcore.nn.parameter import Parameter
+from dlcore.nn.runner import Runner, evaluation
+from dlcore.ops.autograd import no_grad
+from dlcore.ops.core import as_array, choose_backend
+from dlcore.ops.functions import tensor
+from dlcore.ops.rules import expect
+from dlcore.ops.tensor import Tensor, device_and_dtype
+from dlcore.program.replay import changes
+from dlcore.program.storage import Storage
+from dlcore.program.tape import recording
+
+
+class KeyReport(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+class Module:
+    """A layer or a model. Subclasses set parameters and modules as attributes, and define `forward`."""
+
+    _training = True
+    _frozen = False
+    _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        tape = recording.tape
+        if tape is not None:
+            outer, tape.owner = tape.owner, self
+        try:
+            for value in inputs:
+                if isinstance(value, np.ndarray):
+                    inputs = tuple(self._from_array(x) if isinstance(x, np.ndarray) else x for x in inputs)
+                    break
+            return self.forward(*inputs, **options)
+        except Error as error:
+            culprit = vars(error).setdefault("module", self)
+            if culprit is not self or not error.layer:
+                error.layer_path, error.layer = self.locate(culprit)
+            raise
+        finally:
+            if tape is not None:
+                tape.owner = outer
+
+    def _from_array(self, array: np.ndarray) -> Tensor:
+        backend, floats = self.placement()
+        array = as_array(array, floats=floats)
+        return tensor(array, floats if array.dtype == UINT8 else array.dtype, backend)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = self.__dict__.get(name)
+        if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
+            raise UsageError(f"expected a Parameter or None for '{name}', got {type(value).__name__}")
+        if name in self._buffers and isinstance(old, Tensor) and isinstance(value, Tensor) and recording.tape:
+            if value is not old:
+                old.data = value  # In place, so that it waits for the step to succeed.
+            return
+        object.__setattr__(self, name, value)
+        changes.note()
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        changes.note()
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Adds state that moves and is saved with the module, but is not trained."""
+        expect(
+            isinstance(tensor, Tensor | None),
+            f"a tensor or None as the buffer '{name}'",
+            type(tensor).__name__,
+        )
+        setattr(self, name, tensor)
+        self._buffers = {**self._buffers, name: persistent}
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        setattr(self, name, param)
+
+    def add_module(self, name: str, module: Module) -> None:
+        expect(isinstance(module, Module), f"a module as '{name}'", repr(module))
+        expect(name and "." not in name, "a module name that is not empty and has no dot", repr(name))
+        setattr(self, name, module)
+
+    # Walking the tree
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((name, value) for name, value in list(vars(self).items()) if isinstance(value, Module))
+
+    def named_modules(self, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
+        pending, seen = [(prefix, self)], set()
+        while pending:
+            path, module = pending.pop()
+            if not (remove_duplicate and id(module) in seen):
+                seen.add(id(module))
+                yield path, module
+                pending += reversed([(_join(path, name), child) for name, child in module.named_children()])
+
+    def _own_parameters(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
+
+    def _own_buffers(self) -> dict[str, Tensor]:
+        return {name: value for name in self._buffers if (value := vars(self).get(name)) is not None}
+
+    def _named(self, own: Callable[[Module], dict[str, Any]], prefix: str, recurse: bool) -> Iterator[Any]:
+        seen = set()
+        for path, module in self.named_modules(prefix) if recurse else [(prefix, self)]:
+            for name, value in own(module).items():
+                if value not in seen:
+                    seen.add(value)
+                    yield _join(path, name), value
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        return self._named(Module._own_parameters, prefix, recurse)
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        return self._named(Module._own_buffers, prefix, recurse)
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def locate(self, module: Module | None) -> tuple[str, str]:
+        """The path of a module inside this one, and a line that describes it."""
+        if module is None:
+            return "", ""
+        path = next((path for path, found in self.named_modules() if found is module), "")
+        return path, f"{type(module).__name__}({module.extra_repr()})".removesuffix("()")
+
+    def placement(self) -> tuple[Backend, str]:
+        """The backend that the module computes on, and its floating type."""
+        for module in self.modules():
+            for value in (*module._own_parameters().values(), *module._own_buffers().values()):
+                if value._storage.spec.dtype in FLOATS:
+                    return value._storage.backend, value._storage.spec.dtype
+        return choose_backend(vars(self).get("_device")), FLOAT32
+
+    # Modes
+
+    @property
+    def training(self) -> bool:
+        return self._training and not evaluation.active
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = mode
+
+    def train(self, mode: bool = True) -> Self:
+        expect(isinstance(mode, bool), "True or False as the training mode", repr(mode))
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def freeze(self) -> Self:
+        """Stops all updates. Batch norm uses its running statistics, and keeps them as they are."""
+        self.zero_grad()
+        return self.requires_grad_(False).apply(lambda module: setattr(module, "_frozen", True))
+
+    def unfreeze(self) -> Self:
+        return self.requires_grad_(True).apply(lambda module: setattr(module, "_frozen", False))
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Moves parameters and buffers to a device, converts the floating ones to a dtype, or both."""
+        device, dtype = device_and_dtype(device, dtype)
+        expect(dtype is None or dtype in FLOATS, "a floating dtype for a module", dtype)
+        tensors = [*self.parameters(), *self.buffers()]
+        tensors += [value.grad for value in tensors if value.grad is not None]
+        with no_grad():
+            moved = [value.to(device, dtype if value.dtype.kind == "f" else None) for value in tensors]
+        for value, new in zip(tensors, moved, strict=True):
+            if new is not value:
+                value._store(new._storage)
+        if device is not None:
+            self._device = choose_backend(device).name
+        return self
+
+    def float(self) -> Self:
+        return self.to(dtype=np.float32)
+
+    def double(self) -> Self:
+        return self.to(dtype=np.float64)
+
+    # State
+
+    def _state(self) -> Iterator[tuple[str, Module, Tensor]]:
+        for path, module in self.named_modules(remove_duplicate=False):
+            for name, value in (module._own_parameters() | module._own_buffers()).items():
+                if module._buffers.get(name, True):
+                    yield _join(path, name), module, value
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
+        return {key: value.numpy() for key, _, value in self._state()}
+
+    def _can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
+        return value.shape == shape
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> KeyReport:
+        """Copies arrays or tensors into the parameters and buffers. On an error, nothing has changed."""
+        own = {key: (module, value) for key, module, value in self._state()}
+        # Weights from before PyTorch counted batches, and many converted ones, have no such entry.
+        missing = [key for key in own if key not in state_dict and not key.endswith("num_batches_tracked")]
+        report = KeyReport(missing, [key for key in state_dict if key not in own])
+        if strict and any(report):
+            found = [
+                f"{kind} {_some(keys)}"
+                for kind, keys in zip(("lack", "also have"), report, strict=True)
+                if keys
+            ]
+            raise UsageError(
+                f"expected weights for this {type(self).__name__}, but they {' and '.join(found)}"
+            )
+        loaded = []
+        for key, (module, value) in own.items():
+            if key in state_dict:
+                given = state_dict[key]
+                array = as_array(given.detach().cpu() if hasattr(given, "detach") else given, value.dtype)
+                expect(module._can_load(value, array.shape), f"shape {value.shape} for '{key}'", array.shape)
+                loaded.append((value, Storage.from_array(array, value._storage.backend)))
+        for value, storage in loaded:
+            value._store(storage)
+        return report
+
+    def predict(self, x: Any, batch_size: int = 256) -> Any:
+        """The outputs for an array, a tuple of arrays or a dataset, in evaluation mode, as NumPy arrays."""
+        runner = self.__dict__.get("_runner") or self.__dict__.setdefault("_runner", Runner())
+        return runner.predict(self, x, batch_size)
+
+    # Description
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor arguments that build a layer like this one. Built-in layers keep each as an attribute."""
+        names = [name for name in _parameters_of(type(self)) if name not in ("device", "dtype")]
+        found = {name: vars(self)[name] for name in names if name in vars(self)}
+        return found | ({"bias": found["bias"] is not None} if "bias" in found else {})
+
+    def extra_repr(self) -> str:
+        defaults = _parameters_of(type(self))
+        plain = {k: v for k, v in self.arguments().items() if isinstance(v, int | float | str | tuple | None)}
+        return ", ".join(
+            repr(value) if defaults[name] is inspect.Parameter.empty else f"{name}={value!r}"
+            for name, value in plain.items()
+            if value not in (defaults[name], (defaults[name],) * 2)
+        )
+
+    def __repr__(self) -> str:
+        children = "".join(
+            f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()
+        )
+        return f"{type(self).__name__}({self.extra_repr()}{children}{chr(10) if children else ''})"
+
+
+def _parameters_of(kind: type) -> dict[str, Any]:
+    """Each named parameter of a constructor, with its default."""
+    parameters = inspect.signature(kind).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys[:5])) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")

@@ -1,0 +1,135 @@
+"""Layers that normalise each channel: by the batch, or by fixed statistics."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dlcore.errors import UsageError
+from dlcore.nn import functional as F
+from dlcore.nn.arguments import check, fraction, non_negative, whole
+from dlcore.nn.module import Module
+from dlcore.nn.parameter import Parameter
+from dlcore.ops.core import Device, apply
+from dlcore.ops.functions import ones, tensor, zeros
+from dlcore.ops.rules import expect, normalization
+from dlcore.ops.tensor import Tensor
+
+
+class BatchNorm(Module):
+    """Normalises by the batch's statistics in training, and by their running averages otherwise."""
+
+    input_shapes: ClassVar[dict[int, str]]
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Device = None,
+        dtype: Any = None,
+    ) -> None:
+        name, place = type(self).__name__, {"device": device, "dtype": dtype}
+        self.num_features = size = whole(name, "num_features", num_features)
+        self.eps = non_negative(name, "eps", eps)
+        self.momentum = None if momentum is None else fraction(name, "momentum", momentum)
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self.weight = Parameter(ones(size, **place)) if affine else None
+        self.bias = Parameter(zeros(size, **place)) if affine else None
+        tracked = track_running_stats
+        self.register_buffer("running_mean", zeros(size, **place) if tracked else None)
+        self.register_buffer("running_var", ones(size, **place) if tracked else None)
+        self.register_buffer("num_batches_tracked", tensor(0, device=device) if tracked else None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim not in self.input_shapes or input.shape[1] != self.num_features:
+            shapes = " or ".join(self.input_shapes.values()).replace("C", str(self.num_features))
+            raise UsageError(f"expected an input of shape {shapes}, got shape {input.shape}")
+        by_batch = (self.training and not self._frozen) or self.running_mean is None
+        uses_state = self.track_running_stats or not by_batch
+        running = (self.running_mean, self.running_var) if uses_state else (None, None)
+        batches = self.num_batches_tracked if uses_state else None
+        return F.batch_norm(
+            input,
+            *running,
+            self.weight,
+            self.bias,
+            by_batch,
+            self.momentum,
+            self.eps,
+            num_batches_tracked=batches,
+        )
+
+
+class BatchNorm1d(BatchNorm):
+    """Batch normalisation of (N, C) or (N, C, L)."""
+
+    input_shapes: ClassVar = {2: "(N, C)", 3: "(N, C, L)"}
+
+
+class BatchNorm2d(BatchNorm):
+    """Batch normalisation of (N, C, H, W)."""
+
+    input_shapes: ClassVar = {4: "(N, C, H, W)"}
+
+
+class _Observer(threading.local):
+    """While a trainer fits the statistics: what to call with the input of an empty `Standardize`."""
+
+    see: Callable[["Standardize", Tensor], None] | None = None
+
+
+observer = _Observer()
+
+
+class Standardize(Module):
+    """`(x - mean) / std` for each channel (dimension 1). The statistics are saved with the model.
+
+    Left empty, the layer is fitted by the first `Trainer.fit`, on the training part of the data.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Any = None, std: Any = None) -> None:
+        self.register_buffer("mean", zeros(0))
+        self.register_buffer("std", zeros(0))
+        if mean is not None or std is not None:
+            check(
+                "Standardize",
+                "mean and std",
+                (mean, std),
+                mean is not None and std is not None,
+                "given together",
+            )
+            self.set_statistics(mean, std)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.mean.numel() > 0
+
+    def set_statistics(self, mean: Any, std: Any) -> None:
+        means, deviations = np.ravel(np.asarray(mean, np.float64)), np.ravel(np.asarray(std, np.float64))
+        check("Standardize", "mean", mean, means.size and np.isfinite(means).all(), "finite")
+        check("Standardize", "std", std, np.isfinite(deviations).all() and (deviations > 0).all(), "above 0")
+        matches = deviations.size and (deviations.size == means.size or 1 in (deviations.size, means.size))
+        check("Standardize", "std", std, matches, f"one number, or one for each of {means.size} means")
+        self.mean.data, self.std.data = np.broadcast_arrays(means, deviations)  # type: ignore[assignment]
+
+    def arguments(self) -> dict[str, Any]:
+        return {}
+
+    def _can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
+        return len(shape) == 1
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.is_fitted and observer.see is not None:
+            observer.see(self, input)
+        expect(self.is_fitted, "a mean and std, from Trainer.fit or as Standardize(mean, std)", "none yet")
+        return apply(normalization.standardize, (input, self.mean, self.std))

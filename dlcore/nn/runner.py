@@ -1,0 +1,146 @@
+"""Runs a model on batches from the host, as recorded programs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlcore.backends.base import Backend
+from dlcore.data.batches import Source, open_source
+from dlcore.ir.dtypes import UINT8
+from dlcore.ops.autograd import no_grad
+from dlcore.ops.core import apply, as_array
+from dlcore.ops.rules import expect, shapes
+from dlcore.ops.tensor import Tensor
+from dlcore.program.guard import Guard
+from dlcore.program.replay import Recorded, Replayer, changes
+from dlcore.program.storage import DTYPE_NAMES, Storage
+from dlcore.program.tape import Tape
+
+if TYPE_CHECKING:
+    from dlcore.nn.module import Module
+
+
+class _Evaluation(threading.local):
+    active = False
+
+
+evaluation = _Evaluation()
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    """Evaluation mode with no gradients, for this thread alone, whatever mode the modules are in."""
+    outer, evaluation.active = evaluation.active, True
+    try:
+        with no_grad():
+            yield
+    finally:
+        evaluation.active = outer
+
+
+def is_built_in(function: object) -> bool:
+    """Whether this is a tree of dlcore's own modules, whose `forward` depends only on their attributes."""
+    return hasattr(function, "modules") and all(
+        type(module).__module__.startswith("dlcore.")
+        and type(module).forward.__module__.startswith("dlcore.")
+        and "forward" not in vars(module)
+        for module in function.modules()
+    )
+
+
+def check_batch_size(batch_size: object) -> None:
+    valid = isinstance(batch_size, int | np.integer) and batch_size > 0
+    expect(valid, "a batch_size of at least 1", repr(batch_size))
+
+
+class Runner:
+    """The recorded programs of one model. Copying or pickling gives an empty one."""
+
+    def __init__(self) -> None:
+        self.replayer = Replayer()
+        self._placement: tuple[int, Any] = (-1, None)
+        self._returns_tuple: dict[Hashable, bool] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, ()
+
+    def placement(self, model: Module) -> tuple[Backend, str]:
+        if self._placement[0] != changes.version:
+            self._placement = changes.version, model.placement()
+        return self._placement[1]
+
+    def host_arrays(self, model: Module, batch: Sequence[Any]) -> list[np.ndarray]:
+        """Contiguous arrays in the model's floating type. Integers and bytes stay as they are."""
+        floats = self.placement(model)[1]
+        return [
+            array
+            if type(array) is np.ndarray
+            and DTYPE_NAMES.get(array.dtype) == floats
+            and array.flags.c_contiguous
+            else np.asarray(as_array(array, floats=floats), order="C")
+            for array in batch
+        ]
+
+    def record(
+        self,
+        model: Module,
+        function: Callable[[list[Tensor]], Recorded],
+        batch: list[np.ndarray],
+        inputs: int,
+        key: Hashable,
+        is_fixed: bool,
+        guard: Guard | None = None,
+    ) -> list[Storage]:
+        """Runs `function` on a batch whose first arrays are the model's `inputs`, where bytes become floats."""
+        backend, floats = self.placement(model)
+        tape = Tape(
+            backend, self.replayer.plans, guard=guard, inference=evaluation.active, describe=model.locate
+        )
+
+        def on_flat(flats: list[Storage]) -> Recorded:
+            tensors = []
+            for position, (flat, array) in enumerate(zip(flats, batch, strict=True)):
+                dtype = floats if position < inputs and flat.spec.dtype == UINT8 else flat.spec.dtype
+                tensors.append(apply(shapes.batch_input, (Tensor(flat),), (array.shape, dtype)))
+            return function(tensors)
+
+        return self.replayer.record(tape, on_flat, batch, key, is_fixed)
+
+    def predict(self, model: Module, x: Any, batch_size: int) -> Any:
+        check_batch_size(batch_size)
+        if type(x) is np.ndarray and x.ndim and len(x) <= batch_size:
+            outputs = self._predict_batch(model, [x])
+        else:
+            outputs = self._predict_all(model, open_source(x, labelled=False), batch_size)
+        return tuple(outputs) if self._returns_tuple[len(outputs)] else outputs[0]
+
+    def _predict_all(self, model: Module, source: Source, batch_size: int) -> list[np.ndarray]:
+        starts = range(0, max(len(source), 1), batch_size)
+        parts = [
+            self._predict_batch(model, source.inputs(slice(start, start + batch_size))) for start in starts
+        ]
+        return [
+            np.concatenate(column) if len(column) > 1 else column[0] for column in zip(*parts, strict=True)
+        ]
+
+    def _predict_batch(self, model: Module, inputs: Sequence[Any]) -> list[np.ndarray]:
+        batch = self.host_arrays(model, inputs)
+        results = self.replayer.replay(batch, None)
+        if results is None:
+
+            def forward(tensors: list[Tensor]) -> Recorded:
+                output = model(*tensors)
+                outputs = output if isinstance(output, tuple | list) else [output]
+                valid = all(isinstance(part, Tensor) for part in outputs)
+                expect(valid, "forward to return a tensor or a tuple of tensors", type(output).__name__)
+                self._returns_tuple[len(outputs)] = outputs is output
+                return Recorded(outputs)
+
+            with evaluating():
+                results = self.record(model, forward, batch, len(batch), None, is_built_in(model))
+        return [result.to_array() for result in results]

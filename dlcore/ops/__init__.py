@@ -1,0 +1,1 @@
+"""Tensors, autograd, and the rule for each operation."""

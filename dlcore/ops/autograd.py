@@ -1,0 +1,122 @@
+"""Reverse-mode differentiation. Nodes hold storage, never tensors, apart from the leaves."""
+
+from __future__ import annotations
+
+import heapq
+import threading
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from typing import Any
+
+from dlcore.errors import GradientError
+from dlcore.ops.rules import pointwise
+from dlcore.ops.tracing import trace
+from dlcore.program.routine import Routine
+from dlcore.program.storage import Number, Storage, next_stamp
+from dlcore.program.tape import call, recording
+
+
+class _Mode(threading.local):
+    grad_enabled = True
+
+    def __init__(self) -> None:
+        self.outer: list[bool] = []
+
+
+mode = _Mode()
+
+
+class set_grad_enabled(ContextDecorator):
+    """Turns gradient tracking on or off, in this thread, for a `with` block or a decorated function."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+
+    def __enter__(self) -> None:
+        mode.outer.append(mode.grad_enabled)
+        mode.grad_enabled = self.enabled
+
+    def __exit__(self, *exception: object) -> None:
+        mode.grad_enabled = mode.outer.pop()
+
+
+def no_grad() -> set_grad_enabled:
+    """Inside this block or decorated function, results do not require gradients."""
+    return set_grad_enabled(False)
+
+
+def enable_grad() -> set_grad_enabled:
+    return set_grad_enabled(True)
+
+
+class Node:
+    """How a tensor was made. Each parent is a node, or a leaf tensor."""
+
+    __slots__ = ("numbers", "owner", "parents", "routine", "saved", "stamp", "watchers")
+
+    def __init__(
+        self,
+        routine: Routine | None,
+        saved: list[Storage],
+        numbers: list[Number],
+        parents: list[Any],
+        owner: Any,
+    ) -> None:
+        self.routine, self.numbers, self.parents, self.owner = routine, numbers, parents, owner
+        self.saved: list[Storage] | None = saved
+        self.watchers: tuple[Callable[[Storage], None], ...] = ()
+        self.stamp = next_stamp()
+
+    def backward(self, grad: Storage, retain: bool) -> list[Storage]:
+        saved = self.saved
+        if saved is None:
+            raise GradientError(
+                "backward has already run through this graph: pass retain_graph=True the first time, "
+                "or detach() what is carried over"
+            )
+        if any(storage.stamp > self.stamp for storage in saved):
+            raise GradientError("a weight that this gradient needs was updated after the forward pass")
+        if saved and not retain:
+            self.saved = None
+        if recording.tape is not None:
+            recording.tape.owner = self.owner
+        return call(self.routine, grad.backend, [*saved, grad], self.numbers)  # type: ignore[arg-type]
+
+
+class Transfer(Node):
+    """A move between devices."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, parent: Any, source: Storage) -> None:
+        super().__init__(None, [], [], [parent], None)
+        self.source = source.backend
+
+    def backward(self, grad: Storage, retain: bool) -> list[Storage]:
+        return [Storage.from_array(grad.to_array(), self.source)]
+
+
+def add(a: Storage, b: Storage) -> Storage:
+    return call(trace(pointwise.add, ((a.spec, False), (b.spec, False)), ()).forward, a.backend, [a, b], [])[
+        0
+    ]
+
+
+def backward(root: Any, grad: Storage, retain: bool = False) -> dict[Any, Storage]:
+    """The gradient at each leaf behind `root`. Nodes run latest first, which needs no recursion."""
+    grads: dict[Any, Storage] = {root: grad}
+    waiting = [(-root.stamp, root)] if isinstance(root, Node) else []
+    while waiting:
+        _, node = heapq.heappop(waiting)
+        grad = grads.pop(node)
+        for watcher in node.watchers:
+            watcher(grad)
+        for parent, part in zip(node.parents, node.backward(grad, retain), strict=True):
+            if parent in grads:
+                part = add(grads[parent], part)
+            elif isinstance(parent, Node):
+                heapq.heappush(waiting, (-parent.stamp, parent))
+            grads[parent] = part
+    if recording.tape is not None:
+        recording.tape.owner = None
+    return grads

@@ -1,0 +1,303 @@
+"""What a tensor is: storage, a place in the autograd graph, and the way an operation is applied to it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from dlcore.backends import get_backend
+from dlcore.backends.base import Backend
+from dlcore.errors import DeviceError, GradientError, UsageError
+from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64
+from dlcore.ops import autograd
+from dlcore.ops.autograd import Node, mode
+from dlcore.ops.rules import Result, expect, pointwise
+from dlcore.ops.tracing import trace
+from dlcore.program.replay import changes
+from dlcore.program.storage import DTYPE_NAMES, Live, Storage
+from dlcore.program.tape import call, recording
+
+Device = str | Backend | None
+
+
+def choose_backend(device: Device) -> Backend:
+    """While a step is being recorded, new tensors are on its device unless they ask for another."""
+    return recording.tape.backend if device is None and recording.tape else get_backend(device)
+
+
+def dtype_name(dtype: Any) -> str:
+    try:
+        return DTYPE_NAMES[np.dtype(dtype)]
+    except (KeyError, TypeError):
+        raise UsageError(
+            f"expected one of the dtypes {', '.join(DTYPE_NAMES.values())}, got {dtype!r}"
+        ) from None
+
+
+def as_array(data: Any, dtype: Any = None, floats: str = FLOAT32) -> np.ndarray:
+    """`data` in a dtype that tensors have. Without `dtype`, floats become `floats` and odd integers int64."""
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise UsageError(f"expected an array of numbers with rows of one length, but {error}") from None
+    expect(array.dtype.kind in "biuf", "an array of real numbers", f"dtype {array.dtype}")
+    if dtype is None:
+        dtype = floats if array.dtype.kind == "f" else DTYPE_NAMES.get(array.dtype.newbyteorder("="), INT64)
+    return array.astype(dtype_name(dtype), copy=False)
+
+
+class TensorCore:
+    """The state of a `Tensor`, and everything about it that is not an operation."""
+
+    __slots__ = ("__weakref__", "_base", "_grad", "_node", "_requires_grad", "_storage")
+    plain_type: ClassVar[Any]  # `Tensor`: what operations return, whatever subclass they are given
+    is_parameter = False
+
+    def __init__(self, storage: Storage, node: Node | None = None) -> None:
+        if type(storage) is not Storage:
+            raise UsageError("make a tensor with dlcore.tensor(array), not by calling the class")
+        self._storage, self._node, self._requires_grad = storage, node, node is not None
+        self._grad: Any = None
+        # The tensor that this one is a view of in PyTorch, and whether writes go through to it.
+        self._base: tuple[weakref.ref[TensorCore], bool] | None = None
+        if storage.tape is not None:
+            storage.tape.holders.append(weakref.ref(self))  # type: ignore[attr-defined]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._storage.spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._storage.spec.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self._storage.spec.dtype)
+
+    @property
+    def device(self) -> str:
+        return self._storage.backend.name
+
+    def numpy(self) -> np.ndarray:
+        """A copy on the host, in logical order."""
+        return self._storage.to_array()
+
+    def item(self) -> Any:
+        expect(self._storage.spec.size == 1, "a tensor with one element", f"shape {self.shape}")
+        return self.numpy().item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a tensor cannot become an array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.numpy(), separator=", ", prefix="tensor(", precision=4)
+        dtype = "" if self._storage.spec.dtype in (FLOAT32, INT64) else f", dtype={self.dtype}"
+        return (
+            f"tensor({values}{dtype}, device={self.device!r}{', requires_grad=True' * self._requires_grad})"
+        )
+
+    def __getstate__(self) -> tuple[Storage, bool, dict[str, Any]]:
+        return self._storage, self._requires_grad, getattr(self, "__dict__", {})
+
+    def __setstate__(self, state: tuple[Storage, bool, dict[str, Any]]) -> None:
+        TensorCore.__init__(self, state[0].alias(state[0].spec))
+        self._requires_grad = state[1]
+        getattr(self, "__dict__", {}).update(state[2])
+
+    # Gradients
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if self._node is not None and not wanted:
+            raise GradientError("only a leaf can stop requiring gradients: use detach()")
+        expect(
+            not wanted or self._storage.spec.dtype in FLOATS,
+            "a floating tensor to require gradients",
+            self.dtype,
+        )
+        self._requires_grad = bool(wanted)
+        changes.note()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        return self._node is None
+
+    @property
+    def grad(self) -> Any:
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: Any) -> None:
+        if grad is not None:
+            expect(isinstance(grad, TensorCore), "a tensor or None as the gradient", type(grad).__name__)
+            got = f"{grad.dtype} of shape {grad.shape}"
+            expect(
+                grad._storage.spec == self._storage.spec,
+                f"a gradient of {self.dtype} and shape {self.shape}",
+                got,
+            )
+        self._grad = grad
+
+    def retain_grad(self) -> None:
+        """Fills in `grad` on the backward pass, although this tensor is no leaf."""
+        if not self._requires_grad:
+            raise GradientError("retain_grad() needs a tensor that requires gradients")
+        if self._node is not None:
+            ref = weakref.ref(self)
+            self._node.watchers = (lambda grad: (me := ref()) is not None and me._add_grad(grad),)  # type: ignore[assignment]
+        if recording.tape is not None:
+            recording.tape.repeatable = False
+
+    def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
+        """Adds this tensor's gradient to the `grad` of every leaf that it was computed from."""
+        for leaf, storage in self._leaf_grads(grad, retain_graph).items():
+            leaf._add_grad(storage)
+
+    def _leaf_grads(self, grad: Any = None, retain_graph: bool = False) -> dict[Any, Storage]:
+        if not self._requires_grad:
+            raise GradientError("this tensor does not depend on any tensor that requires gradients")
+        if grad is None:
+            expect(
+                self._storage.spec.size == 1, "a gradient argument, or a single value", f"shape {self.shape}"
+            )
+            seed = apply(pointwise.ones_like, (self,))._storage
+        else:
+            seed = self._like(grad)._storage
+            expect(seed.spec.shape == self.shape, f"a gradient of shape {self.shape}", seed.spec.shape)
+        return autograd.backward(self._node or self, seed, retain_graph)
+
+    def _add_grad(self, grad: Storage) -> None:
+        if self._grad is not None:
+            grad = autograd.add(self._grad._storage, grad)
+        self._grad = self.plain_type(grad)
+
+    def _like(self, data: Any) -> Any:
+        """`data` as a new tensor of this one's dtype and device."""
+        dtype, backend = self._storage.spec.dtype, self._storage.backend
+        if isinstance(data, TensorCore) and data._storage.backend is backend:
+            return apply(pointwise.cast, (data,), (dtype,))
+        return self.plain_type(Storage.from_array(as_array(data, dtype), backend))
+
+    # Writes. A tensor is a value, so a write gives it new storage and leaves the old to whoever saved it.
+
+    def _view(self, view: Any, writes_through: bool = False) -> Any:
+        """Marks `view` as something that PyTorch would keep connected to this tensor."""
+        base = self._base
+        if base is not None and base[0]() is not None:
+            view._base = base[0], writes_through and base[1]
+        else:
+            view._base = weakref.ref(self), writes_through
+        return view
+
+    def _write(self, new: TensorCore) -> Self:
+        """Takes over the value and history of a fresh tensor, for an in-place operation."""
+        if mode.grad_enabled and self._requires_grad and self._node is None:
+            raise GradientError("a leaf that requires gradients can be changed in place only under no_grad()")
+        expect(new.shape == self.shape, f"an in-place result of shape {self.shape}", new.shape)
+        if new._storage.spec.dtype != self._storage.spec.dtype:
+            narrows = new._storage.spec.dtype in FLOATS and self._storage.spec.dtype not in FLOATS
+            expect(not narrows, f"an in-place result that fits {self.dtype}", new.dtype)
+            new = self._like(new)
+        if self._base is not None and (base := self._base[0]()) is not None:
+            if not self._base[1]:
+                raise UsageError(
+                    "tensors are values, so a write to a slice or a view would not reach the tensor that it "
+                    "came from: assign with `tensor[index] = ...`, or clone() first"
+                )
+            base._store(apply(pointwise.detach, (new,))._storage)
+        self._store(new._storage, is_state=new._node is None)
+        if mode.grad_enabled:
+            self._node, self._requires_grad = new._node, new._node is not None
+        return self
+
+    def _store(self, storage: Storage, is_state: bool = True) -> None:
+        tape = recording.tape
+        if tape is None or not tape.assign(self, storage, is_state):
+            changes.note()
+        self._storage = storage
+
+
+def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[Hashable, ...] = ()) -> Any:
+    """Applies a rule to tensors, numbers and arrays. Returns a tensor, or a list if the rule has extras."""
+    signature: list[Any] = []
+    storages: list[Storage] = []
+    numbers: list[Any] = []
+    backend, tracking = None, mode.grad_enabled
+    for operand in operands:
+        kind = type(operand)
+        if isinstance(operand, TensorCore):
+            storage = operand._storage
+            if storage.backend is not backend:
+                if backend is not None:
+                    raise DeviceError(
+                        f'expected tensors on one device, got "{backend.name}" and "{operand.device}"'
+                    )
+                backend = storage.backend
+            signature.append((storage.spec, tracking and operand._requires_grad))
+            storages.append(storage)
+        elif operand is None:
+            signature.append(None)
+        elif kind is float or kind is int or kind is bool:
+            signature.append(kind)
+            numbers.append(operand)
+        elif kind is Live:
+            signature.append(float if type(operand.value) is float else INT64)
+            numbers.append(operand)
+        else:
+            return apply(rule, _from_numpy(operands), settings)
+    if backend is None:
+        backend = choose_backend(None)
+    forward, results, backward, saved, differentiated = trace(rule, tuple(signature), settings)
+    outputs = call(forward, backend, storages, numbers)
+    node = None
+    if backward is not None:
+        known, tape = storages + outputs, recording.tape
+        parents = [operands[place]._node or operands[place] for place in differentiated]
+        node = Node(backward, [known[place] for place in saved], numbers, parents, tape and tape.owner)
+        if tape is not None:
+            _note_parents(tape, parents)
+    tensor = TensorCore.plain_type
+    if results == 1:
+        return tensor(outputs[0], node)
+    return [tensor(outputs[0], node), *map(tensor, outputs[1:results])]
+
+
+def _note_parents(tape: Any, parents: list[Any]) -> None:
+    for parent in parents:
+        if type(parent) is Node:
+            if parent.stamp < tape.born:
+                tape.repeatable = False
+        elif getattr(parent, "is_parameter", False):
+            tape.leaves.append(parent)
+        else:
+            tape.repeatable = False
+
+
+def _from_numpy(operands: Sequence[Any]) -> list[Any]:
+    """Arrays and lists become tensors beside the other operands, and NumPy scalars become numbers."""
+    beside = next((operand._storage for operand in operands if isinstance(operand, TensorCore)), None)
+    backend = beside.backend if beside else choose_backend(None)
+    floats = beside.spec.dtype if beside and beside.spec.dtype in FLOATS else FLOAT32
+
+    def converted(operand: Any) -> Any:
+        if operand is None or isinstance(operand, TensorCore | Live):
+            return operand
+        if isinstance(operand, np.generic | int | float):
+            return as_array(operand, floats="float64").item()
+        return TensorCore.plain_type(Storage.from_array(as_array(operand, floats=floats), backend))
+
+    return [converted(operand) for operand in operands]

@@ -1,0 +1,82 @@
+"""Making and combining tensors: the functions at the top of the package."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlcore.ir.dtypes import FLOAT32
+from dlcore.ir.graph import check_size
+from dlcore.ops.core import Device, apply, as_array, choose_backend, dtype_name
+from dlcore.ops.rules import expect, pointwise, shapes
+from dlcore.ops.tensor import Tensor, whole_numbers
+from dlcore.program.storage import Storage
+
+
+def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
+    """A copy of `array` on a device. Floating input becomes float32 unless `dtype` says otherwise."""
+    if isinstance(array, Tensor):
+        device, dtype = device or array.device, dtype or array.dtype
+    result = Tensor(Storage.from_array(as_array(array, dtype), choose_backend(device)))
+    return result.requires_grad_() if requires_grad else result
+
+
+def full(
+    size: Sequence[int],
+    fill_value: float,
+    *,
+    dtype: Any = None,
+    device: Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    shape = whole_numbers((size,))
+    expect(all(n >= 0 for n in shape), "sizes of at least 0", shape)
+    check_size(shape)
+    return tensor(np.broadcast_to(as_array(fill_value, dtype), shape), dtype, device, requires_grad)
+
+
+def zeros(*size: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
+    return full(whole_numbers(size), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def ones(*size: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
+    return full(whole_numbers(size), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def rand(*size: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
+    """Uniform draws from [0, 1)."""
+    result = zeros(*size, dtype=dtype_name(dtype or FLOAT32), device=device).uniform_()
+    return result.requires_grad_() if requires_grad else result
+
+
+def randn(*size: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
+    """Standard normal draws."""
+    result = zeros(*size, dtype=dtype_name(dtype or FLOAT32), device=device).normal_()
+    return result.requires_grad_() if requires_grad else result
+
+
+def arange(*bounds: float, dtype: Any = None, device: Device = None) -> Tensor:
+    return tensor(np.arange(*bounds), dtype, device)  # type: ignore[call-overload]
+
+
+def zeros_like(input: Tensor) -> Tensor:
+    return zeros(input.shape, dtype=input.dtype, device=input.device)
+
+
+def ones_like(input: Tensor) -> Tensor:
+    return apply(pointwise.ones_like, (input,))
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    expect(isinstance(tensors, list | tuple) and tensors, "a list of at least one tensor", repr(tensors))
+    return apply(shapes.concatenate, tensors, (dim,))
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    found = list(dict.fromkeys(part.shape for part in tensors))
+    expect(len(found) == 1, "one or more tensors of one shape", f"the shapes {found}")
+    return cat([part.unsqueeze(dim) for part in tensors], dim)
+
+
+def where(condition: Tensor, input: Any, other: Any) -> Tensor:
+    return apply(pointwise.select, (condition, input, other))

@@ -1,0 +1,82 @@
+"""Which draw comes next. The whole random state is a seed and a counter."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+import numpy as np
+
+from dlcore.ir import philox
+from dlcore.ops.rules import expect
+from dlcore.program.storage import Live
+
+
+class Purpose(IntEnum):
+    """Ordinals for the draws outside a training step. Those inside one count up from 0."""
+
+    EAGER = 2**31
+    SHUFFLE = 2**31 + 1
+    SPLIT = 2**31 + 2
+
+
+class Stream:
+    """The draws of one training step: numbered in the order in which they are made."""
+
+    def __init__(self, seed: Live, step: Live) -> None:
+        self.seed, self.step, self.ordinal = seed, step, 0
+
+
+class _Current(threading.local):
+    stream: Stream | None = None
+
+
+class _Global:
+    seed = 0
+    draws = 0
+    lock = threading.Lock()
+
+
+_current = _Current()
+
+
+def checked_seed(seed: object) -> int:
+    """A seed as the signed 64-bit integer that kernels take."""
+    valid = isinstance(seed, int | np.integer) and -(2**63) <= int(seed) < 2**64
+    expect(valid, "a whole number of at most 64 bits as the seed", repr(seed))
+    return (int(seed) + 2**63) % 2**64 - 2**63  # type: ignore[call-overload]
+
+
+def manual_seed(seed: int) -> None:
+    """Seeds every draw: weights, dropout, and the shuffles of a trainer that has no seed of its own."""
+    _Global.seed, _Global.draws = checked_seed(seed), 0
+
+
+def initial_seed() -> int:
+    return _Global.seed
+
+
+@contextmanager
+def drawing_from(stream: Stream) -> Iterator[None]:
+    outer, _current.stream = _current.stream, stream
+    try:
+        yield
+    finally:
+        _current.stream = outer
+
+
+def next_draw() -> tuple[Live, Live, Live]:
+    """The (seed, step, ordinal) operands of a random operation."""
+    stream = _current.stream
+    if stream is not None:
+        stream.ordinal += 1
+        return stream.seed, stream.step, Live(stream.ordinal - 1)
+    with _Global.lock:
+        _Global.draws += 1
+        return Live(_Global.seed), Live(_Global.draws - 1), Live(int(Purpose.EAGER))
+
+
+def permutation(count: int, seed: int, step: int, purpose: Purpose) -> np.ndarray:
+    """A random order of `range(count)`: that of 64-bit random keys."""
+    words = philox.words(2 * count, seed, step, int(purpose)).astype(np.uint64)
+    return np.argsort((words[::2] << 32) | words[1::2], kind="stable")

@@ -1,0 +1,44 @@
+"""Each operation once: its checks, its result and its gradient, written on symbolic `Value`s.
+
+A rule takes its operands (a `Value` for each tensor or Python number, `None` for one left out), then its
+settings. It runs once for each combination of shapes and settings, so nothing in it needs to be quick.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from dlcore.errors import IndexingError, UsageError
+from dlcore.ir.dtypes import FLOATS
+from dlcore.ir.graph import Value
+from dlcore.program.routine import Check
+
+
+class Result(NamedTuple):
+    output: Value
+    # From the output's gradient to each operand's. Those that nobody needs are never computed.
+    backward: Callable[[Value], Sequence[Value | None]] | None = None
+    extras: Sequence[Value] = ()  # further outputs, with no gradient
+    checks: Sequence[Check] = ()
+
+
+def expect(condition: object, expected: str, got: object) -> None:
+    if not condition:
+        raise UsageError(f"expected {expected}, got {got}")
+
+
+def expect_floats(**operands: Value | None) -> None:
+    """The operands that are present must have one floating type."""
+    (first_name, first), *others = ((name, value) for name, value in operands.items() if value is not None)
+    expect(first.dtype in FLOATS, f"a floating-point {first_name}", first.dtype)
+    for name, value in others:
+        got = f"{first.dtype} and {value.dtype}"
+        expect(value.dtype == first.dtype, f"the {first_name} and the {name} to have one dtype", got)
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """A dimension as users give it, counted from the front."""
+    expect(isinstance(dim, int), "an integer dimension", repr(dim))
+    rank = max(rank, 1)
+    if not -rank <= dim < rank:
+        raise IndexingError(f"expected a dimension from {-rank} to {rank - 1}, got {dim}")
+    return dim % rank

@@ -1,0 +1,75 @@
+"""Slices, and indexing by arrays of integers."""
+
+from math import prod
+from typing import Any
+
+from dlcore.errors import IndexingError
+from dlcore.ir import build
+from dlcore.ir.dtypes import BOOL, FLOATS, INT64
+from dlcore.ir.formula import Expr, where
+from dlcore.ir.graph import Value
+from dlcore.ir.layout import Shape
+from dlcore.ir.primitives import Gather, ScatterAdd, Slice, Unslice
+from dlcore.ops.rules import Result, expect
+from dlcore.program.routine import Check
+
+_NO_INDEX = -(2**62)
+
+
+def range_check(indices: Value, is_bad: Value, error: Any, message: str) -> Check:
+    """Fails where `is_bad` holds anywhere, and reports the largest such index."""
+    if not indices.size:
+        return Check(build.full((), False, BOOL), build.scalar(0, INT64), error, message)
+    worst = build.total(build.map1(lambda i, bad: where(bad, i.to(INT64), _NO_INDEX), indices, is_bad), "max")
+    return Check(build.map1(lambda worst: worst != _NO_INDEX, worst), worst, error, message)
+
+
+def take_slice(x: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Result:
+    """`sizes` elements along each axis, then reshaped to drop and add axes of size 1."""
+    whole = sizes == x.shape and all(step > 0 for step in steps)
+
+    def backward(grad: Value) -> list[Value]:
+        grad = build.reshape(grad, sizes)
+        return [grad if whole else Unslice(starts, steps, x.shape)(grad)]
+
+    return Result(build.reshape(x if whole else Slice(starts, steps, sizes)(x), shape), backward)
+
+
+def take(x: Value, *arguments: Any) -> Result:
+    """`x` indexed along `axes` by integer arrays that broadcast together, placed as PyTorch places them."""
+    *indices, axes = arguments
+    picked = build.broadcast_shape(*(index.shape for index in indices))
+    row, checks = build.full(picked, 0, INT64), []
+    for axis, index in zip(axes, indices, strict=True):
+        expect(index.dtype not in FLOATS, "integer or bool indices", index.dtype)
+        size = build.scalar(x.shape[axis], INT64)
+        message = f"index {{}} is out of range for dimension {axis} of size {x.shape[axis]}"
+        is_bad = build.map1(lambda i, size: (i < -size) | (i >= size), index, size)
+        checks.append(range_check(index, is_bad, IndexingError, message))
+        row = build.map1(_next_digit, row, index, size)
+    row = build.reshape(row, (row.size,))
+
+    others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+    rest = tuple(x.shape[axis] for axis in others)
+    moved = build.permute(x, axes + others)
+    table_shape = (prod(x.shape[axis] for axis in axes), prod(rest))
+    # Neighbouring indices leave their result where they stood; scattered ones put it first.
+    lead = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    count = len(picked)
+    order = (*range(count, count + lead), *range(count), *range(count + lead, count + len(rest)))
+    rows = Gather()(build.reshape(moved, table_shape), row)
+
+    def backward(grad: Value) -> list[Value]:
+        grad_rows = build.reshape(build.permute(grad, _inverse(order)), rows.shape)
+        table = ScatterAdd(table_shape[0])(grad_rows, row)
+        return [build.permute(build.reshape(table, moved.shape), _inverse(axes + others))]
+
+    return Result(build.permute(build.reshape(rows, picked + rest), order), backward, checks=checks)
+
+
+def _next_digit(row: Expr, index: Expr, size: Expr) -> Expr:
+    return row * size + where(index < 0, index + size, index)
+
+
+def _inverse(order: Shape) -> Shape:
+    return tuple(order.index(axis) for axis in range(len(order)))

@@ -1,0 +1,106 @@
+"""Batch normalisation, and standardising by fixed statistics."""
+
+from dlcore.ir import build
+from dlcore.ir.formula import Expr, sqrt, where
+from dlcore.ir.graph import Op, Value
+from dlcore.ir.primitives import Moments, reduced
+from dlcore.ops.rules import Result, expect, expect_floats
+
+
+def _channels_fastest(x: Value) -> Value:
+    """(N, C, ...) as (N, C) or (N, C, H, W), the two shapes whose channels lie together."""
+    return (
+        x
+        if x.ndim in (2, 4)
+        else build.reshape(x, (*x.shape[:2], x.size // max(x.shape[0] * x.shape[1], 1), 1))
+    )
+
+
+def _per_channel(values: Value | None, x: Value, shown: Value, default: float = 0.0) -> Value:
+    if values is None:
+        return build.scalar(default, x.dtype)
+    expected = f"an input with {values.size} channels in dimension 1"
+    expect(values.ndim == 1 and x.shape[1:2] == values.shape, expected, f"shape {shown.shape}")
+    return build.view(values, tuple(size if axis == 1 else 1 for axis, size in enumerate(x.shape)))
+
+
+def _scales(variance: Expr, eps: Expr, weight: Expr) -> tuple[Expr, Expr]:
+    inverse_deviation = 1.0 / sqrt(variance + eps)
+    return inverse_deviation, weight * inverse_deviation
+
+
+def _running(
+    old_mean: Expr, old_variance: Expr, mean: Expr, variance: Expr, count: Expr, rate: Expr
+) -> tuple[Expr, Expr]:
+    unbiased = variance * count / (count - 1)
+    return old_mean * (1 - rate) + mean * rate, old_variance * (1 - rate) + unbiased * rate
+
+
+def batch_norm(
+    input: Value,
+    running_mean: Value | None,
+    running_var: Value | None,
+    weight: Value | None,
+    bias: Value | None,
+    momentum: Value,
+    eps: Value,
+    batches: Value | None,
+    training: bool,
+) -> Result:
+    """In training, the extras are the new running mean, variance and count of `batches`, where given.
+
+    A negative momentum asks for the plain average over all batches.
+    """
+    expect(input.ndim >= 2, "an input of shape (N, C, ...)", f"shape {input.shape}")
+    expect_floats(input=input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+    tracked = running_mean is not None and running_var is not None
+    expect(tracked or (training and running_mean is running_var), "running_mean and running_var", None)
+    x = _channels_fastest(input)
+    axes, channels = (0, *range(2, x.ndim)), x.shape[1:2]
+    gain, shift = _per_channel(weight, x, input, 1.0), _per_channel(bias, x, input)
+    mean, variance = _per_channel(running_mean, x, input), _per_channel(running_var, x, input)
+    count, extras = build.scalar(x.size // max(x.shape[1], 1), x.dtype), []
+    if training:
+        expect(x.size > x.shape[1], "more than one value per channel in training", f"shape {input.shape}")
+        old, (mean, variance) = (mean, variance), Op(Moments(), [x]).outputs
+        if batches is not None:
+            batches = build.map1(lambda n: n + 1, batches)
+            momentum = build.map1(lambda m, n: where(m < 0, 1 / n.to(m.dtype), m), momentum, batches)
+        if tracked:
+            extras = [
+                build.view(v, channels) for v in build.maps(_running, *old, mean, variance, count, momentum)
+            ]
+            extras += [] if batches is None else [batches]
+    inverse_deviation, scale = build.maps(_scales, variance, eps, gain, shape=reduced(x.shape, axes))
+    y = build.map1(lambda x, mean, scale, shift: (x - mean) * scale + shift, x, mean, scale, shift)
+
+    def backward(grad: Value) -> list[Value | None]:
+        grad = build.reshape(grad, x.shape)
+        total, moment = build.maps(lambda g, x, mean: (g, g * (x - mean)), grad, x, mean, sum_axes=axes)
+        gain_grad, offset, slope = build.maps(
+            lambda total, moment, r, n: (moment * r, total / n, moment * r * r / n),
+            *(total, moment, inverse_deviation, count),
+        )
+        if training:
+            x_grad = build.map1(
+                lambda g, x, mean, offset, slope, scale: (g - offset - (x - mean) * slope) * scale,
+                *(grad, x, mean, offset, slope, scale),
+            )
+        else:
+            x_grad = build.map1(lambda g, scale: g * scale, grad, scale)
+        parameter_grads = build.view(gain_grad, channels), build.view(total, channels)
+        return [build.reshape(x_grad, input.shape), None, None, *parameter_grads]
+
+    return Result(build.reshape(y, input.shape), backward, extras)
+
+
+def standardize(x: Value, mean: Value, std: Value) -> Result:
+    """Takes any dtype, images of bytes included. One mean and deviation serve all channels."""
+    if mean.size == 1 and x.shape:
+        mean, std = build.view(mean, ()), build.view(std, ())
+    else:
+        mean, std = _per_channel(mean, x, x), _per_channel(std, x, x)
+    return Result(
+        build.map1(lambda x, mean, std: (x - mean) / std, x, mean, std),
+        lambda grad: [build.map1(lambda g, std: g / std, grad, std)],
+    )

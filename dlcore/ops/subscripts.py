@@ -1,0 +1,99 @@
+"""Reads what stands between the brackets of `tensor[...]`."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from dlcore.errors import IndexingError
+from dlcore.ops.core import TensorCore, apply, as_array
+from dlcore.ops.rules import expect, indexing, pointwise, shapes
+from dlcore.program.storage import Storage
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, TensorCore | np.ndarray | list | range | tuple)
+
+
+def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
+    """One item for each axis, and `None` for each new one. A mask becomes the places where it holds."""
+    items = []
+    for item in index if isinstance(index, tuple) else (index,):
+        if _is_array(item) and not isinstance(item, TensorCore):
+            item = as_array(item, None if np.size(item) else np.int64)
+        items.append(item)
+    is_mask = [_is_array(item) and item.dtype == bool for item in items]
+    named = sum(
+        item.ndim if mask else item is not None and item is not ...
+        for item, mask in zip(items, is_mask, strict=True)
+    )
+    if named > len(shape) or sum(item is ... for item in items) > 1:
+        raise IndexingError(
+            f"expected at most {len(shape)} indices and one ... for shape {shape}, got {named}"
+        )
+    result: list[Any] = []
+    for item, mask in zip(items, is_mask, strict=True):
+        if mask:
+            axis = sum(earlier is not None for earlier in result)
+            if not item.ndim or item.shape != shape[axis : axis + item.ndim]:
+                raise IndexingError(
+                    f"expected a mask that matches shape {shape} from dimension {axis}, got {item.shape}"
+                )
+            result += np.nonzero(np.asarray(item))
+        else:
+            result += [slice(None)] * (len(shape) - named) if item is ... else [item]
+    return result + [slice(None)] * (len(shape) - sum(item is not None for item in result))
+
+
+def get(x: TensorCore, index: Any) -> Any:
+    """Slices first, then indexes by arrays, as PyTorch does."""
+    starts, steps, sizes, shape = [], [], [], []
+    arrays: dict[int, Any] = {}
+    for item in _expanded(index, x.shape):
+        if item is None:
+            shape.append(1)
+            continue
+        size = x.shape[len(starts)]
+        if _is_array(item):
+            arrays[len(shape)], item = item, slice(None)
+        if isinstance(item, slice):
+            expect(item.step != 0, "a slice step other than 0", item)
+            cells = range(size)[item]
+            shape.append(len(cells))
+        else:
+            expect(
+                isinstance(item, int | np.integer) and not isinstance(item, bool),
+                "an integer index",
+                repr(item),
+            )
+            if not -size <= item < size:
+                raise IndexingError(
+                    f"index {item} is out of range for dimension {len(starts)} of size {size}"
+                )
+            cells = range(operator.index(item) % size, size)[:1]
+        starts.append(cells.start if cells else 0)
+        steps.append(cells.step)
+        sizes.append(len(cells))
+    sliced = apply(indexing.take_slice, (x,), (tuple(starts), tuple(steps), tuple(sizes), tuple(shape)))
+    if not arrays:
+        return x._view(sliced)
+    return apply(indexing.take, (sliced, *arrays.values()), (tuple(arrays),))
+
+
+def replaced(x: Any, index: Any, value: Any) -> Any:
+    """A copy of `x` with `value` at `index`. Where an index repeats, the last value stays."""
+    if (
+        isinstance(index, TensorCore)
+        and index.dtype == bool
+        and index.shape == x.shape
+        and np.ndim(value) == 0
+    ):
+        return x._like(apply(pointwise.select, (index, value, x)))
+    places = get(x.plain_type(Storage.from_array(np.arange(x.numel()).reshape(x.shape), x.device)), index)
+    value = x._like(value)
+    while value.ndim > places.ndim and value.shape[0] == 1:
+        value = value[0]
+    sources = np.arange(x.numel())
+    sources[places.numpy().reshape(-1)] = x.numel() + np.arange(places.numel())
+    both = apply(shapes.concatenate, (x.flatten(), value.expand(places.shape).flatten()), (0,))
+    return get(both, sources.reshape(x.shape))

@@ -1,0 +1,312 @@
+"""The tensor's operations, under PyTorch's names."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from dlcore.backends import get_backend
+from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
+from dlcore.ops import random, subscripts
+from dlcore.ops.autograd import Transfer, mode
+from dlcore.ops.core import TensorCore, apply, dtype_name
+from dlcore.ops.rules import Result, axis_of, draws, expect, pointwise, products, reductions, shapes
+from dlcore.program.storage import Storage
+
+Dims = int | tuple[int, ...] | list[int] | None
+
+
+class Extremes(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def whole_numbers(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Sizes or dimensions, given one by one or as one sequence."""
+    if len(items) == 1 and isinstance(items[0], tuple | list):
+        items = tuple(items[0])
+    for item in items:
+        if type(item) is not int:
+            expect(all(isinstance(n, int | np.integer) for n in items), "whole numbers", items)
+            return tuple(map(int, items))
+    return items
+
+
+def _dims(dim: Any) -> Any:
+    if dim is None:
+        return None
+    return whole_numbers((dim,)) if isinstance(dim, tuple | list) else whole_numbers((dim,))[0]
+
+
+def _unary(rule: Callable[..., Result]) -> Callable[[Tensor], Tensor]:
+    return lambda self: apply(rule, (self,))
+
+
+def _binary(rule: Callable[..., Result], swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return apply(rule, (other, self) if swap else (self, other))
+
+    return method
+
+
+def _in_place(rule: Callable[..., Result]) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: self._write(apply(rule, (self, other)))
+
+
+class Tensor(TensorCore):
+    """An array on a device, with gradients. Make one with `dlcore.tensor`.
+
+    Tensors are values. Four-dimensional ones lie channels-last in memory, which never shows.
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None  # Makes `array + tensor` a tensor.
+    __hash__ = object.__hash__
+
+    __add__, __radd__ = _binary(pointwise.add), _binary(pointwise.add, swap=True)
+    __sub__, __rsub__ = _binary(pointwise.subtract), _binary(pointwise.subtract, swap=True)
+    __mul__, __rmul__ = _binary(pointwise.multiply), _binary(pointwise.multiply, swap=True)
+    __truediv__, __rtruediv__ = _binary(pointwise.divide), _binary(pointwise.divide, swap=True)
+    __matmul__, __rmatmul__ = _binary(products.matmul), _binary(products.matmul, swap=True)
+    __rpow__ = _binary(pointwise.power, swap=True)
+    __lt__, __gt__ = _binary(pointwise.less), _binary(pointwise.less, swap=True)
+    __le__, __ge__ = _binary(pointwise.less_equal), _binary(pointwise.less_equal, swap=True)
+    __eq__, __ne__ = _binary(pointwise.equal), _binary(pointwise.not_equal)  # type: ignore[assignment]
+    __and__, __or__ = _binary(pointwise.logical_and), _binary(pointwise.logical_or)
+    __neg__, __invert__ = _unary(pointwise.negate), _unary(pointwise.logical_not)
+    __iadd__, __isub__ = _in_place(pointwise.add), _in_place(pointwise.subtract)
+    __imul__, __itruediv__ = _in_place(pointwise.multiply), _in_place(pointwise.divide)
+    mul_, div_, matmul, eq = __imul__, __itruediv__, __matmul__, __eq__
+    copy_ = fill_ = _in_place(pointwise.fill)
+    abs = __abs__ = _unary(pointwise.absolute)
+    exp, log, sqrt = _unary(pointwise.exp), _unary(pointwise.log), _unary(pointwise.sqrt)
+    relu, sigmoid, tanh = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(pointwise.tanh)
+    square = _unary(pointwise.square)
+
+    def __pow__(self, power: Any) -> Tensor:
+        if type(power) is int and self._storage.spec.dtype not in FLOATS:
+            expect(power >= 0, "a power of at least 0 for a tensor of integers", power)
+            half = self.square() ** (power // 2) if power > 1 else apply(pointwise.ones_like, (self,))
+            return half * self if power % 2 else half
+        if type(power) is int and power == 2:
+            return self.square()
+        return apply(pointwise.power, (self, power))
+
+    pow = __pow__
+
+    def __ipow__(self, power: Any) -> Self:
+        return self._write(self**power)
+
+    def add_(self, other: Any, *, alpha: builtins.float = 1) -> Tensor:
+        return self.__iadd__(other if alpha == 1 else other * alpha)
+
+    def sub_(self, other: Any, *, alpha: builtins.float = 1) -> Tensor:
+        return self.__isub__(other if alpha == 1 else other * alpha)
+
+    def zero_(self) -> Tensor:
+        return self.fill_(0)
+
+    def uniform_(self, a: builtins.float = 0.0, b: builtins.float = 1.0) -> Self:
+        expect(a <= b, "a range whose start is not above its end", f"{a} and {b}")
+        return self._write(apply(draws.uniform, (*random.next_draw(), self, (a + b) / 2, b - a)))
+
+    def normal_(self, mean: builtins.float = 0.0, std: builtins.float = 1.0) -> Self:
+        expect(std >= 0, "a deviation of at least 0", std)
+        return self._write(apply(draws.normal, (*random.next_draw(), self, mean, std)))
+
+    def clamp(self, min: Any = None, max: Any = None) -> Tensor:
+        expect(min is not None or max is not None, "min or max", "neither")
+        raised = self if min is None else apply(pointwise.clamp_min, (self, min))
+        return raised if max is None else apply(pointwise.clamp_max, (raised, max))
+
+    def clamp_(self, min: Any = None, max: Any = None) -> Self:
+        return self._write(self.clamp(min, max))
+
+    # Reductions
+
+    def sum(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
+        return apply(reductions.total, (self,), (_dims(dim), keepdim))
+
+    def mean(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
+        return apply(reductions.mean, (self,), (_dims(dim), keepdim))
+
+    def amax(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
+        return apply(reductions.extreme, (self,), (_dims(dim), keepdim, False))
+
+    def amin(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
+        return apply(reductions.extreme, (self,), (_dims(dim), keepdim, True))
+
+    def max(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Any:
+        """The largest element or, along a dimension, `(values, indices)`."""
+        if dim is None:
+            return self.amax(None, keepdim)
+        return Extremes(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, False)))
+
+    def min(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Any:
+        if dim is None:
+            return self.amin(None, keepdim)
+        return Extremes(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, True)))
+
+    def argmax(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Tensor:
+        return apply(reductions.place_of_extreme, (self,), (_dims(dim), keepdim, False))
+
+    def argmin(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Tensor:
+        return apply(reductions.place_of_extreme, (self,), (_dims(dim), keepdim, True))
+
+    def any(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
+        return self.bool().sum(dim, keepdim) > 0
+
+    def all(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
+        return ~(~self.bool()).any(dim, keepdim)
+
+    def softmax(self, dim: builtins.int) -> Tensor:
+        return apply(reductions.softmax, (self,), (_dims(dim), False))
+
+    def log_softmax(self, dim: builtins.int) -> Tensor:
+        return apply(reductions.softmax, (self,), (_dims(dim), True))
+
+    # Shapes
+
+    def size(self, dim: builtins.int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[axis_of(dim, self.ndim)]
+
+    def dim(self) -> builtins.int:
+        return self.ndim
+
+    def numel(self) -> builtins.int:
+        return self._storage.spec.size
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return self._view(apply(shapes.reshape, (self,), (whole_numbers(shape),)))
+
+    view = reshape
+
+    def view_as(self, other: Tensor) -> Tensor:
+        return self.reshape(other.shape)
+
+    def flatten(self, start_dim: builtins.int = 0, end_dim: builtins.int = -1) -> Tensor:
+        return self._view(apply(shapes.flatten, (self,), (start_dim, end_dim)))
+
+    def unsqueeze(self, dim: builtins.int) -> Tensor:
+        axis = axis_of(dim, self.ndim + 1)
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def squeeze(self, dim: Dims = None) -> Tensor:
+        axes = range(self.ndim) if dim is None else [axis_of(d, self.ndim) for d in whole_numbers((dim,))]
+        return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
+
+    def permute(self, *dims: Any) -> Tensor:
+        return self._view(apply(shapes.permute, (self,), (whole_numbers(dims),)))
+
+    def transpose(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
+        a, b = axis_of(dim0, self.ndim), axis_of(dim1, self.ndim)
+        return self.permute([b if axis == a else a if axis == b else axis for axis in range(self.ndim)])
+
+    def t(self) -> Tensor:
+        expect(self.ndim <= 2, "at most two dimensions to transpose", f"shape {self.shape}")
+        return self.transpose(0, -1)
+
+    T = property(t)
+
+    def expand(self, *sizes: Any) -> Tensor:
+        return self._view(apply(shapes.expand, (self,), (whole_numbers(sizes),)))
+
+    def contiguous(self) -> Self:
+        return self
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return subscripts.get(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._write(subscripts.replaced(self, index, value))
+
+    def __len__(self) -> builtins.int:
+        if not self.shape:
+            raise TypeError("a scalar tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    # Copies and conversions
+
+    def clone(self) -> Tensor:
+        return apply(pointwise.cast, (self,), (self._storage.spec.dtype,))
+
+    def detach(self) -> Tensor:
+        """The present value, with no history. An in-place change to it also changes this tensor."""
+        return self._view(apply(pointwise.detach, (self,)), writes_through=True)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self._store(
+            apply(pointwise.detach, (value if isinstance(value, Tensor) else self._like(value),))._storage
+        )
+
+    def to(self, device: Any = None, dtype: Any = None) -> Tensor:
+        """This tensor on a device, in a dtype, or both. Gradients flow back through either."""
+        device, dtype = device_and_dtype(device, dtype)
+        source = self._storage
+        if dtype not in (None, source.spec.dtype) and (device is None or dtype != FLOAT64):
+            return apply(pointwise.cast, (self,), (dtype,)).to(device)
+        if device is None or get_backend(device) is source.backend:
+            return self if dtype in (None, source.spec.dtype) else self.to(dtype=dtype)
+        node = Transfer(self._node or self, source) if self._requires_grad and mode.grad_enabled else None
+        return Tensor(Storage.from_array(source.to_array(), device), node).to(dtype=dtype)
+
+    def cpu(self) -> Tensor:
+        return self if self.device in ("cpu", "numpy") else self.to("cpu")
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __float__(self) -> builtins.float:
+        return float(self.item())
+
+    def __int__(self) -> builtins.int:
+        return int(self.item())
+
+    def __index__(self) -> builtins.int:
+        if self._storage.spec.dtype in FLOATS or self.numel() != 1:
+            raise TypeError("only a tensor with one integer can be an index")
+        return int(self)
+
+    def __bool__(self) -> builtins.bool:
+        return bool(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if not self.shape else format(str(self), spec)
+
+    def float(self) -> Tensor:
+        return self.to(dtype=FLOAT32)
+
+    def double(self) -> Tensor:
+        return self.to(dtype=FLOAT64)
+
+    def int(self) -> Tensor:
+        return self.to(dtype=INT32)
+
+    def long(self) -> Tensor:
+        return self.to(dtype=INT64)
+
+    def bool(self) -> Tensor:
+        return self.to(dtype=BOOL)
+
+
+TensorCore.plain_type = Tensor
+
+
+def device_and_dtype(device: Any, dtype: Any) -> tuple[Any, str | None]:
+    """The arguments of `to`, whose first may be a dtype."""
+    if isinstance(device, type | np.dtype):
+        device, dtype = None, device
+    return device, None if dtype is None else dtype_name(dtype)

@@ -1,0 +1,78 @@
+"""Turns a rule into its forward and backward routines, once for each signature."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from dlcore.ir import build
+from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, promote
+from dlcore.ir.graph import Op, Spec, Value, View
+from dlcore.ops.rules import Result
+from dlcore.program.routine import Routine
+
+# One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
+# `int` or `float`, which take the tensors' precision, or the name of a dtype; `None` is left out.
+Signature = tuple[Any, ...]
+
+
+class Traced(NamedTuple):
+    forward: Routine
+    results: int  # how many of its outputs the caller sees; the rest are only saved
+    # From (*saved, the output's gradient) to a gradient for each of `differentiated`.
+    backward: Routine | None
+    saved: list[int]  # places among the forward routine's inputs followed by its outputs
+    differentiated: list[int]  # operands
+
+
+@lru_cache(maxsize=4096)
+def trace(rule: Callable[..., Result], signature: Signature, settings: tuple[Hashable, ...]) -> Traced:
+    tensor_dtype = promote(BOOL, *(entry[0].dtype for entry in signature if isinstance(entry, tuple)))
+    operands: list[Any] = [_operand(entry, tensor_dtype) for entry in signature]
+    inputs = [value for value, entry in zip(operands, signature, strict=True) if isinstance(entry, tuple)]
+    numbers = [value for value in operands if value is not None and value not in inputs]
+    result = rule(*operands, *settings)
+    outputs = [result.output, *result.extras]
+    wanted = [place for place, entry in enumerate(signature) if isinstance(entry, tuple) and entry[1]]
+    if not wanted or result.backward is None or result.output.dtype not in FLOATS:
+        return Traced(Routine(inputs, numbers, outputs, result.checks), len(outputs), None, [], [])
+
+    grad, backward_began = Value(result.output.spec), Op.next_serial()
+    found = dict(enumerate(result.backward(grad)))
+    grads = {place: build.cast(g, operands[place].dtype) for place in wanted if (g := found.get(place))}
+    saved = _read_from_forward(list(grads.values()), [grad, *numbers], backward_began)
+    known = [value.root for value in (*inputs, *outputs)]
+    hidden = [value for value in saved if value not in known]
+    return Traced(
+        Routine(inputs, numbers, outputs + hidden, result.checks),
+        len(outputs),
+        Routine([*saved, grad], numbers, list(grads.values())),
+        [(known + hidden).index(value) for value in saved],
+        list(grads),
+    )
+
+
+def _operand(entry: Any, tensor_dtype: str) -> Value | None:
+    if entry is None:
+        return None
+    if isinstance(entry, tuple):
+        return Value(entry[0])
+    if not isinstance(entry, str):
+        entry = tensor_dtype if tensor_dtype in FLOATS else {bool: BOOL, int: INT64, float: FLOAT32}[entry]
+    return Value(Spec((), entry))
+
+
+def _read_from_forward(grads: Sequence[Value], given: Sequence[Value], began: int) -> list[Value]:
+    """The values that the backward pass needs and that were made before it began."""
+    saved: list[Value] = []
+    pending, seen = list(grads), set(given)
+    while pending:
+        value = pending.pop()
+        if value in seen or value.constant is not None:
+            continue
+        seen.add(value)
+        op = value.producer
+        if op is not None and (op.serial > began or isinstance(op.primitive, View)):
+            pending.extend(op.inputs)
+        else:
+            saved.append(value)
+    return saved

@@ -1,0 +1,88 @@
+"""Adam and AdamW."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from dlcore.ir.formula import Expr, expm1, sqrt
+from dlcore.nn.arguments import check, is_number, non_negative
+from dlcore.optim.optimizer import Group, Optimizer, Recipe
+
+
+def _adam(
+    param: Expr,
+    grad: Expr,
+    step: Expr,
+    mean: Expr,
+    square: Expr,
+    lr: Expr,
+    eps: Expr,
+    decay: Expr,
+    shrink: Expr,
+    mean_rate: Expr,
+    square_rate: Expr,
+    log_beta1: Expr,
+    log_beta2: Expr,
+) -> list[Expr]:
+    grad = grad + decay * param
+    mean = mean + mean_rate * (grad - mean)
+    square = square + square_rate * (grad * grad - square)
+    # 1 - beta**step would lose most of its digits in float32.
+    step_size, square_scale = lr / -expm1(step * log_beta1), 1.0 / -expm1(step * log_beta2)
+    return [param - (shrink * param + step_size * mean / (sqrt(square * square_scale) + eps)), mean, square]
+
+
+def _log(beta: float) -> float:
+    return math.log(beta) if beta else -math.inf
+
+
+class Adam(Optimizer):
+    """Adam. Its `weight_decay` is an L2 term added to the gradient."""
+
+    decouples_decay = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+    ) -> None:
+        check(type(self).__name__, "amsgrad", amsgrad, not amsgrad, "False")
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+
+    def check_group(self, group: Group) -> None:
+        for name in ("lr", "eps", "weight_decay"):
+            non_negative(type(self).__name__, name, group[name])
+        betas = group["betas"]
+        valid = (
+            isinstance(betas, tuple | list)
+            and len(betas) == 2
+            and all(is_number(b) and 0 <= b < 1 for b in betas)
+        )
+        check(type(self).__name__, "betas", betas, valid, "two numbers from 0 up to, but not including, 1")
+
+    def recipe(self, group: Group, lr: float) -> Recipe:
+        (beta1, beta2), decay = group["betas"], group["weight_decay"]
+        decays = (0.0, lr * decay) if self.decouples_decay else (decay, 0.0)
+        numbers = lr, group["eps"], *decays, 1 - beta1, 1 - beta2, _log(beta1), _log(beta2)
+        return Recipe(_adam, ("exp_avg", "exp_avg_sq"), numbers)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay: each step shrinks a parameter by `lr * weight_decay` of itself."""
+
+    decouples_decay = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)

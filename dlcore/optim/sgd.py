@@ -1,0 +1,57 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from dlcore.ir.formula import Expr, where
+from dlcore.nn.arguments import check, fraction, non_negative
+from dlcore.optim.optimizer import Group, Optimizer, Recipe
+
+
+def _plain(param: Expr, grad: Expr, step: Expr, lr: Expr, decay: Expr, *unused: Any) -> list[Expr]:
+    return [param - lr * (grad + decay * param)]
+
+
+def _with_momentum(
+    param: Expr,
+    grad: Expr,
+    step: Expr,
+    velocity: Expr,
+    lr: Expr,
+    decay: Expr,
+    momentum: Expr,
+    gain: Expr,
+    nesterov: bool,
+) -> list[Expr]:
+    grad = grad + decay * param
+    velocity = momentum * velocity + where(step == 1, 1.0, gain) * grad
+    return [param - lr * (grad + momentum * velocity if nesterov else velocity), velocity]
+
+
+class SGD(Optimizer):
+    """Gradient descent, with momentum, Nesterov momentum and L2 weight decay as in PyTorch."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"nesterov": nesterov})
+
+    def check_group(self, group: Group) -> None:
+        for name in ("lr", "momentum", "weight_decay"):
+            non_negative("SGD", name, group[name])
+        fraction("SGD", "dampening", group["dampening"])
+        usable = not group["nesterov"] or (group["momentum"] > 0 and group["dampening"] == 0)
+        check("SGD", "nesterov", True, usable, "False unless there is momentum and no dampening")
+
+    def recipe(self, group: Group, lr: float) -> Recipe:
+        numbers = lr, group["weight_decay"], group["momentum"], 1 - group["dampening"]
+        if not group["momentum"]:
+            return Recipe(_plain, (), numbers)
+        return Recipe(_with_momentum, ("momentum_buffer",), numbers, bool(group["nesterov"]))

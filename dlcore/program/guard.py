@@ -1,0 +1,64 @@
+"""Keeps a bad step from changing anything, without making the host wait to find out."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from dlcore.backends.base import Backend
+from dlcore.errors import Error
+from dlcore.ir import build
+from dlcore.ir.dtypes import INT64
+from dlcore.ir.formula import Expr, where
+from dlcore.ir.graph import Value
+from dlcore.program.routine import Check
+from dlcore.program.storage import Live, Storage
+
+
+class Guard:
+    """A record on the device of the first check that failed. While it is set, steps write no state."""
+
+    def __init__(self, backend: Backend, step: Live) -> None:
+        self.backend, self.step = backend, step
+        self._checks: dict[tuple[Any, ...], Check] = {}
+        # The check's number (from 1; 0 for none), its detail, and the step.
+        self.record = [Storage.from_array(np.zeros((), np.int64), backend) for _ in range(3)]
+
+    def gate(
+        self, writes: dict[Value, Value], checks: list[Check], record: list[Value], step: Value
+    ) -> dict[Value, Value]:
+        """The writes of a step, made conditional on its checks, and the writes to the record."""
+        found = tuple(record)
+        for check in checks:
+            key = check.error, check.message, check.layer
+            self._checks.setdefault(key, check)
+            number = build.scalar(list(self._checks).index(key) + 1, INT64)
+            found = build.maps(_keep_first, check.failed, number, check.detail, step, *found)
+        gated = dict(zip(record, found, strict=True)) if checks else {}
+        # Values that are made together are gated together, so that they still fuse into one pass.
+        together = defaultdict(list)
+        for target, new in writes.items():
+            together[new.producer, new.shape].append(target)
+        for targets in together.values():
+            chosen = build.maps(_new_unless_failed, found[0], *targets, *(writes[t] for t in targets))
+            gated.update(zip(targets, chosen, strict=True))
+        return gated
+
+    def take_failure(self) -> tuple[int, Error] | None:
+        """Waits for the device. If a step has failed, clears the record and gives that step and its error."""
+        number = self.record[0]
+        if not self.backend.download(number.buffer, number.spec)[0]:
+            return None
+        which, detail, step = (int(storage.to_array()) for storage in self.record)
+        number.buffer = self.backend.upload(np.zeros(1, np.int64))
+        return step, list(self._checks.values())[which - 1].to_error(detail)
+
+
+def _keep_first(failed: Expr, *entries: Expr) -> list[Expr]:
+    new, old = entries[:3], entries[3:]
+    return [where(failed & (old[0] == 0), a, b) for a, b in zip(new, old, strict=True)]
+
+
+def _new_unless_failed(failure: Expr, *values: Expr) -> list[Expr]:
+    half = len(values) // 2
+    return [where(failure == 0, new, old) for old, new in zip(values[:half], values[half:], strict=True)]

@@ -1,0 +1,65 @@
+"""Bound programs, and the cache that finds one again by what was recorded."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from dlcore.backends.base import Backend, Buffer
+from dlcore.program.compile import Compiled
+from dlcore.program.routine import Check, raise_failed
+from dlcore.program.storage import Number, Storage, values_of
+
+CACHE_BYTES = 768 * 2**20
+
+
+@dataclass
+class Plan:
+    """A recorded step, compiled. It also holds the inputs of the part that is not recorded each time."""
+
+    backend: Backend
+    compiled: Compiled
+    checks: list[Check]
+    written: list[int]  # positions among the inputs
+    more_inputs: list[Storage]
+    more_numbers: list[Number]
+    keep_alive: Any  # objects whose `id` is in the plan's key
+
+    def run(self, inputs: list[Storage], numbers: list[Number]) -> list[Buffer]:
+        inputs = inputs + self.more_inputs
+        for position in self.written:
+            inputs[position].prepare_for_write()
+        outputs = self.compiled(inputs, values_of(numbers + self.more_numbers))
+        if self.checks:
+            raise_failed(self.checks, outputs, self.backend)
+        return outputs
+
+
+class PlanCache:
+    """Keeps the most recently used plans, up to a size in bytes. Copying or pickling one empties it."""
+
+    def __init__(self, limit: int = CACHE_BYTES) -> None:
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._lock = threading.Lock()
+        self.limit, self.nbytes = limit, 0
+
+    def get(self, key: Hashable) -> Plan | None:
+        with self._lock:
+            plan = self._plans.get(key)
+            if plan is not None:
+                self._plans.move_to_end(key)
+            return plan
+
+    def add(self, key: Hashable, plan: Plan) -> None:
+        with self._lock:
+            if self._plans.setdefault(key, plan) is plan:
+                self.nbytes += plan.compiled.nbytes
+            while self.nbytes > self.limit and len(self._plans) > 1:
+                self.nbytes -= self._plans.popitem(last=False)[1].compiled.nbytes
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlanCache, (self.limit,)

@@ -1,0 +1,97 @@
+"""Running one function on batch after batch, recording it no more often than correctness needs."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlcore.ir.graph import Spec, check_size
+from dlcore.program.plan import Plan, PlanCache
+from dlcore.program.storage import DTYPE_NAMES, Number, Storage, next_stamp
+from dlcore.program.tape import Holder, Tape
+
+
+class _Changes:
+    """Counts changes to modules and tensors. While the count stands, built-in layers record the same."""
+
+    version = 0
+
+    def note(self) -> None:
+        self.version = next_stamp()
+
+
+changes = _Changes()
+
+
+class Recorded(NamedTuple):
+    results: Sequence[Holder]
+    tail: Callable[[], None] | None = None  # see `Tape.finish`
+
+
+class _Shortcut(NamedTuple):
+    plan: Plan
+    batch_specs: list[Spec]
+    other_inputs: list[Storage]
+    numbers: list[Number]
+    results: list[tuple[int, Spec]]  # each one's place among the plan's outputs
+
+
+class Replayer:
+    """Records a function of a batch, and runs it. A function that is known to be fixed is recorded once."""
+
+    MAX_SHORTCUTS = 8
+
+    def __init__(self) -> None:
+        self.plans = PlanCache()
+        self._shortcuts: tuple[int, dict[Hashable, _Shortcut]] = (-1, {})
+
+    def replay(self, batch: Sequence[np.ndarray], key: Hashable) -> list[Storage] | None:
+        """The results, if nothing has changed since `record` saw such a batch and key."""
+        version, shortcuts = self._shortcuts
+        if version != changes.version:
+            return None
+        shortcut = shortcuts.get((key, *[(array.shape, array.dtype) for array in batch]))
+        if shortcut is None:
+            return None
+        plan, specs, others, numbers, results = shortcut
+        backend = plan.backend
+        inputs = [
+            Storage(backend, spec, backend.borrow(array)) for spec, array in zip(specs, batch, strict=True)
+        ]
+        outputs = plan.run(inputs + others, numbers)
+        return [Storage(backend, spec, outputs[place]) for place, spec in results]
+
+    def record(
+        self,
+        tape: Tape,
+        function: Callable[[list[Storage]], Recorded],
+        batch: Sequence[np.ndarray],
+        key: Hashable,
+        is_fixed: bool,
+    ) -> list[Storage]:
+        """Calls `function` on the flat buffers of C-contiguous arrays, and runs what it records."""
+        backend, version = tape.backend, changes.version
+        for array in batch:
+            check_size(array.shape)
+        specs = [Spec((array.size,), DTYPE_NAMES[array.dtype]) for array in batch]
+        with tape:
+            inputs = [
+                Storage(backend, s, backend.borrow(array)) for s, array in zip(specs, batch, strict=True)
+            ]
+            for storage in inputs:
+                tape.slot_of(storage)
+            results, tail = function(inputs)
+            storages = [result._storage for result in results]
+            is_fixed = is_fixed and tape.repeatable and all(storage.tape is tape for storage in storages)
+            plan = tape.finish(tail, key)
+        if is_fixed:
+            if self._shortcuts[0] != version or len(self._shortcuts[1]) >= self.MAX_SHORTCUTS:
+                self._shortcuts = (version, {})
+            given, numbers = tape.arguments
+            places = [(tape.kept.index(storage.slot), storage.spec) for storage in storages]
+            signature = (key, *[(array.shape, array.dtype) for array in batch])
+            self._shortcuts[1][signature] = _Shortcut(plan, specs, given[len(batch) :], numbers, places)
+        return storages
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replayer, ()

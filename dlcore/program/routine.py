@@ -1,0 +1,74 @@
+"""A traced function, ready to run at once or to be spliced into a recorded step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dlcore.backends.base import Backend, Buffer
+from dlcore.errors import Error
+from dlcore.ir.graph import Program, Value
+from dlcore.program.compile import Compiled
+from dlcore.program.storage import Storage
+
+
+class Check(NamedTuple):
+    """Something about values, such as a label's range, that only the device can find out."""
+
+    failed: Value  # bool scalar
+    detail: Value  # int64 scalar, which fills the {} in the message
+    error: type[Error]
+    message: str
+    layer: tuple[str, str] = ("", "")  # path and description
+
+    def to_error(self, detail: int) -> Error:
+        error = self.error(self.message.format(detail))
+        error.layer_path, error.layer = self.layer
+        return error
+
+
+def verdicts(checks: Sequence[Check]) -> list[Value]:
+    """The outputs to add to a program, for `raise_failed` to read."""
+    return [value for check in checks for value in (check.failed, check.detail)]
+
+
+def raise_failed(checks: Sequence[Check], outputs: Sequence[Buffer], backend: Backend) -> None:
+    found = outputs[len(outputs) - 2 * len(checks) :]
+    for check, failed, detail in zip(checks, found[::2], found[1::2], strict=True):
+        if backend.download(failed, check.failed.spec)[0]:
+            raise check.to_error(backend.download(detail, check.detail.spec)[0])
+
+
+class Routine:
+    """A pure function of buffers and numbers, for inputs of fixed shapes."""
+
+    def __init__(
+        self, inputs: list[Value], numbers: list[Value], outputs: list[Value], checks: Sequence[Check] = ()
+    ) -> None:
+        self.program = Program(inputs, numbers, [*outputs, *verdicts(checks)])
+        self.outputs, self.checks = outputs, checks
+        self.specs = [value.spec for value in outputs]
+        # An output that is only another name for an input, or for an earlier output, shares its memory.
+        self._computed = list(dict.fromkeys(v.root for v in outputs if v.root not in inputs))
+        self._owners = [[*inputs, *self._computed].index(value.root) for value in outputs]
+        self._shares_memory = len(self._computed) < len(outputs)
+        self._compiled: dict[Backend, Compiled] = {}
+
+    def run(self, backend: Backend, inputs: list[Storage], numbers: Sequence[float]) -> list[Storage]:
+        for storage in inputs:
+            if storage.buffer is None:
+                storage.ready()
+        buffers = []
+        if self._computed or self.checks:
+            buffers = (self._compiled.get(backend) or self._compile(backend))(inputs, numbers)
+            if self.checks:
+                raise_failed(self.checks, buffers, backend)
+        if not self._shares_memory:
+            return [Storage(backend, spec, buffer) for spec, buffer in zip(self.specs, buffers, strict=False)]
+        owners = inputs + [Storage(backend, v.spec, b) for v, b in zip(self._computed, buffers, strict=False)]
+        return [owners[owner].alias(spec) for owner, spec in zip(self._owners, self.specs, strict=True)]
+
+    def _compile(self, backend: Backend) -> Compiled:
+        program = Program(
+            self.program.inputs, self.program.numbers, [*self._computed, *verdicts(self.checks)]
+        )
+        self._compiled[backend] = Compiled(program, backend)
+        return self._compiled[backend]

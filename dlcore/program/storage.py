@@ -1,0 +1,109 @@
+"""The contents of one tensor."""
+
+from __future__ import annotations
+
+import itertools
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from dlcore.backends import get_backend
+from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.errors import DeviceError, UsageError
+from dlcore.ir import build
+from dlcore.ir.dtypes import FLOAT64, ITEMSIZE
+from dlcore.ir.graph import Program, Spec, Value, check_size
+from dlcore.ir.layout import from_memory, memory_order
+
+next_stamp = itertools.count().__next__
+DTYPE_NAMES = {np.dtype(name): name for name in ITEMSIZE}
+
+
+class Recorder(Protocol):
+    def flush(self) -> None: ...
+
+
+class Storage:
+    """A buffer with its shape and type, or the promise of one while a step is being recorded.
+
+    Contents never change, with one exception: a recorded step overwrites state in place, and gives it a
+    new `stamp`. A `shared` buffer is copied first.
+    """
+
+    __slots__ = ("backend", "buffer", "shared", "slot", "spec", "stamp", "tape")
+
+    def __init__(
+        self, backend: Backend, spec: Spec, buffer: Buffer, tape: Recorder | None = None, slot: int = 0
+    ) -> None:
+        self.backend, self.spec, self.buffer = backend, spec, buffer
+        self.tape, self.slot = tape, slot
+        self.shared = False
+        self.stamp = next_stamp()
+
+    @staticmethod
+    def from_array(array: np.ndarray, device: Backend | str) -> Storage:
+        backend, spec = get_backend(device), Spec(array.shape, DTYPE_NAMES[array.dtype])
+        check_size(spec.shape)
+        check_dtype(backend, spec.dtype)
+        ordered = np.ascontiguousarray(array.transpose(memory_order(array.ndim)))
+        return Storage(backend, spec, backend.upload(ordered))
+
+    def ready(self) -> Buffer:
+        """The buffer. If it is still a promise, the operations recorded so far run now."""
+        if self.tape is not None:
+            self.tape.flush()
+        if self.buffer is None:
+            raise UsageError(
+                "this value was never computed: it belongs to a step that failed, or to the inside of one "
+                "that has finished (detach() a tensor to carry it into the next step)"
+            )
+        return self.buffer
+
+    def to_array(self) -> np.ndarray:
+        flat = self.backend.download(self.ready(), self.spec)
+        return np.asarray(from_memory(flat, self.spec.shape), order="C")
+
+    def alias(self, spec: Spec) -> Storage:
+        """The same memory, for another tensor."""
+        other = Storage(self.backend, spec, self.ready())
+        self.shared = other.shared = True
+        return other
+
+    def prepare_for_write(self) -> None:
+        if self.shared:
+            (self.buffer,) = _copier(self.backend, self.spec)([self.buffer], ())
+            self.shared = False
+        self.stamp = next_stamp()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage.from_array, (self.to_array(), self.backend.name)
+
+
+def check_dtype(backend: Backend, dtype: str) -> None:
+    if dtype == FLOAT64 and not backend.has_float64:
+        raise DeviceError(
+            f'expected float32 on the device "{backend.name}": only "numpy" computes in float64'
+        )
+
+
+@lru_cache(maxsize=256)
+def _copier(backend: Backend, spec: Spec) -> Executable:
+    original = Value(spec)
+    return backend.bind(Program([original], [], [build.copy(original)]))
+
+
+class Live:
+    """A number that is read anew each time a recorded step is replayed: a rate, a seed, a counter."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+
+Number = float | Live
+
+
+def values_of(numbers: list[Number]) -> list[float]:
+    return [number.value if type(number) is Live else number for number in numbers]  # type: ignore[misc]

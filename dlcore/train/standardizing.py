@@ -1,0 +1,77 @@
+"""Fits a model's empty `Standardize` layers to the data that reaches them."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from dlcore.data.batches import Source
+from dlcore.errors import UsageError
+from dlcore.nn.module import Module
+from dlcore.nn.normalization import Standardize, observer
+from dlcore.nn.runner import evaluating
+from dlcore.ops.rules import expect
+from dlcore.ops.tensor import Tensor
+
+_BATCH_ELEMENTS = 2**18
+
+
+class _Seen(Exception):
+    """Ends a forward pass once it has reached an empty layer."""
+
+
+class _Moments:
+    """Each channel's mean and variance in float64, merged batch by batch (Chan, Golub and LeVeque)."""
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.squares = 0, np.float64(0), np.float64(0)
+
+    def add(self, batch: np.ndarray) -> None:
+        expect(batch.ndim >= 2, "an input of shape (N, C, ...)", f"shape {batch.shape}")
+        values = np.moveaxis(batch, 1, 0).astype(np.float64, order="C").reshape(batch.shape[1], -1)
+        count, mean = values.shape[1], values.mean(1)
+        if not np.isfinite(mean).all():
+            raise UsageError(
+                f"expected finite data, got NaN or infinity in channel {np.isfinite(mean).argmin()}"
+            )
+        values -= mean[:, None]
+        shift, share = mean - self.mean, count / (self.count + count)
+        self.squares = self.squares + np.einsum("ij,ij->i", values, values) + shift**2 * self.count * share
+        self.count, self.mean = self.count + count, self.mean + shift * share
+
+    def deviation(self) -> np.ndarray:
+        """1 for a channel that never varies, so that other values there stay of ordinary size."""
+        deviation = np.sqrt(self.squares / self.count)
+        return np.where(deviation > np.maximum(1e-12 * abs(self.mean), 1e-30), deviation, 1.0)
+
+
+def fit_statistics(model: Module, source: Source) -> None:
+    """One pass over the data for each empty layer, in the order in which `forward` reaches them."""
+    while any(isinstance(module, Standardize) and not module.is_fitted for module in model.modules()):
+        found = _observe(model, source)
+        if not found:
+            return
+        for layer, moments in found.items():
+            layer.set_statistics(moments.mean, moments.deviation())
+
+
+def _observe(model: Module, source: Source) -> dict[Standardize, _Moments]:
+    found: dict[Standardize, _Moments] = defaultdict(_Moments)
+
+    def see(layer: Standardize, x: Tensor) -> None:
+        with np.errstate(invalid="ignore"):
+            found[layer].add(x.numpy())
+        raise _Seen
+
+    step = max(2, _BATCH_ELEMENTS // max(1, sum(part.size for part in source.inputs(slice(0, 1)))))
+    observer.see = see
+    try:
+        with evaluating():
+            for start in range(0, len(source), step):
+                try:
+                    model(*source.inputs(slice(start, start + step)))
+                except _Seen:
+                    continue
+                break  # `forward` does not use the empty layers.
+    finally:
+        observer.see = None
+    return found
