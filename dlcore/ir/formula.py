@@ -18,6 +18,8 @@ REAL = ("div", "pow", "sqrt", "exp", "expm1", "log", "tanh", "cos", "floor")  # 
 COMPARISONS = ("lt", "le", "eq", "ne")  # any type to bool; only "ne" is true of NaN
 LOGIC = ("and", "or", "not")  # bool only
 
+_SLOW_STEPS = {"pow": 100, "cos": 100, "log": 16, "tanh": 16, "expm1": 14, "exp": 12, "div": 5, "sqrt": 5}
+
 
 class Expr:
     """A number inside a formula that is being traced."""
@@ -204,6 +206,11 @@ class Formula:
     @property
     def result_dtypes(self) -> tuple[str, ...]:
         return tuple(self.steps[result].dtype for result in self.results)
+
+    @property
+    def cost(self) -> int:
+        """Roughly how many additions take as long."""
+        return sum(_SLOW_STEPS.get(step.op, 1) for step in self.steps if step.args)
 
     @property
     def used_inputs(self) -> list[int]:

@@ -17,7 +17,6 @@ MAX_INPUTS = 20
 MAX_STEPS = 96
 # What may be computed twice to save a pass over memory, which takes about as long as this many steps.
 MAX_REPEATED_STEPS = 24
-_SLOW_STEPS = {"pow": 100, "cos": 100, "log": 16, "tanh": 16, "expm1": 14, "exp": 12, "div": 5, "sqrt": 5}
 
 
 def fuse(program: Program, backend: Backend) -> Program:
@@ -50,10 +49,6 @@ def _place_sums(op: Op, inputs: list[Value], backend: Backend) -> Sequence[Value
     if isinstance(primitive, Reduce):
         return None
     return [build.reduce("sum", term, axes) for term in Op(Map(formula, shape), inputs).outputs]
-
-
-def _cost(formula: Formula) -> int:
-    return sum(_SLOW_STEPS.get(step.op, 1) for step in formula.steps if step.args)
 
 
 def _full_inputs(op: Op) -> set[Value]:
@@ -94,7 +89,7 @@ class _Graph:
     def repeat_where_cheaper(self, op: Op) -> None:
         """Computes `op` again in its users, where that moves no more memory than storing it would."""
         hosts = self.hosts(op)
-        if not hosts or _cost(op.primitive.formula) > MAX_REPEATED_STEPS:
+        if not hosts or op.primitive.formula.cost > MAX_REPEATED_STEPS:
             return
         extra_reads = [len(_full_inputs(op) - set(host.inputs)) for host in hosts]
         stored_passes = len(_full_inputs(op)) + len(hosts)
