@@ -1,10 +1,12 @@
 """dlcore: train MLPs and CNNs fast, with the same code on a GPU and on a CPU."""
 
-from dlcore import data, nn, optim
+import numpy as _np
+
+from dlcore import data, models, nn, optim
 from dlcore.backends import available_devices
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.errors import Error
-from dlcore.ops.autograd import enable_grad, no_grad
+from dlcore.ops.autograd import enable_grad, no_grad, set_grad_enabled
 from dlcore.ops.functions import (
     arange,
     cat,
@@ -13,6 +15,7 @@ from dlcore.ops.functions import (
     ones_like,
     rand,
     randn,
+    randperm,
     stack,
     tensor,
     where,
@@ -36,6 +39,12 @@ abs, exp, log, sqrt, clamp, matmul = (
 )
 relu, sigmoid, tanh, softmax = Tensor.relu, Tensor.sigmoid, Tensor.tanh, Tensor.softmax
 flatten, sum, mean, max, argmax = Tensor.flatten, Tensor.sum, Tensor.mean, Tensor.max, Tensor.argmax
+maximum, minimum, min, argmin = Tensor.maximum, Tensor.minimum, Tensor.min, Tensor.argmin
+log_softmax, reshape, var, std = Tensor.log_softmax, Tensor.reshape, Tensor.var, Tensor.std
+
+# NumPy's dtypes, under PyTorch's names.
+float32, float64, uint8, int32, int64 = map(_np.dtype, ("float32", "float64", "uint8", "int32", "int64"))
+float, double, long, bool = float32, float64, int64, _np.dtype("bool")
 
 __all__ = [
     "Error",
@@ -49,6 +58,7 @@ __all__ = [
     "full",
     "get_num_threads",
     "manual_seed",
+    "models",
     "nn",
     "no_grad",
     "ones",
@@ -56,6 +66,8 @@ __all__ = [
     "optim",
     "rand",
     "randn",
+    "randperm",
+    "set_grad_enabled",
     "set_num_threads",
     "stack",
     "tensor",

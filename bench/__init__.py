@@ -1,0 +1,1 @@
+"""Times dlcore beside PyTorch, JAX and ONNX Runtime. Run `python -m bench --help`."""

@@ -1,0 +1,17 @@
+"""The parts of the benchmark. Each takes the options, and yields its tables."""
+
+from bench.sections import races, whole_runs
+
+SECTIONS = {
+    "step": races.step,
+    "random": races.random_networks,
+    "avx2": races.avx2,
+    "predict": races.predict,
+    "eager": races.eager,
+    "fit": whole_runs.fit,
+    "train": whole_runs.train,
+    "startup": whole_runs.startup,
+    "memory": races.memory,
+    "drift": whole_runs.drift,
+    "threads": races.threads,
+}

@@ -1,0 +1,41 @@
+"""The recipe of `dlcore train` in PyTorch, channels-last: `python -m bench.torch_recipe FOLDER EPOCHS`."""
+
+import json
+import math
+import sys
+
+import torch
+
+import dlcore as dl
+from bench.workloads import cnn
+from dlcore.cli import recipe
+
+
+def test_accuracy(folder: str, epochs: int) -> float:
+    torch.manual_seed(0)
+    torch.set_num_threads(dl.get_num_threads())
+    (x, y), (test_x, test_y) = (map(torch.tensor, part.arrays()) for part in dl.data.load(folder))
+    deviation, mean = torch.std_mean(x.float())
+    model = cnn(torch.nn).to(memory_format=torch.channels_last)
+
+    def logits(images: torch.Tensor) -> torch.Tensor:
+        return model(((images - mean) / deviation).contiguous(memory_format=torch.channels_last))
+
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    steps = epochs * math.ceil(len(x) / recipe.BATCH_SIZE)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, recipe.PEAK_RATE, steps)
+    criterion = torch.nn.CrossEntropyLoss(label_smoothing=recipe.LABEL_SMOOTHING)
+    for _ in range(epochs):
+        for picks in torch.randperm(len(x)).split(recipe.BATCH_SIZE):
+            optimizer.zero_grad()
+            criterion(logits(x[picks]), y[picks]).backward()
+            optimizer.step()
+            schedule.step()
+    model.eval()
+    with torch.inference_mode():
+        guesses = torch.cat([logits(images).argmax(1) for images in test_x.split(recipe.BATCH_SIZE)])
+    return float((guesses == test_y).float().mean())
+
+
+if __name__ == "__main__":
+    print(json.dumps({"accuracy": test_accuracy(sys.argv[1], int(sys.argv[2]))}))

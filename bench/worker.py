@@ -1,0 +1,70 @@
+"""One contender's process. It reads pickled requests on standard input, and answers on standard output."""
+
+import importlib
+import itertools
+import math
+import os
+import pickle
+import sys
+import time
+from dataclasses import replace
+from typing import Any
+
+from bench.case import CHECKED_SAMPLES, Contender, Job
+from bench.memory import peak_megabytes
+
+# Calls are timed in groups about this long, so that a library which queues work may do so.
+_SAMPLE_SECONDS = 0.02
+
+
+class Worker:
+    def start(self, contender: Contender, job: Job) -> tuple[float, float]:
+        """Builds the model and warms it up. Returns the seconds of the first call, and the peak memory."""
+        self.contender, self.job = contender, job
+        self.call, arguments = self._prepare(job)
+        self.arguments = itertools.cycle(arguments)
+        first_call = self._time(1)
+        self._time(1)
+        self.calls_in_sample = math.ceil(_SAMPLE_SECONDS / self._time(1))
+        return first_call, peak_megabytes()
+
+    def result(self) -> list[Any]:
+        """What `Reference.expected` computes."""
+        if self.job.case.task == "predict":
+            return self.call(*next(self.arguments))[:CHECKED_SAMPLES].tolist()
+        step, batches = self._prepare(replace(self.job, dropout=False))
+        return [float(step(*batches[0])) for _ in range(2)]
+
+    def samples(self, seconds: float) -> list[float]:
+        """The seconds that a call takes, measured again and again for about this long."""
+        end = time.perf_counter() + seconds
+        samples = [self._time(self.calls_in_sample)]
+        while time.perf_counter() < end:
+            samples.append(self._time(self.calls_in_sample))
+        return samples
+
+    def _prepare(self, job: Job) -> tuple[Any, list[Any]]:
+        library = importlib.import_module(f"bench.contenders.{self.contender.library}")
+        return library.prepare(job, **self.contender.options)
+
+    def _time(self, calls: int) -> float:
+        began = time.perf_counter()
+        for arguments in itertools.islice(self.arguments, calls):
+            output = self.call(*arguments)
+        if self.job.case.task != "predict":
+            float(output)  # Waits for the device.
+        return (time.perf_counter() - began) / calls
+
+
+def main() -> None:
+    # Libraries print, also from native code, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)
+    worker = Worker()
+    while sys.stdin.buffer.peek():
+        method, arguments = pickle.load(sys.stdin.buffer)
+        pickle.dump(getattr(worker, method)(*arguments), answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""The five standard networks. Each is a function of `nn`, which is `torch.nn` or `dlcore.nn`."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    build: Callable[[Any], Any]
+    input_shape: tuple[int, int, int]
+    batch: int
+    gpu_batch: int
+    classes: int = 10
+
+
+def residual(nn: Any, layers: list[Any]) -> Any:
+    class Residual(nn.Sequential):
+        def forward(self, x: Any) -> Any:
+            return x + super().forward(x)
+
+    return Residual(*layers)
+
+
+def _cbr(nn: Any, inputs: int, outputs: int) -> list[Any]:
+    return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+
+def mlp(nn: Any) -> Any:
+    return nn.Sequential(
+        nn.Flatten(),
+        *(nn.Linear(784, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.2)),
+        *(nn.Linear(256, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.2)),
+        nn.Linear(128, 10),
+    )
+
+
+def lenet(nn: Any) -> Any:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+    )
+
+
+def cnn(nn: Any) -> Any:
+    return nn.Sequential(
+        *(*_cbr(nn, 1, 32), *_cbr(nn, 32, 32), nn.MaxPool2d(2)),
+        *(*_cbr(nn, 32, 64), *_cbr(nn, 64, 64), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Dropout(0.3), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)),
+    )
+
+
+def resnet9(nn: Any) -> Any:
+    return nn.Sequential(
+        *_cbr(nn, 3, 64),
+        *(*_cbr(nn, 64, 128), nn.MaxPool2d(2), residual(nn, _cbr(nn, 128, 128) + _cbr(nn, 128, 128))),
+        *(*_cbr(nn, 128, 256), nn.MaxPool2d(2)),
+        *(*_cbr(nn, 256, 512), nn.MaxPool2d(2), residual(nn, _cbr(nn, 512, 512) + _cbr(nn, 512, 512))),
+        *(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(512, 10)),
+    )
+
+
+def resnet18(nn: Any) -> Any:
+    class Block(nn.Module):
+        def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+            super().__init__()
+            self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+            self.bn1 = nn.BatchNorm2d(outputs)
+            self.relu = nn.ReLU()
+            self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+            self.bn2 = nn.BatchNorm2d(outputs)
+            self.downsample = (
+                nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+                if stride > 1
+                else nn.Identity()
+            )
+
+        def forward(self, x: Any) -> Any:
+            return self.relu(self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x))))) + self.downsample(x))
+
+    layers = OrderedDict(
+        conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False),
+        bn1=nn.BatchNorm2d(64),
+        relu=nn.ReLU(),
+        maxpool=nn.MaxPool2d(3, 2, 1),
+    )
+    for number, (inputs, outputs) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], start=1):
+        stride = outputs // inputs
+        layers[f"layer{number}"] = nn.Sequential(Block(inputs, outputs, stride), Block(outputs, outputs, 1))
+    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
+    return nn.Sequential(layers)
+
+
+STANDARD = {
+    workload.name: workload
+    for workload in (
+        Workload("mlp", mlp, (1, 28, 28), 128, 128),
+        Workload("lenet", lenet, (1, 28, 28), 128, 128),
+        Workload("cnn", cnn, (1, 28, 28), 128, 128),
+        Workload("resnet9", resnet9, (3, 32, 32), 64, 512),
+        Workload("resnet18", resnet18, (3, 224, 224), 16, 256, classes=1000),
+    )
+}

@@ -1,0 +1,17 @@
+"""Ready-made networks. None scales its input: put `nn.Standardize()` in front of one for raw images."""
+
+from collections.abc import Callable
+
+from dlcore.models.residual import resnet9, resnet18
+from dlcore.models.simple import cnn, lenet, mlp
+from dlcore.nn import Sequential
+
+BY_NAME: dict[str, Callable[..., Sequential]] = {
+    "mlp": mlp,
+    "lenet": lenet,
+    "cnn": cnn,
+    "resnet9": resnet9,
+    "resnet18": resnet18,
+}
+
+__all__ = ["cnn", "lenet", "mlp", "resnet9", "resnet18"]

@@ -1,0 +1,44 @@
+"""Networks that are one chain of layers."""
+
+from collections.abc import Sequence
+from math import prod
+
+from dlcore import nn
+from dlcore.models.parts import classifier, conv_norm_relu, image_shape, sample_shape
+
+
+def mlp(num_classes: int = 10, input_shape: Sequence[int] = (1, 28, 28)) -> nn.Sequential:
+    """Hidden layers of 256 and 128 units, with batch norm and dropout. Samples may have any shape."""
+
+    def hidden(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU(), nn.Dropout(0.2)]
+
+    features = prod(sample_shape("mlp", input_shape))
+    return nn.Sequential(
+        nn.Flatten(), *hidden(features, 256), *hidden(256, 128), classifier("mlp", 128, num_classes)
+    )
+
+
+def lenet(num_classes: int = 10, input_shape: Sequence[int] = (1, 28, 28)) -> nn.Sequential:
+    """LeNet-5, with ReLU and max pooling."""
+    channels, *sides = image_shape("lenet", input_shape, smallest_side=12)
+    return nn.Sequential(
+        *(nn.Conv2d(channels, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        nn.Flatten(),
+        *(nn.Linear(16 * prod((side // 2 - 4) // 2 for side in sides), 120), nn.ReLU()),
+        *(nn.Linear(120, 84), nn.ReLU()),
+        classifier("lenet", 84, num_classes),
+    )
+
+
+def cnn(num_classes: int = 10, input_shape: Sequence[int] = (1, 28, 28)) -> nn.Sequential:
+    """Four 3x3 convolutions with batch norm, and one hidden layer. It suits small images."""
+    channels, height, width = image_shape("cnn", input_shape, smallest_side=4)
+    return nn.Sequential(
+        *(*conv_norm_relu(channels, 32), *conv_norm_relu(32, 32), nn.MaxPool2d(2)),
+        *(*conv_norm_relu(32, 64), *conv_norm_relu(64, 64), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Dropout(0.3)),
+        *(nn.Linear(64 * (height // 4) * (width // 4), 128), nn.ReLU()),
+        classifier("cnn", 128, num_classes),
+    )
