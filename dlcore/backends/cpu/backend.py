@@ -1,0 +1,75 @@
+"""The backend's face: memory, and the way from a program to an executable."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.backends.cpu import library, target
+from dlcore.backends.cpu.buffers import Borrowed, Memory
+from dlcore.backends.cpu.executable import CpuExecutable
+from dlcore.backends.cpu.jobs import jobs_for
+from dlcore.backends.cpu.lowering import lower, repeat_cheap_ops
+from dlcore.backends.cpu.plans import copies, pointwise, pooling, reductions  # noqa: F401  (they register)
+from dlcore.backends.cpu.pool import Pool
+from dlcore.backends.cpu.schedule import schedule
+from dlcore.backends.threads import get_num_threads
+from dlcore.ir import layout
+from dlcore.ir.graph import Program, Spec, Value, View
+
+_MAX_FUSED_SUMS = 2**14  # Each piece keeps its own copy of them.
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.pool = Pool()
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        memory = Memory(array.nbytes)
+        memory.array[:] = array.reshape(-1).view(np.uint8)
+        return memory
+
+    def borrow(self, array: np.ndarray) -> Buffer:
+        borrowed = Borrowed(array)
+        return borrowed if borrowed.has_slack() else self.upload(array)
+
+    def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
+        return buffer.array.view(spec.dtype).flatten()
+
+    def lower(self, program: Program, inference: bool) -> Program:
+        return lower(program, inference)
+
+    def fuses_sum(self, shape: layout.Shape, axes: layout.Shape) -> bool:
+        outer, _, inner = layout.split_around(shape, axes)
+        return outer == 1 and inner <= _MAX_FUSED_SUMS
+
+    def bind(self, program: Program) -> Executable:
+        program = repeat_cheap_ops(program)
+        in_place = {new: target for target, new in program.writes.items()}
+
+        def placed(values: Sequence[Value]) -> list[Value]:
+            return [
+                View(value.shape)(in_place[value.root]) if value.root in in_place else value
+                for value in values
+            ]
+
+        jobs = [
+            job
+            for op in program.ops
+            if not isinstance(op.primitive, View) and any(value.size for value in op.outputs)
+            for job in jobs_for(op.primitive, *placed(op.inputs), *placed(op.outputs))
+            if job.units
+        ]
+        return CpuExecutable(program, schedule(jobs), self.pool)
+
+    def describe(self) -> dict[str, str]:
+        from importlib.metadata import version  # Slow to import.
+
+        return {
+            "processor": f"{target.NAME}, {target.REGISTERS} vector registers of {target.LANES} floats",
+            "threads": str(get_num_threads()),
+            "numba": version("numba"),
+            "kernel cache": str(library.cache_folder()),
+        }

@@ -1,0 +1,132 @@
+"""Lays a schedule out in memory, and writes the tables that the driver follows."""
+
+import ctypes
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlcore.backends.cpu import library
+from dlcore.backends.cpu.buffers import ALIGNMENT, Memory
+from dlcore.backends.cpu.jobs import PiecesOf, Ref, Scratch, ceil_div
+from dlcore.backends.cpu.pool import Pool
+from dlcore.backends.cpu.schedule import Stage
+from dlcore.backends.cpu.tables import (
+    ARENA_BASE,
+    FRAME_BASE,
+    MAX_WORDS,
+    SCRATCH_BASE,
+    ZERO_BASE,
+    CallRow,
+    Run,
+    StageRow,
+    Word,
+)
+from dlcore.backends.memory import NUMBER_BYTES, Lifetime, number_codes, plan_arena
+from dlcore.ir.dtypes import ITEMSIZE
+from dlcore.ir.graph import Program, Value
+
+_HEAD = len(Run._fields)
+
+
+class CpuExecutable:
+    """A whole program behind one native call."""
+
+    def __init__(self, program: Program, stages: list[Stage], pool: Pool) -> None:
+        self.pool, self.stages = pool, stages
+        self.output_bytes = [value.spec.nbytes for value in program.outputs]
+        self.is_parallel = any(stage.pieces > 1 for stage in stages)
+        outside = [*program.inputs, *program.outputs]
+        self._frame = (ctypes.c_int64 * (_HEAD + len(outside) + len(program.numbers) + 16))()
+        self._pack = struct.Struct(f"@{_HEAD + len(outside)}q{number_codes(program.numbers)}").pack_into
+        self.frame_address = ctypes.addressof(self._frame)
+
+        places = {value: Word(_HEAD + position, 0, 0) for position, value in enumerate(outside)}
+        for position, number in enumerate(program.numbers, _HEAD + len(outside)):
+            places[number] = Word(FRAME_BASE, position * NUMBER_BYTES, 0)
+        layout = _Layout(stages, places)
+        self.arena_bytes, self.scratch_bytes = layout.arena_bytes, layout.scratch_bytes
+        self._tables: list[np.ndarray] = []
+        functions = library.addresses([job.kernel for stage in stages for job in stage.jobs])
+        self.stage_table = self._keep([self._stage_row(stage, layout, functions) for stage in stages])
+
+    def __call__(self, inputs: Sequence[Any], numbers: Sequence[float]) -> list[Memory]:
+        outputs = list(map(Memory, self.output_bytes))
+        addresses = [buffer.address for buffer in (*inputs, *outputs)]
+        pool = self.pool
+        with pool.lock:
+            self._pack(self._frame, 0, *pool.head_for(self), *addresses, *numbers)
+            pool.run(self.frame_address)
+        return outputs
+
+    def _keep(self, rows: Any) -> int:
+        self._tables.append(np.ascontiguousarray(rows))
+        return self._tables[-1].ctypes.data
+
+    def _stage_row(self, stage: Stage, layout: "_Layout", functions: dict[Any, int]) -> StageRow:
+        calls = []
+        for job in stage.jobs:
+            words = [
+                Word(ZERO_BASE, self._keep(word), 0) if isinstance(word, np.ndarray) else layout.word(word)
+                for word in job.words()
+            ]
+            assert len(words) < MAX_WORDS
+            calls.append(
+                CallRow(functions[job.kernel], self._keep(words), len(words), job.units // stage.items)
+            )
+        call_rounds = 1 if stage.is_chain else ceil_div(stage.items, stage.round)
+        return StageRow(self._keep(calls), len(calls), stage.items, stage.round, stage.pieces, call_rounds)
+
+
+class _Layout:
+    """Where each buffer lies: outside, in the arena, or in the scratch memory of the thread that uses it."""
+
+    def __init__(self, stages: list[Stage], outside: dict[Value, Word]) -> None:
+        self.places: dict[Any, Word] = dict(outside)
+        self.pieces: dict[Value, int] = {}
+        uses: dict[Value, list[tuple[int, int, Ref]]] = defaultdict(list)
+        for number, stage in enumerate(stages):
+            for position, job in enumerate(stage.jobs):
+                for ref in job.refs():
+                    if ref.writes:
+                        self.pieces[ref.value] = stage.pieces
+                    if ref.value not in outside:
+                        uses[ref.value].append((number, position, ref))
+
+        shared: dict[Value, Lifetime] = {}
+        private: list[dict[Any, Lifetime]] = [_scratch_lifetimes(stage) for stage in stages]
+        strides: dict[Any, int] = defaultdict(int)
+        for value, ((first, born, _), *_) in uses.items():
+            (last, dies, _), stage = uses[value][-1], stages[first]
+            if first == last and stage.is_chain and all(ref.by_sample for _, _, ref in uses[value]):
+                strides[value] = value.spec.nbytes // stage.items
+                private[first][value] = Lifetime(strides[value] * stage.round, born, dies)
+            else:
+                shared[value] = Lifetime(value.spec.nbytes, first, last)
+
+        offsets, self.arena_bytes = plan_arena(shared, ALIGNMENT)
+        self.places |= {value: Word(ARENA_BASE, offset, 0) for value, offset in offsets.items()}
+        self.scratch_bytes = 0
+        for lifetimes in private:
+            offsets, size = plan_arena(lifetimes, ALIGNMENT)
+            self.places |= {key: Word(SCRATCH_BASE, offset, strides[key]) for key, offset in offsets.items()}
+            self.scratch_bytes = max(self.scratch_bytes, size)
+
+    def word(self, argument: Any) -> Word:
+        if isinstance(argument, Ref):
+            base, offset, stride = self.places[argument.value]
+            return Word(base, offset + argument.offset * ITEMSIZE[argument.value.dtype], stride)
+        if isinstance(argument, Scratch):
+            return self.places[argument]
+        return Word(ZERO_BASE, self.pieces[argument.value] if isinstance(argument, PiecesOf) else argument, 0)
+
+
+def _scratch_lifetimes(stage: Stage) -> dict[Any, Lifetime]:
+    return {
+        word: Lifetime(4 * word.floats, *((0, len(stage.jobs)) if word.kept else (position, position)))
+        for position, job in enumerate(stage.jobs)
+        for word in job.words()
+        if isinstance(word, Scratch)
+    }

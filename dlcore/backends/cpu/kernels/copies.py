@@ -1,0 +1,97 @@
+"""Moving elements: strided copies, padding, gathering and scattering."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+
+from dlcore.backends.cpu.jobs import Span
+from dlcore.backends.cpu.kernels.building import inlined
+from dlcore.backends.cpu.kernels.vectors import load, pointer_cast, splat, store_part, transpose
+from dlcore.backends.cpu.plans.copies import Pad, Rows, Strided
+from dlcore.backends.cpu.target import LANES
+
+_BY_SIZE = {1: types.uint8, 4: types.float32, 8: types.int64}
+
+
+@inlined
+def copy_run(source: Any, target: Any, count: int) -> None:
+    for start in range(0, count, LANES):
+        store_part(target + start, load(source + start), count - start)
+
+
+@inlined
+def zero_run(target: Any, count: int) -> None:
+    for start in range(0, count, LANES):
+        store_part(target + start, splat(0.0), count - start)
+
+
+def strided(itemsize: int, transposes: bool) -> Callable[[Span, Strided], None]:
+    """A unit is one run along the target's fastest axis or, if it `transposes`, a vector's width of them."""
+    typed, as_floats = pointer_cast(_BY_SIZE[itemsize]), pointer_cast(types.float32)
+
+    def kernel(span: Span, job: Strided) -> None:
+        for unit in range(span.first, span.last):
+            source, target, rest, band = typed(job.source), typed(job.target), unit, 0
+            for loop in range(job.depth):
+                rest, index = divmod(rest, job.sizes[loop])
+                source, target = (
+                    source + index * job.source_strides[loop],
+                    target + index * job.target_strides[loop],
+                )
+                band = index if loop == 0 else band
+            if transposes:
+                for start in range(0, job.length, LANES):
+                    block, columns = as_floats(source + start * job.source_step), job.across - band * LANES
+                    stride = job.target_strides[0] // LANES
+                    transpose(
+                        block, job.source_step, job.length - start, as_floats(target + start), stride, columns
+                    )
+            elif job.source_step == 1 and job.target_step == 1:
+                copy_run(source, target, job.length)
+            else:
+                for i in range(job.length):
+                    target[i * job.target_step] = source[i * job.source_step]
+
+    return kernel
+
+
+def pad(span: Span, job: Pad) -> None:
+    """A unit is one row of a padded image."""
+    for unit in range(span.first, span.last):
+        image, row = divmod(unit, job.padded_rows)
+        target = job.target + unit * job.padded_length
+        if 0 <= row - job.top < job.rows:
+            zero_run(target, job.left)
+            copy_run(
+                job.source + (image * job.rows + row - job.top) * job.length, target + job.left, job.length
+            )
+            zero_run(target + job.left + job.length, job.padded_length - job.left - job.length)
+        else:
+            zero_run(target, job.padded_length)
+
+
+def gather(span: Span, job: Rows) -> None:
+    """A unit is one index. Rows are counted in bytes."""
+    for unit in range(span.first, span.last):
+        row, target = job.picks[unit], job.target + unit * job.width
+        if 0 <= row < job.rows:
+            for i in range(job.width):
+                target[i] = job.source[row * job.width + i]
+        else:
+            for i in range(job.width):
+                target[i] = 0
+
+
+_as_floats = pointer_cast(types.float32)
+
+
+def scatter_add(span: Span, job: Rows) -> None:
+    """A unit is one row of the result, so each piece reads all the indices and adds its own, in order."""
+    source, target = _as_floats(job.source), _as_floats(job.target)
+    zero_run(target + span.first * job.width, (span.last - span.first) * job.width)
+    for position in range(job.rows):
+        row = job.picks[position]
+        if span.first <= row < span.last:
+            for i in range(job.width):
+                target[row * job.width + i] += source[position * job.width + i]

@@ -1,0 +1,85 @@
+"""Pooling, on vectors of channels. A unit is one row of the result.
+
+Gradients are gathered, each cell asking the windows that cover it, so no two units write one place.
+"""
+
+from math import inf
+
+from dlcore.backends.cpu.jobs import Span
+from dlcore.backends.cpu.kernels.vectors import load, splat, splat_int, store_part, where
+from dlcore.backends.cpu.plans.pooling import Pooling
+from dlcore.backends.cpu.target import LANES
+
+
+def max_pool(span: Span, job: Pooling) -> None:
+    rows, columns, channels = job.rows, job.columns, job.channels
+    for unit in range(span.first, span.last):
+        image, row = divmod(unit, rows.results)
+        source = job.source + image * rows.sources * columns.sources * channels
+        top, bottom = rows.starts[row], rows.stops[row]
+        for column in range(columns.results):
+            left, right = columns.starts[column], columns.stops[column]
+            place = (unit * columns.results + column) * channels
+            for channel in range(0, channels, LANES):
+                best, winner = splat(-inf), splat_int(top * columns.sources + left)
+                y = top
+                while y < bottom:
+                    cell = y * columns.sources + left
+                    while cell < y * columns.sources + right:
+                        value = load(source + (cell * channels + channel))
+                        wins = (best < value) | (value != value)
+                        best, winner = where(wins, value, best), where(wins, splat_int(cell), winner)
+                        cell += columns.step
+                    y += rows.step
+                store_part(job.result + (place + channel), best, channels - channel)
+                store_part(job.winners + (place + channel), winner, channels - channel)
+
+
+def max_pool_grad(span: Span, job: Pooling) -> None:
+    rows, columns, channels = job.rows, job.columns, job.channels
+    for unit in range(span.first, span.last):
+        image, row = divmod(unit, rows.results)
+        top, bottom = image * rows.sources + rows.starts[row], image * rows.sources + rows.stops[row]
+        for column in range(columns.results):
+            left, right = columns.starts[column], columns.stops[column]
+            result, cell = (
+                job.result + (unit * columns.results + column) * channels,
+                splat_int(row * columns.results + column),
+            )
+            if bottom - top == 1 and right - left == 1:  # The usual case: windows that do not overlap.
+                window = (top * columns.sources + left) * channels
+                for channel in range(0, channels, LANES):
+                    won = load(job.winners + (window + channel)) == cell
+                    grad = where(won, load(job.source + (window + channel)), splat(0.0))
+                    store_part(result + channel, grad, channels - channel)
+                continue
+            for channel in range(0, channels, LANES):
+                total = splat(0.0)
+                for y in range(top, bottom):
+                    for x in range(left, right):
+                        window = (y * columns.sources + x) * channels + channel
+                        total += where(
+                            load(job.winners + window) == cell, load(job.source + window), splat(0.0)
+                        )
+                store_part(result + channel, total, channels - channel)
+
+
+def weighted_sum(span: Span, job: Pooling) -> None:
+    """Average pooling and its gradient: each result is a sum of sources, all divided by their windows' sizes."""
+    rows, columns, channels = job.rows, job.columns, job.channels
+    for unit in range(span.first, span.last):
+        image, row = divmod(unit, rows.results)
+        for column in range(columns.results):
+            result = job.result + (unit * columns.results + column) * channels
+            scale = splat(rows.result_scales[row] * columns.result_scales[column])
+            for channel in range(0, channels, LANES):
+                total = splat(0.0)
+                for y in range(rows.starts[row], rows.stops[row]):
+                    source, line = (
+                        job.source + ((image * rows.sources + y) * columns.sources * channels + channel),
+                        splat(0.0),
+                    )
+                    for x in range(columns.starts[column], columns.stops[column]):
+                        line += load(source + x * channels) * splat(columns.source_scales[x])
+                    total += line * splat(rows.source_scales[y])
+                store_part(result + channel, total * scale, channels - channel)

@@ -1,0 +1,95 @@
+"""The one inner loop behind every matrix product and convolution: a tile of sums held in registers.
+
+    c[outs[m] + n] (+)= sum over k of a[rows[m] + depths[k]] * b[k * b_stride + n]
+
+Since `a` is read through two tables, it can be a matrix, its transpose, or the patches of an image.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from dlcore.backends.cpu.kernels.building import compiled
+from dlcore.backends.cpu.kernels.emit import I64, Emitter
+from dlcore.backends.cpu.kernels.vectors import instruction
+from dlcore.backends.cpu.target import LANES, TILES
+from dlcore.ir.dtypes import FLOAT32
+
+
+def _emit_tile(emit: Emitter, height: int, vectors: int, per_lane: bool, operands: tuple[Any, ...]) -> None:
+    a, rows, depths, depth, b, b_stride, c, outs, count, width, adds = operands
+    builder = emit.builder
+    # A short tile repeats its last row, and stores only the real ones.
+    places = [emit.call("llvm.smin.i64", I64, I64(m), builder.sub(count, I64(1))) for m in range(height)]
+    starts = [emit.at(a, builder.load(emit.at(rows, place))) for place in places]
+    zero = emit.constant(0, FLOAT32)
+    sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(vectors)] for _ in range(height)]
+    with cgutils.for_range(builder, depth) as loop:
+        offset, b_row = (
+            builder.load(emit.at(depths, loop.index)),
+            emit.at(b, builder.mul(loop.index, b_stride)),
+        )
+        columns = [emit.load(emit.at(b_row, v * LANES)) for v in range(vectors)]
+        for start, row_sums in zip(starts, sums, strict=True):
+            factor = (emit.load if per_lane else emit.broadcast)(emit.at(start, offset))
+            for column, cell in zip(columns, row_sums, strict=True):
+                builder.store(emit.multiply_add(factor, column, builder.load(cell)), cell)
+
+    def write_back(adding: bool) -> None:
+        for m, row_sums in enumerate(sums):
+            with builder.if_then(builder.icmp_signed("<", I64(m), count), likely=True):
+                row = emit.at(c, builder.load(emit.at(outs, m)))
+                for v, cell in enumerate(row_sums):
+                    place, total = emit.at(row, v * LANES), builder.load(cell)
+                    lanes = builder.sub(width, I64(v * LANES)) if v == vectors - 1 else None
+                    emit.store(place, builder.fadd(total, emit.load(place)) if adding else total, count=lanes)
+
+    with builder.if_else(builder.icmp_signed("!=", adds, I64(0))) as (adding, replacing):
+        with adding:
+            write_back(True)
+        with replacing:
+            write_back(False)
+
+
+def multiplier(per_lane: bool) -> Any:
+    """A function that multiplies `count` rows by one panel of `width` columns.
+
+    With `per_lane`, each column has its own element of `a`, next to the one before: a depthwise product.
+    """
+    shapes = [(1, TILES[1])] if per_lane else sorted(TILES.items())
+
+    @instruction(types.int64)
+    def tile(
+        emit: Emitter, a: Any, rows: Any, depths: Any, depth: Any, b: Any, b_stride: Any, c: Any, outs: Any,
+        count: Any, width: Any, adds: Any,
+    ) -> Any:  # fmt: skip
+        """Runs the smallest tile that holds the rows that are left, or else the largest. Returns its height."""
+        builder, operands = emit.builder, (a, rows, depths, depth, b, b_stride, c, outs, count, width, adds)
+        done, end = cgutils.alloca_once_value(builder, I64(0)), builder.append_basic_block()
+        for vectors, heights in shapes:
+            with builder.if_then(builder.icmp_signed("<=", width, I64(vectors * LANES))):
+                for height, smaller in zip(heights, (*heights[1:], 0), strict=True):
+                    with builder.if_then(builder.icmp_signed(">", count, I64(smaller)), likely=True):
+                        _emit_tile(emit, height, vectors, per_lane, operands)
+                        builder.store(I64(height), done)
+                        builder.branch(end)
+        builder.branch(end)
+        builder.position_at_end(end)
+        return builder.load(done)
+
+    @compiled
+    def multiply(
+        a: Any, rows: Any, depths: Any, depth: int, b: Any, b_stride: int, c: Any, outs: Any,
+        count: int, width: int, adds: bool,
+    ) -> None:  # fmt: skip
+        done = 0
+        while done < count:
+            done += tile(
+                a, rows + done, depths, depth, b, b_stride, c, outs + done, count - done, width, adds
+            )
+
+    return multiply
+
+
+multiply, multiply_per_lane = multiplier(False), multiplier(True)

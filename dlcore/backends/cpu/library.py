@@ -1,0 +1,105 @@
+"""Machine code for kernels: from memory, else from the user's cache folder, else from Numba.
+
+Numba's own cache cannot hold kernels that are made from formulas, and loading from it means importing
+Numba, which takes longer than all the rest of starting up.
+"""
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import platformdirs
+
+from dlcore.backends.cpu import target
+from dlcore.backends.cpu.jobs import Kernel
+
+_SECONDS_BEFORE_PROGRESS = 1.0
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_loaded: dict[Kernel, int] = {}
+_lock = threading.Lock()
+
+
+def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
+    """Each kernel's entry point."""
+    wanted = list(dict.fromkeys(kernels))
+    with _lock:
+        missing, began = [kernel for kernel in wanted if kernel not in _loaded], time.monotonic()
+        announced = False
+        for done, kernel in enumerate(missing):
+            symbol = "k" + hashlib.sha256(repr(kernel).encode()).hexdigest()[:32]
+            code = _read(cache_folder() / symbol)
+            if code is None:
+                if not announced and (
+                    len(missing) - done > 4 or time.monotonic() - began > _SECONDS_BEFORE_PROGRESS
+                ):
+                    announced = True
+                    _announce(len(missing) - done)
+                from dlcore.backends.cpu.kernels.building import build
+
+                code = build(kernel, symbol)
+                _write(cache_folder() / symbol, code)
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+            _loaded[kernel] = _engine().get_function_address(symbol)
+    return {kernel: _loaded[kernel] for kernel in wanted}
+
+
+def _announce(count: int) -> None:
+    if sys.stderr is not None:
+        print(
+            f"dlcore: compiling up to {count} CPU kernels; later runs reuse them", file=sys.stderr, flush=True
+        )
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+
+
+@cache
+def cache_folder() -> Path:
+    """One folder for each processor and each version of the sources that kernels are made from."""
+    digest = hashlib.sha256(
+        repr((target.TRIPLE, target.NAME, target.FEATURES, target.LANES, target.TILES)).encode()
+    )
+    here = Path(__file__).parent
+    for source in sorted([*here.rglob("*.py"), *here.parents[1].glob("ir/*.py")]):
+        digest.update(source.read_bytes())
+    root = os.environ.get("DLCORE_CACHE_DIR") or platformdirs.user_cache_dir("dlcore", appauthor=False)
+    return Path(root) / f"cpu-{digest.hexdigest()[:16]}"
+
+
+def _read(path: Path) -> bytes | None:
+    """A damaged file counts as missing, since running it would crash."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return code if hashlib.sha256(code).digest() == checksum else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError):  # With nowhere to write, each process compiles for itself.
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+        os.replace(file.name, path)
+
+
+def _unlock_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)

@@ -1,0 +1,95 @@
+"""Rewrites of a program that suit the CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dlcore.backends.cpu.jobs import Job, jobs_for
+from dlcore.backends.cpu.plans import direct, matmul, winograd
+from dlcore.backends.cpu.plans.products import Algorithm
+from dlcore.ir import build
+from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import FLOAT32
+from dlcore.ir.formula import exp, log
+from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
+from dlcore.ir.rewrite import rewrite
+
+
+@dataclass(frozen=True)
+class Prepare(Primitive):
+    """Weights in the form that an algorithm reads. As an operation of its own, inference does it only once."""
+
+    algorithm: Algorithm
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec((self.algorithm.prepared_size,), FLOAT32)]
+
+
+@dataclass(frozen=True)
+class Apply(Primitive):
+    algorithm: Algorithm
+    output: Spec
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [self.output]
+
+
+@jobs_for.register
+def _prepare(op: Prepare, weight: Value, prepared: Value) -> list[Job]:
+    return op.algorithm.prepare(weight, prepared)
+
+
+@jobs_for.register
+def _apply(op: Apply, a: Value, b: Value, output: Value) -> list[Job]:
+    return op.algorithm.apply(a, b, output)
+
+
+def lower(program: Program, inference: bool) -> Program:
+    return rewrite(program, lambda op, inputs: _lowered(op, inputs, inference))
+
+
+def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | None:
+    primitive, output = op.primitive, op.outputs[0]
+    if isinstance(primitive, p.Softmax | p.SoftmaxGrad):
+        decompose: Any = _softmax if isinstance(primitive, p.Softmax) else _softmax_grad
+        return [decompose(*inputs, (primitive.axis,), primitive.log) if output.size else inputs[0]]
+    if not isinstance(primitive, p.MatMul | p.Conv | p.ConvInputGrad | p.ConvWeightGrad):
+        return None
+    a, b = inputs
+    if not (a.size and b.size and output.size):
+        return [build.full(output.shape, 0, FLOAT32)]
+    if isinstance(primitive, p.MatMul):
+        algorithm = matmul.choose(primitive, a.shape, b.shape, inference)
+    else:
+        algorithm = winograd.choose(primitive, inference) or direct.choose(primitive)
+    return [Apply(algorithm, output.spec)(a, Prepare(algorithm)(b) if algorithm.prepared_size else b)]
+
+
+def _softmax(x: Value, axes: tuple[int], logarithm: bool) -> Value:
+    shifted = build.map1(lambda x, top: x - top, x, build.reduce("max", x, axes))
+    powers = build.map1(exp, shifted)
+    total = build.reduce("sum", powers, axes)
+    if logarithm:
+        return build.map1(lambda x, log_total: x - log_total, shifted, build.map1(log, total))
+    return build.map1(lambda power, total: power / total, powers, total)
+
+
+def _softmax_grad(grad: Value, y: Value, axes: tuple[int], logarithm: bool) -> Value:
+    if logarithm:
+        return build.map1(lambda g, y, total: g - exp(y) * total, grad, y, build.reduce("sum", grad, axes))
+    weighted = build.reduce("sum", build.map1(lambda g, y: g * y, grad, y), axes)
+    return build.map1(lambda g, y, weighted: y * (g - weighted), grad, y, weighted)
+
+
+def repeat_cheap_ops(program: Program) -> Program:
+    """Unpools again for each later reader. In a chain that costs less than storing the large result."""
+    users = program.users()
+
+    def repeated(op: Op, inputs: list[Value]) -> Sequence[Value] | None:
+        for position, value in enumerate(op.inputs):
+            maker = inputs[position].producer
+            if maker and isinstance(maker.primitive, p.MaxPoolGrad) and users[value][0] is not op:
+                inputs[position] = maker.primitive(*maker.inputs)
+        return None
+
+    return rewrite(program, repeated)

@@ -1,0 +1,119 @@
+"""Formulas and random draws."""
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dlcore.backends.cpu.jobs import (
+    Addresses,
+    Floats,
+    Ints,
+    Job,
+    jobs_for,
+    pieces_within,
+    reads,
+    temporary,
+    writes,
+)
+from dlcore.backends.cpu.plans.reductions import sum_partials
+from dlcore.backends.cpu.target import LANES
+from dlcore.backends.memory import round_up
+from dlcore.ir import layout
+from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import ITEMSIZE
+from dlcore.ir.graph import Value
+
+_BLOCK_VECTORS = 256  # Few enough that float32 sums stay accurate, and that a block stays in the first cache.
+
+
+class Access(NamedTuple):
+    """How the innermost loop reads an operand."""
+
+    is_wide: bool  # a vector of elements, and not one element for all lanes
+    moves: bool  # anew at each step, and not once before the loop
+
+
+class Loops(NamedTuple):
+    """A unit is one row of `columns` elements. If there are none, all is one loop, and a unit is an element.
+
+    The kernel takes a block of rows one vector of columns at a time, so that whatever is the same for
+    every row, and each column's sum, stays in a register. Strides are in bytes, one for each operand.
+    """
+
+    columns: int
+    column_strides: Ints
+    depth: int  # of the loops around the columns, which are listed fastest first
+    sizes: Ints
+    strides: Ints
+    steps: Ints  # from one step of the innermost loop to the next
+    block: int
+    sum_count: int  # floats of each piece's own for each result, if the results are summed
+    addresses: Addresses
+
+
+def samples_of(shape: layout.Shape, units: int) -> int:
+    return shape[0] if len(shape) > 1 and units % shape[0] == 0 else 0
+
+
+@jobs_for.register
+def _map(op: p.Map, *values: Value) -> list[Job]:
+    inputs, outputs = values[: len(op.formula.input_dtypes)], values[len(op.formula.input_dtypes) :]
+    sizes, strides = layout.collapse(
+        op.shape, [layout.broadcast_strides(v.shape, len(op.shape)) for v in values]
+    )
+    # Rows are loops, fastest first; columns are operands.
+    table = (np.array(strides) * [[ITEMSIZE[value.dtype]] for value in values]).T[::-1]
+    is_flat, sums, size = len(sizes) == 1, bool(op.sum_axes), prod(op.shape)
+    loops, outer = (sizes, table) if is_flat else (sizes[-2::-1], table[1:])
+    steps = table[0] * LANES if is_flat else outer[0]
+    accesses = tuple(Access(bool(wide), bool(step)) for wide, step in zip(table[0], steps, strict=True))
+    columns, units = 0 if is_flat else sizes[-1], prod(loops)
+    block = _BLOCK_VECTORS * LANES if is_flat else max(8, _BLOCK_VECTORS * LANES // round_up(columns, LANES))
+    if sums and accesses[-1].moves:
+        block = 1
+
+    samples = samples_of(op.shape, units)
+    vectors = size / LANES if is_flat else units * round_up(columns, LANES) / LANES
+    cycles = vectors * (2 * sum(access.moves for access in accesses) + op.formula.cost / 2)
+    sum_count = round_up(outputs[0].size, LANES) if sums else 0
+    max_pieces = pieces_within(cycles, 4 * sum_count * len(outputs) / LANES)
+    partials = [temporary(max_pieces * sum_count) for _ in outputs] if sums else []
+    addresses = [reads(x, by_sample=x.shape[:1] == (samples,)) for x in inputs]
+    addresses += [writes(y) for y in partials] or [writes(y, by_sample=True) for y in outputs]
+    job = Job(
+        "pointwise.apply_formula",
+        Loops(columns, table[0], len(loops), np.array(loops), outer, steps, block, sum_count, addresses),
+        units,
+        cycles,
+        settings=(op.formula, accesses, sums),
+        samples=samples,
+        grain=LANES if is_flat else 1,
+        max_pieces=max_pieces,
+    )
+    return [job, *(sum_partials(part, sum_count, y) for part, y in zip(partials, outputs, strict=False))]
+
+
+class Draw(NamedTuple):
+    """A unit is one element."""
+
+    seed: Ints
+    step: Ints
+    ordinal: Ints
+    output: Floats
+
+
+@jobs_for.register
+def _random(op: p.Random, seed: Value, step: Value, ordinal: Value, output: Value) -> list[Job]:
+    draw = Draw(reads(seed), reads(step), reads(ordinal), writes(output, by_sample=True))
+    size = output.size
+    return [
+        Job(
+            "pointwise.uniform",
+            draw,
+            size,
+            24 * size / LANES,
+            samples=samples_of(op.shape, size),
+            grain=4 * LANES,
+        )
+    ]

@@ -1,0 +1,125 @@
+"""Winograd's minimal filtering F(m, r): `m` outputs of an `r`-tap filter from `m + r - 1` products.
+
+Along one axis, with `*` element by element:
+
+    outputs         = A' (G filter * B' inputs)
+    filter gradient = G' (A output gradient * B' inputs)
+
+The matrices are Toom and Cook's: they evaluate polynomials at 0, at pairs of points +p and -p, and at
+infinity. The rows for a pair differ only in the signs of their odd terms, so each pair shares its work.
+"""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+from dlcore.ir.dtypes import FLOAT32
+from dlcore.ir.formula import Expr, Formula
+
+# For each number of products, the positive points. These lose fewer digits than the usual 1, 2, 1/2.
+POINTS = {
+    4: (Fraction(1),),
+    6: (Fraction(5, 8), Fraction(3, 2)),
+    8: (Fraction(1, 2), Fraction(1), Fraction(2)),
+}
+
+Row = Sequence[Fraction]
+
+
+class Matrix(NamedTuple):
+    at_zero: Row
+    at_positive: list[Row]
+    at_infinity: Row
+
+
+class Transforms(NamedTuple):
+    """Formulas from one square tile to another, both listed row by row."""
+
+    inputs: Formula
+    filters: Formula
+    outputs: Formula
+    output_grads: Formula
+    filter_grads: Formula
+
+
+def _dot(row: Row, values: Sequence[Expr]) -> Expr | None:
+    # Terms with a factor of 1 go first, so that the others become fused multiply-adds.
+    terms = sorted(((c, x) for c, x in zip(row, values, strict=True) if c), key=lambda term: term[0] != 1)
+    total = None
+    for factor, x in terms:
+        term = x if factor == 1 else -x if factor == -1 else x * float(factor)
+        total = term if total is None else total + term
+    return total
+
+
+def _times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+    results = [_dot(matrix.at_zero, values)]
+    for row in matrix.at_positive:
+        even, odd = _dot(row[::2], values[::2]), _dot(row[1::2], values[1::2])
+        results += [even + odd, even - odd]  # type: ignore[operator]
+    return [*results, _dot(matrix.at_infinity, values)]  # type: ignore[list-item]
+
+
+def _transposed_times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+    pairs = [(plus + minus, plus - minus) for plus, minus in zip(values[1:-1:2], values[2:-1:2], strict=True)]
+    columns = zip(matrix.at_zero, *matrix.at_positive, matrix.at_infinity, strict=True)
+    return [
+        _dot(column, [values[0], *(pair[j % 2] for pair in pairs), values[-1]])  # type: ignore[misc]
+        for j, column in enumerate(columns)
+    ]
+
+
+def _on_both_axes(
+    apply: Callable[[Matrix, Sequence[Expr]], list[Expr]], matrix: Matrix, side: int
+) -> Formula:
+    def transform(*tile: Expr) -> list[Expr]:
+        columns = [apply(matrix, tile[column::side]) for column in range(side)]
+        return [value for row in zip(*columns, strict=True) for value in apply(matrix, row)]
+
+    return Formula.trace(transform, [FLOAT32] * side**2)
+
+
+def _with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
+    """The coefficients of the monic polynomial with these roots, from the constant term up."""
+    coefficients = [Fraction(1)] + [Fraction(0)] * (length - 1)
+    for root in roots:
+        coefficients = [
+            low - root * same for low, same in zip([0, *coefficients], coefficients, strict=False)
+        ]
+    return coefficients
+
+
+@cache
+def transforms(outputs: int, taps: int) -> Transforms:
+    size = outputs + taps - 1
+    positive = POINTS[size]
+    points = [Fraction(0), *positive, *(-p for p in positive)]
+
+    def others(point: Fraction) -> list[Fraction]:
+        return [other for other in points if other != point]
+
+    def powers(length: int, divided: bool) -> Matrix:
+        zero, *rows = (
+            [
+                point**j / (prod(point - other for other in others(point)) if divided else 1)
+                for j in range(length)
+            ]
+            for point in points[: 1 + len(positive)]
+        )
+        return Matrix(zero, rows, [Fraction(j == length - 1) for j in range(length)])
+
+    a, g = powers(outputs, divided=False), powers(taps, divided=True)
+    b = Matrix(
+        _with_roots(others(points[0]), size),
+        [_with_roots(others(p), size) for p in positive],
+        _with_roots(points, size),
+    )
+    return Transforms(
+        _on_both_axes(_times, b, size),
+        _on_both_axes(_times, g, taps),
+        _on_both_axes(_transposed_times, a, size),
+        _on_both_axes(_times, a, outputs),
+        _on_both_axes(_transposed_times, g, size),
+    )
