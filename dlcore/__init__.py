@@ -24,6 +24,7 @@ from dlcore.ops.functions import (
 )
 from dlcore.ops.random import manual_seed
 from dlcore.ops.tensor import Tensor
+from dlcore.storage import load, save
 from dlcore.train.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -57,6 +58,7 @@ __all__ = [
     "enable_grad",
     "full",
     "get_num_threads",
+    "load",
     "manual_seed",
     "models",
     "nn",
@@ -68,6 +70,7 @@ __all__ = [
     "randn",
     "randperm",
     "set_grad_enabled",
+    "save",
     "set_num_threads",
     "stack",
     "tensor",

@@ -1,0 +1,83 @@
+"""The file format: safetensors, with a version, a checksum and a description in one metadata entry."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlcore.errors import FileError
+from dlcore.storage.atomic import write_atomically
+
+FORMAT = 1
+# One entry, because safetensors writes several in a random order, and equal models should give equal files.
+_ENTRY = "dlcore"
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), default=np.generic.item)
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], description: Any) -> str:
+    keys = sorted(arrays)
+    layout = [(key, arrays[key].dtype.name, arrays[key].shape) for key in keys]
+    digest = hashlib.sha256(_as_json([description, layout]).encode())
+    for key in keys:
+        digest.update(arrays[key].data)
+    return digest.hexdigest()
+
+
+def write(path: Path, arrays: Mapping[str, np.ndarray], description: Any) -> None:
+    from safetensors.numpy import save
+
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+    entry = {"format": FORMAT, "sha256": _checksum(arrays, description), "description": description}
+    write_atomically(path, save(arrays, {_ENTRY: _as_json(entry)}))
+
+
+def read(path: Path) -> tuple[dict[str, np.ndarray], Any]:
+    """The arrays and the description, which is None in a safetensors file that another program wrote."""
+    from safetensors import SafetensorError, safe_open
+
+    path.open("rb").close()  # safetensors would call a folder or a forbidden file missing.
+    try:
+        with safe_open(path, framework="numpy") as file:
+            text = (file.metadata() or {}).get(_ENTRY)
+            entry = None if text is None else _parse_entry(path, text)
+            arrays = {key: _read_array(path, file, key) for key in file.offset_keys()}
+    except SafetensorError as error:
+        raise FileError(f"{path} is damaged, or is no safetensors file ({error})") from None
+    if entry is None:
+        return arrays, None
+    if entry.get("sha256") != _checksum(arrays, entry.get("description")):
+        raise FileError(f"{path} is damaged: its contents do not match their checksum")
+    return arrays, entry.get("description")
+
+
+def _parse_entry(path: Path, text: str) -> dict[str, Any]:
+    try:
+        entry = json.loads(text)
+    except (ValueError, RecursionError):
+        entry = None
+    if not isinstance(entry, dict) or type(entry.get("format")) is not int or entry["format"] < 1:
+        raise FileError(f"{path} is damaged: its metadata cannot be read")
+    if entry["format"] > FORMAT:
+        raise FileError(
+            f"{path} has format {entry['format']}, and this dlcore reads up to format {FORMAT}: "
+            "it needs a newer dlcore"
+        )
+    return entry
+
+
+def _read_array(path: Path, file: Any, key: str) -> np.ndarray:
+    try:
+        return file.get_tensor(key)
+    except (TypeError, AttributeError, ValueError):  # bfloat16, float8, or too many dimensions
+        found = file.get_slice(key)
+        raise FileError(
+            f"cannot read '{key}' in {path}: NumPy has no {found.get_dtype()} array of shape "
+            f"{tuple(found.get_shape())}. Save the weights as float32"
+        ) from None
