@@ -59,7 +59,7 @@ class Job:
     case: Case
     folder: Path
     threads: int
-    dropout: bool = True
+    dropout: bool
 
     def weights(self) -> dict[str, np.ndarray]:
         with np.load(self.folder / "weights.npz") as arrays:

@@ -82,7 +82,7 @@ def race(
             print(f"{case.network}, {case.task} of {case.batch}: {contender.name}", file=sys.stderr)
             reference.translate_for(contender.library)
             process = stack.enter_context(closing(_Process(contender.name, environment)))
-            job = Job(case, folder, contender.threads or dl.get_num_threads())
+            job = Job(case, folder, contender.threads or dl.get_num_threads(), reference.has_dropout)
             running.append((process, Result(contender, *process.ask("start", contender, job))))
             if contender.library != "pytorch":
                 got = np.array(process.ask("result"))
@@ -97,6 +97,7 @@ def race(
 
 
 def _is_hopeless(result: Result, results: Sequence[Result]) -> bool:
-    # Only a library's own modes are its rivals here, since some targets name one library.
-    rivals = [other.seconds for other in results if other.contender.library == result.contender.library]
-    return not result.contender.is_ours and result.seconds > _HOPELESS * min(rivals)
+    peers = [other for other in results if not other.contender.is_ours]
+    if result.contender.library == "pytorch":  # Some targets name it, so its best mode always stays.
+        peers = [peer for peer in peers if peer.contender.library == "pytorch"]
+    return result in peers and result.seconds > _HOPELESS * min(peer.seconds for peer in peers)

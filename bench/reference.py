@@ -24,6 +24,7 @@ class Reference:
         for key, buffer in self.model.named_buffers():
             if ".running_" in key:  # Left at 0 and 1, they would hide a wrong fold of batch norm.
                 buffer += torch.empty_like(buffer).uniform_(-0.1, 0.1)
+        self.has_dropout = any(isinstance(module, torch.nn.Dropout) for module in self.model.modules())
         np.savez(folder / "weights.npz", **self.model.state_dict())
 
     def translate_for(self, library: str) -> None:

@@ -23,15 +23,19 @@ class Worker:
         self.contender, self.job = contender, job
         self.call, arguments = self._prepare(job)
         self.arguments = itertools.cycle(arguments)
-        first_call = self._time(1)
-        self._time(1)
+        began = time.perf_counter()
+        self.outputs = [self._finished(self.call(*arguments[0]))]
+        first_call = time.perf_counter() - began
+        self.outputs.append(self._finished(self.call(*arguments[0])))
         self.calls_in_sample = math.ceil(_SAMPLE_SECONDS / self._time(1))
         return first_call, peak_megabytes()
 
     def result(self) -> list[Any]:
         """What `Reference.expected` computes."""
         if self.job.case.task == "predict":
-            return self.call(*next(self.arguments))[:CHECKED_SAMPLES].tolist()
+            return self.outputs[-1][:CHECKED_SAMPLES].tolist()
+        if not self.job.dropout:
+            return self.outputs
         step, batches = self._prepare(replace(self.job, dropout=False))
         return [float(step(*batches[0])) for _ in range(2)]
 
@@ -51,9 +55,12 @@ class Worker:
         began = time.perf_counter()
         for arguments in itertools.islice(self.arguments, calls):
             output = self.call(*arguments)
-        if self.job.case.task != "predict":
-            float(output)  # Waits for the device.
+        self._finished(output)
         return (time.perf_counter() - began) / calls
+
+    def _finished(self, output: Any) -> Any:
+        """Reading a loss waits for the device. Predictions are on the host already."""
+        return output if self.job.case.task == "predict" else float(output)
 
 
 def main() -> None:
