@@ -1,11 +1,18 @@
 """The errors that dlcore raises on purpose. The command line shows these without a traceback."""
 
+from typing import Any
+
 
 class Error(Exception):
     """Base class. As it passes up through modules, it collects the path of the layer that raised it."""
 
+    module: Any = None
     layer_path: str = ""
     layer: str = ""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The message crosses to another process, and the module stays behind."""
+        return type(self), self.args, {"layer_path": self.layer_path, "layer": self.layer}
 
     def __str__(self) -> str:
         message = super().__str__()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.errors import UsageError
 from dlcore.ops.rules import expect
 
 Picks = slice | np.ndarray
@@ -27,6 +28,10 @@ class Source(ABC):
     def inputs(self, picks: Picks) -> list[np.ndarray]:
         return self.batch(picks)[: self.input_count]
 
+    def first_target_at_hand(self) -> np.ndarray | None:
+        """`first_target`, if getting it needs no pass over the samples."""
+        return None
+
     def first_target(self) -> np.ndarray:
         """Every sample's first target."""
         parts = [
@@ -45,10 +50,15 @@ class Arrays(Source):
 
     def __init__(self, x: Any, y: Any = ()) -> None:
         self.input_count, self.target_is_tuple = len(as_parts(x)), isinstance(y, tuple)
-        self.arrays = [np.asarray(part) for part in (*as_parts(x), *as_parts(y))]
+        try:
+            self.arrays = [np.asarray(part) for part in (*as_parts(x), *as_parts(y))]
+        except ValueError as error:
+            raise UsageError(f"expected arrays with rows of one length, but {error}") from None
         shapes = [array.shape for array in self.arrays]
-        aligned = all(shapes) and len({shape[0] for shape in shapes}) == 1
-        expect(aligned, "arrays with the same number of samples in dimension 0", f"the shapes {shapes}")
+        if not self.input_count or not all(shapes) or len({shape[0] for shape in shapes}) != 1:
+            parts = zip((*as_parts(x), *as_parts(y)), shapes, strict=True)
+            got = " and ".join(f"shape {shape}" if shape else type(part).__name__ for part, shape in parts)
+            raise UsageError(f"expected arrays with the same number of samples in dimension 0, got {got}")
 
     def __len__(self) -> int:
         return len(self.arrays[0])
@@ -61,7 +71,10 @@ class Arrays(Source):
         ]
 
     def first_target(self) -> np.ndarray:
+        expect(len(self.arrays) > self.input_count, "at least one target", "an empty tuple")
         return self.arrays[self.input_count]
+
+    first_target_at_hand = first_target
 
 
 class Samples(Source):

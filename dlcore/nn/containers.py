@@ -77,6 +77,8 @@ class ModuleList(_Ordered):
 class Sequential(_Ordered):
     """Calls its modules in order. Give them one by one, or as one mapping from names."""
 
+    _takes_any_input = True
+
     def __init__(self, *modules: Any) -> None:
         named = (
             modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else dict(enumerate(modules))
@@ -93,6 +95,8 @@ class Sequential(_Ordered):
 
 class Identity(Module):
     """Returns its input. As in PyTorch it takes any arguments, so that it can stand in for another layer."""
+
+    _takes_any_input = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass

@@ -111,28 +111,27 @@ def batch_norm(
     num_batches_tracked: Tensor | None = None,
 ) -> Tensor:
     """In training, also updates the running statistics. `momentum=None` averages over all counted batches."""
-    if momentum is None:
-        check(
-            "batch_norm",
-            "momentum",
-            None,
-            running_mean is None or num_batches_tracked is not None,
-            "a number",
-        )
+    can_average = running_mean is None or num_batches_tracked is not None
+    check("batch_norm", "momentum", momentum, momentum is not None or can_average, "a number")
     rate = -1.0 if momentum is None else fraction("batch_norm", "momentum", momentum)
     numbers = rate, non_negative("batch_norm", "eps", eps)
     operands = (input, running_mean, running_var, weight, bias, *numbers, num_batches_tracked)
     result = apply(normalization.batch_norm, operands, (training,))
     if type(result) is not list:
         return result
-    for state, new in zip((running_mean, running_var, num_batches_tracked), result[1:], strict=False):
-        state._store(new._storage)  # type: ignore[union-attr]
+    states = [state for state in (running_mean, running_var, num_batches_tracked) if state is not None]
+    for state, new in zip(states, result[1:], strict=True):
+        state._store(new._storage)
     return result[0]
 
 
 def _result(input: Tensor, output: Tensor, inplace: bool) -> Tensor:
-    """In place, `input` takes the new value too, unless it is a view: then only the result has it."""
-    return input._write(output) if inplace and isinstance(input, Tensor) and input._base is None else output
+    """In place, `input` takes the new value. The tensor that a view came from keeps its own."""
+    if not inplace or not isinstance(input, Tensor):
+        return output
+    if input._base is not None and input._base[1] is None:
+        input._base = None
+    return input._write(output)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -141,11 +140,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not training:
         return input
     draw = random.next_draw()  # Also when `p` is 0, so that other layers' masks do not depend on it.
-    return (
-        _result(input, apply(draws.dropout, (*draw, input, p, 1 / (1 - p) if p < 1 else 0.0)), inplace)
-        if p
-        else input
-    )
+    if not p:
+        return input
+    return _result(input, apply(draws.dropout, (*draw, input, p, 1 / (1 - p) if p < 1 else 0.0)), inplace)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -188,10 +185,12 @@ def cross_entropy(
     check("cross_entropy", "ignore_index", ignore_index, isinstance(ignore_index, int), "an integer")
     settings = ignore_index, reduction_of("cross_entropy", reduction, size_average, reduce)
     smoothing = fraction("cross_entropy", "label_smoothing", label_smoothing)
+    check("cross_entropy", "target", target, target is not None, "a tensor")
     return apply(losses.cross_entropy, (input, target, weight, smoothing), settings)
 
 
 def mse_loss(
     input: Tensor, target: Tensor, size_average: None = None, reduce: None = None, reduction: str = "mean"
 ) -> Tensor:
+    check("mse_loss", "target", target, target is not None, "a tensor")
     return apply(losses.mse, (input, target), (reduction_of("mse_loss", reduction, size_average, reduce),))

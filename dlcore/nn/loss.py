@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from dlcore.nn import functional as F
 from dlcore.nn.arguments import check, fraction, reduction_of
 from dlcore.nn.module import Module
@@ -10,7 +12,7 @@ from dlcore.ops.tensor import Tensor
 
 
 class _Loss(Module):
-    def _from_array(self, array: Any) -> Any:
+    def _from_array(self, array: np.ndarray) -> np.ndarray:
         return array  # The operation puts it beside the output, and labels that are bytes stay labels.
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,8 +12,8 @@ import numpy as np
 from dlcore.backends.base import Backend
 from dlcore.errors import Error, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, UINT8
-from dlcore.nn.parameter import Parameter
-from dlcore.nn.runner import Runner, evaluation
+from dlcore.nn.parameter import Parameter, zero_grads
+from dlcore.nn.runner import Runner, evaluation, has_built_in_forward
 from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import as_array, choose_backend
 from dlcore.ops.functions import tensor
@@ -20,7 +21,7 @@ from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor, device_and_dtype
 from dlcore.program.replay import changes
 from dlcore.program.storage import Storage
-from dlcore.program.tape import recording
+from dlcore.program.tape import Tape, recording
 
 
 class KeyReport(NamedTuple):
@@ -37,6 +38,7 @@ class Module:
 
     _training = True
     _frozen = False
+    _takes_any_input = False  # whether it only passes its input on
     _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -48,20 +50,31 @@ class Module:
             outer, tape.owner = tape.owner, self
         try:
             for value in inputs:
-                if isinstance(value, np.ndarray):
-                    inputs = tuple(self._from_array(x) if isinstance(x, np.ndarray) else x for x in inputs)
+                if not isinstance(value, Tensor):
+                    inputs = tuple(map(self._as_input, inputs))
                     break
             return self.forward(*inputs, **options)
         except Error as error:
-            culprit = vars(error).setdefault("module", self)
-            if culprit is not self or not error.layer:
-                error.layer_path, error.layer = self.locate(culprit)
+            if error.module is None:
+                error.module = self
+            if error.module is not self or not error.layer:
+                error.layer_path, error.layer = self.locate(error.module)
             raise
         finally:
             if tape is not None:
                 tape.owner = outer
 
-    def _from_array(self, array: np.ndarray) -> Tensor:
+    def _as_input(self, value: Any) -> Any:
+        """Arrays become tensors. What else a `forward` of the user's own takes is its own business."""
+        if isinstance(value, np.ndarray):
+            return self._from_array(value)
+        if isinstance(value, Tensor) or self._takes_any_input or not has_built_in_forward(self):
+            return value
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        got = None if value is None else f"a {kind}"
+        raise UsageError(f"expected a dlcore tensor or a NumPy array as input, got {got}")
+
+    def _from_array(self, array: np.ndarray) -> Tensor | np.ndarray:
         backend, floats = self.placement()
         array = as_array(array, floats=floats)
         return tensor(array, floats if array.dtype == UINT8 else array.dtype, backend)
@@ -70,12 +83,27 @@ class Module:
         old = self.__dict__.get(name)
         if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
             raise UsageError(f"expected a Parameter or None for '{name}', got {type(value).__name__}")
-        if name in self._buffers and isinstance(old, Tensor) and isinstance(value, Tensor) and recording.tape:
-            if value is not old:
-                old.data = value  # In place, so that it waits for the step to succeed.
-            return
+        if isinstance(value, Tensor) and (tape := recording.tape) is not None:
+            if value is old:  # after `+=`
+                return
+            value = self._set_in_step(tape, name, value)
         object.__setattr__(self, name, value)
         changes.note()
+
+    def _set_in_step(self, tape: Tape, name: str, value: Tensor) -> Tensor:
+        """The tensor to keep under `name`, such that a step that fails leaves the old value there."""
+        own = vars(self)
+        old = own.get(name)
+        tape.undo.append(partial(own.__setitem__, name, old) if name in own else partial(own.pop, name, None))
+        if name not in self._buffers or not isinstance(old, Tensor):
+            return value
+        # A new tensor with the old contents takes the write, since `forward` may still be using `old`.
+        before = tape.writes.get(old, old._storage)
+        if before.tape is not None or before.spec != value._storage.spec:
+            return value
+        successor = Tensor(before.alias(before.spec))
+        tape.adopt(successor)
+        return successor._write(value.clone())
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
@@ -134,7 +162,7 @@ class Module:
         return self._named(Module._own_buffers, prefix, recurse)
 
     def children(self) -> Iterator[Module]:
-        return (child for _, child in self.named_children())
+        return iter({id(child): child for _, child in self.named_children()}.values())
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
@@ -199,9 +227,8 @@ class Module:
     def unfreeze(self) -> Self:
         return self.requires_grad_(True).apply(lambda module: setattr(module, "_frozen", False))
 
-    def zero_grad(self) -> None:
-        for parameter in self.parameters():
-            parameter.grad = None
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        zero_grads(self.parameters(), set_to_none)
 
     def to(self, device: Any = None, dtype: Any = None) -> Self:
         """Moves parameters and buffers to a device, converts the floating ones to a dtype, or both."""
@@ -241,6 +268,7 @@ class Module:
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> KeyReport:
         """Copies arrays or tensors into the parameters and buffers. On an error, nothing has changed."""
+        expect(isinstance(state_dict, Mapping), "a mapping from keys to arrays", type(state_dict).__name__)
         own = {key: (module, value) for key, module, value in self._state()}
         # Weights from before PyTorch counted batches, and many converted ones, have no such entry.
         missing = [key for key in own if key not in state_dict and not key.endswith("num_batches_tracked")]
@@ -258,7 +286,8 @@ class Module:
         for key, (module, value) in own.items():
             if key in state_dict:
                 given = state_dict[key]
-                array = as_array(given.detach().cpu() if hasattr(given, "detach") else given, value.dtype)
+                is_foreign = hasattr(given, "detach") and not isinstance(given, Tensor)
+                array = as_array(given.detach().cpu() if is_foreign else given, value.dtype)
                 expect(module._can_load(value, array.shape), f"shape {value.shape} for '{key}'", array.shape)
                 loaded.append((value, Storage.from_array(array, value._storage.backend)))
         for value, storage in loaded:
@@ -273,10 +302,12 @@ class Module:
     # Description
 
     def arguments(self) -> dict[str, Any]:
-        """The constructor arguments that build a layer like this one. Built-in layers keep each as an attribute."""
+        """The constructor arguments that build a layer like this one, as far as attributes keep them."""
         names = [name for name in _parameters_of(type(self)) if name not in ("device", "dtype")]
         found = {name: vars(self)[name] for name in names if name in vars(self)}
-        return found | ({"bias": found["bias"] is not None} if "bias" in found else {})
+        if isinstance(found.get("bias", False), Tensor | None):
+            found["bias"] = found["bias"] is not None
+        return found
 
     def extra_repr(self) -> str:
         defaults = _parameters_of(type(self))

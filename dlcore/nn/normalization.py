@@ -101,13 +101,8 @@ class Standardize(Module):
         self.register_buffer("mean", zeros(0))
         self.register_buffer("std", zeros(0))
         if mean is not None or std is not None:
-            check(
-                "Standardize",
-                "mean and std",
-                (mean, std),
-                mean is not None and std is not None,
-                "given together",
-            )
+            has_both = mean is not None and std is not None
+            check("Standardize", "mean and std", (mean, std), has_both, "given together")
             self.set_statistics(mean, std)
 
     @property
@@ -120,7 +115,10 @@ class Standardize(Module):
         check("Standardize", "std", std, np.isfinite(deviations).all() and (deviations > 0).all(), "above 0")
         matches = deviations.size and (deviations.size == means.size or 1 in (deviations.size, means.size))
         check("Standardize", "std", std, matches, f"one number, or one for each of {means.size} means")
-        self.mean.data, self.std.data = np.broadcast_arrays(means, deviations)  # type: ignore[assignment]
+        self.mean.data, self.std.data = np.broadcast_arrays(means, deviations)
+
+    def clear_statistics(self) -> None:
+        self.mean.data = self.std.data = np.zeros(0)
 
     def arguments(self) -> dict[str, Any]:
         return {}

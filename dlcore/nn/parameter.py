@@ -1,8 +1,9 @@
 """A tensor that a module trains."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from dlcore.ops.functions import tensor
+from dlcore.ops.functions import tensor, zeros_like
 from dlcore.ops.tensor import Tensor
 
 
@@ -17,3 +18,8 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+def zero_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        parameter._grad = None if set_to_none or parameter._grad is None else zeros_like(parameter)

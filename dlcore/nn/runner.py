@@ -11,7 +11,8 @@ import numpy as np
 
 from dlcore.backends.base import Backend
 from dlcore.data.batches import Source, open_source
-from dlcore.ir.dtypes import UINT8
+from dlcore.errors import UsageError
+from dlcore.ir.dtypes import INT64, UINT8
 from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import apply, as_array
 from dlcore.ops.rules import expect, shapes
@@ -43,19 +44,21 @@ def evaluating() -> Iterator[None]:
         evaluation.active = outer
 
 
+def has_built_in_forward(module: Module) -> bool:
+    return type(module).forward.__module__.startswith("dlcore.") and "forward" not in vars(module)
+
+
 def is_built_in(function: object) -> bool:
     """Whether this is a tree of dlcore's own modules, whose `forward` depends only on their attributes."""
-    return hasattr(function, "modules") and all(
-        type(module).__module__.startswith("dlcore.")
-        and type(module).forward.__module__.startswith("dlcore.")
-        and "forward" not in vars(module)
-        for module in function.modules()
+    return hasattr(function, "named_modules") and all(
+        type(module).__module__.startswith("dlcore.") and has_built_in_forward(module)
+        for _, module in function.named_modules()
     )
 
 
 def check_batch_size(batch_size: object) -> None:
-    valid = isinstance(batch_size, int | np.integer) and batch_size > 0
-    expect(valid, "a batch_size of at least 1", repr(batch_size))
+    if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+        raise UsageError(f"expected a batch_size of at least 1, got {batch_size!r}")
 
 
 class Runner:
@@ -63,24 +66,26 @@ class Runner:
 
     def __init__(self) -> None:
         self.replayer = Replayer()
-        self._placement: tuple[int, Any] = (-1, None)
+        self._placement: tuple[int, tuple[Backend, str]] | None = None  # with the version it was found at
         self._returns_tuple: dict[Hashable, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, ()
 
     def placement(self, model: Module) -> tuple[Backend, str]:
-        if self._placement[0] != changes.version:
-            self._placement = changes.version, model.placement()
-        return self._placement[1]
+        known = self._placement
+        if known is None or known[0] != changes.version:
+            known = self._placement = changes.version, model.placement()
+        return known[1]
 
     def host_arrays(self, model: Module, batch: Sequence[Any]) -> list[np.ndarray]:
         """Contiguous arrays in the model's floating type. Integers and bytes stay as they are."""
         floats = self.placement(model)[1]
+        usual = floats, INT64, UINT8
         return [
             array
             if type(array) is np.ndarray
-            and DTYPE_NAMES.get(array.dtype) == floats
+            and DTYPE_NAMES.get(array.dtype) in usual
             and array.flags.c_contiguous
             else np.asarray(as_array(array, floats=floats), order="C")
             for array in batch
@@ -96,7 +101,7 @@ class Runner:
         is_fixed: bool,
         guard: Guard | None = None,
     ) -> list[Storage]:
-        """Runs `function` on a batch whose first arrays are the model's `inputs`, where bytes become floats."""
+        """Runs `function` on a batch. In its first arrays, the model's `inputs`, bytes become floats."""
         backend, floats = self.placement(model)
         tape = Tape(
             backend, self.replayer.plans, guard=guard, inference=evaluation.active, describe=model.locate
@@ -139,7 +144,8 @@ class Runner:
                 valid = all(isinstance(part, Tensor) for part in outputs)
                 expect(valid, "forward to return a tensor or a tuple of tensors", type(output).__name__)
                 self._returns_tuple[len(outputs)] = outputs is output
-                return Recorded(outputs)
+                # An output may be state, whose storage the step overwrites.
+                return Recorded([part.detach() for part in outputs])
 
             with evaluating():
                 results = self.record(model, forward, batch, len(batch), None, is_built_in(model))

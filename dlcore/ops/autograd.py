@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import heapq
 import threading
-from collections.abc import Callable
+import weakref
 from contextlib import ContextDecorator
 from typing import Any
 
 from dlcore.errors import GradientError
 from dlcore.ops.rules import pointwise
 from dlcore.ops.tracing import trace
-from dlcore.program.routine import Routine
 from dlcore.program.storage import Number, Storage, next_stamp
 from dlcore.program.tape import call, recording
 
@@ -52,19 +51,14 @@ def enable_grad() -> set_grad_enabled:
 class Node:
     """How a tensor was made. Each parent is a node, or a leaf tensor."""
 
-    __slots__ = ("numbers", "owner", "parents", "routine", "saved", "stamp", "watchers")
+    __slots__ = ("numbers", "owner", "parents", "routine", "saved", "stamp", "watcher")
 
     def __init__(
-        self,
-        routine: Routine | None,
-        saved: list[Storage],
-        numbers: list[Number],
-        parents: list[Any],
-        owner: Any,
+        self, routine: Any, saved: list[Storage], numbers: list[Number], parents: list[Any], owner: Any
     ) -> None:
         self.routine, self.numbers, self.parents, self.owner = routine, numbers, parents, owner
         self.saved: list[Storage] | None = saved
-        self.watchers: tuple[Callable[[Storage], None], ...] = ()
+        self.watcher: weakref.ref[Any] | None = None  # the tensor that retains its gradient
         self.stamp = next_stamp()
 
     def backward(self, grad: Storage, retain: bool) -> list[Storage]:
@@ -80,7 +74,7 @@ class Node:
             self.saved = None
         if recording.tape is not None:
             recording.tape.owner = self.owner
-        return call(self.routine, grad.backend, [*saved, grad], self.numbers)  # type: ignore[arg-type]
+        return call(self.routine, grad.backend, [*saved, grad], self.numbers)
 
 
 class Transfer(Node):
@@ -91,15 +85,16 @@ class Transfer(Node):
     def __init__(self, parent: Any, source: Storage) -> None:
         super().__init__(None, [], [], [parent], None)
         self.source = source.backend
+        if recording.tape is not None:  # Its backward pass is no call on the tape.
+            recording.tape.repeatable = False
 
     def backward(self, grad: Storage, retain: bool) -> list[Storage]:
         return [Storage.from_array(grad.to_array(), self.source)]
 
 
 def add(a: Storage, b: Storage) -> Storage:
-    return call(trace(pointwise.add, ((a.spec, False), (b.spec, False)), ()).forward, a.backend, [a, b], [])[
-        0
-    ]
+    routine = trace(pointwise.add, ((a.spec, False), (b.spec, False)), ()).forward
+    return call(routine, a.backend, [a, b], [])[0]
 
 
 def backward(root: Any, grad: Storage, retain: bool = False) -> dict[Any, Storage]:
@@ -109,8 +104,8 @@ def backward(root: Any, grad: Storage, retain: bool = False) -> dict[Any, Storag
     while waiting:
         _, node = heapq.heappop(waiting)
         grad = grads.pop(node)
-        for watcher in node.watchers:
-            watcher(grad)
+        if node.watcher is not None and (retainer := node.watcher()) is not None:
+            retainer._add_grad(grad)
         for parent, part in zip(node.parents, node.backward(grad, retain), strict=True):
             if parent in grads:
                 part = add(grads[parent], part)

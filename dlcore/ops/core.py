@@ -18,7 +18,7 @@ from dlcore.ops.rules import Result, expect, pointwise
 from dlcore.ops.tracing import trace
 from dlcore.program.replay import changes
 from dlcore.program.storage import DTYPE_NAMES, Live, Storage
-from dlcore.program.tape import call, recording
+from dlcore.program.tape import Tape, call, recording
 
 Device = str | Backend | None
 
@@ -43,7 +43,9 @@ def as_array(data: Any, dtype: Any = None, floats: str = FLOAT32) -> np.ndarray:
         array = np.asarray(data)
     except ValueError as error:
         raise UsageError(f"expected an array of numbers with rows of one length, but {error}") from None
-    expect(array.dtype.kind in "biuf", "an array of real numbers", f"dtype {array.dtype}")
+    if array.dtype.kind not in "biuf":
+        got = f"dtype {array.dtype}" if array.ndim else type(data).__name__
+        raise UsageError(f"expected an array of real numbers, got {got}")
     if dtype is None:
         dtype = floats if array.dtype.kind == "f" else DTYPE_NAMES.get(array.dtype.newbyteorder("="), INT64)
     return array.astype(dtype_name(dtype), copy=False)
@@ -61,10 +63,10 @@ class TensorCore:
             raise UsageError("make a tensor with dlcore.tensor(array), not by calling the class")
         self._storage, self._node, self._requires_grad = storage, node, node is not None
         self._grad: Any = None
-        # The tensor that this one is a view of in PyTorch, and whether writes go through to it.
-        self._base: tuple[weakref.ref[TensorCore], bool] | None = None
+        # The tensor that this one is a view of in PyTorch; if writes go through to it, also its stamp.
+        self._base: tuple[weakref.ref[TensorCore], int | None] | None = None
         if storage.tape is not None:
-            storage.tape.holders.append(weakref.ref(self))  # type: ignore[attr-defined]
+            storage.tape.holders.append(weakref.ref(self))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,7 +89,8 @@ class TensorCore:
         return self._storage.to_array()
 
     def item(self) -> Any:
-        expect(self._storage.spec.size == 1, "a tensor with one element", f"shape {self.shape}")
+        if self._storage.spec.size != 1:
+            raise UsageError(f"expected a tensor with one element, got shape {self.shape}")
         return self.numpy().item()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -102,13 +105,13 @@ class TensorCore:
             f"tensor({values}{dtype}, device={self.device!r}{', requires_grad=True' * self._requires_grad})"
         )
 
-    def __getstate__(self) -> tuple[Storage, bool, dict[str, Any]]:
-        return self._storage, self._requires_grad, getattr(self, "__dict__", {})
+    def __getstate__(self) -> tuple[Storage, bool]:
+        return self._storage, self._requires_grad
 
-    def __setstate__(self, state: tuple[Storage, bool, dict[str, Any]]) -> None:
-        TensorCore.__init__(self, state[0].alias(state[0].spec))
-        self._requires_grad = state[1]
-        getattr(self, "__dict__", {}).update(state[2])
+    def __setstate__(self, state: tuple[Storage, bool]) -> None:
+        storage, requires_grad = state
+        TensorCore.__init__(self, storage.alias(storage.spec))  # `copy.copy` hands over the original's own.
+        self._requires_grad = requires_grad
 
     # Gradients
 
@@ -120,11 +123,8 @@ class TensorCore:
     def requires_grad(self, wanted: bool) -> None:
         if self._node is not None and not wanted:
             raise GradientError("only a leaf can stop requiring gradients: use detach()")
-        expect(
-            not wanted or self._storage.spec.dtype in FLOATS,
-            "a floating tensor to require gradients",
-            self.dtype,
-        )
+        dtype = self._storage.spec.dtype
+        expect(not wanted or dtype in FLOATS, "a floating tensor to require gradients", dtype)
         self._requires_grad = bool(wanted)
         changes.note()
 
@@ -144,12 +144,9 @@ class TensorCore:
     def grad(self, grad: Any) -> None:
         if grad is not None:
             expect(isinstance(grad, TensorCore), "a tensor or None as the gradient", type(grad).__name__)
-            got = f"{grad.dtype} of shape {grad.shape}"
-            expect(
-                grad._storage.spec == self._storage.spec,
-                f"a gradient of {self.dtype} and shape {self.shape}",
-                got,
-            )
+            if grad._storage.spec != self._storage.spec:
+                expected, got = (f"{t.dtype} of shape {t.shape}" for t in (self, grad))
+                raise UsageError(f"expected a gradient of {expected}, got {got}")
         self._grad = grad
 
     def retain_grad(self) -> None:
@@ -157,8 +154,7 @@ class TensorCore:
         if not self._requires_grad:
             raise GradientError("retain_grad() needs a tensor that requires gradients")
         if self._node is not None:
-            ref = weakref.ref(self)
-            self._node.watchers = (lambda grad: (me := ref()) is not None and me._add_grad(grad),)  # type: ignore[assignment]
+            self._node.watcher = weakref.ref(self)
         if recording.tape is not None:
             recording.tape.repeatable = False
 
@@ -171,9 +167,8 @@ class TensorCore:
         if not self._requires_grad:
             raise GradientError("this tensor does not depend on any tensor that requires gradients")
         if grad is None:
-            expect(
-                self._storage.spec.size == 1, "a gradient argument, or a single value", f"shape {self.shape}"
-            )
+            if self._storage.spec.size != 1:
+                raise UsageError(f"expected a gradient argument, or a single value, got shape {self.shape}")
             seed = apply(pointwise.ones_like, (self,))._storage
         else:
             seed = self._like(grad)._storage
@@ -198,37 +193,54 @@ class TensorCore:
         """Marks `view` as something that PyTorch would keep connected to this tensor."""
         base = self._base
         if base is not None and base[0]() is not None:
-            view._base = base[0], writes_through and base[1]
+            view._base = base[0], base[1] if writes_through else None
         else:
-            view._base = weakref.ref(self), writes_through
+            view._base = weakref.ref(self), self._storage.stamp if writes_through else None
         return view
 
     def _write(self, new: TensorCore) -> Self:
         """Takes over the value and history of a fresh tensor, for an in-place operation."""
         if mode.grad_enabled and self._requires_grad and self._node is None:
             raise GradientError("a leaf that requires gradients can be changed in place only under no_grad()")
-        expect(new.shape == self.shape, f"an in-place result of shape {self.shape}", new.shape)
-        if new._storage.spec.dtype != self._storage.spec.dtype:
-            narrows = new._storage.spec.dtype in FLOATS and self._storage.spec.dtype not in FLOATS
-            expect(not narrows, f"an in-place result that fits {self.dtype}", new.dtype)
+        if new._storage.spec != self._storage.spec:
+            expect(new.shape == self.shape, f"an in-place result of shape {self.shape}", new.shape)
+            fits = np.can_cast(new.dtype, self.dtype, "same_kind") or new.dtype.kind + self.dtype.kind == "iu"
+            expect(fits, f"an in-place result that fits {self.dtype}", new.dtype)
             new = self._like(new)
         if self._base is not None and (base := self._base[0]()) is not None:
-            if not self._base[1]:
-                raise UsageError(
-                    "tensors are values, so a write to a slice or a view would not reach the tensor that it "
-                    "came from: assign with `tensor[index] = ...`, or clone() first"
-                )
-            base._store(apply(pointwise.detach, (new,))._storage)
-        self._store(new._storage, is_state=new._node is None)
+            self._base = self._base[0], base._write_through(new, self._base[1])
+        self._store(new._storage)
         if mode.grad_enabled:
+            if self._node is not None and new._node is not None:
+                new._node.watcher, self._node.watcher = self._node.watcher, None
             self._node, self._requires_grad = new._node, new._node is not None
         return self
 
-    def _store(self, storage: Storage, is_state: bool = True) -> None:
+    def _write_through(self, new: TensorCore, stamp: int | None) -> int:
+        """Takes a write to a view that was made when this tensor had `stamp`. Returns its new stamp."""
+        if stamp is None:
+            raise UsageError(
+                "tensors are values, so a write to a slice or a view would not reach the tensor that it "
+                "came from: assign with `tensor[index] = ...`, or clone() first"
+            )
+        if stamp != self._storage.stamp:
+            raise UsageError(
+                "tensors are values, and the one that this was detached from has changed since, so a write "
+                "would undo that change: detach() again, or clone() first"
+            )
+        self._store(apply(pointwise.detach, (new,))._storage)
+        return self._storage.stamp
+
+    def _store(self, storage: Storage) -> None:
         tape = recording.tape
-        if tape is None or not tape.assign(self, storage, is_state):
+        if tape is None or not tape.assign(self, storage):
             changes.note()
         self._storage = storage
+
+    def _rewind(self, storage: Storage, since: int) -> None:
+        self._storage = storage
+        if self._node is not None and self._node.stamp > since:
+            self._node, self._requires_grad = None, False
 
 
 def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[Hashable, ...] = ()) -> Any:
@@ -276,12 +288,13 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     return [tensor(outputs[0], node), *map(tensor, outputs[1:results])]
 
 
-def _note_parents(tape: Any, parents: list[Any]) -> None:
+def _note_parents(tape: Tape, parents: list[Any]) -> None:
+    """A backward pass follows from the tape alone only if it stays on the tape and ends at parameters."""
     for parent in parents:
         if type(parent) is Node:
             if parent.stamp < tape.born:
                 tape.repeatable = False
-        elif getattr(parent, "is_parameter", False):
+        elif parent.is_parameter:
             tape.leaves.append(parent)
         else:
             tape.repeatable = False

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.errors import UsageError
 from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.graph import check_size
+from dlcore.ops import random
 from dlcore.ops.core import Device, apply, as_array, choose_backend, dtype_name
 from dlcore.ops.rules import expect, pointwise, shapes
 from dlcore.ops.tensor import Tensor, whole_numbers
@@ -16,7 +18,7 @@ from dlcore.program.storage import Storage
 def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
     """A copy of `array` on a device. Floating input becomes float32 unless `dtype` says otherwise."""
     if isinstance(array, Tensor):
-        device, dtype = device or array.device, dtype or array.dtype
+        device = device or array.device
     result = Tensor(Storage.from_array(as_array(array, dtype), choose_backend(device)))
     return result.requires_grad_() if requires_grad else result
 
@@ -55,8 +57,14 @@ def randn(*size: Any, dtype: Any = None, device: Device = None, requires_grad: b
     return result.requires_grad_() if requires_grad else result
 
 
+def randperm(n: int, *, device: Device = None) -> Tensor:
+    """The numbers from 0 to `n - 1`, in a random order."""
+    expect(isinstance(n, int | np.integer) and n >= 0, "a count of at least 0", repr(n))
+    return tensor(random.next_permutation(n), device=device)
+
+
 def arange(*bounds: float, dtype: Any = None, device: Device = None) -> Tensor:
-    return tensor(np.arange(*bounds), dtype, device)  # type: ignore[call-overload]
+    return tensor(np.arange(*bounds), dtype, device)
 
 
 def zeros_like(input: Tensor) -> Tensor:
@@ -67,14 +75,25 @@ def ones_like(input: Tensor) -> Tensor:
     return apply(pointwise.ones_like, (input,))
 
 
+def _expect_tensors(tensors: object) -> None:
+    kinds = [type(part) for part in tensors] if isinstance(tensors, list | tuple) else []
+    if not kinds or not all(issubclass(kind, Tensor) for kind in kinds):
+        got = (
+            [kind.__name__ for kind in kinds] if isinstance(tensors, list | tuple) else type(tensors).__name__
+        )
+        raise UsageError(f"expected a list of at least one tensor, got {got}")
+
+
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    expect(isinstance(tensors, list | tuple) and tensors, "a list of at least one tensor", repr(tensors))
-    return apply(shapes.concatenate, tensors, (dim,))
+    """As in PyTorch, a tensor of shape (0,) joins tensors of any shape."""
+    _expect_tensors(tensors)
+    return apply(shapes.concatenate, [part for part in tensors if part.shape != (0,)] or tensors, (dim,))
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    _expect_tensors(tensors)
     found = list(dict.fromkeys(part.shape for part in tensors))
-    expect(len(found) == 1, "one or more tensors of one shape", f"the shapes {found}")
+    expect(len(found) == 1, "tensors of one shape", f"the shapes {found}")
     return cat([part.unsqueeze(dim) for part in tensors], dim)
 
 

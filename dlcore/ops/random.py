@@ -7,8 +7,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from dlcore.errors import UsageError
 from dlcore.ir import philox
-from dlcore.ops.rules import expect
 from dlcore.program.storage import Live
 
 
@@ -42,9 +42,9 @@ _current = _Current()
 
 def checked_seed(seed: object) -> int:
     """A seed as the signed 64-bit integer that kernels take."""
-    valid = isinstance(seed, int | np.integer) and -(2**63) <= int(seed) < 2**64
-    expect(valid, "a whole number of at most 64 bits as the seed", repr(seed))
-    return (int(seed) + 2**63) % 2**64 - 2**63  # type: ignore[call-overload]
+    if not isinstance(seed, int | np.integer) or not -(2**63) <= int(seed) < 2**64:
+        raise UsageError(f"expected a whole number of at most 64 bits as the seed, got {seed!r}")
+    return (int(seed) + 2**63) % 2**64 - 2**63
 
 
 def manual_seed(seed: int) -> None:
@@ -76,7 +76,12 @@ def next_draw() -> tuple[Live, Live, Live]:
         return Live(_Global.seed), Live(_Global.draws - 1), Live(int(Purpose.EAGER))
 
 
-def permutation(count: int, seed: int, step: int, purpose: Purpose) -> np.ndarray:
+def next_permutation(count: int) -> np.ndarray:
+    seed, step, ordinal = (int(number.value) for number in next_draw())
+    return permutation(count, seed, step, ordinal)
+
+
+def permutation(count: int, seed: int, step: int, purpose: int) -> np.ndarray:
     """A random order of `range(count)`: that of 64-bit random keys."""
     words = philox.words(2 * count, seed, step, int(purpose)).astype(np.uint64)
     return np.argsort((words[::2] << 32) | words[1::2], kind="stable")

@@ -47,7 +47,10 @@ def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
 
 def get(x: TensorCore, index: Any) -> Any:
     """Slices first, then indexes by arrays, as PyTorch does."""
-    starts, steps, sizes, shape = [], [], [], []
+    starts: list[int] = []
+    steps: list[int] = []
+    sizes: list[int] = []
+    shape: list[int] = []
     arrays: dict[int, Any] = {}
     for item in _expanded(index, x.shape):
         if item is None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Iterator
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dlcore.backends import get_backend
+from dlcore.errors import IndexingError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from dlcore.ops import random, subscripts
 from dlcore.ops.autograd import Transfer, mode
@@ -87,6 +89,7 @@ class Tensor(TensorCore):
     exp, log, sqrt = _unary(pointwise.exp), _unary(pointwise.log), _unary(pointwise.sqrt)
     relu, sigmoid, tanh = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(pointwise.tanh)
     square = _unary(pointwise.square)
+    maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
 
     def __pow__(self, power: Any) -> Tensor:
         if type(power) is int and self._storage.spec.dtype not in FLOATS:
@@ -135,6 +138,18 @@ class Tensor(TensorCore):
     def mean(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
         return apply(reductions.mean, (self,), (_dims(dim), keepdim))
 
+    def var(
+        self, dim: Dims = None, *, correction: builtins.int = 1, keepdim: builtins.bool = False
+    ) -> Tensor:
+        means = self.mean(dim, keepdim=True)
+        count = self.numel() // max(means.numel(), 1)
+        return (self - means).square().sum(dim, keepdim) / max(count - correction, 0)
+
+    def std(
+        self, dim: Dims = None, *, correction: builtins.int = 1, keepdim: builtins.bool = False
+    ) -> Tensor:
+        return self.var(dim, correction=correction, keepdim=keepdim).sqrt()
+
     def amax(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
         return apply(reductions.extreme, (self,), (_dims(dim), keepdim, False))
 
@@ -173,6 +188,8 @@ class Tensor(TensorCore):
     # Shapes
 
     def size(self, dim: builtins.int | None = None) -> Any:
+        if dim is not None and not self.shape:
+            raise IndexingError(f"expected no dimension for a scalar tensor, got {dim}")
         return self.shape if dim is None else self.shape[axis_of(dim, self.ndim)]
 
     def dim(self) -> builtins.int:
@@ -216,6 +233,13 @@ class Tensor(TensorCore):
     def expand(self, *sizes: Any) -> Tensor:
         return self._view(apply(shapes.expand, (self,), (whole_numbers(sizes),)))
 
+    def split(self, split_size: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
+        """Pieces of `split_size` along a dimension. The last may be shorter."""
+        expect(isinstance(split_size, Integral) and split_size > 0, "a size of at least 1", repr(split_size))
+        before = (slice(None),) * axis_of(dim, self.ndim)
+        starts = range(0, max(self.size(dim), 1), split_size)
+        return tuple(self[(*before, slice(start, start + split_size))] for start in starts)
+
     def contiguous(self) -> Self:
         return self
 
@@ -248,9 +272,8 @@ class Tensor(TensorCore):
 
     @data.setter
     def data(self, value: Any) -> None:
-        self._store(
-            apply(pointwise.detach, (value if isinstance(value, Tensor) else self._like(value),))._storage
-        )
+        new = value if isinstance(value, Tensor) else self._like(value)
+        self._store(apply(pointwise.detach, (new,))._storage)
 
     def to(self, device: Any = None, dtype: Any = None) -> Tensor:
         """This tensor on a device, in a dtype, or both. Gradients flow back through either."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, promote
 from dlcore.ir.graph import Op, Spec, Value, View
-from dlcore.ops.rules import Result
+from dlcore.ops.rules import Result, expect
 from dlcore.program.routine import Routine
 
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
@@ -26,6 +26,7 @@ class Traced(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def trace(rule: Callable[..., Result], signature: Signature, settings: tuple[Hashable, ...]) -> Traced:
+    expect(signature[0] is not None, "a tensor as input", None)
     tensor_dtype = promote(BOOL, *(entry[0].dtype for entry in signature if isinstance(entry, tuple)))
     operands: list[Any] = [_operand(entry, tensor_dtype) for entry in signature]
     inputs = [value for value, entry in zip(operands, signature, strict=True) if isinstance(entry, tuple)]

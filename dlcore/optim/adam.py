@@ -25,8 +25,9 @@ def _adam(
     log_beta2: Expr,
 ) -> list[Expr]:
     grad = grad + decay * param
-    mean = mean + mean_rate * (grad - mean)
-    square = square + square_rate * (grad * grad - square)
+    # Written with 1 - beta, which float32 holds far more exactly than a beta near 1.
+    mean = (mean - mean_rate * mean) + mean_rate * grad
+    square = (square - square_rate * square) + square_rate * grad * grad
     # 1 - beta**step would lose most of its digits in float32.
     step_size, square_scale = lr / -expm1(step * log_beta1), 1.0 / -expm1(step * log_beta2)
     return [param - (shrink * param + step_size * mean / (sqrt(square * square_scale) + eps)), mean, square]
@@ -57,11 +58,8 @@ class Adam(Optimizer):
         for name in ("lr", "eps", "weight_decay"):
             non_negative(type(self).__name__, name, group[name])
         betas = group["betas"]
-        valid = (
-            isinstance(betas, tuple | list)
-            and len(betas) == 2
-            and all(is_number(b) and 0 <= b < 1 for b in betas)
-        )
+        is_pair = isinstance(betas, tuple | list) and len(betas) == 2
+        valid = is_pair and all(is_number(beta) and 0 <= beta < 1 for beta in betas)
         check(type(self).__name__, "betas", betas, valid, "two numbers from 0 up to, but not including, 1")
 
     def recipe(self, group: Group, lr: float) -> Recipe:

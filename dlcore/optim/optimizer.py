@@ -1,78 +1,97 @@
 """What all optimizers share: parameter groups, state, and applying a formula to each parameter."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from copy import deepcopy
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dlcore.errors import UsageError
 from dlcore.ir import build
+from dlcore.ir.dtypes import INT64
 from dlcore.ir.formula import Expr
-from dlcore.ir.graph import Value
+from dlcore.ir.graph import Spec, Value
 from dlcore.nn.arguments import check
+from dlcore.nn.parameter import zero_grads
 from dlcore.ops.autograd import enable_grad, no_grad
 from dlcore.ops.core import apply
-from dlcore.ops.functions import tensor, zeros_like
+from dlcore.ops.functions import tensor
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.tensor import Tensor
 from dlcore.program.plan import PlanCache
-from dlcore.program.storage import Live, next_stamp
-from dlcore.program.tape import Tape
+from dlcore.program.storage import Live, Storage, next_stamp
+from dlcore.program.tape import Tape, recording
 
 Group = dict[str, Any]
 # (parameter, gradient, step count from 1, *state, *numbers, *switches) -> (new parameter, *new state)
 Update = Callable[..., Sequence[Expr]]
 
 
-class Recipe:
+class Recipe(NamedTuple):
     """How one group is updated: a formula, the state it keeps, and its settings.
 
     `numbers` may change between steps for free. A change of `switches` compiles another program.
     """
 
-    __slots__ = ("numbers", "state", "switches", "update")
+    update: Update
+    state: tuple[str, ...]
+    numbers: Sequence[float]
+    switches: tuple[bool, ...] = ()
 
-    def __init__(
-        self, update: Update, state: tuple[str, ...], numbers: Sequence[float], *switches: bool
-    ) -> None:
-        self.update, self.state, self.numbers, self.switches = update, state, numbers, switches
+
+class _Reading(NamedTuple):
+    """A group's settings when they were last read, and what followed from them."""
+
+    settings: Group
+    rate_factor: float
+    recipe: Recipe
+    numbers: list[Live]
 
 
 class Optimizer:
-    """Holds `param_groups` and `state` as PyTorch does. A group's settings may be changed between steps."""
+    """Holds `param_groups` and `state` as PyTorch does. Both may be changed between steps.
+
+    A subclass defines `recipe`, which becomes part of the recorded step; or `step`, as in PyTorch.
+    """
 
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
-        check(type(self).__name__, "params", params, not isinstance(params, Tensor), "a list of parameters")
+        is_list = isinstance(params, Iterable) and not isinstance(params, Tensor)
+        check(type(self).__name__, "params", type(params), is_list, "a list, such as model.parameters()")
         self.defaults = defaults
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
-        self._numbers: list[list[Live]] = []
-        self._checked: list[Group] = []
-        self._plans, self._state_version = PlanCache(), 0
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self._readings: list[_Reading] = []
+        self._plans = PlanCache()
+        # Recorded updates hold the state's storage and the readings' numbers. This changes when those do.
+        self._version = next_stamp()
+        self._recorded_state: list[Storage | None] = []
         listed = list(params)
         check(type(self).__name__, "params", listed, listed, "at least one parameter")
         for group in listed if isinstance(listed[0], Mapping) else [{"params": listed}]:
             self.add_param_group(group)
 
     def check_group(self, group: Group) -> None:
-        raise NotImplementedError
+        """Raises if a setting is wrong."""
 
     def recipe(self, group: Group, lr: float) -> Recipe:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} defines neither recipe nor step")
+
+    @property
+    def has_own_step(self) -> bool:
+        return type(self).step is not Optimizer.step or "step" in self.__dict__
+
+    def parameters(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         name, given = type(self).__name__, param_group.get("params")
         check(name, "each group", param_group, given is not None, 'a dict with "params"')
         params = [given] if isinstance(given, Tensor) else list(given or ())
-        seen = {param for group in self.param_groups for param in group["params"]}
+        seen = set(self.parameters())
         for param in params:
-            check(
-                name,
-                "each parameter",
-                type(param),
-                isinstance(param, Tensor) and param.is_leaf,
-                "a leaf tensor",
-            )
+            is_leaf = isinstance(param, Tensor) and param.is_leaf
+            check(name, "each parameter", type(param), is_leaf, "a leaf tensor")
             if param in seen:
                 raise UsageError(f"{name} was given one parameter, of shape {param.shape}, twice")
             seen.add(param)
@@ -85,57 +104,79 @@ class Optimizer:
         self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for param in group["params"]:
-                param._grad = None if set_to_none or param._grad is None else zeros_like(param)
+        zero_grads(self.parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient and is not frozen."""
-        with enable_grad():
-            loss = closure() if closure else None
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
         self.refresh(1.0)
-        params = [param for group in self.param_groups for param in group["params"]]
-        grads = {param: param._grad for param in params if param._grad is not None and param._requires_grad}
+        grads = {p: p._grad for p in self.parameters() if p._grad is not None and p._requires_grad}
         for backend in {param._storage.backend for param in grads}:
             with Tape(backend, self._plans) as tape:
                 self.record_update({p: grad for p, grad in grads.items() if p._storage.backend is backend})
                 tape.finish()
         return loss
 
+    def step_with(self, grads: Mapping[Tensor, Tensor], rate_factor: float) -> None:
+        """Calls `step` as a hand-written loop would, with these gradients and every rate scaled."""
+        scaled = [(group, group["lr"]) for group in self.param_groups if rate_factor != 1]
+        try:
+            for param in self.parameters():
+                param.grad = grads.get(param)
+            for group, rate in scaled:
+                group["lr"] = rate * rate_factor
+            self.step()
+        finally:
+            for group, rate in scaled:
+                group["lr"] = rate
+            self.zero_grad()
+
     def refresh(self, rate_factor: float) -> Hashable:
         """Reads the groups' settings for the next update. Returns all that decides what it records."""
-        groups = self.param_groups
-        if len(self._numbers) != len(groups):
-            self._numbers, self._checked = [[] for _ in groups], [{} for _ in groups]
-            self._state_version = next_stamp()
-        key: list[Hashable] = [self, self._state_version]
-        for group, lives, checked in zip(groups, self._numbers, self._checked, strict=True):
-            if any(checked.get(name) != group[name] for name in self.defaults):
-                self.check_group(group)
-                checked.update(group)
-            recipe = self.recipe(group, group["lr"] * rate_factor)
-            if not lives:
-                lives += [Live(0.0) for _ in recipe.numbers]
-            for live, number in zip(lives, recipe.numbers, strict=True):
-                live.value = float(number)
-            key += recipe.switches, *map(id, group["params"])
+        groups, readings, state = self.param_groups, self._readings, self._state_storage()
+        if len(readings) != len(groups):
+            readings = self._readings = [self._read(group, rate_factor, None) for group in groups]
+            self._version = next_stamp()
+        if state != self._recorded_state:
+            self._recorded_state, self._version = state, next_stamp()
+        key: list[Hashable] = [self._version]
+        for place, (group, reading) in enumerate(zip(groups, readings, strict=True)):
+            if reading.rate_factor != rate_factor or not reading.settings.items() <= group.items():
+                reading = readings[place] = self._read(group, rate_factor, reading)
+            key += reading.recipe.update, reading.recipe.switches, *map(id, group["params"])
         return tuple(key)
 
+    def _read(self, group: Group, rate_factor: float, last: _Reading | None) -> _Reading:
+        if last is not None and last.settings.items() <= group.items():
+            settings = last.settings
+        else:
+            self.check_group(group)
+            settings = deepcopy({name: group[name] for name in self.defaults})
+        recipe = self.recipe(group, group["lr"] * rate_factor)
+        numbers = last.numbers if last else [Live(0.0) for _ in recipe.numbers]
+        for live, number in zip(numbers, recipe.numbers, strict=True):
+            live.value = float(number)
+        return _Reading(settings, rate_factor, recipe, numbers)
+
+    def _state_storage(self) -> list[Storage | None]:
+        return [getattr(value, "_storage", None) for state in self.state.values() for value in state.values()]
+
     def record_update(self, grads: Mapping[Tensor, Tensor]) -> None:
-        """Gives the parameters in `grads`, and their state, their next values. Call `refresh` first."""
-        for group, numbers in zip(self.param_groups, self._numbers, strict=True):
-            recipe = self.recipe(group, group["lr"])
-            rows = [
-                (param, *self._state_of(param, recipe.state), grads[param])
-                for param in group["params"]
-                if param in grads
-            ]
+        """Records the next values of the parameters in `grads`, and of their state. Call `refresh` first."""
+        tables = [
+            [(p, *self._state_of(p, reading.recipe.state), grads[p]) for p in group["params"] if p in grads]
+            for group, reading in zip(self.param_groups, self._readings, strict=True)
+        ]
+        self._recorded_state = self._state_storage()
+        for rows, (_, _, recipe, numbers) in zip(tables, self._readings, strict=True):
             if rows:
+                operands = [*numbers, *(value for row in rows for value in row)]
                 settings = recipe.update, len(numbers), len(rows[0]), recipe.switches
                 with no_grad():
-                    updated = apply(
-                        _update_all, [*numbers, *(value for row in rows for value in row)], settings
-                    )
+                    updated = apply(_update_all, operands, settings)
                 for value, new in zip((value for row in rows for value in row[:-1]), updated, strict=True):
                     value._store(new._storage)
 
@@ -144,54 +185,67 @@ class Optimizer:
         state, backend = self.state.setdefault(param, {}), param._storage.backend
         for name in ("step", *names):
             old = state.get(name)
-            if (
-                old is None
-                or old._storage.backend is not backend
-                or (name != "step" and old.dtype != param.dtype)
-            ):
-                blank = np.int64(0) if name == "step" else np.zeros(param.shape, param.dtype)
-                state[name] = tensor(blank if old is None else old.numpy(), blank.dtype, backend)
-                state[
-                    name
-                ]._storage.stamp = -1  # It counts as older than the step, so it is updated in place.
+            spec = Spec((), INT64) if name == "step" else param._storage.spec
+            if isinstance(old, Tensor) and old._storage.backend is backend and old._storage.spec == spec:
+                continue
+            state[name] = tensor(
+                np.zeros(spec.shape, spec.dtype) if old is None else old, spec.dtype, backend
+            )
+            if old is not None:
+                self._version = next_stamp()
+            if recording.tape is not None:
+                recording.tape.adopt(state[name])
         return [state[name] for name in ("step", *names)]
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and copies of the state, laid out as in PyTorch: parameters are numbered in order."""
-        numbers = {
-            param: i for i, param in enumerate(p for group in self.param_groups for p in group["params"])
+        numbers = {param: number for number, param in enumerate(self.parameters())}
+        states = {
+            number: {name: v.numpy() if isinstance(v, Tensor) else deepcopy(v) for name, v in state.items()}
+            for param, number in numbers.items()
+            if (state := self.state.get(param))
         }
         return {
-            "state": {
-                numbers[p]: {k: v.numpy() for k, v in state.items()} for p, state in self.state.items()
-            },
+            # A first step that fails leaves blank state behind, which is the same as none.
+            "state": {n: state for n, state in states.items() if self.has_own_step or state.get("step") != 0},
             "param_groups": [
                 {**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups
             ],
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        saved_groups = state_dict["param_groups"]
-        sizes, saved_sizes = (
-            [len(group["params"]) for group in groups] for groups in (self.param_groups, saved_groups)
-        )
+        """Takes this class's `state_dict`, or PyTorch's. On an error, nothing has changed."""
+        saved_groups, saved_states = state_dict["param_groups"], state_dict["state"]
+        sizes, saved_sizes = ([len(g["params"]) for g in gs] for gs in (self.param_groups, saved_groups))
         expect(sizes == saved_sizes, f"optimizer state for groups of {sizes} parameters", saved_sizes)
-        state, settings = {}, []
+        state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        settings = []
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            for name in ("amsgrad", "maximize"):
+                check(type(self).__name__, name, True, name in self.defaults or not saved.get(name), "False")
             settings.append({name: saved.get(name, group[name]) for name in self.defaults})
             self.check_group(settings[-1])
             for param, number in zip(group["params"], saved["params"], strict=True):
-                if number in state_dict["state"]:
-                    state[param] = {k: _loaded(k, v, param) for k, v in state_dict["state"][number].items()}
+                if number in saved_states:
+                    state[param] = self._loaded(saved_states[number], param)
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group.update(loaded)
-        self.state, self._state_version = state, next_stamp()
+        self.state = state
 
-
-def _loaded(name: str, saved: Any, param: Tensor) -> Tensor:
-    shape, dtype = ((), np.int64) if name == "step" else (param.shape, param.dtype)
-    expect(np.shape(saved) == shape, f"optimizer state '{name}' of shape {shape}", np.shape(saved))
-    return tensor(np.asarray(saved), dtype, param.device)
+    def _loaded(self, saved: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+        if self.has_own_step:
+            return {
+                name: tensor(v, v.dtype, param.device) if isinstance(v, np.ndarray) else deepcopy(v)
+                for name, v in saved.items()
+            }
+        state = {}
+        for name, value in {"step": 1, **saved}.items():  # PyTorch's SGD counts no steps.
+            shape, dtype = ((), INT64) if name == "step" else (param.shape, param.dtype)
+            state[name] = tensor(value, dtype, param.device)
+            expect(
+                state[name].shape == shape, f"optimizer state '{name}' of shape {shape}", state[name].shape
+            )
+        return state
 
 
 def _update_all(*arguments: Any) -> Result:

@@ -8,7 +8,7 @@ from dlcore.nn.arguments import check, fraction, non_negative
 from dlcore.optim.optimizer import Group, Optimizer, Recipe
 
 
-def _plain(param: Expr, grad: Expr, step: Expr, lr: Expr, decay: Expr, *unused: Any) -> list[Expr]:
+def _plain(param: Expr, grad: Expr, step: Expr, lr: Expr, decay: Expr, *unused: Expr) -> list[Expr]:
     return [param - lr * (grad + decay * param)]
 
 
@@ -54,4 +54,4 @@ class SGD(Optimizer):
         numbers = lr, group["weight_decay"], group["momentum"], 1 - group["dampening"]
         if not group["momentum"]:
             return Recipe(_plain, (), numbers)
-        return Recipe(_with_momentum, ("momentum_buffer",), numbers, bool(group["nesterov"]))
+        return Recipe(_with_momentum, ("momentum_buffer",), numbers, (bool(group["nesterov"]),))

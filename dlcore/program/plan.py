@@ -24,7 +24,7 @@ class Plan:
     written: list[int]  # positions among the inputs
     more_inputs: list[Storage]
     more_numbers: list[Number]
-    keep_alive: Any  # objects whose `id` is in the plan's key
+    keep_alive: list[object]  # objects whose `id` is in the plan's key
 
     def run(self, inputs: list[Storage], numbers: list[Number]) -> list[Buffer]:
         inputs = inputs + self.more_inputs
@@ -42,7 +42,7 @@ class PlanCache:
     def __init__(self, limit: int = CACHE_BYTES) -> None:
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._lock = threading.Lock()
-        self.limit, self.nbytes = limit, 0
+        self.limit = limit
 
     def get(self, key: Hashable) -> Plan | None:
         with self._lock:
@@ -53,10 +53,15 @@ class PlanCache:
 
     def add(self, key: Hashable, plan: Plan) -> None:
         with self._lock:
-            if self._plans.setdefault(key, plan) is plan:
-                self.nbytes += plan.compiled.nbytes
-            while self.nbytes > self.limit and len(self._plans) > 1:
-                self.nbytes -= self._plans.popitem(last=False)[1].compiled.nbytes
+            self._plans[key] = plan
+            self._plans.move_to_end(key)
+            # Older plans may be all that keeps the state of an earlier optimizer alive, so that counts too.
+            counted, nbytes = set(plan.more_inputs), 0
+            for older_key, older in reversed(list(self._plans.items())):
+                nbytes += older.compiled.nbytes + sum(s.spec.nbytes for s in set(older.more_inputs) - counted)
+                counted.update(older.more_inputs)
+                if nbytes > self.limit and older is not plan:
+                    del self._plans[older_key]
 
     def __len__(self) -> int:
         return len(self._plans)

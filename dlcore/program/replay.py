@@ -24,7 +24,7 @@ changes = _Changes()
 
 
 class Recorded(NamedTuple):
-    results: Sequence[Holder]
+    results: Sequence[Holder]  # none of them state that the step writes
     tail: Callable[[], None] | None = None  # see `Tape.finish`
 
 
@@ -34,6 +34,10 @@ class _Shortcut(NamedTuple):
     other_inputs: list[Storage]
     numbers: list[Number]
     results: list[tuple[int, Spec]]  # each one's place among the plan's outputs
+
+
+def _signature(batch: Sequence[np.ndarray], key: Hashable) -> Hashable:
+    return key, *[(array.shape, array.dtype) for array in batch]
 
 
 class Replayer:
@@ -50,7 +54,7 @@ class Replayer:
         version, shortcuts = self._shortcuts
         if version != changes.version:
             return None
-        shortcut = shortcuts.get((key, *[(array.shape, array.dtype) for array in batch]))
+        shortcut = shortcuts.get(_signature(batch, key))
         if shortcut is None:
             return None
         plan, specs, others, numbers, results = shortcut
@@ -83,14 +87,15 @@ class Replayer:
             results, tail = function(inputs)
             storages = [result._storage for result in results]
             is_fixed = is_fixed and tape.repeatable and all(storage.tape is tape for storage in storages)
-            plan = tape.finish(tail, key)
+            run = tape.finish(tail, key)
         if is_fixed:
-            if self._shortcuts[0] != version or len(self._shortcuts[1]) >= self.MAX_SHORTCUTS:
-                self._shortcuts = (version, {})
-            given, numbers = tape.arguments
-            places = [(tape.kept.index(storage.slot), storage.spec) for storage in storages]
-            signature = (key, *[(array.shape, array.dtype) for array in batch])
-            self._shortcuts[1][signature] = _Shortcut(plan, specs, given[len(batch) :], numbers, places)
+            known_at, shortcuts = self._shortcuts
+            if known_at != version or len(shortcuts) >= self.MAX_SHORTCUTS:
+                shortcuts = {}
+                self._shortcuts = version, shortcuts
+            places = [(run.kept.index(storage.slot), storage.spec) for storage in storages]
+            shortcut = _Shortcut(run.plan, specs, run.inputs[len(batch) :], run.numbers, places)
+            shortcuts[_signature(batch, key)] = shortcut
         return storages
 
     def __reduce__(self) -> tuple[Any, ...]:

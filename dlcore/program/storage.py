@@ -21,6 +21,10 @@ DTYPE_NAMES = {np.dtype(name): name for name in ITEMSIZE}
 
 
 class Recorder(Protocol):
+    """A tape, as storage and tensors see it."""
+
+    holders: list[Any]  # weak references to the tensors that hold its promises
+
     def flush(self) -> None: ...
 
 
@@ -106,4 +110,4 @@ Number = float | Live
 
 
 def values_of(numbers: list[Number]) -> list[float]:
-    return [number.value if type(number) is Live else number for number in numbers]  # type: ignore[misc]
+    return [number.value if isinstance(number, Live) else number for number in numbers]

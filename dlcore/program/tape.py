@@ -5,17 +5,17 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from dlcore.backends.base import Backend, Buffer
-from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import Program, Spec, Value
-from dlcore.ir.rewrite import copy_ops
 from dlcore.program.compile import Compiled
 from dlcore.program.guard import Guard
 from dlcore.program.plan import Plan, PlanCache
-from dlcore.program.routine import Check, Routine, verdicts
+from dlcore.program.routine import Routine, verdicts
+from dlcore.program.splice import Call, splice
 from dlcore.program.storage import Live, Number, Storage, next_stamp, values_of
 
 
@@ -23,6 +23,26 @@ class Holder(Protocol):
     """A tensor, as the tape sees it."""
 
     _storage: Storage
+
+    def _rewind(self, storage: Storage, since: int) -> None:
+        """Takes `storage` back, and forgets any history that is younger than the stamp `since`."""
+
+
+class Run(NamedTuple):
+    """What a tape ran, with all that it takes to run it again."""
+
+    plan: Plan
+    inputs: list[Storage]
+    numbers: list[Number]
+    kept: tuple[int, ...]  # the slot of each output
+
+
+class _Extent(NamedTuple):
+    """How much of a program is recorded anew for each run."""
+
+    calls: int
+    inputs: int
+    numbers: int
 
 
 class _Recording(threading.local):
@@ -45,7 +65,7 @@ class Tape:
 
     Each value has a slot: results count up from 0, and inputs from outside count down from -1.
     Changes to tensors that are older than the tape are held back until the program's end, so leaving
-    the block without `finish` changes nothing.
+    the block with an exception changes nothing.
     """
 
     def __init__(
@@ -65,11 +85,11 @@ class Tape:
         # What gradients flow to. `repeatable` is false if that cannot be told from the calls and these.
         self.leaves: list[Any] = []
         self.repeatable = True
-        self._clear()
-
-    def _clear(self) -> None:
+        self.undo: list[Callable[[], object]] = []  # for changes that cannot be held back
+        self._outer: Tape | None = None
+        # The part that has not run yet.
         self.calls: list[tuple[Any, ...]] = []  # a routine, then the slots of its inputs
-        self.owners: list[Any] = []
+        self.details: list[tuple[list[Number], Any]] = []  # each call's numbers and module
         self.inputs: dict[Storage, int] = {}
         self.numbers: list[Number] = []
         self.promised: list[Storage] = []
@@ -79,10 +99,12 @@ class Tape:
         self._outer, recording.tape = recording.tape, self
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         recording.tape = self._outer
         for holder, original in self.writes.items():
-            holder._storage = original
+            holder._rewind(original, self.born)
+        while failure and self.undo:
+            self.undo.pop()()
         self._deliver((), ())
 
     def slot_of(self, storage: Storage) -> int:
@@ -96,7 +118,7 @@ class Tape:
 
     def append(self, routine: Routine, inputs: list[Storage], numbers: list[Number]) -> list[Storage]:
         self.calls.append((routine, *map(self.slot_of, inputs)))
-        self.owners.append(self.owner)
+        self.details.append((numbers, self.owner))
         self.numbers += numbers
         backend, promised = self.backend, self.promised
         first = len(promised)
@@ -104,15 +126,22 @@ class Tape:
             promised.append(Storage(backend, spec, None, self, len(promised)))
         return promised[first:]
 
-    def assign(self, holder: Holder, new: Storage, is_state: bool) -> bool:
-        """Notes that `holder` is about to take `new`. True if the change will be written back in place."""
+    def adopt(self, holder: Holder) -> None:
+        """Treats a tensor that was made just now as older than the tape, so that it is updated in place."""
+        self.writes[holder] = holder._storage
+
+    def assign(self, holder: Holder, new: Storage) -> bool:
+        """Notes that `holder` is about to take `new`. False if it gives up storage that a replay may read."""
         self.holders.append(weakref.ref(holder))
         old = self.writes.get(holder, holder._storage)
-        fits = old.spec == new.spec and old.backend is new.backend is self.backend
-        if is_state and fits and old.stamp < self.born:
+        if old.tape is self:
+            return True
+        is_older = old.stamp < self.born or holder in self.writes
+        if is_older and old.spec == new.spec and old.backend is new.backend is self.backend:
             self.writes[holder] = old
             return True
         self.writes.pop(holder, None)
+        self.undo.append(partial(holder._rewind, old, self.born))
         return False
 
     def flush(self) -> None:
@@ -120,10 +149,10 @@ class Tape:
         self.repeatable = False
         slots = tuple(range(len(self.promised)))
         key = self._key("part")
-        plan = self.plans.get(key) or self._compile(key, slots, (), len(self.inputs), len(self.numbers), None)
+        plan = self.plans.get(key) or self._compile(key, slots, (), None)
         self._deliver(slots, plan.run(list(self.inputs), self.numbers))
 
-    def finish(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Plan:
+    def finish(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Run:
         """Runs the program, and fills in the tensors that someone still holds.
 
         `tail` records the rest of the step. It is skipped when its calls follow from the ones before it
@@ -137,13 +166,12 @@ class Tape:
         inputs, numbers = list(self.inputs), list(self.numbers)
         plan = self.plans.get(key)
         if plan is None:
+            given = _Extent(len(self.calls), len(inputs), len(numbers))
             if tail is not None:
                 tail()
-            plan = self._compile(key, kept, self._write_slots(), len(inputs), len(numbers), self.guard)
-        self.arguments = inputs, numbers
-        self.kept = kept
+            plan = self._compile(key, kept, self._write_slots(), self.guard, given)
         self._deliver(kept, plan.run(inputs, numbers))
-        return plan
+        return Run(plan, inputs, numbers, kept)
 
     def _key(self, extra: Hashable) -> Hashable:
         return self.backend, self.guard, tuple(self.calls), tuple(s.spec for s in self.inputs), extra
@@ -164,61 +192,47 @@ class Tape:
             self.promised[slot].buffer = buffer
         for storage in self.promised:
             storage.tape = None
-        self._clear()
+        self.calls, self.details, self.numbers, self.promised, self.holders = [], [], [], [], []
+        self.inputs = {}
 
     def _compile(
         self,
         key: Hashable,
         kept: Sequence[int],
         write_slots: Sequence[tuple[int, int]],
-        inputs_given: int,
-        numbers_given: int,
         guard: Guard | None,
+        given: _Extent | None = None,
     ) -> Plan:
+        given = given or _Extent(len(self.calls), len(self.inputs), len(self.numbers))
         record = [self.slot_of(storage) for storage in guard.record] if guard else []
         inputs = [Value(storage.spec) for storage in self.inputs]
-        values, numbers, checks = self._splice(inputs)
+        values, numbers, checks = splice(inputs, self._described_calls(), given.calls)
         writes = {values[target]: values[new] for target, new in write_slots}
         if guard:
-            self.numbers.append(guard.step)
-            numbers.append(Value(Spec((), INT64)))
-            writes, checks = guard.gate(writes, checks, [values[slot] for slot in record], numbers[-1]), []
+            step = Value(Spec((), INT64))
+            numbers[step] = guard.step
+            writes, checks = guard.gate(writes, checks, [values[slot] for slot in record], step), []
         steady: set[Value] = set()
         if self.inference:
             steady.update(v for v, s in zip(inputs, self.inputs, strict=True) if s.stamp < self.born)
-            steady.update(v for v, n in zip(numbers, self.numbers, strict=True) if not isinstance(n, Live))
-        program = Program(inputs, numbers, [*(values[slot] for slot in kept), *verdicts(checks)], writes)
+            steady.update(value for value, number in numbers.items() if not isinstance(number, Live))
+        outputs = [*(values[slot] for slot in kept), *verdicts(checks)]
         plan = Plan(
             self.backend,
-            Compiled(program, self.backend, steady - writes.keys()),
+            Compiled(Program(inputs, list(numbers), outputs, writes), self.backend, steady - writes.keys()),
             checks,
             written=[position for position, value in enumerate(inputs) if value in writes],
-            more_inputs=list(self.inputs)[inputs_given:],
-            more_numbers=self.numbers[numbers_given:],
+            more_inputs=list(self.inputs)[given.inputs :],
+            more_numbers=list(numbers.values())[given.numbers :],
             keep_alive=list(self.leaves),
         )
         self.plans.add(key, plan)
         return plan
 
-    def _splice(self, inputs: list[Value]) -> tuple[dict[int, Value], list[Value], list[Check]]:
-        """Joins the routines into one graph: the value in each slot, the numbers, and the checks."""
-        values = {~position: value for position, value in enumerate(inputs)}
-        numbers: list[Value] = []
-        checks: list[Check] = []
-        for (routine, *slots), owner in zip(self.calls, self.owners, strict=True):
-            program, layer = routine.program, self.describe(owner)
-            mapping = {
-                v: build.view(values[slot], v.shape) for v, slot in zip(program.inputs, slots, strict=True)
-            }
-            mapping |= {number: Value(number.spec) for number in program.numbers}
-            numbers += [mapping[number] for number in program.numbers]
-            copy_ops(program.ops, mapping, origin=layer[0])
-            for output in routine.outputs:
-                values[len(values) - len(inputs)] = mapping.get(output, output)
-            checks += [
-                check._replace(
-                    failed=mapping[check.failed], detail=mapping.get(check.detail, check.detail), layer=layer
-                )
-                for check in routine.checks
-            ]
-        return values, numbers, checks
+    def _described_calls(self) -> list[Call]:
+        owners = {id(owner): owner for _, owner in self.details}
+        layers = {identity: self.describe(owner) for identity, owner in owners.items()}
+        return [
+            Call(routine, slots, numbers, layers[id(owner)])
+            for (routine, *slots), (numbers, owner) in zip(self.calls, self.details, strict=True)
+        ]

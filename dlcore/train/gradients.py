@@ -29,7 +29,7 @@ def _squared_norm(grads: list[Value]) -> Value:
 def checked_and_clipped(
     loss: Value, clip_value: Value | None, clip_norm: Value | None, *grads: Any
 ) -> Result:
-    """The rule that fails a step whose loss or gradient is not finite. Its extras are the clipped gradients."""
+    """Fails a step whose loss or gradient is not finite. The extras are the clipped gradients."""
     clipped = list(grads)
     squared = _squared_norm(clipped)
     checks = [_finite(loss, "the loss is NaN or infinite"), _finite(squared, "a gradient is NaN or infinite")]

@@ -18,7 +18,7 @@ from dlcore.ops.rules import Result
 from dlcore.ops.rules.losses import label_weights
 from dlcore.ops.tensor import Tensor
 
-_NOTHING_IGNORED = -(2**63)
+_USUALLY_IGNORED = -100
 
 
 def _add_compensated(total: Expr, lost: Expr, term: Expr) -> tuple[Expr, Expr]:
@@ -49,7 +49,7 @@ def _tally(
             labels = build.reshape(target, (output.shape[0], 1, *output.shape[2:]))
             if is_cross_entropy:  # Its mean is weighted, so batches count by their weights.
                 weight = build.total(label_weights(labels, class_weight, ignore_index, loss.dtype))
-        elif is_cross_entropy:
+        elif is_cross_entropy and target.shape == output.shape:
             labels = Reduce("argmax", (1,))(target)
         if labels is not None:
             right, asked = build.maps(
@@ -73,23 +73,22 @@ def _tally(
 
 
 class Totals:
-    """Running totals. `add` is part of a recorded step; nothing waits for the device until `take`."""
+    """Running totals. `add` is part of a recorded step; nothing waits for the device until `read`."""
 
     def __init__(self, backend: Backend, floats: str) -> None:
         self._state = [tensor(np.zeros(2), dtype, backend) for dtype in (floats, floats, INT64)]
 
     def add(self, loss_function: Any, loss: Tensor, output: Any, target: Any, samples: int) -> None:
-        classifies = (
+        known = isinstance(loss_function, CrossEntropyLoss)
+        operands: tuple[Tensor | None, ...] = None, None, None
+        if (
             isinstance(output, Tensor)
             and isinstance(target, Tensor)
             and not isinstance(loss_function, MSELoss)
-        )
-        known = isinstance(loss_function, CrossEntropyLoss)
-        operands = (
-            (output, target, loss_function.weight if known else None) if classifies else (None, None, None)
-        )
+        ):
+            operands = output, target, loss_function.weight if known else None
         is_sum = getattr(loss_function, "reduction", "mean") == "sum"
-        settings = samples, loss_function.ignore_index if known else _NOTHING_IGNORED, known, is_sum
+        settings = samples, loss_function.ignore_index if known else _USUALLY_IGNORED, known, is_sum
         with no_grad():
             updated = apply(_tally, (*self._state, loss, *operands), settings)
         for state, new in zip(self._state, updated, strict=True):

@@ -44,12 +44,13 @@ class _Moments:
         return np.where(deviation > np.maximum(1e-12 * abs(self.mean), 1e-30), deviation, 1.0)
 
 
+def empty_layers(model: Module) -> list[Standardize]:
+    return [module for module in model.modules() if isinstance(module, Standardize) and not module.is_fitted]
+
+
 def fit_statistics(model: Module, source: Source) -> None:
     """One pass over the data for each empty layer, in the order in which `forward` reaches them."""
-    while any(isinstance(module, Standardize) and not module.is_fitted for module in model.modules()):
-        found = _observe(model, source)
-        if not found:
-            return
+    while empty_layers(model) and (found := _observe(model, source)):
         for layer, moments in found.items():
             layer.set_statistics(moments.mean, moments.deviation())
 

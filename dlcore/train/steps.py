@@ -1,11 +1,12 @@
 """One batch of training or of evaluation, as a recorded program."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, UsageError
 from dlcore.nn.module import Module
 from dlcore.nn.runner import Runner, evaluating, is_built_in
@@ -16,67 +17,100 @@ from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.program.guard import Guard
-from dlcore.program.replay import Recorded
+from dlcore.program.replay import Recorded, changes
 from dlcore.program.storage import Live, Storage
 from dlcore.train.gradients import checked_and_clipped
+from dlcore.train.labels import check_labels, labels_at_hand
 from dlcore.train.metrics import Totals
 
 Loss = Callable[[Any, Any], Tensor]
 
 
+class Update(NamedTuple):
+    """The trainer's settings for one step."""
+
+    optimizer: Optimizer
+    rate_factor: float
+    seed: int
+    clip_value: float | None
+    clip_norm: float | None
+
+
 class Steps:
-    """A model's recorded steps on the device where it now is, with the totals and the guard that they write."""
+    """A model's recorded steps on the device where it now is, with the totals and guard that they write.
+
+    A batch is a list of arrays, and the `Source` that it came from says which of them are inputs.
+    """
 
     def __init__(self, model: Module, count: Live) -> None:
         self.model, self.count = model, count
+        self.loss_function: Any = None
         self.runner = Runner()
         self.placement = backend, floats = model.placement()
         self.guard = Guard(backend, count)
         self.training_totals, self.evaluation_totals = Totals(backend, floats), Totals(backend, floats)
         self._seed, self._clip_value, self._clip_norm = Live(0), Live(0.0), Live(0.0)
+        self._unchecked_labels: list[np.ndarray] = []
 
-    def train(
-        self,
-        arrays: Sequence[Any],
-        layout: tuple[int, bool],
-        loss_function: Loss,
-        optimizer: Optimizer,
-        rate_factor: float,
-        seed: int,
-        clip_value: float | None,
-        clip_norm: float | None,
-    ) -> Storage:
-        """One update. `layout` is how many of the arrays are inputs, and whether the target is a tuple."""
+    def use_loss(self, loss_function: Loss) -> None:
+        if isinstance(loss_function, Module):
+            loss_function.to(*self.placement)
+        self.loss_function = loss_function
+        changes.note()
+
+    def screen_labels(self, sources: list[Source]) -> None:
+        """Has the next step, which learns how many classes there are, refuse any bad label in `sources`."""
+        self._unchecked_labels = labels_at_hand(self.loss_function, sources)
+        if self._unchecked_labels:
+            changes.note()  # A replay would not look.
+
+    def train(self, arrays: Sequence[np.ndarray], source: Source, update: Update) -> Storage:
+        """One update. Returns the loss."""
+        optimizer, rate_factor, self._seed.value, clip_value, clip_norm = update
         batch = self.runner.host_arrays(self.model, arrays)
-        self._seed.value = seed
         self._clip_value.value, self._clip_norm.value = float(clip_value or 0), float(clip_norm or 0)
-        key = layout, loss_function, optimizer.refresh(rate_factor), clip_value is None, clip_norm is None
+        if optimizer.has_own_step:
+            return self._train_with_own_step(batch, source, update)
+        layout = source.input_count, source.target_is_tuple
+        key = layout, optimizer.refresh(rate_factor), clip_value is None, clip_norm is None
         results = self.runner.replayer.replay(batch, key)
         if results is None:
-            clips = (
-                None if clip_value is None else self._clip_value,
-                None if clip_norm is None else self._clip_norm,
-            )
 
             def step(tensors: list[Tensor]) -> Recorded:
-                loss = self._loss(tensors, layout, loss_function, self.training_totals)
-                return Recorded([loss], lambda: self._update(loss, optimizer, clips))
+                loss = self._loss(tensors, source, self.training_totals)
+                return Recorded([loss], lambda: optimizer.record_update(self._gradients(loss, update)))
 
             with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
-                results = self._record(step, batch, layout, key, loss_function)
+                results = self._record(step, batch, source, key)
         self.count.value += 1
         return results[0]
 
-    def evaluate(self, arrays: Sequence[Any], layout: tuple[int, bool], loss_function: Loss) -> None:
-        batch, key = self.runner.host_arrays(self.model, arrays), (layout, loss_function)
+    def _train_with_own_step(self, batch: list[np.ndarray], source: Source, update: Update) -> Storage:
+        """The user's `step` may keep any state, so it is called only once the gradients have passed."""
+        grads: dict[Tensor, Tensor] = {}
 
         def step(tensors: list[Tensor]) -> Recorded:
-            self._loss(tensors, layout, loss_function, self.evaluation_totals)
+            loss = self._loss(tensors, source, self.training_totals)
+            grads.update(self._gradients(loss, update))
+            return Recorded([loss])
+
+        with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
+            (loss,) = self.runner.record(self.model, step, batch, source.input_count, None, False, self.guard)
+        self.raise_failure()
+        update.optimizer.step_with(grads, update.rate_factor)
+        self.count.value += 1
+        return loss
+
+    def evaluate(self, arrays: Sequence[np.ndarray], source: Source) -> None:
+        batch, key = self.runner.host_arrays(self.model, arrays), (source.input_count, source.target_is_tuple)
+
+        def step(tensors: list[Tensor]) -> Recorded:
+            self._loss(tensors, source, self.evaluation_totals)
             return Recorded([])
 
         if self.runner.replayer.replay(batch, key) is None:
             with evaluating():
-                self._record(step, batch, layout, key, loss_function)
+                self._record(step, batch, source, key)
 
     def raise_failure(self) -> None:
         """Waits for the device, and raises the error of the first step that failed. No later step counted."""
@@ -92,51 +126,51 @@ class Steps:
         raise error
 
     def _record(
-        self, step: Any, batch: list[np.ndarray], layout: tuple[int, bool], key: Any, loss_function: Loss
+        self, step: Callable[[list[Tensor]], Recorded], batch: list[np.ndarray], source: Source, key: Hashable
     ) -> list[Storage]:
-        is_fixed = is_built_in(self.model) and is_built_in(loss_function)
-        return self.runner.record(self.model, step, batch, layout[0], key, is_fixed, self.guard)
+        is_fixed = is_built_in(self.model) and is_built_in(self.loss_function)
+        return self.runner.record(self.model, step, batch, source.input_count, key, is_fixed, self.guard)
 
-    def _loss(
-        self, tensors: list[Tensor], layout: tuple[int, bool], loss_function: Loss, totals: Totals
-    ) -> Tensor:
-        inputs, target_is_tuple = layout
-        target = tuple(tensors[inputs:]) if target_is_tuple else tensors[inputs]
-        samples = tensors[0].shape[0] if tensors[0].shape else 1
-        output = self.model(*tensors[:inputs])
-        loss = loss_function(output, target)
+    def _loss(self, tensors: list[Tensor], source: Source, totals: Totals) -> Tensor:
+        inputs, targets = tensors[: source.input_count], tensors[source.input_count :]
+        target = tuple(targets) if source.target_is_tuple else targets[0]
+        output = self.model(*inputs)
+        loss = self.loss_function(output, target)
         expect(isinstance(loss, Tensor), "the loss function to return a tensor", type(loss).__name__)
-        expect(
-            loss.numel() == 1, "the loss function to return one number, the batch mean", f"shape {loss.shape}"
-        )
-        totals.add(loss_function, loss, output, target, samples)
+        if loss.numel() != 1:
+            raise UsageError(f"expected the loss to be one number, the batch mean, got shape {loss.shape}")
+        while self._unchecked_labels:
+            check_labels(self.loss_function, self._unchecked_labels.pop(0), output)
+        totals.add(self.loss_function, loss, output, target, samples=len(inputs[0]))
         return loss
 
-    def _update(self, loss: Tensor, optimizer: Optimizer, clips: tuple[Live | None, Live | None]) -> None:
+    def _gradients(self, loss: Tensor, update: Update) -> dict[Tensor, Tensor]:
+        """The gradient of each parameter that the optimizer has and the loss uses, checked and clipped."""
         found = loss._leaf_grads() if loss.requires_grad else {}
-        optimized = dict.fromkeys(param for group in optimizer.param_groups for param in group["params"])
-        params = [param for param in optimized if param in found]
+        params = [param for param in update.optimizer.parameters() if param in found]
         if not params:
             raise UsageError(
                 "the loss depends on no parameter that the optimizer can update: is the whole model frozen, "
                 "or was the optimizer made for another model?"
             )
-        left_out = [leaf for leaf in found if leaf not in optimized and leaf.is_parameter]
-        if left_out:
-            names = {param: name for name, param in self.model.named_parameters()}
-            listed = ", ".join(
-                names.get(p, f"one of shape {p.shape} outside model.parameters()") for p in left_out
-            )
-            warnings.warn(
-                f"the optimizer lacks these trainable parameters, so they will not change: {listed}. "
-                "Give them to it, or freeze them",
-                stacklevel=2,
-            )
+        clip_value = None if update.clip_value is None else self._clip_value
+        clip_norm = None if update.clip_norm is None else self._clip_norm
+        operands = loss, clip_value, clip_norm, *(Tensor(found.pop(param)) for param in params)
+        self._warn_of_missing([leaf for leaf in found if leaf.is_parameter])
         for leaf, grad in found.items():
-            if leaf not in optimized and not leaf.is_parameter:
+            if not leaf.is_parameter:
                 leaf._add_grad(grad)
         with no_grad():
-            _, *grads = apply(
-                checked_and_clipped, (loss, *clips, *(Tensor(found[param]) for param in params))
+            _, *grads = apply(checked_and_clipped, operands)
+        return dict(zip(params, grads, strict=True))
+
+    def _warn_of_missing(self, params: list[Tensor]) -> None:
+        if params:
+            names: dict[Tensor, str] = {param: name for name, param in self.model.named_parameters()}
+            listed = [name for param, name in names.items() if param in set(params)]
+            listed += [f"one of shape {p.shape} outside model.parameters()" for p in params if p not in names]
+            warnings.warn(
+                f"the optimizer lacks these trainable parameters, so they will not change: "
+                f"{', '.join(listed)}. Give them to it, or freeze them",
+                stacklevel=2,
             )
-        optimizer.record_update(dict(zip(params, grads, strict=True)))

@@ -5,6 +5,7 @@ settings. It runs once for each combination of shapes and settings, so nothing i
 """
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 from dlcore.errors import IndexingError, UsageError
@@ -37,8 +38,8 @@ def expect_floats(**operands: Value | None) -> None:
 
 def axis_of(dim: int, rank: int) -> int:
     """A dimension as users give it, counted from the front."""
-    expect(isinstance(dim, int), "an integer dimension", repr(dim))
+    expect(isinstance(dim, Integral), "an integer dimension", repr(dim))
     rank = max(rank, 1)
     if not -rank <= dim < rank:
         raise IndexingError(f"expected a dimension from {-rank} to {rank - 1}, got {dim}")
-    return dim % rank
+    return int(dim) % rank

@@ -50,6 +50,10 @@ def label_weights(labels: Value, weight: Value | None, ignore_index: int, dtype:
     return build.map1(lambda label, ignored, w: where(label == ignored, 0.0, w), labels, ignored, weights)
 
 
+def bad_label_message(classes: int) -> str:
+    return f"expected labels from 0 to {classes - 1} for {classes} classes, got label {{}}"
+
+
 def cross_entropy(
     logits: Value, target: Value, weight: Value | None, smoothing: Value, ignore_index: int, reduction: str
 ) -> Result:
@@ -85,8 +89,7 @@ def cross_entropy(
             lambda label, counted, n: counted & ((label < 0) | (label >= n)),
             *(labels, counted, build.scalar(classes, INT64)),
         )
-        message = f"expected labels from 0 to {classes - 1} for {classes} classes, got label {{}}"
-        checks = [range_check(labels, is_bad, UsageError, message)]
+        checks = [range_check(labels, is_bad, UsageError, bad_label_message(classes))]
 
     shares = build.map1(
         lambda wanted, counted, w, e, n: where(counted, w * (wanted * (1 - e) + e / n), 0.0),

@@ -6,7 +6,7 @@ from typing import Any
 
 from dlcore.ir import build
 from dlcore.ir import formula as f
-from dlcore.ir.dtypes import BOOL, FLOATS
+from dlcore.ir.dtypes import BOOL, FLOATS, promote
 from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
 from dlcore.ops.rules import Result, expect
@@ -14,11 +14,22 @@ from dlcore.ops.rules import Result, expect
 Rule = Callable[..., Result]
 
 
+def _result_type(computed: str, operands: tuple[Value, ...]) -> str:
+    """As in PyTorch, a scalar does not widen an array of its own kind: bytes plus 1 are bytes."""
+    of_arrays = promote(BOOL, *(x.dtype for x in operands if x.shape))
+    same_kind = BOOL not in (computed, of_arrays) and (computed in FLOATS) == (of_arrays in FLOATS)
+    return of_arrays if same_kind else computed
+
+
 def pointwise(value: Callable[..., Expr], gradient: Callable[..., Any] | None = None) -> Rule:
     """A rule from `value(*operands)` and `gradient(output gradient, output, *operands)`."""
 
     def rule(*operands: Value) -> Result:
-        output = build.map1(value, *operands)
+        def typed(*exprs: Expr) -> Expr:
+            result = value(*exprs)
+            return result.to(_result_type(result.dtype, operands))
+
+        output = build.map1(typed, *operands)
         if gradient is None:
             return Result(output)
 
@@ -36,17 +47,6 @@ def pointwise(value: Callable[..., Expr], gradient: Callable[..., Any] | None = 
     return rule
 
 
-def _arithmetic(value: Callable[..., Expr], gradient: Callable[..., Any]) -> Rule:
-    """As in PyTorch, a scalar does not widen an array of its own kind: bytes plus 1 are bytes."""
-    rule = pointwise(value, gradient)
-
-    def narrowed(x: Value, other: Value) -> Value:
-        same_kind = (x.dtype in FLOATS) == (other.dtype in FLOATS) and other.dtype != BOOL
-        return build.cast(x, other.dtype) if same_kind and other.shape and not x.shape else x
-
-    return lambda a, b: rule(narrowed(a, b), narrowed(b, a))
-
-
 def _logic(value: Callable[..., Expr]) -> Rule:
     def rule(*operands: Value) -> Result:
         for x in operands:
@@ -61,9 +61,9 @@ def _power_gradient(g: Expr, y: Expr, base: Expr, power: Expr) -> tuple[Expr, Ex
     return by_base, where((base == 0) & (power >= 0), 0.0, g * y * f.log(base))
 
 
-add = _arithmetic(operator.add, lambda g, y, a, b: (g, g))
-subtract = _arithmetic(operator.sub, lambda g, y, a, b: (g, -g))
-multiply = _arithmetic(operator.mul, lambda g, y, a, b: (g * b, g * a))
+add = pointwise(operator.add, lambda g, y, a, b: (g, g))
+subtract = pointwise(operator.sub, lambda g, y, a, b: (g, -g))
+multiply = pointwise(operator.mul, lambda g, y, a, b: (g * b, g * a))
 divide = pointwise(operator.truediv, lambda g, y, a, b: (g / b, -g * y / b))
 power = pointwise(operator.pow, _power_gradient)
 square = pointwise(lambda x: x * x, lambda g, y, x: 2 * g * x)
@@ -87,6 +87,17 @@ tanh = pointwise(f.tanh, lambda g, y, x: g * (1 - y * y))
 _select = pointwise(
     where, lambda g, y, condition, a, b: (g, where(condition, g, 0.0), where(condition, 0.0, g))
 )
+
+
+def _sharing_ties(wins: Callable[[Expr, Expr], Expr]) -> Rule:
+    def gradient(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        share = where(a == b, g / 2, g)
+        return where(wins(b, a), 0.0, share), where(wins(a, b), 0.0, share)
+
+    return pointwise(lambda a, b: where(wins(a, b) | (a != a), a, b), gradient)
+
+
+maximum, minimum = _sharing_ties(operator.gt), _sharing_ties(operator.lt)
 
 
 def select(condition: Value, a: Value, b: Value) -> Result:

@@ -1,0 +1,50 @@
+"""Joins recorded calls into one graph."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dlcore.ir import build
+from dlcore.ir.graph import Value
+from dlcore.ir.rewrite import copy_ops
+from dlcore.program.routine import Check, Routine
+from dlcore.program.storage import Number
+
+
+class Call(NamedTuple):
+    routine: Routine
+    slots: Sequence[int]  # of its inputs
+    numbers: list[Number]  # A backward call has the very list that its forward call had.
+    layer: tuple[str, str]  # path and description
+
+
+class Spliced(NamedTuple):
+    values: dict[int, Value]  # by slot
+    numbers: dict[Value, Number]
+    checks: list[Check]
+
+
+def splice(inputs: list[Value], calls: list[Call], tail_start: int) -> Spliced:
+    """The calls from `tail_start` on are not recorded again, so their own numbers would go stale.
+
+    They read the numbers of the earlier call that they are the gradient of, if there is one.
+    """
+    graph = Spliced({~position: value for position, value in enumerate(inputs)}, {}, [])
+    recorded_anew: dict[int, list[Value]] = {}
+    for place, (routine, slots, numbers, layer) in enumerate(calls):
+        program = routine.program
+        scalars = recorded_anew.get(id(numbers)) if place >= tail_start else None
+        if scalars is None:
+            scalars = [Value(number.spec) for number in program.numbers]
+            graph.numbers.update(zip(scalars, numbers, strict=True))
+            if place < tail_start:
+                recorded_anew[id(numbers)] = scalars
+        mapping = dict(zip(program.numbers, scalars, strict=True))
+        for value, slot in zip(program.inputs, slots, strict=True):
+            mapping[value] = build.view(graph.values[slot], value.shape)
+        copy_ops(program.ops, mapping, origin=layer[0])
+        for output in routine.outputs:
+            graph.values[len(graph.values) - len(inputs)] = mapping.get(output, output)
+        for check in routine.checks:
+            detail = mapping.get(check.detail, check.detail)
+            graph.checks.append(check._replace(failed=mapping[check.failed], detail=detail, layer=layer))
+    return graph
