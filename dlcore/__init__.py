@@ -10,11 +10,15 @@ from dlcore.ops.autograd import enable_grad, no_grad, set_grad_enabled
 from dlcore.ops.functions import (
     arange,
     cat,
+    from_numpy,
     full,
+    linspace,
     ones,
     ones_like,
     rand,
+    rand_like,
     randn,
+    randn_like,
     randperm,
     stack,
     tensor,
@@ -41,6 +45,7 @@ abs, exp, log, sqrt, clamp, matmul = (
 relu, sigmoid, tanh, softmax = Tensor.relu, Tensor.sigmoid, Tensor.tanh, Tensor.softmax
 flatten, sum, mean, max, argmax = Tensor.flatten, Tensor.sum, Tensor.mean, Tensor.max, Tensor.argmax
 maximum, minimum, min, argmin = Tensor.maximum, Tensor.minimum, Tensor.min, Tensor.argmin
+pow, square, isnan, flip = Tensor.pow, Tensor.square, Tensor.isnan, Tensor.flip
 log_softmax, reshape, var, std = Tensor.log_softmax, Tensor.reshape, Tensor.var, Tensor.std
 
 # NumPy's dtypes, under PyTorch's names.
@@ -56,8 +61,10 @@ __all__ = [
     "cat",
     "data",
     "enable_grad",
+    "from_numpy",
     "full",
     "get_num_threads",
+    "linspace",
     "load",
     "manual_seed",
     "models",
@@ -67,7 +74,9 @@ __all__ = [
     "ones_like",
     "optim",
     "rand",
+    "rand_like",
     "randn",
+    "randn_like",
     "randperm",
     "set_grad_enabled",
     "save",

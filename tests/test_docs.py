@@ -10,7 +10,17 @@ import dlcore as dl
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/data.md", "docs/saving.md", "docs/command-line.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/data.md",
+        "docs/saving.md",
+        "docs/command-line.md",
+        "docs/from-pytorch.md",
+        "docs/training.md",
+    ],
+)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     small = tuple(part.split(0.02)[1] for part in dl.data.load("fashion-mini"))
     monkeypatch.setattr(dl.data, "load", {"fashion-mini": small}.__getitem__)

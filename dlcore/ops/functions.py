@@ -23,6 +23,11 @@ def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: 
     return result.requires_grad_() if requires_grad else result
 
 
+def from_numpy(ndarray: np.ndarray) -> Tensor:
+    """The same as `tensor`: a copy, on the default device."""
+    return tensor(ndarray)
+
+
 def full(
     size: Sequence[int],
     fill_value: float,
@@ -67,12 +72,24 @@ def arange(*bounds: float, dtype: Any = None, device: Device = None) -> Tensor:
     return tensor(np.arange(*bounds), dtype, device)
 
 
+def linspace(start: float, end: float, steps: int, *, dtype: Any = None, device: Device = None) -> Tensor:
+    return tensor(np.linspace(start, end, steps), dtype, device)
+
+
 def zeros_like(input: Tensor) -> Tensor:
     return zeros(input.shape, dtype=input.dtype, device=input.device)
 
 
 def ones_like(input: Tensor) -> Tensor:
     return apply(pointwise.ones_like, (input,))
+
+
+def rand_like(input: Tensor) -> Tensor:
+    return ones_like(input).uniform_()
+
+
+def randn_like(input: Tensor) -> Tensor:
+    return ones_like(input).normal_()
 
 
 def _expect_tensors(tensors: object) -> None:

@@ -84,6 +84,7 @@ class Tensor(TensorCore):
     __iadd__, __isub__ = _in_place(pointwise.add), _in_place(pointwise.subtract)
     __imul__, __itruediv__ = _in_place(pointwise.multiply), _in_place(pointwise.divide)
     mul_, div_, matmul, eq = __imul__, __itruediv__, __matmul__, __eq__
+    add, sub, mul, div, mm = __add__, __sub__, __mul__, __truediv__, __matmul__
     copy_ = fill_ = _in_place(pointwise.fill)
     abs = __abs__ = _unary(pointwise.absolute)
     exp, log, sqrt = _unary(pointwise.exp), _unary(pointwise.log), _unary(pointwise.sqrt)
@@ -127,6 +128,12 @@ class Tensor(TensorCore):
         raised = self if min is None else apply(pointwise.clamp_min, (self, min))
         return raised if max is None else apply(pointwise.clamp_max, (raised, max))
 
+    def masked_fill(self, mask: Tensor, value: builtins.float) -> Tensor:
+        return self._like(apply(pointwise.select, (mask, value, self)))
+
+    def isnan(self) -> Tensor:
+        return apply(pointwise.not_equal, (self, self))
+
     def clamp_(self, min: Any = None, max: Any = None) -> Self:
         return self._write(self.clamp(min, max))
 
@@ -156,13 +163,17 @@ class Tensor(TensorCore):
     def amin(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
         return apply(reductions.extreme, (self,), (_dims(dim), keepdim, True))
 
-    def max(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Any:
-        """The largest element or, along a dimension, `(values, indices)`."""
+    def max(self, dim: builtins.int | Tensor | None = None, keepdim: builtins.bool = False) -> Any:
+        """The largest element; along a dimension, `(values, indices)`; or, given a tensor, `maximum`."""
+        if isinstance(dim, Tensor):
+            return self.maximum(dim)
         if dim is None:
             return self.amax(None, keepdim)
         return Extremes(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, False)))
 
-    def min(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Any:
+    def min(self, dim: builtins.int | Tensor | None = None, keepdim: builtins.bool = False) -> Any:
+        if isinstance(dim, Tensor):
+            return self.minimum(dim)
         if dim is None:
             return self.amin(None, keepdim)
         return Extremes(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, True)))
@@ -240,6 +251,10 @@ class Tensor(TensorCore):
         starts = range(0, max(self.size(dim), 1), split_size)
         return tuple(self[(*before, slice(start, start + split_size))] for start in starts)
 
+    def flip(self, *dims: Any) -> Tensor:
+        axes = {axis_of(dim, self.ndim) for dim in whole_numbers(dims)}
+        return self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))].clone()
+
     def contiguous(self) -> Self:
         return self
 
@@ -285,6 +300,9 @@ class Tensor(TensorCore):
             return self if dtype in (None, source.spec.dtype) else self.to(dtype=dtype)
         node = Transfer(self._node or self, source) if self._requires_grad and mode.grad_enabled else None
         return Tensor(Storage.from_array(source.to_array(), device), node).to(dtype=dtype)
+
+    def type(self, dtype: Any) -> Tensor:
+        return self.to(dtype=dtype)
 
     def cpu(self) -> Tensor:
         return self if self.device in ("cpu", "numpy") else self.to("cpu")

@@ -1,0 +1,132 @@
+"""Threads, forks, and memory over many steps."""
+
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import dlcore as dl
+from tests.pytorch import assert_identical, normal
+from tests.train.runs import X, Y, built_in, everything, new_trainer, sgd, subclassed
+
+both_kinds = pytest.mark.parametrize("build", [built_in, subclassed])
+
+
+@both_kinds
+def test_threads_predict_on_one_model(build, device):
+    inputs = [normal(8, 4, seed=seed) for seed in range(4)] * 50
+    model, reference = new_trainer(build).model, new_trainer(build).model
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(model.predict, inputs))
+    finally:
+        sys.setswitchinterval(interval)
+    assert_identical(found, [reference.predict(x) for x in inputs])
+    assert model.training
+
+
+def test_two_fits_run_at_once_off_the_main_thread(device):
+    *trainers, expected = (new_trainer(subclassed) for _ in range(3))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda trainer: trainer.fit((X, Y), epochs=10), trainers))
+    expected.fit((X, Y), epochs=10)
+    assert_identical([everything(trainer) for trainer in trainers], [everything(expected)] * 2)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("place", ["numpy", "cpu"])
+def test_a_worker_forked_after_training_predicts(place, monkeypatch):
+    monkeypatch.setenv("DLCORE_DEVICE", place)
+    trainer, context, x = new_trainer(), multiprocessing.get_context("fork"), normal(40_000, 4)
+    trainer.step(x, x[:, :3].argmax(1))  # large enough to start the threads
+    receiver, sender = context.Pipe(duplex=False)
+    worker = context.Process(target=lambda: sender.send(trainer.model.predict(x, len(x))), daemon=True)
+    worker.start()
+    sender.close()
+    try:
+        assert receiver.poll(120), "the worker hangs"
+        assert_identical(receiver.recv(), trainer.model.predict(x, len(x)))
+    finally:
+        worker.kill()
+        worker.join()
+
+
+def test_the_reference_backend_trains_without_numba_or_pytorch():
+    script = """
+import sys
+sys.modules["numba"] = sys.modules["torch"] = None
+import dlcore as dl
+model = dl.nn.Linear(1, 2)
+trainer = dl.Trainer(model, dl.nn.CrossEntropyLoss(), dl.optim.SGD(model.parameters(), lr=1))
+trainer.fit(([[-1.0], [1.0]], [0, 1]), epochs=5)
+print(trainer.evaluate(([[-2.0], [2.0]], [0, 1]))["accuracy"])
+"""
+    environment = os.environ | {"DLCORE_DEVICE": "numpy"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "1.0\n"
+
+
+@both_kinds
+def test_memory_is_flat_over_many_steps(build, device):
+    trainer = new_trainer(build, schedule=dl.optim.OneCycle())
+
+    def used_after(steps):
+        for _ in range(steps):
+            trainer.step(X, Y)
+            trainer.model.predict(X)
+        assert gc.collect() == 0, "device memory must not wait for the cycle collector"
+        return tracemalloc.get_traced_memory()[0]
+
+    trainer.step(X, Y)
+    trainer.model.predict(X)
+    gc.freeze()  # Collections then look only at what is made from here on.
+    gc.disable()
+    tracemalloc.start()
+    try:
+        warm = used_after(20)
+        growth = used_after(100) - warm
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+        gc.unfreeze()
+    assert growth < 100 * 32
+
+
+def test_steady_training_compiles_once(device):
+    trainer = new_trainer(subclassed, schedule=dl.optim.OneCycle(), clip_norm=1.0)
+    trainer.fit((X, Y), epochs=5)
+    trainer.loss = lambda output, target: dl.nn.functional.cross_entropy(output, target)
+    plans = trainer._steps.runner.replayer.plans
+    assert len(plans) == 1
+    for _ in range(3):
+        trainer.step(X, Y)
+    assert len(plans) == 2
+
+
+def test_built_in_layers_are_recorded_once_even_when_they_work_in_place(device, monkeypatch):
+    trainer = new_trainer(lambda lib: built_in(lib).insert(2, lib.nn.ReLU(inplace=True)))
+    trainer.step(X, Y)
+    trainer.model.predict(X)
+    monkeypatch.setattr(dl.nn.Sequential, "forward", None)
+    assert float(trainer.step(X, Y)) > 0 and trainer.model.predict(X).shape == (8, 3)
+
+
+def test_the_cache_of_plans_is_bounded(monkeypatch):
+    monkeypatch.setenv("DLCORE_DEVICE", "numpy")
+    trainer = new_trainer(lambda lib: lib.nn.Linear(4, 2**18))
+    plans = trainer._steps.runner.replayer.plans
+    plans.limit = 2**23  # room for the momentum of one earlier optimizer
+    for _ in range(4):
+        trainer.optimizer = sgd(dl, trainer.model.parameters())
+        trainer.step(X, Y)
+    assert len(plans) == 2
+    plans.limit = 0
+    trainer.step(X[:2], Y[:2])
+    assert len(plans) == 1
