@@ -1,10 +1,24 @@
 """PyTorch at its best: fused AdamW, inference mode, and data already on the device in the right layout."""
 
+import os
 from typing import Any
 
 import torch
 
 from bench.case import LEARNING_RATE, Job
+from bench.processes import ROOT
+
+
+def _compiled(function: Any, mode: str | None) -> Any:
+    if mode is None:
+        return function
+    # With one cache, code that was generated for AVX2 gets reused for AVX-512, and corrupts the heap.
+    cache = ROOT / "build" / f"inductor-{torch.backends.cpu.get_cpu_capability()}"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    from torch._inductor import config
+
+    config.freezing = True  # Without gradients, it folds batch norm into the weights and packs them once.
+    return torch.compile(function, mode=mode)
 
 
 def prepare(job: Job, channels_last: bool = False, compile_mode: str | None = None) -> tuple[Any, list[Any]]:
@@ -22,18 +36,11 @@ def prepare(job: Job, channels_last: bool = False, compile_mode: str | None = No
         for x, y in case.batches()
     ]
 
-    def compiled(function: Any) -> Any:
-        return torch.compile(function, mode=compile_mode) if compile_mode else function
-
     if case.task == "predict":
-        if compile_mode:
-            from torch._inductor import config
-
-            config.freezing = True  # Folds batch norm into the weights, and packs them once.
-        return torch.inference_mode()(compiled(model.eval())), [(x,) for x, _ in batches]
+        return torch.inference_mode()(_compiled(model.eval(), compile_mode)), [(x,) for x, _ in batches]
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
-    loss_of = compiled(lambda x, y: torch.nn.functional.cross_entropy(model(x), y))
+    loss_of = _compiled(lambda x, y: torch.nn.functional.cross_entropy(model(x), y), compile_mode)
 
     def step(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
