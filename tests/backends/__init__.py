@@ -1,0 +1,1 @@
+"""Every primitive on every device, against the NumPy backend in float64."""
