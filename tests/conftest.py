@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.cuda import cuda_device
+from tests.cuda.opening import cuda_device
 
 # Examples are seeded, so a run repeats. `device` holds no state, so examples may share it.
 settings.register_profile(

@@ -1,0 +1,84 @@
+"""The seam between the CUDA backend and the hardware: memory, copies, launches and matrix products."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlcore.backends.cuda.kernel import Kernel
+
+# A flat array in device memory.
+Array = Any
+
+
+class Grid(NamedTuple):
+    """The threads of a cooperative kernel: a row of blocks, each of shape `block`."""
+
+    blocks: int
+    block: tuple[int, int, int]
+
+
+class Matrix(NamedTuple):
+    """Where a stack of row-major matrices lies in an array, counted in elements."""
+
+    row_stride: int
+    stack_stride: int
+    offset: int = 0
+    transposed: bool = False
+
+
+class Gemm(NamedTuple):
+    """`stack` float32 products (rows, depth) @ (depth, columns), stored in `c` or added to it. No size is 0."""
+
+    stack: int
+    rows: int
+    depth: int
+    columns: int
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    accumulate: bool = False
+
+
+class Device(ABC):
+    """Work runs in the order it was queued. Only `read` and `synchronize` wait for it."""
+
+    index: int
+
+    @abstractmethod
+    def current(self) -> AbstractContextManager[None]:
+        """Every other method is called inside this, by one thread at a time. Failures become `DeviceError`."""
+
+    @abstractmethod
+    def allocate(self, size: int, dtype: str) -> Array:
+        """An array of garbage. It may be dropped while queued work still uses it."""
+
+    @abstractmethod
+    def carve(self, memory: Array, offset: int, size: int, dtype: str) -> Array:
+        """An array of garbage that starts `offset` bytes into `memory`."""
+
+    @abstractmethod
+    def write(self, target: Array, source: np.ndarray) -> None:
+        """Queues a copy of a flat array like `target`. The caller may change `source` at once."""
+
+    @abstractmethod
+    def read(self, source: Array) -> np.ndarray:
+        """A copy of the array on the host."""
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, extent: int | Grid, arguments: Sequence[Any]) -> None:
+        """Queues a kernel over `extent` elements, or on a grid. Scalars are NumPy's, of the exact type."""
+
+    @abstractmethod
+    def gemm(self, gemm: Gemm, a: Array, b: Array, c: Array) -> None:
+        """Queues matrix products."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all queued work."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The hardware and library versions."""

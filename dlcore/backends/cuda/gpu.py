@@ -1,0 +1,152 @@
+"""The seam on a real GPU. This is the only module that imports CuPy."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from dlcore.backends.cuda import cublas, install_fix
+from dlcore.backends.cuda.device import Array, Device, Gemm, Grid
+from dlcore.backends.cuda.kernel import C_TYPES, Kernel, Parameter, make_kernel
+from dlcore.errors import DeviceError
+from dlcore.ir.dtypes import INT32, UINT8
+
+# CuPy keeps pinned memory for ever, so anything larger, such as a data set, is copied without it.
+_MOST_PINNED_BYTES = 64 << 20
+_CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+_PROBE = make_kernel("probe", (Parameter("out", INT32, "output"),), "", "out[i] = 0;", False)
+
+
+def _elementwise_declaration(parameter: Parameter) -> str:
+    return f"{'' if parameter.role == 'scalar' else 'raw '}{parameter.dtype} {parameter.name}"
+
+
+def _c_declaration(parameter: Parameter) -> str:
+    form = {"input": "const {}* {}", "scalar": "{} {}", "output": "{}* {}"}[parameter.role]
+    return form.format(C_TYPES[parameter.dtype], parameter.name)
+
+
+@cache
+def cupy_kernel(kernel: Kernel) -> Any:
+    """The `ElementwiseKernel` or `RawKernel`. CuPy compiles it at its first launch, and caches it on disk."""
+    if kernel.cooperative:
+        declarations = ", ".join(map(_c_declaration, kernel.parameters))
+        entry = f'extern "C" __global__ void __launch_bounds__(MAX_THREADS) {kernel.name}({declarations})'
+        return cupy.RawKernel(f"{kernel.preamble}\n{entry} {{\n{kernel.body}\n}}\n", kernel.name)
+    return cupy.ElementwiseKernel(
+        ", ".join(_elementwise_declaration(p) for p in kernel.parameters if p.role != "output"),
+        ", ".join(_elementwise_declaration(p) for p in kernel.parameters if p.role == "output"),
+        kernel.body,
+        kernel.name,
+        preamble=kernel.preamble,
+        no_return=True,
+    )
+
+
+class Gpu(Device):
+    """All work goes on one stream. CuPy's pool reuses memory within a stream, so early frees are safe."""
+
+    def __init__(self, index: int) -> None:
+        _check_index(index)
+        self.index = index
+        self._device = cupy.cuda.Device(index)
+        self._uploads: deque[tuple[Any, Any]] = deque()  # (event, the pinned memory that it is waiting on)
+        with _explained(index), self._device:
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+        with self.current():
+            self._workspace = self.allocate(cublas.WORKSPACE_BYTES, UINT8)
+            probed = self.allocate(1, INT32)
+        # CuPy installs and imports without NVRTC or cuBLAS, and fails in many ways when it first needs them.
+        try:
+            with self._device, self._stream:
+                self.launch(_PROBE, 1, [probed])
+                library = cublas.load_library()
+        except Exception as error:
+            raise DeviceError(f"the CUDA libraries do not work ({error}): {install_fix()}") from error
+        with self.current():
+            self._cublas = cublas.Cublas(library, self._stream.ptr, self._workspace.data.ptr)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        with _explained(self.index), self._device, self._stream:
+            yield
+
+    def allocate(self, size: int, dtype: str) -> Array:
+        return cupy.ndarray((size,), dtype)
+
+    def carve(self, memory: Array, offset: int, size: int, dtype: str) -> Array:
+        return cupy.ndarray((size,), dtype, memory.data + offset)
+
+    def write(self, target: Array, source: np.ndarray) -> None:
+        if source.nbytes > _MOST_PINNED_BYTES:
+            self._copy(target.data.ptr, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
+            self.synchronize()
+        elif source.nbytes:
+            # A copy from ordinary memory may wait for the stream. One from pinned memory never does.
+            while self._uploads and self._uploads[0][0].done:
+                self._uploads.popleft()
+            pinned = cupy.cuda.alloc_pinned_memory(source.nbytes)
+            np.frombuffer(pinned, source.dtype, source.size)[:] = source
+            self._copy(target.data.ptr, pinned.ptr, source.nbytes, runtime.memcpyHostToDevice)
+            self._uploads.append((self._stream.record(), pinned))
+
+    def read(self, source: Array) -> np.ndarray:
+        result = np.empty(source.size, source.dtype)
+        if result.nbytes:
+            self._copy(result.ctypes.data, source.data.ptr, result.nbytes, runtime.memcpyDeviceToHost)
+            self.synchronize()
+        return result
+
+    def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
+        runtime.memcpyAsync(target, source, nbytes, direction, self._stream.ptr)
+
+    def launch(self, kernel: Kernel, extent: int | Grid, arguments: Sequence[Any]) -> None:
+        if isinstance(extent, Grid):
+            cupy_kernel(kernel)((extent.blocks,), extent.block, tuple(arguments))
+        else:
+            cupy_kernel(kernel)(*arguments, size=extent)
+
+    def gemm(self, gemm: Gemm, a: Array, b: Array, c: Array) -> None:
+        self._cublas.gemm(gemm, a.data.ptr, b.data.ptr, c.data.ptr)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def describe(self) -> dict[str, str]:
+        properties = runtime.getDeviceProperties(self.index)
+        return {
+            "gpu": properties["name"].decode(),
+            "compute capability": f"{properties['major']}.{properties['minor']}",
+            "memory": f"{properties['totalGlobalMem'] / 2**30:.1f} GiB",
+            "cupy": cupy.__version__,
+            "nvrtc": ".".join(map(str, cupy.cuda.nvrtc.getVersion())),
+            "cublas": self._cublas.version(),
+        }
+
+
+def _check_index(index: int) -> None:
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        if "InsufficientDriver" in str(error):
+            raise DeviceError(
+                f"the installed CuPy is too new for the NVIDIA driver: uninstall it, and {install_fix()}"
+            ) from error
+        raise DeviceError(f"no GPU can be used ({error})") from error
+    if index >= count:
+        raise DeviceError(f"there is no cuda:{index}: the last GPU is cuda:{count - 1}")
+
+
+@contextmanager
+def _explained(index: int) -> Iterator[None]:
+    try:
+        yield
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        raise DeviceError(f"cuda:{index} is out of memory: use a smaller batch or model ({error})") from error
+    except _CUDA_ERRORS as error:
+        raise DeviceError(f"cuda:{index} failed ({error})") from error

@@ -1,0 +1,1 @@
+"""The CUDA source of dlcore. This folder installs as the package `dlcore.kernels`."""

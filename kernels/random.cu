@@ -1,0 +1,36 @@
+// Uniform floats from Philox4x32-10, bit for bit as dlcore/ir/philox.py defines them.
+//
+// - Thread i makes block i, which is elements 4i to 4i + 3.
+// - The seed, step and ordinal are read from device memory, so one launch serves every step.
+
+#include "common.cuh"
+
+struct Halves {
+  unsigned high, low;
+};
+
+__device__ inline Halves halves(unsigned long long number) {
+  return {unsigned(number >> 32), unsigned(number)};
+}
+
+__device__ inline void philox(unsigned (&words)[4], Halves key) {
+  for (int round = 0; round < 10; ++round) {
+    const Halves first = halves(words[0] * 0xD2511F53ull), second = halves(words[2] * 0xCD9E8D57ull);
+    words[0] = second.high ^ words[1] ^ key.low;
+    words[1] = second.low;
+    words[2] = first.high ^ words[3] ^ key.high;
+    words[3] = first.low;
+    key.low += 0x9E3779B9u;
+    key.high += 0xBB67AE85u;
+  }
+}
+
+ELEMENTWISE void uniform(int i, const int64* seed, const int64* step, const int64* ordinal, int count,
+                         float* draws) {
+  unsigned words[4] = {unsigned(i), unsigned(*ordinal), halves(*step).low, halves(*step).high};
+  philox(words, halves(*seed));
+  for (int word = 0; word < 4; ++word) {
+    const int element = 4 * i + word;
+    if (element < count) draws[element] = (words[word] >> 8) * 0x1p-24f;
+  }
+}

@@ -1,0 +1,96 @@
+"""Stands in for the cuBLAS library, behind the same C prototypes: column-major, from raw addresses."""
+
+import ctypes
+from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_longlong, c_size_t, c_void_p
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+_SUCCESS, _INVALID_VALUE = 0, 7
+_HANDLE = 0xB1A5
+_REAL_32F, _COMPUTE_32F, _DEFAULT_ALGORITHM = 0, 68, -1
+
+# As cublas_api.h declares them. Enumerations are ints.
+_GEMM = CFUNCTYPE(
+    c_int, c_void_p, c_int, c_int, c_int, c_int, c_int,
+    POINTER(c_float), c_void_p, c_int, c_int, c_void_p, c_int, c_int,
+    POINTER(c_float), c_void_p, c_int, c_int, c_int, c_int,
+)  # fmt: skip
+_BATCHED_GEMM = CFUNCTYPE(
+    c_int, c_void_p, c_int, c_int, c_int, c_int, c_int,
+    POINTER(c_float), c_void_p, c_int, c_int, c_longlong, c_void_p, c_int, c_int, c_longlong,
+    POINTER(c_float), c_void_p, c_int, c_int, c_longlong, c_int, c_int, c_int,
+)  # fmt: skip
+
+
+class HostCublas:
+    """`arrays` are the A, B and C that the next product must stay inside. `problem` says why one failed."""
+
+    def __init__(self) -> None:
+        self.arrays: tuple[np.ndarray, ...] = ()
+        self.problem: Exception | None = None
+        self.stream = self.workspace = None
+        self.cublasCreate_v2 = self._export(CFUNCTYPE(c_int, POINTER(c_void_p)), self._create)
+        self.cublasGetVersion_v2 = self._export(CFUNCTYPE(c_int, c_void_p, POINTER(c_int)), self._get_version)
+        self.cublasSetStream_v2 = self._export(CFUNCTYPE(c_int, c_void_p, c_void_p), self._set_stream)
+        self.cublasSetWorkspace_v2 = self._export(
+            CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t), self._set_workspace
+        )
+        self.cublasGemmEx = self._export(_GEMM, self._gemm)
+        self.cublasGemmStridedBatchedEx = self._export(_BATCHED_GEMM, self._batched_gemm)
+
+    def _export(self, prototype, function):
+        def report_status(*arguments):
+            try:
+                function(*arguments)
+            except Exception as problem:  # It cannot pass through C.
+                self.problem = problem
+                return _INVALID_VALUE
+            return _SUCCESS
+
+        return prototype(report_status)
+
+    def _create(self, handle):
+        handle[0] = _HANDLE
+
+    def _get_version(self, handle, version):
+        version[0] = 130100
+
+    def _set_stream(self, handle, stream):
+        self.stream, self.workspace = stream, None
+
+    def _set_workspace(self, handle, address, nbytes):
+        assert address % 256 == 0, "the workspace must be aligned"
+        self.workspace = address, nbytes
+
+    def _gemm(self, *arguments):
+        a, b, c = (*arguments[7:10], 0), (*arguments[10:13], 0), (*arguments[14:17], 0)
+        self._multiply(*arguments[:7], a, b, arguments[13], c, 1, *arguments[17:])
+
+    def _batched_gemm(self, *arguments):
+        a, b, c = arguments[7:11], arguments[11:15], arguments[16:20]
+        self._multiply(*arguments[:7], a, b, arguments[15], c, *arguments[20:])
+
+    def _multiply(self, handle, transa, transb, m, n, k, alpha, a, b, beta, c, count, compute, algorithm):
+        assert (handle, compute, algorithm) == (_HANDLE, _COMPUTE_32F, _DEFAULT_ALGORITHM)
+        assert {transa, transb} <= {0, 1} and min(m, n, k, count) > 0
+        left = _matrices(self.arrays[0], count, (k, m) if transa else (m, k), *a)
+        right = _matrices(self.arrays[1], count, (n, k) if transb else (k, n), *b)
+        target = _matrices(self.arrays[2], count, (m, n), *c)
+        assert not np.may_share_memory(target, left) and not np.may_share_memory(target, right)
+        with np.errstate(all="ignore"):
+            product = np.float32(alpha[0]) * ((left.mT if transa else left) @ (right.mT if transb else right))
+            # With a beta of 0, C is not read: it may hold NaNs.
+            target[...] = product + np.float32(beta[0]) * target if beta[0] else product
+
+
+def _matrices(array, count, shape, address, dtype, leading, stride) -> np.ndarray:
+    rows, columns = shape
+    assert dtype == _REAL_32F and array.dtype == np.float32
+    assert leading >= rows, "the leading dimension is less than the number of rows"
+    first, misalignment = divmod(address - array.ctypes.data, ctypes.sizeof(c_float))
+    last = first + (count - 1) * stride + (columns - 1) * leading + rows - 1
+    assert not misalignment and 0 <= first <= last < array.size, "a matrix lies outside its array"
+    return as_strided(
+        array[first:], (count, rows, columns), [step * array.itemsize for step in (stride, 1, leading)]
+    )
