@@ -12,9 +12,6 @@ from bench.processes import ROOT
 def _compiled(function: Any, mode: str | None) -> Any:
     if mode is None:
         return function
-    # With one cache, code that was generated for AVX2 gets reused for AVX-512, and corrupts the heap.
-    cache = ROOT / "build" / f"inductor-{torch.backends.cpu.get_cpu_capability()}"
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     from torch._inductor import config
 
     config.freezing = True  # Without gradients, it folds batch norm into the weights and packs them once.
@@ -22,6 +19,9 @@ def _compiled(function: Any, mode: str | None) -> Any:
 
 
 def prepare(job: Job, channels_last: bool = False, compile_mode: str | None = None) -> tuple[Any, list[Any]]:
+    # With one cache, code that was generated for AVX2 gets reused for AVX-512, and corrupts the heap.
+    cache = ROOT / "build" / f"inductor-{torch.backends.cpu.get_cpu_capability()}"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     torch.set_num_threads(job.threads)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # Both sides compute in true float32.
