@@ -1,6 +1,7 @@
 """From a program to something that runs: lower, set aside what rarely changes, fuse, normalise, bind."""
 
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from dlcore.backends.base import Backend, Buffer, Executable
@@ -15,6 +16,15 @@ from dlcore.program.storage import Storage, check_dtype
 _BYTES_PER_OP = 16_384
 
 
+class _Watcher(threading.local):
+    """What to call just before this thread runs a program, with that program's inputs and numbers."""
+
+    see: Callable[["Compiled", Sequence[Storage], Sequence[float]], None] | None = None
+
+
+watcher = _Watcher()
+
+
 class Compiled:
     """A program bound to a backend's kernels.
 
@@ -23,6 +33,7 @@ class Compiled:
     """
 
     def __init__(self, program: Program, backend: Backend, steady: Collection[Value] = ()) -> None:
+        self.recorded, self.steady = program, steady
         program = backend.lower(program, inference=bool(steady))
         self.nbytes = _BYTES_PER_OP * (len(program.ops) + 1)
         self._steady_inputs = [i for i, value in enumerate(program.inputs) if value in steady]
@@ -36,6 +47,8 @@ class Compiled:
         self._run = _bind(_with_inputs(program, prepared), backend)
 
     def __call__(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
+        if watcher.see is not None:
+            watcher.see(self, inputs, numbers)
         buffers = [storage.buffer for storage in inputs]
         if self._prepare is not None:
             state = [inputs[i].stamp for i in self._steady_inputs], [numbers[i] for i in self._steady_numbers]

@@ -29,7 +29,7 @@ def compute(primitive: Primitive, *inputs: Array) -> Arrays:
     raise NotImplementedError(type(primitive).__name__)
 
 
-def _run_step(step: Step, *arguments: Array) -> Array:
+def run_step(step: Step, *arguments: Array) -> Array:
     if step.op == "constant":
         return np.array(step.value).astype(step.dtype)
     if step.op == "cast":
@@ -44,7 +44,7 @@ def _sum(x: Array, axes: Shape | int) -> Array:
 
 @compute.register
 def _map(op: p.Map, *inputs: Array) -> Arrays:
-    return [np.broadcast_to(result, op.shape) for result in op.formula.evaluate(inputs, _run_step)]
+    return [np.broadcast_to(result, op.shape) for result in op.formula.evaluate(inputs, run_step)]
 
 
 @compute.register
