@@ -11,7 +11,6 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from dlcore.backends import get_backend
 from dlcore.ir import build
 from dlcore.ir import formula as f
-from dlcore.ir.formula import Formula
 from tests.backends.oracle import (
     DTYPES,
     assert_close,
@@ -195,11 +194,13 @@ def test_inputs_and_results_of_mixed_types(device):
 def summed(device, axes):
     """Two sums of products, in one `Map` if the device offers that."""
 
+    def products(a, b, c):
+        return a * c, a * b
+
     def build_sums(a, b, c):
-        formula = Formula.trace(lambda a, b, c: (a * c, a * b), [a.dtype] * 3)
         if a.dtype == "float32" and get_backend(device).fuses_sum(a.shape, axes):
-            return build.apply_formula(formula, [a, b, c], a.shape, axes)
-        return [build.reduce("sum", x, axes) for x in build.apply_formula(formula, [a, b, c], a.shape)]
+            return build.maps(products, a, b, c, sum_axes=axes)
+        return [build.reduce("sum", x, axes) for x in build.maps(products, a, b, c)]
 
     return build_sums
 

@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`stack` float32 products (rows, depth) @ (depth, columns), stored in `c` or added to it. No size is 0."""
+    """`stack` float32 products (rows, depth) @ (depth, columns), put in or added to `c`. No size is 0."""
 
     stack: int
     rows: int
@@ -49,7 +49,7 @@ class Device(ABC):
 
     @abstractmethod
     def current(self) -> AbstractContextManager[None]:
-        """Every other method is called inside this, by one thread at a time. Failures become `DeviceError`."""
+        """The other methods are called inside this, by one thread at a time. Failures are `DeviceError`s."""
 
     @abstractmethod
     def allocate(self, size: int, dtype: str) -> Array:

@@ -56,7 +56,7 @@ class _Call(NamedTuple):
 
 
 class BoundProgram:
-    """Each run lists its operands (inputs, outputs, scratch, tables, scalars), and each call picks its own."""
+    """A run lists its operands (inputs, outputs, scratch, tables, scalars), and each call picks its own."""
 
     def __init__(
         self,

@@ -10,8 +10,13 @@ from typing import Literal, NamedTuple
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8
 
 C_TYPES = {
-    BOOL: "bool", UINT8: "unsigned char", INT32: "int", INT64: "long long", FLOAT32: "float", FLOAT64: "double",
-}  # fmt: skip
+    BOOL: "bool",
+    UINT8: "unsigned char",
+    INT32: "int",
+    INT64: "long long",
+    FLOAT32: "float",
+    FLOAT64: "double",
+}
 _DTYPES = {c_type: dtype for dtype, c_type in C_TYPES.items()} | {"int64": INT64}
 
 # Installed, the folder lies inside the package. In a checkout it lies beside it.

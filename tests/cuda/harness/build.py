@@ -12,7 +12,7 @@ from tests.cuda.harness.source import CUPY_INCLUDE, VERSIONS, compile_for_every_
 
 COMPILER = "g++"
 _HERE = Path(__file__).parent
-_CACHE = _HERE.parents[2] / "build" / "cuda-harness"
+CACHE = _HERE.parents[2] / "build" / "cuda-harness"
 
 # Jumps between stacks look like corruption to the fortified C library and to shadow stacks.
 _COMMON = ["-std=c++17", "-fPIC", "-pipe", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
@@ -32,8 +32,8 @@ _KERNEL_FLAGS = [
 _ENTRY = """
 extern "C" char __ehdr_start[] __attribute__((visibility("hidden"))), __bss_start[], _end[];
 extern "C" {{
-__attribute__((externally_visible)) char* landmarks[] = {{__ehdr_start, __bss_start, _end}};
-__attribute__((externally_visible, flatten)) void run_thread(void** arguments) {{ call_kernel({name}, arguments); }}
+[[gnu::externally_visible]] char* landmarks[] = {{__ehdr_start, __bss_start, _end}};
+[[gnu::externally_visible, gnu::flatten]] void run_thread(void** values) {{ call_kernel({name}, values); }}
 }}
 """
 
@@ -42,7 +42,7 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
 
 
-def _run_compiler(*arguments: str | Path, source: str = "") -> str:
+def run_compiler(*arguments: str | Path, source: str = "") -> str:
     done = subprocess.run([COMPILER, *arguments], input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -61,7 +61,7 @@ def _cached(path: Path, make: Callable[[Path], object]) -> Path:
 def _folder() -> Path:
     """Named after everything but the kernel itself that goes into a build."""
     files = [_HERE / name for name in ("cuda_on_host.h", "runtime.cpp", "build.py", "source.py")]
-    folder = _CACHE / _digest(VERSIONS, str(_CACHE), _run_compiler("--version"), *map(Path.read_text, files))
+    folder = CACHE / _digest(VERSIONS, str(CACHE), run_compiler("--version"), *map(Path.read_text, files))
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -70,14 +70,14 @@ def _folder() -> Path:
 def runtime_library() -> Path:
     """It also brings in the maths library for the kernels, which link faster without it."""
     flags = [*_COMMON, "-O2", "-shared", _HERE / "runtime.cpp", "-Wl,--no-as-needed", "-lm"]
-    return _cached(_folder() / "runtime.so", lambda path: _run_compiler(*flags, "-o", path))
+    return _cached(_folder() / "runtime.so", lambda path: run_compiler(*flags, "-o", path))
 
 
 @cache
 def _precompiled_header() -> Path:
     text = (_HERE / "cuda_on_host.h").read_text()
     header = _cached(_folder() / "cuda_on_host.h", lambda path: path.write_text(text))
-    _cached(_folder() / "cuda_on_host.h.gch", lambda path: _run_compiler(*_KERNEL_FLAGS, header, "-o", path))
+    _cached(_folder() / "cuda_on_host.h.gch", lambda path: run_compiler(*_KERNEL_FLAGS, header, "-o", path))
     return header
 
 
@@ -89,6 +89,6 @@ def kernel_library(kernel) -> Path:
         compile_for_every_gpu(kernel)
         compiling = [*_KERNEL_FLAGS, "-include", _precompiled_header(), "-x", "c++", "-", "-x", "none"]
         linking = ["-shared", "-nostdlib", "-Wl,-Bsymbolic", runtime_library(), "-o", path]
-        _run_compiler(*compiling, *linking, source=source)
+        run_compiler(*compiling, *linking, source=source)
 
     return _cached(_folder() / f"{_digest(source)}.so", make)

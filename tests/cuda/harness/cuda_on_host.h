@@ -19,7 +19,10 @@ struct Dim3 {
 
 // Constant for each thread: the runtime changes them only while the thread is not running.
 extern "C" const Dim3 threadIdx, blockIdx, blockDim, gridDim;
-extern "C" void __syncthreads();
+
+// Known by its line, since the compiler may copy one call to several addresses.
+extern "C" void wait_at_barrier(int line);
+#define __syncthreads() wait_at_barrier(__LINE__)
 
 extern "C" {
 float cosf(float), expf(float), expm1f(float), fabsf(float), floorf(float), logf(float);

@@ -44,10 +44,11 @@ namespace {
 
 constexpr size_t STACK_BYTES = 64 << 10;
 constexpr int NOBODY = -1, SEVERAL = -2;
+constexpr int FINISHED = 0;
 
 struct Fiber {
   jmp_buf resume;
-  const void* barrier;  // where it waits, or null once it has finished
+  int barrier;  // the line where it waits, or FINISHED
   char stack[STACK_BYTES];
 };
 
@@ -94,18 +95,18 @@ inline void check(const void* pointer, size_t size, size_t alignment, bool store
   for (int k = 0; k < (store ? launch->writable : launch->readable); ++k) {
     if (launch->ranges[k].holds(address, size)) return;
   }
-  if (!launch->shared.holds(address, size)) fail(store ? "a store outside the outputs" : "a load out of bounds");
-  check_shared(address, size, store);
+  if (launch->shared.holds(address, size)) return check_shared(address, size, store);
+  fail(store ? "a store outside the outputs" : "a load out of bounds");
 }
 
-void pause_at(const void* barrier) {
+void pause_at(int barrier) {
   fibers[thread]->barrier = barrier;
   if (!_setjmp(fibers[thread]->resume)) _longjmp(scheduler, 1);
 }
 
 void run_fiber() {
   for (;;) {
-    pause_at(nullptr);
+    pause_at(FINISHED);
     launch->kernel(launch->arguments);
   }
 }
@@ -140,7 +141,7 @@ void run_cooperative_block() {
       resume_fiber();
       if (fibers[thread]->barrier != fibers[0]->barrier) fail("a barrier that not all threads reach");
     }
-  } while (fibers[0]->barrier);
+  } while (fibers[0]->barrier != FINISHED);
 }
 
 void run_plain_block() {
@@ -171,12 +172,12 @@ const char* run_launch(const Launch* given) {
   return nullptr;
 }
 
-void __syncthreads() {
+void wait_at_barrier(int line) {
   if (!launch->cooperative) fail("a barrier in an elementwise kernel");
-  pause_at(__builtin_return_address(0));
+  pause_at(line);
 }
 
-#define HOOKS(size)                                                                \
+#define HOOKS(size)                                                                  \
   void __tsan_read##size(const void* address) { check(address, size, size, false); } \
   void __tsan_write##size(const void* address) { check(address, size, size, true); }
 

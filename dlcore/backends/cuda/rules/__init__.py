@@ -10,16 +10,12 @@ from dlcore.backends.cuda.rules import (  # noqa: F401  (they register themselve
     softmax,
 )
 from dlcore.backends.cuda.rules.registry import schedule
-from dlcore.errors import DeviceError
-from dlcore.ir.dtypes import FLOAT64
 from dlcore.ir.graph import Program, View
 
 
 def plan_program(program: Program) -> Plan:
     plan = Plan(program)
     for op in program.ops:
-        if any(value.dtype == FLOAT64 for value in (*op.inputs, *op.outputs)):
-            raise DeviceError('the CUDA backend has no float64: use float32, or the device "numpy"')
         if not isinstance(op.primitive, View) and any(output.size for output in op.outputs):
             schedule(op.primitive, plan, op)
     return plan

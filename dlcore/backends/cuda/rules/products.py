@@ -105,7 +105,7 @@ def _chunks(conv: ConvShape) -> Iterator[_Chunk]:
     per_image = conv.rows.out * conv.columns.out * conv.rows.taps * conv.columns.taps * conv.in_channels
     if per_image > MAX_ELEMENTS:
         raise DeviceError(
-            f"convolving one image of shape {conv.input[1:]} on a GPU takes {per_image:,} elements of patches, "
+            f"on a GPU, the patches of one image of shape {conv.input[1:]} have {per_image:,} elements, "
             f"and the limit is {MAX_ELEMENTS:,}: use smaller images"
         )
     images = min(conv.batch, max(1, PATCH_ELEMENTS // per_image))

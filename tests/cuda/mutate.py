@@ -1,0 +1,135 @@
+"""Breaks the kernels in one place at a time, and checks that the tests notice. It needs the host harness.
+
+python -m tests.cuda.mutate [FILE ...]
+"""
+
+import os
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+
+from dlcore.backends.cuda import kernel
+from tests.cuda.harness import build
+
+_ROOT = Path(__file__).parents[2]
+_SECONDS_BEFORE_A_HANG = 40
+_DID_NOT_COMPILE = 99
+
+# The tests that must notice a fault in each file.
+_TESTS = {
+    "common.cuh": ["backends/test_pooling.py", "backends/test_reductions.py"],
+    "conv.cu": ["backends/test_convolution.py", "cuda/test_backend.py"],
+    "copy.cu": ["backends/test_copies.py"],
+    "gather.cu": ["backends/test_copies.py"],
+    "lines.cuh": ["backends/test_reductions.py", "backends/test_softmax.py"],
+    "norm.cu": ["backends/test_reductions.py"],
+    "pool.cu": ["backends/test_pooling.py"],
+    "random.cu": ["backends/test_random.py"],
+    "reduce.cu": ["backends/test_reductions.py", "backends/test_map.py::test_fused_sums"],
+    "softmax.cu": ["backends/test_softmax.py"],
+}
+
+_SWAPS = {
+    " + ": " - ",
+    " - ": " + ",
+    " += ": " -= ",
+    " * ": " + ",
+    " / ": " % ",
+    " % ": " / ",
+    "__syncthreads();": "",
+}
+_STORE = re.compile(r"\](?= = )")
+
+
+class Mutant(NamedTuple):
+    file: str
+    source: str
+    description: str
+
+
+def _changes(code: str) -> Iterator[tuple[int, int, str]]:
+    """Each sign and each step of index arithmetic swapped, each barrier dropped, and each store moved."""
+    for match in re.finditer("|".join(map(re.escape, _SWAPS)), code):
+        yield *match.span(), _SWAPS[match[0]]
+    if not re.match(r"\s*\w+ \w+\[", code):  # There, the brackets hold an array's size.
+        for match in _STORE.finditer(code):
+            yield *match.span(), " + 1]"
+
+
+def mutants(file: str) -> Iterator[Mutant]:
+    lines = kernel.read_file(file).split("\n")
+    for number, line in enumerate(lines):
+        for start, stop, replacement in _changes(line.partition("//")[0]):
+            changed = line[:start] + replacement + line[stop:]
+            source = "\n".join([*lines[:number], changed, *lines[number + 1 :]])
+            yield Mutant(file, source, f"{file}:{number + 1}: {changed.strip()}")
+
+
+def _run_tests(mutant: Mutant) -> int:
+    """In a child process. Only the host builds a mutant: a refusal by NVRTC would prove nothing."""
+    original, compile_on_host = kernel.read_file, build.run_compiler
+
+    def compile_or_exit(*arguments, **options):
+        try:
+            return compile_on_host(*arguments, **options)
+        except AssertionError:
+            os._exit(_DID_NOT_COMPILE)
+
+    kernel.read_file = lambda name: mutant.source if name == mutant.file else original(name)
+    build.run_compiler, build.compile_for_every_gpu = compile_or_exit, lambda kernel: None
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    signal.alarm(_SECONDS_BEFORE_A_HANG)
+    tests = [str(_ROOT / "tests" / name) for name in _TESTS[mutant.file]]
+    return pytest.main(
+        [*tests, "-x", "-m", "cuda", "--tb=no", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+    )
+
+
+def _outcome(mutant: Mutant) -> str:
+    sys.stdout.flush()
+    child = os.fork()
+    if child == 0:
+        try:
+            os._exit(_run_tests(mutant))
+        finally:
+            os._exit(pytest.ExitCode.INTERNAL_ERROR)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    # A signal is a hang, or a division by zero.
+    outcomes = {
+        pytest.ExitCode.OK: "survived",
+        pytest.ExitCode.TESTS_FAILED: "caught",
+        _DID_NOT_COMPILE: "invalid",
+    }
+    return "caught" if code < 0 else outcomes[code]
+
+
+def _check_file(file: str) -> bool:
+    unchanged = Mutant(file, kernel.read_file(file), "")
+    assert _outcome(unchanged) == "survived", f"the tests of {file} fail with no mutation"
+    outcomes = []
+    for mutant in mutants(file):
+        outcomes.append(_outcome(mutant))
+        if outcomes[-1] == "survived":
+            print(f"survived: {mutant.description}")
+    print(
+        f"{file}:", ", ".join(f"{outcomes.count(name)} {name}" for name in ("caught", "survived", "invalid"))
+    )
+    return "caught" in outcomes and "survived" not in outcomes
+
+
+def main(files: list[str]) -> int:
+    # A cache of their own, since mutants skip NVRTC and are never needed again.
+    with tempfile.TemporaryDirectory() as cache, mock.patch.object(build, "CACHE", Path(cache)):
+        results = [_check_file(file) for file in files or _TESTS]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,72 @@
+"""Which kernels run."""
+
+import numpy as np
+import pytest
+
+import dlcore as dl
+from dlcore import nn
+from dlcore.backends.cuda.kernel import KERNEL_FOLDER, functions_in, read_file
+from tests.backends import (
+    test_convolution,
+    test_copies,
+    test_pooling,
+    test_random,
+    test_reductions,
+    test_softmax,
+)
+from tests.backends.oracle import sample
+from tests.tools import require_module
+
+pytestmark = pytest.mark.cuda
+
+
+def assert_raw_elementwise(kernels):
+    from dlcore.backends.cuda.gpu import cupy_kernel
+
+    for kernel in kernels:
+        built = cupy_kernel(kernel)
+        assert isinstance(built, require_module("cupy").ElementwiseKernel)
+        assert all(param.raw for param in built.out_params)
+
+
+@pytest.mark.parametrize(
+    ("layer", "forward", "backward", "products"),
+    [
+        (nn.ReLU, {"map"}, {"map"}, 0),
+        (lambda: nn.Softmax(1), {"softmax"}, {"softmax_grad"}, 0),
+        (lambda: nn.LogSoftmax(1), {"softmax"}, {"softmax_grad"}, 0),
+        (lambda: nn.Conv2d(3, 4, 3, bias=False), {"gather_patches"}, {"gather_patches", "sum_patches"}, 3),
+        (lambda: nn.MaxPool2d(2), {"max_pool"}, {"max_pool_grad"}, 0),
+        (lambda: nn.AvgPool2d(2), {"avg_pool"}, {"avg_pool_grad"}, 0),
+    ],
+    ids=["relu", "softmax", "log-softmax", "convolution", "max-pool", "average-pool"],
+)
+def test_layers_are_elementwise_kernels_both_ways(recorder, layer, forward, backward, products):
+    layer, x = layer(), dl.tensor(sample((2, 3, 6, 6)), requires_grad=True)
+    recorder.requests.clear()
+    y = layer(x)
+    upstream = dl.tensor(np.ones_like(y.detach().numpy()))
+    forward_kernels = recorder.kernels
+    y.backward(upstream)
+    backward_kernels = recorder.kernels[len(forward_kernels) :]
+
+    for expected, kernels in ((forward, forward_kernels), (backward, backward_kernels)):
+        assert {f"dlcore_{name}" for name in expected} <= {kernel.name for kernel in kernels}
+        assert_raw_elementwise(kernels)
+    assert recorder.count("gemm") == products
+
+
+def test_the_checks_against_the_oracle_reach_every_kernel(recorder):
+    test_convolution.check_passes("cuda", test_convolution.CASES["grouped"])
+    test_copies.test_slices("cuda", "float32")
+    test_copies.test_gather_gives_zeros_out_of_range("cuda", "float32")
+    test_copies.test_scatter_add_adds_in_order("cuda")
+    test_pooling.test_pooling("cuda", "overlapping")
+    test_random.test_a_device_draws_the_first_known_answer("cuda")
+    test_reductions.test_floats("cuda", (3, 1001), 1)
+    test_reductions.test_moments_of_large_neighbours("cuda")
+    for width in (10, 1000):
+        test_softmax.check_both_passes("cuda", (2, width), 1, log=False)
+
+    written = {name for file in KERNEL_FOLDER.glob("*.cu") for name in functions_in(read_file(file.name))}
+    assert {kernel.name.removeprefix("dlcore_") for kernel in recorder.kernels} == written | {"map", "sum"}
