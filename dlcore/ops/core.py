@@ -291,7 +291,7 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
 def _note_parents(tape: Tape, parents: list[Any]) -> None:
     """A backward pass follows from the tape alone only if it stays on the tape and ends at parameters."""
     for parent in parents:
-        if type(parent) is Node:
+        if isinstance(parent, Node):
             if parent.stamp < tape.born:
                 tape.repeatable = False
         elif parent.is_parameter:

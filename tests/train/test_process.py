@@ -82,6 +82,8 @@ def test_memory_is_flat_over_many_steps(build, device):
             trainer.step(X, Y)
             trainer.model.predict(X)
         assert gc.collect() == 0, "device memory must not wait for the cycle collector"
+        # The interpreter's cache of attribute names is bounded, but takes thousands of steps to fill.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         return tracemalloc.get_traced_memory()[0]
 
     trainer.step(X, Y)
