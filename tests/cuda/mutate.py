@@ -17,6 +17,7 @@ import pytest
 
 from dlcore.backends.cuda import kernel
 from tests.cuda.harness import build
+from tests.cuda.opening import has_gpu
 
 _ROOT = Path(__file__).parents[2]
 _SECONDS_BEFORE_A_HANG = 40
@@ -125,6 +126,8 @@ def _check_file(file: str) -> bool:
 
 
 def main(files: list[str]) -> int:
+    if has_gpu():
+        sys.exit("mutants run only on the host harness: hide the GPU with CUDA_VISIBLE_DEVICES=")
     # A cache of their own, since mutants skip NVRTC and are never needed again.
     with tempfile.TemporaryDirectory() as cache, mock.patch.object(build, "CACHE", Path(cache)):
         results = [_check_file(file) for file in files or _TESTS]

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from unittest import mock
 
+import pytest
+
 from dlcore import backends
 from dlcore.backends.cuda import has_nvidia_driver
 from dlcore.backends.cuda.backend import CudaBackend
@@ -27,6 +29,8 @@ def has_gpu() -> bool:
 
 
 def require_harness() -> None:
+    if has_gpu():
+        pytest.skip("this machine has a GPU, so the harness is not used")
     if sys.platform != "linux":
         missing("the CUDA harness runs only on Linux")
     if shutil.which("g++") is None:
@@ -65,4 +69,4 @@ def cuda_device() -> Iterator[None]:
             yield
     finally:
         # There must be one backend for each name, since tensors are compared by theirs.
-        before.update({name: backend for name, backend in opened.items() if backend is not harness})
+        before.update({name: backend for name, backend in opened.items() if backend.name != "cuda"})

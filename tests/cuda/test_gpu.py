@@ -10,7 +10,7 @@ from dlcore.backends.cuda import cublas
 from dlcore.errors import DeviceError
 from tests.backends import test_convolution, test_copies, test_programs, test_reductions
 from tests.backends.oracle import sample
-from tests.cuda.opening import has_gpu, require_harness
+from tests.cuda.opening import require_harness
 
 pytestmark = pytest.mark.cuda
 
@@ -67,8 +67,7 @@ def test_a_missing_library_gives_the_fix(driver):
 
 
 def test_a_driver_that_cupy_cannot_use(monkeypatch):
-    if has_gpu():
-        pytest.skip("CuPy can use this machine's driver")
+    require_harness()
     monkeypatch.setattr(cuda, "driver_version", lambda: (12, 4))
     with pytest.raises(DeviceError, match=r'too new.*pip install ".\[cuda12\]"|no GPU can be used'):
         cuda.open_cuda(0)

@@ -7,15 +7,14 @@ from pathlib import Path
 import pytest
 
 from dlcore.backends.cuda.kernel import KERNEL_FOLDER
-from tests.cuda.opening import has_gpu
+from tests.cuda.opening import require_harness
 
 
 @pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("file", sorted(path.name for path in KERNEL_FOLDER.glob("*.cu*")))
 def test_no_mutant_survives(file):
-    if has_gpu():
-        pytest.skip("broken kernels run only on the host harness")
+    require_harness()
     command = [sys.executable, "-m", "tests.cuda.mutate", file]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
