@@ -1,5 +1,8 @@
 """dlcore: train MLPs and CNNs fast, with the same code on a GPU and on a CPU."""
 
+import importlib as _importlib
+import typing as _typing
+
 import numpy as _np
 
 from dlcore import data, models, nn, optim
@@ -51,6 +54,14 @@ log_softmax, reshape, var, std = Tensor.log_softmax, Tensor.reshape, Tensor.var,
 # NumPy's dtypes, under PyTorch's names.
 float32, float64, uint8, int32, int64 = map(_np.dtype, ("float32", "float64", "uint8", "int32", "int64"))
 float, double, long, bool = float32, float64, int64, _np.dtype("bool")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """`dlcore.testing` loads on first use, so that it adds nothing to the start of other programs."""
+    if name == "testing":
+        return _importlib.import_module("dlcore.testing")
+    raise AttributeError(f"module 'dlcore' has no attribute {name!r}")
+
 
 __all__ = [
     "Error",

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 import dlcore
-from dlcore.cli import doctor, train
+from dlcore.cli import doctor, parity, train
 
 _INTERRUPTED = 130  # What shells report for Ctrl-C.
 
@@ -18,13 +18,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dlcore", description=dlcore.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"dlcore {dlcore.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in (("train", train), ("doctor", doctor)):
+    for name, module in (("train", train), ("parity", parity), ("doctor", doctor)):
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         command.set_defaults(run=module.run)
         command.add_argument("--json", action="store_true", help="print the result as one JSON object")
     train.add_arguments(commands.choices["train"])
+    parity.add_arguments(commands.choices["parity"])
     return parser
 
 

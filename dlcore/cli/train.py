@@ -18,7 +18,7 @@ from dlcore.cli.run_folder import MODEL_FILE, run_folder
 from dlcore.data.loading import FASHION_MINI
 
 
-def _positive(kind: type[float], noun: str) -> Callable[[str], float]:
+def positive(kind: type[float], noun: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -33,7 +33,7 @@ def _positive(kind: type[float], noun: str) -> Callable[[str], float]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument, " (default: %(default)s)"
-    count, rate = _positive(int, "whole number"), _positive(float, "number")
+    count, rate = positive(int, "whole number"), positive(float, "number")
     choices = f"{', '.join(dl.models.BY_NAME)} or file.py:function"
     add("model", nargs="?", default="cnn", metavar="MODEL", help=choices + default)
     add("--data", default=FASHION_MINI, metavar="NAME_OR_PATH", help="a folder of IDX files" + default)
@@ -45,10 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="where the model goes (default: a new folder under runs/)")
 
 
-def _trainer(source: ModelSource, data: dl.data.Dataset, peak_rate: float) -> dl.Trainer:
+def build_model(source: ModelSource, data: dl.data.Dataset) -> nn.Module:
     model = source.build(len(data.classes), data[0][0].shape)
     if not any(isinstance(module, nn.Standardize) for module in model.modules()):
         model = nn.Sequential(nn.Standardize(), model)
+    return model
+
+
+def recipe_trainer(model: nn.Module, peak_rate: float) -> dl.Trainer:
     loss = nn.CrossEntropyLoss(label_smoothing=recipe.LABEL_SMOOTHING)
     optimizer = dl.optim.AdamW(model.parameters(), lr=peak_rate)
     return dl.Trainer(model, loss, optimizer, schedule=dl.optim.OneCycle())
@@ -65,7 +69,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if held_out is None:
         train, held_out = train.split(recipe.VALIDATION_FRACTION)
     with run_folder(arguments.out, source.name) as folder, source.explaining_errors():
-        trainer = _trainer(source, train, arguments.lr)
+        trainer = recipe_trainer(build_model(source, train), arguments.lr)
         print(f"training {source.name} on {len(train):,} images, on the device {device}", file=sys.stderr)
         validation = held_out if split == "validation" else None
         history = trainer.fit(

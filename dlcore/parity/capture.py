@@ -1,0 +1,139 @@
+"""Takes a training step and a prediction on a copy of a model, and keeps the programs that ran."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlcore.data.batches import Arrays, as_parts
+from dlcore.errors import DivergenceError
+from dlcore.ir.graph import Op, Program, Value, View
+from dlcore.nn.module import Module
+from dlcore.ops import random
+from dlcore.ops.rules import expect
+from dlcore.optim.optimizer import Optimizer
+from dlcore.program.compile import Compiled, watcher
+from dlcore.program.storage import Live, Storage
+from dlcore.train.standardizing import fit_statistics
+from dlcore.train.steps import Loss
+from dlcore.train.trainer import Trainer
+
+PHASES = FORWARD, BACKWARD, UPDATE, PREDICT = "forward", "backward", "update", "predict"
+# The parts of a step that are no layer of the model.
+INPUT, LOSS, OPTIMIZER = "(input)", "(loss)", "(optimizer)"
+
+
+class Place(NamedTuple):
+    layer: str
+    phase: str
+
+
+class Run(NamedTuple):
+    """An unfused program, with the contents that its inputs and numbers had."""
+
+    program: Program
+    steady: frozenset[Value]
+    given: dict[Value, np.ndarray]
+
+
+class Capture(NamedTuple):
+    """A step is several runs if `forward` reads a value, or if the optimizer has a `step` of its own."""
+
+    runs: list[Run]
+    places: dict[Op, Place]  # of every operation that runs a kernel, in order
+    kinds: dict[str, str]  # each layer's class
+    divergence: DivergenceError | None
+
+
+class _Labelled(Module):
+    """Gives every operation of the model and the loss an origin, so that the rest is the trainer's."""
+
+    def __init__(self, model: Module, loss: Module) -> None:
+        self.model, self.loss = model, loss
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.model(*inputs)
+
+    def locate(self, module: Module | None) -> tuple[str, str]:
+        path, description = self.model.locate(module)
+        if any(module is part for part in self.loss.modules()):
+            return LOSS, description
+        return path or ("" if module is None else f"({type(module).__name__})"), description
+
+
+class _LossFunction(Module):
+    def __init__(self, function: Loss) -> None:
+        self.function = function
+
+    def forward(self, output: Any, target: Any) -> Any:
+        return self.function(output, target)
+
+
+@contextmanager
+def _watching() -> Iterator[list[Run]]:
+    runs: list[Run] = []
+
+    def see(compiled: Compiled, inputs: Sequence[Storage], numbers: Sequence[float]) -> None:
+        program = compiled.recorded
+        given = {v: s.to_array() for v, s in zip(program.inputs, inputs, strict=True)}
+        with np.errstate(over="ignore"):
+            given |= {v: np.array(n, v.dtype) for v, n in zip(program.numbers, numbers, strict=True)}
+        given |= {v: v.constant for op in program.ops for v in op.inputs if v.constant is not None}
+        runs.append(Run(program, frozenset(compiled.steady), given))
+
+    watcher.see = see
+    try:
+        yield runs
+    finally:
+        watcher.see = None
+
+
+def _kernel_ops(runs: list[Run]) -> list[Op]:
+    return [op for run in runs for op in run.program.ops if not isinstance(op.primitive, View)]
+
+
+def _training_places(ops: list[Op]) -> dict[Op, Place]:
+    """The trainer's own operations, which have no origin, come before, between and after the two passes."""
+    stretches = iter(
+        [(INPUT, FORWARD), ("", FORWARD), (LOSS, FORWARD), ("", BACKWARD), (OPTIMIZER, UPDATE)],
+    )
+    places, (layer, phase) = {}, next(stretches)
+    for op in ops:
+        if bool(op.origin) == bool(layer):
+            layer, phase = next(stretches, (layer, phase))
+        places[op] = Place(op.origin or layer, phase)
+    return places
+
+
+def capture_step(model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer, warm_up: bool) -> Capture:
+    """With `warm_up`, the second step is kept: in the first, momentum is zero and hides its own terms."""
+    batch = Arrays(x, y)
+    expect(len(batch), "a batch with at least one sample", "none")
+    model, loss, optimizer = deepcopy((model, loss, optimizer))
+    if not model.training:
+        model.train()
+    labelled = _Labelled(model, loss if isinstance(loss, Module) else _LossFunction(loss))
+    trainer = Trainer(labelled, labelled.loss, optimizer)
+    divergence = None
+    # With a stream of its own, a model that draws in evaluation mode leaves the global one where it was.
+    with random.drawing_from(random.Stream(Live(trainer.seed), Live(0))):
+        fit_statistics(model, batch)
+        if warm_up:
+            with suppress(DivergenceError):  # It changes nothing, so the next step fails in the same way.
+                trainer.step(x, y).numpy()
+        with _watching() as predicting:
+            predicted = as_parts(labelled.predict(x, len(batch)))
+        if any(np.isnan(part).any() for part in predicted):
+            divergence = DivergenceError("the model's prediction has NaN in it")
+        with _watching() as training:
+            try:
+                trainer.step(x, y).numpy()
+            except DivergenceError as error:
+                divergence = error
+    places = _training_places(_kernel_ops(training))
+    places |= {op: Place(op.origin or INPUT, PREDICT) for op in _kernel_ops(predicting)}
+    kinds = {path: type(module).__name__ for path, module in model.named_modules()}
+    kinds |= {LOSS: getattr(loss, "__name__", type(loss).__name__), OPTIMIZER: type(optimizer).__name__}
+    return Capture(training + predicting, places, kinds, divergence)

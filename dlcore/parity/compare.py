@@ -1,0 +1,68 @@
+"""The error of one result against the reference."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dlcore.backends.numpy.arrays import Array
+from dlcore.ir.graph import Op, Value
+from dlcore.parity.reference import evaluate
+from dlcore.parity.slack import NO_SLACK, SMALLEST_NORMAL, slack_of
+from dlcore.parity.tolerances import EXACT, tolerance_of
+
+# Slack is slow to work out and can only lower an error, so an error this far inside its tolerance stands.
+_PLAINLY_RIGHT = 0.1
+
+
+def norm(array: Array) -> float:
+    return float(np.linalg.norm(array.ravel("K")))
+
+
+class Difference(NamedTuple):
+    """A result minus its reference, scaled so that its norm is the error."""
+
+    residual: Array
+    tolerance: float
+
+
+def difference(actual: Array, expected: Array, tolerance: float, slack: Array = NO_SLACK) -> Difference:
+    """Relative to the reference's norm, with each element discounted where its slack is the greater.
+
+    For an exact operation, the error is the root of the number of elements that differ. A NaN or an
+    infinity that the reference lacks, or the reverse, makes the error NaN or infinite.
+    """
+    gap = np.subtract(actual, expected, dtype=np.float64)
+    if not np.isfinite(gap).all():
+        same = (actual == expected.astype(actual.dtype)) | (np.isnan(actual) & np.isnan(expected))
+        gap, expected = np.where(same, 0.0, gap), np.where(same & ~np.isfinite(actual), 0.0, expected)
+    if tolerance == EXACT:
+        is_excused = (slack > 0) & (abs(gap) <= slack)
+        differs = (actual != expected if actual.dtype.kind != "f" else gap != 0) & ~is_excused
+        return Difference(np.where(differs, np.copysign(1.0, gap), 0.0), tolerance)
+    count = max(gap.size, 1)
+    whole = norm(expected) + SMALLEST_NORMAL / tolerance * count**0.5
+    if slack.any():
+        # Without slack, each element is allowed this much, and these add up to the tolerance.
+        share = tolerance * np.sqrt((expected**2 + whole**2 / count) / 2)
+        gap = gap * (share / np.maximum(share, slack))
+    return Difference(gap / whole, tolerance)
+
+
+class Judge:
+    """Judges the results of the last of `ops`, which are computed from the values in `given`."""
+
+    def __init__(self, ops: Sequence[Op], given: Mapping[Value, Array]) -> None:
+        self.ops, self.expected = ops, evaluate(ops, given)
+
+    @cached_property
+    def _slack(self) -> dict[Value, Array]:
+        return slack_of(self.ops, self.expected)
+
+    def difference(self, result: Value, actual: Array) -> Difference:
+        tolerance = tolerance_of(self.ops[-1].primitive, result)
+        plain = difference(actual, self.expected[result], tolerance)
+        if norm(plain.residual) <= _PLAINLY_RIGHT * tolerance:
+            return plain
+        return difference(actual, self.expected[result], tolerance, self._slack[result])

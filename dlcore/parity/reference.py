@@ -1,0 +1,58 @@
+"""The judge: the NumPy backend's definition of each operation, in float64."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+
+import numpy as np
+
+from dlcore.backends.numpy.arrays import Array, Arrays, compute, run_step
+from dlcore.ir.formula import Step
+from dlcore.ir.graph import Op, Value
+from dlcore.ir.layout import Shape
+from dlcore.ir.primitives import Map
+
+_BLOCK = 2**14  # Keeps a formula's temporaries in cache.
+
+
+def widened(array: Array) -> Array:
+    return array.astype(np.float64) if array.dtype == np.float32 else array
+
+
+def wide_step(step: Step, *arguments: Array) -> Array:
+    """Constants and casts round to float32 first, because that rounding is part of their meaning."""
+    return widened(run_step(step, *arguments))
+
+
+def _in_blocks(op: Map, inputs: Arrays) -> Arrays:
+    def terms(inputs: Arrays, shape: Shape) -> Arrays:
+        return [np.broadcast_to(term, shape) for term in op.formula.evaluate(inputs, wide_step)]
+
+    if prod(op.shape) <= _BLOCK:
+        return terms(inputs, op.shape)
+    rows, *rest = op.shape
+    step = max(1, _BLOCK // prod(rest))
+    blocks = (
+        terms(
+            [x[start : start + step] if x.shape[:1] == (rows,) else x for x in inputs],
+            (min(step, rows - start), *rest),
+        )
+        for start in range(0, rows, step)
+    )
+    return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+
+
+def _results(op: Op, inputs: Arrays) -> Arrays:
+    primitive = op.primitive
+    if not isinstance(primitive, Map):
+        return [widened(np.asarray(result)) for result in compute(primitive, *inputs)]
+    terms = _in_blocks(primitive, inputs)
+    return [term.sum(primitive.sum_axes, keepdims=True) for term in terms] if primitive.sum_axes else terms
+
+
+def evaluate(ops: Sequence[Op], given: Mapping[Value, Array]) -> dict[Value, Array]:
+    """Every value that `ops` read or make, computed from those in `given`."""
+    made = {value for op in ops for value in op.outputs}
+    values = {value: widened(given[value]) for value in {v for op in ops for v in op.inputs} - made}
+    for op in ops:
+        values.update(zip(op.outputs, _results(op, [values[v] for v in op.inputs]), strict=True))
+    return values

@@ -1,0 +1,144 @@
+"""How far each element may move for reasons that the size of the result does not show.
+
+There are two. Terms that cancel leave their own rounding behind: a bias before batch norm has a true
+gradient of 0. And a comparison inside a fused kernel may go either way when its margin is within
+rounding. The slack of a bool is 1 where it may differ. Values that a device was given have none.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce, singledispatch
+from typing import NamedTuple
+
+import numpy as np
+
+from dlcore.backends.numpy.arrays import Array, Arrays, compute
+from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import FLOATS
+from dlcore.ir.formula import COMPARISONS, LOGIC, Step
+from dlcore.ir.graph import Op, Primitive, Value, View
+from dlcore.ir.layout import Shape
+from dlcore.parity.reference import wide_step
+from dlcore.parity.tolerances import POINTWISE, SUMS, is_sum
+
+NO_SLACK = np.zeros(())
+# Kernels may flush anything smaller to zero.
+SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+# Twice a jump is allowed, so that taking the other branch is well inside the slack and not at its edge.
+_JUMP = 2.0
+_STEPS_THAT_DO_NOT_ROUND = ("constant", "cast", "where", "neg", "abs", "floor")
+
+
+class Loose(NamedTuple):
+    value: Array
+    slack: Array
+
+
+def slack_of(ops: Sequence[Op], values: Mapping[Value, Array]) -> dict[Value, Array]:
+    """The slack of each result of `ops`, given the reference's `values`."""
+    slacks: dict[Value, Array] = {}
+    for op in ops:
+        inputs = [Loose(values[value], slacks.get(value, NO_SLACK)) for value in op.inputs]
+        found = _slack(op.primitive, [values[value] for value in op.outputs], *inputs)
+        slacks.update(zip(op.outputs, found, strict=True))
+    return slacks
+
+
+def _finite(array: Array) -> Array:
+    """An infinite slack would excuse anything."""
+    return np.where(np.isfinite(array), array, 0.0)
+
+
+def _effect(step: Step, arguments: Sequence[Loose], moved: int, result: Array) -> Array:
+    """How much a step's result changes when one argument moves by its slack."""
+    value, slack = arguments[moved]
+    is_bool = value.dtype == bool
+    changes = []
+    for other in [value ^ (slack > 0)] if is_bool else [value + slack, value - slack]:
+        values = [other if place == moved else argument.value for place, argument in enumerate(arguments)]
+        changes.append(_finite(abs(np.subtract(wide_step(step, *values), result, dtype=np.float64))))
+    return reduce(np.maximum, changes) * (_JUMP if is_bool or step.op == "floor" else 1.0)
+
+
+def _loose_step(step: Step, *arguments: Loose) -> Loose:
+    result = wide_step(step, *(argument.value for argument in arguments))
+    if step.op in COMPARISONS:
+        (a, a_slack), (b, b_slack) = arguments
+        margin, slack = abs(np.subtract(a, b, dtype=np.float64)), a_slack + b_slack
+        return Loose(result, np.where((slack > 0) & (margin <= slack), 1.0, 0.0))
+    if step.op in LOGIC:
+        return Loose(result, reduce(np.maximum, (argument.slack for argument in arguments)))
+    causes = [_effect(step, arguments, place, result) for place, x in enumerate(arguments) if x.slack.any()]
+    if step.dtype in FLOATS and step.op not in _STEPS_THAT_DO_NOT_ROUND:
+        causes.append(POINTWISE * _finite(abs(result)) + SMALLEST_NORMAL)
+    return Loose(result, reduce(np.maximum, causes, NO_SLACK))
+
+
+def _summed(terms: Loose, shape: Shape, axes: Shape) -> Array:
+    """Rounding errors add as a random walk. Jumps add in full: equal pixels cross a kink together."""
+    value, slack = (np.broadcast_to(part, shape) for part in terms)
+    if value.dtype.kind != "f":
+        return slack.sum(axes, keepdims=True)
+    size = _finite(abs(value))
+    is_jump = slack > SUMS * (size + size.sum() / max(size.size, 1))
+    rounding = np.where(is_jump, 0.0, np.maximum(slack, SUMS * size))
+    return np.sqrt((rounding**2).sum(axes, keepdims=True)) + (slack * is_jump).sum(axes, keepdims=True)
+
+
+@singledispatch
+def _slack(primitive: Primitive, results: Arrays, *inputs: Loose) -> Arrays:
+    return [NO_SLACK] * len(results)
+
+
+@_slack.register
+def _map(op: p.Map, results: Arrays, *inputs: Loose) -> Arrays:
+    found = op.formula.evaluate(inputs, _loose_step)
+    return [_summed(result, op.shape, op.sum_axes) if op.sum_axes else result.slack for result in found]
+
+
+@_slack.register
+def _view(op: View, results: Arrays, x: Loose) -> Arrays:
+    return compute(op, np.broadcast_to(x.slack, x.value.shape))
+
+
+@_slack.register
+def _reduce(op: p.Reduce, results: Arrays, x: Loose) -> Arrays:
+    return [_summed(x, x.value.shape, op.axes) if is_sum(op) else NO_SLACK]
+
+
+@_slack.register
+def _products(
+    op: p.MatMul | p.Conv | p.ConvInputGrad | p.ConvWeightGrad, results: Arrays, a: Loose, b: Loose
+) -> Arrays:
+    return [SUMS * np.sqrt(_finite(compute(op, a.value**2, b.value**2)[0]))]
+
+
+@_slack.register
+def _short_sums(
+    op: p.AvgPool | p.AvgPoolGrad | p.MaxPoolGrad | p.ScatterAdd, results: Arrays, x: Loose, *places: Loose
+) -> Arrays:
+    return [POINTWISE * _finite(compute(op, abs(x.value), *(place.value for place in places))[0])]
+
+
+@_slack.register
+def _moments(op: p.Moments, results: Arrays, x: Loose) -> Arrays:
+    shift = POINTWISE * _finite(compute(op, abs(x.value))[0])
+    return [shift, shift * (shift + _finite(np.sqrt(results[1])))]
+
+
+@_slack.register
+def _softmax(op: p.Softmax, results: Arrays, x: Loose) -> Arrays:
+    (y,), slack = results, np.broadcast_to(x.slack, x.value.shape)
+    of_logarithm = SUMS + slack + slack.max(op.axis, keepdims=True, initial=0)
+    return [_finite(of_logarithm + POINTWISE * abs(y) if op.log else of_logarithm * y + SMALLEST_NORMAL)]
+
+
+@_slack.register
+def _softmax_grad(op: p.SoftmaxGrad, results: Arrays, grad: Loose, y: Loose) -> Arrays:
+    def size_of_terms(grad: Array, y: Array) -> Array:
+        if op.log:
+            return grad + np.exp(y) * grad.sum(op.axis, keepdims=True)
+        return y * (grad + (grad * y).sum(op.axis, keepdims=True))
+
+    size = abs(grad.value)
+    loosest = size_of_terms(size * (1 + SUMS) + grad.slack, y.value + y.slack)
+    return [_finite(loosest - size_of_terms(size, y.value))]
