@@ -52,7 +52,7 @@ def resnet9(num_classes: int = 10, input_shape: Sequence[int] = (3, 32, 32)) -> 
 
 
 def resnet18(num_classes: int = 1000, input_shape: Sequence[int] = (3, 224, 224)) -> nn.Sequential:
-    """ResNet-18 (He et al., 2015), with torchvision's keys and initialisation. Its head is `fc`."""
+    """ResNet-18 (He et al., 2015), with torchvision's keys and initial variances. Its head is `fc`."""
 
     def stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
         return nn.Sequential(BasicBlock(inputs, outputs, stride), BasicBlock(outputs, outputs))
@@ -75,5 +75,6 @@ def resnet18(num_classes: int = 1000, input_shape: Sequence[int] = (3, 224, 224)
     )
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
-            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+            # Uniform, because a normal draw goes through log and cosine, which devices round differently.
+            nn.init.kaiming_uniform_(module.weight, mode="fan_out", nonlinearity="relu")
     return model
