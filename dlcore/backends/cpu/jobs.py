@@ -118,8 +118,11 @@ def ceil_div(number: int, divisor: int) -> int:
 
 
 def pieces_within(cycles: float, overhead: float) -> int:
-    """The most pieces, a power of two, whose `overhead` in cycles each stays a small part of the work."""
-    return min(MAX_PIECES, 1 << max(int(cycles / (40 * overhead + 1)).bit_length() - 1, 1))
+    """The most pieces, a power of two, whose `overhead` in cycles each stays a small part of the work.
+
+    Never fewer than eight, so that a laptop's cores all have some.
+    """
+    return min(MAX_PIECES, 1 << max(int(cycles / (40 * overhead + 1)).bit_length() - 1, 3))
 
 
 @singledispatch

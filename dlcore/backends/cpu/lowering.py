@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlcore.backends.cpu.jobs import Job, jobs_for
-from dlcore.backends.cpu.plans import direct, matmul, winograd
+from dlcore.backends.cpu.plans import direct, folding, matmul, winograd
 from dlcore.backends.cpu.plans.products import Algorithm
 from dlcore.ir import build
 from dlcore.ir import primitives as p
@@ -59,10 +59,27 @@ def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | 
     if not (a.size and b.size and output.size):
         return [build.full(output.shape, 0, FLOAT32)]
     if isinstance(primitive, p.MatMul):
-        algorithm = matmul.choose(primitive, a.shape, b.shape, inference)
-    else:
-        algorithm = winograd.choose(primitive, inference) or direct.choose(primitive)
-    return [Apply(algorithm, output.spec)(a, Prepare(algorithm)(b) if algorithm.prepared_size else b)]
+        return [_applied(matmul.choose(primitive, a.shape, b.shape, inference), a, b, output.spec)]
+    return [_convolved(primitive, a, b)]
+
+
+def _applied(algorithm: Algorithm, a: Value, b: Value, output: Spec) -> Value:
+    return Apply(algorithm, output)(a, Prepare(algorithm)(b) if algorithm.prepared_size else b)
+
+
+def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Value) -> Value:
+    """By whichever algorithm the shapes suggest is the cheapest. Nothing is timed, so every run chooses alike."""
+    best = min([direct.algorithm(op), *winograd.tilings(op)], key=lambda algorithm: algorithm.cycles)
+    folded = folding.Folded(op.conv)
+    inner = type(op)(folded.conv)
+    tiling = min(winograd.tilings(inner), key=lambda algorithm: algorithm.cycles, default=None)
+    if tiling is None or tiling.cycles + folded.cycles >= best.cycles:
+        return _applied(best, a, b, *op.specs(a, b))
+    if isinstance(op, p.Conv):
+        return _applied(tiling, folded.images(a), folded.filters(b), *inner.specs(a))
+    if isinstance(op, p.ConvInputGrad):
+        return folded.images.undone(_applied(tiling, a, folded.filters(b), *inner.specs(a)))
+    return folded.filters.undone(_applied(tiling, folded.images(a), b, *inner.specs(a)))
 
 
 def _softmax(x: Value, axes: tuple[int], logarithm: bool) -> Value:

@@ -9,6 +9,7 @@ from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import inlined
 from dlcore.backends.cpu.kernels.vectors import load, pointer_cast, splat, store_part, transpose
 from dlcore.backends.cpu.plans.copies import Pad, Rows, Strided
+from dlcore.backends.cpu.plans.folding import Runs
 from dlcore.backends.cpu.target import LANES
 
 _BY_SIZE = {1: types.uint8, 4: types.float32, 8: types.int64}
@@ -69,6 +70,18 @@ def pad(span: Span, job: Pad) -> None:
             zero_run(target + job.left + job.length, job.padded_length - job.left - job.length)
         else:
             zero_run(target, job.padded_length)
+
+
+def move_runs(span: Span, job: Runs) -> None:
+    for unit in range(span.first, span.last):
+        image, row = divmod(unit, job.rows)
+        source = job.source + (image * job.source_size + job.source_rows[row])
+        target = job.target + (image * job.target_size + job.target_rows[row])
+        for run in range(job.runs):
+            if job.source_rows[row] < 0 or job.source_runs[run] < 0:
+                zero_run(target + job.target_runs[run], job.length)
+            else:
+                copy_run(source + job.source_runs[run], target + job.target_runs[run], job.length)
 
 
 def gather(span: Span, job: Rows) -> None:

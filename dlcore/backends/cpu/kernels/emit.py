@@ -1,6 +1,7 @@
 """Prints the steps of a formula as LLVM vector instructions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -47,6 +48,18 @@ class Emitter:
         return self.builder.call(
             cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
         )
+
+    @contextmanager
+    def loop(self, stop: Any, step: int = 1) -> Iterator[Any]:
+        """Counts up from 0. LLVM may not unroll it: that would spill the registers that its body fills."""
+        builder, module = self.builder, self.builder.module
+        with cgutils.for_range_slice(builder, I64(0), stop, I64(step)) as (index, _):
+            yield index
+            last_block = builder.block
+        # A loop's metadata must begin with itself.
+        hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+        hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))
+        last_block.terminator.set_metadata("llvm.loop", hints)
 
     def constant(self, number: Any, dtype: str) -> Any:
         return vector_type(dtype)([_IN_REGISTERS[dtype](number)] * LANES)

@@ -36,8 +36,8 @@ def _strip(formula: Formula, accesses: tuple[Access, ...], sums: bool) -> Any:
         fixed = {i: read(i, starts[i]) for i in range(inputs) if not accesses[i].moves}
         zero = emit.constant(0, FLOAT32)
         totals = [cgutils.alloca_once_value(builder, zero) for _ in formula.results] if sums else []
-        with cgutils.for_range(builder, count) as loop:
-            pointers = [emit.at(starts[i], builder.mul(loop.index, strides[i])) for i in operands]
+        with emit.loop(count) as step:
+            pointers = [emit.at(starts[i], builder.mul(step, strides[i])) for i in operands]
             values = [fixed[i] if i in fixed else read(i, pointers[i]) for i in range(inputs)]
             for i, result in enumerate(emit.formula(formula, values), inputs):
                 if sums:

@@ -25,10 +25,10 @@ def _emit_tile(emit: Emitter, height: int, vectors: int, per_lane: bool, operand
     starts = [emit.at(a, builder.load(emit.at(rows, place))) for place in places]
     zero = emit.constant(0, FLOAT32)
     sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(vectors)] for _ in range(height)]
-    with cgutils.for_range(builder, depth) as loop:
+    with emit.loop(depth) as k:
         offset, b_row = (
-            builder.load(emit.at(depths, loop.index)),
-            emit.at(b, builder.mul(loop.index, b_stride)),
+            builder.load(emit.at(depths, k)),
+            emit.at(b, builder.mul(k, b_stride)),
         )
         columns = [emit.load(emit.at(b_row, v * LANES)) for v in range(vectors)]
         for start, row_sums in zip(starts, sums, strict=True):

@@ -8,14 +8,16 @@ from functools import cache
 from math import isqrt
 from typing import Any
 
+from numba import int64
 from numba.core import cgutils
 
 from dlcore.backends.cpu.jobs import Span
-from dlcore.backends.cpu.kernels.building import compiled
+from dlcore.backends.cpu.kernels.building import compiled, inlined
 from dlcore.backends.cpu.kernels.emit import F32, I64, Emitter
 from dlcore.backends.cpu.kernels.tile import multiply
 from dlcore.backends.cpu.kernels.vectors import instruction
 from dlcore.backends.cpu.plans.winograd import (
+    TILES_AT_ONCE,
     Convolve,
     Filters,
     Images,
@@ -27,8 +29,6 @@ from dlcore.backends.cpu.plans.winograd import (
 from dlcore.backends.cpu.target import LANES, PANEL
 from dlcore.ir.formula import Formula
 from dlcore.ir.winograd import transforms
-
-_DEPTH_AT_ONCE = 256
 
 
 def _tile_transform(formula: Formula, clips: str = "") -> Any:
@@ -65,7 +65,7 @@ def _tile_transform(formula: Formula, clips: str = "") -> Any:
 
         sources = cells(source, len(formula.input_dtypes), clips == "source")
         targets = cells(target, len(formula.results), clips == "target")
-        with cgutils.for_range_slice(builder, I64(0), width, I64(LANES)) as (channel, _):
+        with emit.loop(width, LANES) as channel:
             lanes = builder.sub(width, channel) if clips == "target" else None
             emit.streamed_formula(
                 formula,
@@ -74,6 +74,13 @@ def _tile_transform(formula: Formula, clips: str = "") -> Any:
             )
 
     return transform
+
+
+@inlined
+def _columns_of(points: Points, panel: int) -> tuple[int, int, int]:
+    """A panel's group, its first channel within the group, and its number of channels."""
+    group, place = divmod(panel, points.per_group) if points.per_group < points.panels else (0, panel)
+    return group, place * points.width, min(points.channels - place * points.width, points.width)
 
 
 @cache
@@ -93,17 +100,14 @@ def _tile_mover(outputs: int, taps: int, name: str) -> Any:
             corner = images.data + ((image * images.height + y) * row_stride + x * images.channels)
             bounds = -y, images.height - y, -x, images.width - x
             for panel in range(panels[0], panels[1]):
-                channel = panel * points.width
-                pixels = corner + channel, row_stride, images.channels
+                group, channel, width = _columns_of(points, panel)
+                pixels = corner + (group * points.channels + channel), row_stride, images.channels
                 data = points.data + (panel * points.panel_stride + tile * points.width)
-                grid, width = (
-                    (data, size * points.point_stride, points.point_stride),
-                    images.channels - channel,
-                )
+                grid = data, size * points.point_stride, points.point_stride
                 if is_output:
-                    transform(grid, pixels, min(width, points.width), bounds)
+                    transform(grid, pixels, width, bounds)
                 else:
-                    transform(pixels, grid, min(width, points.width), bounds)
+                    transform(pixels, grid, width, bounds)
             tile_column += 1
             if tile_column == images.tile_columns:
                 tile_row, tile_column = tile_row + 1, 0
@@ -120,17 +124,21 @@ def _filter_mover(outputs: int, taps: int, name: str) -> Any:
     transform = _tile_transform(getattr(transforms(outputs, taps), name), "target" if is_grad else "")
 
     @compiled
-    def move(filters: Filters, panel: int, first: int, count: int, points: Points) -> None:
-        width, whole = min(filters.columns - panel * points.width, points.width), (0, size, 0, size)
+    def move(
+        filters: Filters, shift: int, panel: int, first: int, count: int, points: Points, place: int
+    ) -> None:
+        """`shift` moves the filters by some floats; `place` is where the first row stands among the points."""
+        group, channel, width = _columns_of(points, panel)
+        start = shift + group * filters.group_stride + channel // points.width * filters.panel_stride
         for row in range(count):
-            data = filters.data + (panel * filters.panel_stride + (first + row) * filters.row_stride)
-            cells = data, taps * filters.tap_stride, filters.tap_stride
-            target = points.data + (panel * points.panel_stride + row * points.width)
-            grid = target, size * points.point_stride, points.point_stride
+            cells = filters.data + (start + (first + row) * filters.row_stride)
+            data = points.data + (panel * points.panel_stride + (place + row) * points.width)
+            filter_ = cells, taps * filters.tap_stride, filters.tap_stride
+            grid = data, size * points.point_stride, points.point_stride
             if is_grad:
-                transform(grid, cells, width, whole)
+                transform(grid, filter_, width, (0, size, 0, size))
             else:
-                transform(cells, grid, width, whole)
+                transform(filter_, grid, width, (0, size, 0, size))
 
     return move
 
@@ -148,21 +156,14 @@ def prepare_filters(outputs: int, taps: int) -> Callable[[Span, PrepareFilters],
     move = _filter_mover(outputs, taps, "filters")
 
     def kernel(span: Span, job: PrepareFilters) -> None:
-        p = job.points
         for unit in range(span.first, span.last):
             panel, row = divmod(unit, job.rows)
-            move(
-                job.filters,
-                panel,
-                row,
-                1,
-                Points(p.data + row * p.width, p.width, p.panels, p.panel_stride, p.point_stride),
-            )
+            move(job.filters, int64(0), panel, row, int64(1), job.points, row)
 
     return kernel
 
 
-@compiled
+@inlined
 def _even_block(left: int, most: int) -> int:
     """The size of the next block, so that the last one is not a sliver."""
     blocks = (left + most - 1) // most
@@ -174,7 +175,7 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
     read_filters, point_count = _filter_mover(outputs, taps, "filters"), (outputs + taps - 1) ** 2
 
     def kernel(span: Span, job: Convolve) -> None:
-        v, u, m, channels = job.input_points, job.filter_points, job.output_points, job.inputs.channels
+        v, u, m, zero = job.input_points, job.filter_points, job.output_points, int64(0)
         unit = span.first
         while unit < span.last:
             if job.shares_inputs:
@@ -186,29 +187,26 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
                     unit,
                     _even_block(span.last - unit, job.block),
                     (0, u.panels),
-                    unit * 0,
+                    zero,
                 )
-                read_inputs(job.inputs, first, count, v, place, (0, v.panels))
+                read_inputs(job.inputs, first, count, v, zero, (0, v.panels))
                 unit += count
             for panel in range(panels[0], panels[1]):
-                width = min(job.outputs.channels - panel * u.width, u.width)
-                for start in range(0, channels, job.chunk):
-                    depth, b = min(channels - start, job.chunk), u.data + panel * u.panel_stride
+                group, _, width = _columns_of(u, panel)
+                a = v.data + (group * v.per_group * v.panel_stride + place * v.width)
+                for start in range(0, v.channels, job.chunk):
+                    depth, b = min(v.channels - start, job.chunk), u.data + panel * u.panel_stride
                     if job.transforms_filters:
-                        read_filters(job.filters, panel, start, depth, u)
+                        read_filters(job.filters, zero, panel, start, depth, u, zero)
                     else:
                         b = b + start * u.width
                     for point in range(point_count):
-                        a, c = (
-                            v.data + (point * v.point_stride + place * v.width),
-                            m.data + point * m.point_stride,
-                        )
                         multiply(
-                            a, job.input_rows, job.input_channels + start, depth,
+                            a + point * v.point_stride, job.input_rows, job.input_channels + start, depth,
                             b + point * u.point_stride, u.width,
-                            c, job.output_rows, count, width, start > 0,
+                            m.data + point * m.point_stride, job.output_rows, count, width, start > 0,
                         )  # fmt: skip
-                write_outputs(job.outputs, first, count, m, place * 0, (panel, panel + 1))
+                write_outputs(job.outputs, first, count, m, zero, (panel, panel + 1))
 
     return kernel
 
@@ -218,35 +216,33 @@ def weight_grad(outputs: int, taps: int) -> Callable[[Span, WeightGrad], None]:
     write_filters, point_count = _filter_mover(outputs, taps, "filter_grads"), (outputs + taps - 1) ** 2
 
     def kernel(span: Span, job: WeightGrad) -> None:
-        v, w, sums, f = job.input_points, job.grad_points, job.sums, job.filters
-        filters = Filters(
-            f.data + span.piece * job.piece_stride, f.columns, f.panel_stride, f.row_stride, f.tap_stride
-        )
+        v, w, sums, zero = job.input_points, job.grad_points, job.sums, int64(0)
         unit = span.first
         while unit < span.last:
             if job.shares_inputs:
-                panel, row = divmod(unit, (job.grads.channels + job.block - 1) // job.block)
+                panel, row = divmod(unit, (w.channels + job.block - 1) // job.block)
                 row, panels, tiles, unit = row * job.block, (panel, panel + 1), job.tiles, unit + 1
-                rows, adds, is_complete = min(job.grads.channels - row, job.block), False, True
+                rows, adds, is_complete = min(w.channels - row, job.block), False, True
             else:
-                row, rows, panels = unit * 0, job.grads.channels, (0, v.panels)
+                row, rows, panels = zero, w.channels, (0, v.panels)
                 tiles, adds = _even_block(span.last - unit, job.block), unit > span.first or not span.opens
-                read_inputs(job.inputs, unit, tiles, v, row, panels)
-                read_grads(job.grads, unit, tiles, w, row, (0, w.panels))
+                read_inputs(job.inputs, unit, tiles, v, zero, panels)
+                read_grads(job.grads, unit, tiles, w, zero, (0, w.panels))
                 unit += tiles
                 is_complete = unit == span.last and span.closes != 0
             for panel in range(panels[0], panels[1]):
-                width = min(filters.columns - panel * v.width, v.width)
+                group, _, width = _columns_of(v, panel)
+                a, b = w.data + group * w.per_group * w.panel_stride, v.data + panel * v.panel_stride
                 for point in range(point_count):
-                    for start in range(0, tiles, _DEPTH_AT_ONCE):
+                    c = sums.data + (point * sums.point_stride + panel * sums.panel_stride)
+                    for start in range(0, tiles, TILES_AT_ONCE):
                         multiply(
-                            w.data + (point * w.point_stride + start * w.width), job.grad_channels + row, job.grad_rows,
-                            min(tiles - start, _DEPTH_AT_ONCE),
-                            v.data + (point * v.point_stride + panel * v.panel_stride + start * v.width), v.width,
-                            sums.data + (point * sums.point_stride + panel * sums.panel_stride), job.sum_rows,
-                            rows, width, adds or start > 0,
+                            a + (point * w.point_stride + start * w.width), job.grad_channels + row, job.grad_rows,
+                            min(tiles - start, TILES_AT_ONCE),
+                            b + (point * v.point_stride + start * v.width), v.width,
+                            c, job.sum_rows, rows, width, adds or start > 0,
                         )  # fmt: skip
                 if is_complete:
-                    write_filters(filters, panel, row, rows, sums)
+                    write_filters(job.filters, span.piece * job.piece_stride, panel, row, rows, sums, zero)
 
     return kernel

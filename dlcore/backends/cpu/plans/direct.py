@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import Job, reads, temporary, writes
+from dlcore.backends.cpu.jobs import Job, ceil_div, reads, temporary, writes
 from dlcore.backends.cpu.plans import copies, products
 from dlcore.backends.cpu.plans.products import (
-    Algorithm,
     Offsets,
     Panels,
     Product,
@@ -20,6 +19,7 @@ from dlcore.backends.cpu.plans.products import (
     evenly,
     repeating,
 )
+from dlcore.backends.cpu.target import LANES
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Value
 from dlcore.ir.windows import ConvShape, Slide
@@ -58,6 +58,12 @@ class _Direct:
     @property
     def filter_size(self) -> int:
         return self.conv.rows.taps * self.conv.columns.taps * self.inputs
+
+    @property
+    def cycles(self) -> float:
+        conv, columns = self.conv, self.conv.out_channels // self.groups
+        vectors = conv.batch * conv.rows.out * conv.columns.out * self.groups * ceil_div(columns, LANES)
+        return vectors * (self.filter_size + 6) * products.cycles_per_vector(columns)
 
     def _patches(self, x: Value) -> tuple[Value, Offsets, Offsets, list[Job]]:
         """The padded input, where each output pixel's patch starts, where its elements lie, and the jobs."""
@@ -126,6 +132,20 @@ def _phases(axis: Slide) -> list[_Phase]:
 
 class _InputGrad(_Direct):
     """A stride makes most taps miss a given cell, so each pair of phases is a product of its own."""
+
+    @property
+    def cycles(self) -> float:
+        columns = self.conv.in_channels // self.groups
+        work = sum(
+            len(rows.cells) * len(columns.cells) * (depth + 6) for rows, columns, depth, _ in self.parts
+        )
+        return (
+            self.conv.batch
+            * self.groups
+            * ceil_div(columns, LANES)
+            * work
+            * products.cycles_per_vector(columns)
+        )
 
     @cached_property
     def parts(self) -> list[tuple[_Phase, _Phase, int, int]]:
@@ -220,7 +240,7 @@ class _WeightGrad(_Direct):
         return [*jobs, copies.transposed(flipped, output, self.filter_size, conv.out_channels)]
 
 
-def choose(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> Algorithm:
+def algorithm(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> Any:
     if isinstance(op, p.Conv):
         return _Forward(op.conv)
     return _InputGrad(op.conv) if isinstance(op, p.ConvInputGrad) else _WeightGrad(op.conv)

@@ -29,6 +29,11 @@ class Algorithm(Protocol):
     def apply(self, a: Value, b: Value, output: Value) -> list[Job]: ...
 
 
+def cycles_per_vector(columns: int) -> float:
+    """For one vector of multiply-adds. A tile one vector wide waits for its loads."""
+    return 0.5 if columns > LANES else 0.68
+
+
 class Offsets(NamedTuple):
     """Item `i` lies at `table[i % period] + i // period * stride`."""
 

@@ -4,7 +4,6 @@ Narrow layers take a block of tiles through all steps while it is in cache. Wide
 inputs once, in a job of their own, and share them between pieces that each take some of the filters.
 """
 
-import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from dlcore.backends.cpu.jobs import (
     writes,
 )
 from dlcore.backends.cpu.plans import products
-from dlcore.backends.cpu.plans.products import CACHED_FLOATS, Algorithm
+from dlcore.backends.cpu.plans.products import CACHED_FLOATS
 from dlcore.backends.cpu.plans.reductions import sum_partials
 from dlcore.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from dlcore.backends.memory import round_up
@@ -31,12 +30,10 @@ from dlcore.ir.graph import Value
 from dlcore.ir.windows import ConvShape
 from dlcore.ir.winograd import POINTS
 
-
-def T(name, default):
-    return int(os.environ.get(name, default))
-
-
-_CYCLES_PER_POINT = 3  # to transform one vector
+TILES_AT_ONCE = 256  # in one sum of the weight gradient
+# Cycles to transform one vector of one point, and to move it through the cache.
+_TILE_POINT_CYCLES = {16: 4, 36: 8, 64: 12}  # by the points in a tile
+_FILTER_POINT_CYCLES = 5
 
 
 class Images(NamedTuple):
@@ -53,20 +50,25 @@ class Images(NamedTuple):
 
 
 class Points(NamedTuple):
-    """Transformed data: for each point of a tile and each panel of channels, rows of `width` floats."""
+    """Transformed data: for each point of a tile and each panel, rows of `width` floats.
+
+    The `channels` of each group take `per_group` panels.
+    """
 
     data: Floats
+    channels: int
     width: int
+    per_group: int
     panels: int
     panel_stride: int
     point_stride: int
 
 
 class Filters(NamedTuple):
-    """For each tap, a matrix whose columns are neighbours."""
+    """For each group and each tap, a matrix whose columns are neighbours."""
 
     data: Floats
-    columns: int
+    group_stride: int
     panel_stride: int
     row_stride: int
     tap_stride: int
@@ -128,13 +130,13 @@ def _panel_width(channels: int) -> int:
     return products.panels_of(0, products.evenly(1), channels).width
 
 
-def _channel_offsets(points: Points, channels: int) -> np.ndarray:
-    panel, place = np.divmod(np.arange(channels), points.width)
+def _channel_offsets(points: Points) -> np.ndarray:
+    panel, place = np.divmod(np.arange(points.channels), points.width)
     return panel * points.panel_stride + place
 
 
 @dataclass(frozen=True)
-class _Tiling:
+class Tiling:
     """A stride-1 convolution cut into tiles of `side` by `side` outputs."""
 
     conv: ConvShape
@@ -157,15 +159,28 @@ class _Tiling:
         return self.conv.batch * self.grid[0] * self.grid[1]
 
     @property
+    def channels(self) -> tuple[int, int]:
+        """Of one group: the inputs and the outputs."""
+        return self.conv.in_channels // self.conv.groups, self.conv.out_channels // self.conv.groups
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """The rows and columns of one group's filters, as the products see them."""
+        return self.channels
+
+    @property
     def filter_floats(self) -> int:
-        return self.point_count * self.conv.in_channels * round_up(self.conv.out_channels, LANES)
+        return self.point_count * self.conv.groups * self.matrix[0] * round_up(self.matrix[1], LANES)
 
     @property
     def cycles(self) -> float:
-        vectors = ceil_div(self.conv.in_channels, LANES) + ceil_div(self.conv.out_channels, LANES)
-        products = round_up(self.tiles, 2) * self.filter_floats / LANES / 2
-        return products + _CYCLES_PER_POINT * (
-            self.tiles * vectors * self.point_count + self.filter_floats / LANES
+        tile_vectors = self.point_count * self.conv.groups * sum(ceil_div(n, LANES) for n in self.channels)
+        filter_vectors = self.filter_floats / LANES
+        multiplying = round_up(self.tiles, 2) * filter_vectors * products.cycles_per_vector(self.matrix[1])
+        return (
+            multiplying
+            + _TILE_POINT_CYCLES[self.point_count] * self.tiles * tile_vectors
+            + _FILTER_POINT_CYCLES * filter_vectors
         )
 
     def inputs(self, data: Any) -> Images:
@@ -180,10 +195,12 @@ class _Tiling:
     def points(self, channels: int, rows: int, one_panel: bool = False) -> tuple[Points, int]:
         """A layout, with no data yet, and its size. With `one_panel`, all panels take turns in one place."""
         width = _panel_width(channels)
-        panels = ceil_div(channels, width)
+        per_group = ceil_div(channels, width)
+        panels = per_group * self.conv.groups
         # An odd number of cache lines between points keeps a tile's cells out of each other's cache sets.
         stride = round_up((1 if one_panel else panels) * rows * width, 32) + 16
-        return Points(0, width, panels, 0 if one_panel else rows * width, stride), stride * self.point_count
+        points = Points(0, channels, width, per_group, panels, 0 if one_panel else rows * width, stride)
+        return points, stride * self.point_count
 
     def in_scratch(self, channels: int, rows: int, one_panel: bool = False, kept: bool = False) -> Points:
         points, size = self.points(channels, rows, one_panel)
@@ -191,94 +208,86 @@ class _Tiling:
 
     def transformed(self, images: Images, name: str) -> tuple[Points, Job]:
         """All the tiles of some images, and the job that transforms them."""
-        points, size = self.points(images.channels, self.tiles)
+        points, size = self.points(images.channels // self.conv.groups, self.tiles)
         buffer = temporary(size)
-        job = Job(
-            "winograd.transform_tiles",
-            Transform(images, points._replace(data=writes(buffer))),
-            self.tiles,
-            2 * _CYCLES_PER_POINT * size / LANES,
-            (*self.settings, name),
-            self.conv.batch,
-        )
+        arguments = Transform(images, points._replace(data=writes(buffer)))
+        cycles, settings = _TILE_POINT_CYCLES[self.point_count] * size / LANES, (*self.settings, name)
+        job = Job("winograd.transform_tiles", arguments, self.tiles, cycles, settings, self.conv.batch)
         return points._replace(data=reads(buffer)), job
 
 
 @dataclass(frozen=True)
-class _Convolution(_Tiling):
+class _Convolution(Tiling):
     """The forward pass or, `flipped`, the input gradient, which is a convolution too."""
 
     flipped: bool
-    inference: bool
 
     @property
     def shares_inputs(self) -> bool:
-        return self.filter_floats > T("SHARE", 16) * CACHED_FLOATS or (
+        return self.filter_floats > 16 * CACHED_FLOATS or (
             self.tiles < 8 * TILE_ROWS and self.filter_floats > CACHED_FLOATS
         )
 
     @property
     def transforms_filters(self) -> bool:
         """Transformed, large filters take longer to fetch from memory than to make again for a few blocks."""
-        return (
-            self.shares_inputs
-            and self.filter_floats > T("FLY", 8) * CACHED_FLOATS
-            and self.tiles <= T("FLYT", 300)
-        )
+        return self.shares_inputs and self.filter_floats > 8 * CACHED_FLOATS and self.tiles <= 300
 
-    def _packed(self, data: Any) -> tuple[products.Panels, int]:
-        depth = self.conv.rows.taps**2 * self.conv.in_channels
-        return products.panels_of(data, products.evenly(1), self.conv.out_channels, depth), depth
+    def _packing(self, data: Any) -> tuple[products.Panels, int, int]:
+        depth, columns = self.conv.rows.taps**2 * self.matrix[0], self.matrix[1]
+        return (
+            products.panels_of(data, products.evenly(1), columns, depth, columns * depth),
+            depth,
+            self.conv.groups,
+        )
 
     def _filters(self, source: Value) -> Filters:
         """Forward, from a transposed copy of the weights; flipped, from the weights, last tap first."""
-        rows, columns, taps = self.conv.in_channels, self.conv.out_channels, self.conv.rows.taps**2
+        (rows, columns), taps = self.matrix, self.conv.rows.taps**2
         width = _panel_width(columns)
         if self.flipped:
-            return Filters(
-                reads(source, offset=(taps - 1) * columns), columns, width, taps * columns, -columns
-            )
-        return Filters(reads(source), columns, taps * rows * width, width, rows * width)
+            last_tap = reads(source, offset=(taps - 1) * columns)
+            return Filters(last_tap, rows * taps * columns, width, taps * columns, -columns)
+        panel = taps * rows * width
+        return Filters(reads(source), panel * ceil_div(columns, width), panel, width, rows * width)
 
     @property
     def prepared_size(self) -> int:
         if not self.transforms_filters:
-            return self.points(self.conv.out_channels, self.conv.in_channels)[1]
-        return 0 if self.flipped else products.packed_size(*self._packed(0), 1)
+            return self.points(self.matrix[1], self.matrix[0])[1]
+        return 0 if self.flipped else products.packed_size(*self._packing(0))
 
     def prepare(self, b: Value, prepared: Value) -> list[Job]:
         jobs, source = [], b
         if not self.flipped:
             source = (
-                prepared if self.transforms_filters else temporary(products.packed_size(*self._packed(0), 1))
+                prepared if self.transforms_filters else temporary(products.packed_size(*self._packing(0)))
             )
-            jobs.append(products.pack(*self._packed(reads(b)), 1, writes(source)))
+            jobs.append(products.pack(*self._packing(reads(b)), writes(source)))
         if not self.transforms_filters:
-            rows = self.conv.in_channels
-            points, size = self.points(self.conv.out_channels, rows)
+            rows, columns = self.matrix
+            points, size = self.points(columns, rows)
             arguments = PrepareFilters(self._filters(source), rows, points._replace(data=writes(prepared)))
-            cycles = 2 * _CYCLES_PER_POINT * size / LANES
+            cycles = _FILTER_POINT_CYCLES * size / LANES
             jobs.append(
                 Job("winograd.prepare_filters", arguments, points.panels * rows, cycles, self.settings)
             )
         return jobs
 
     def apply(self, a: Value, b: Value, output: Value) -> list[Job]:
-        channels, filters, shares = self.conv.in_channels, self.conv.out_channels, self.shares_inputs
+        (channels, filters), shares = self.channels, self.shares_inputs
         inputs, jobs = self.inputs(reads(a, by_sample=True)), []
         if shares:
-            most = T("SB", 128)
-            blocks = max(
-                ceil_div(self.tiles, most), min(ceil_div(4 * PANEL, filters), self.tiles // TILE_ROWS)
-            )
-            block = round_up(ceil_div(self.tiles, blocks), 6)
+            most = 128
+            few = min(ceil_div(4 * PANEL, self.conv.out_channels), self.tiles // TILE_ROWS)
+            block = round_up(ceil_div(self.tiles, max(ceil_div(self.tiles, most), few)), 6)
             input_points, transform = self.transformed(inputs, "inputs")
             inputs, jobs = inputs._replace(data=0), [transform]
         else:
-            block = T("NB", 48) if self.filter_floats > CACHED_FLOATS // 2 else T("SMB", 48)
+            block = 48 if self.filter_floats > CACHED_FLOATS // 2 else 24
             input_points = self.in_scratch(channels, block)
         if self.transforms_filters:
-            chunk, source = T("CH", 64), self._filters(b)
+            chunk, source = 64, self._filters(b)
             filter_points = self.in_scratch(filters, chunk, one_panel=True)
         else:
             chunk, source = 512, Filters(0, 0, 0, 0, 0)
@@ -288,7 +297,7 @@ class _Convolution(_Tiling):
             *(inputs, input_points, shares, source, filter_points, self.transforms_filters),
             *(self.outputs(writes(output, by_sample=not shares)), output_points, self.tiles, block, chunk),
             np.arange(block) * input_points.width,
-            _channel_offsets(input_points, channels),
+            _channel_offsets(input_points),
             np.arange(block) * output_points.width,
         )
         job = Job(
@@ -299,42 +308,37 @@ class _Convolution(_Tiling):
         return [*jobs, job]
 
 
-class _WeightGradient(_Tiling):
+class _WeightGradient(Tiling):
     prepared_size = 0
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return self.channels[::-1]
 
     def prepare(self, b: Value, prepared: Value) -> list[Job]:
         return []
 
     def apply(self, a: Value, b: Value, output: Value) -> list[Job]:
-        channels, filters, taps = self.conv.in_channels, self.conv.out_channels, self.conv.rows.taps**2
+        (channels, filters), taps = self.channels, self.conv.rows.taps**2
         inputs, grads = self.inputs(reads(a, by_sample=True)), self.outputs(reads(b, by_sample=True))
-        shares = self.filter_floats > T("WSH", 5) * CACHED_FLOATS or self.tiles < 16 * TILE_ROWS
+        # Otherwise each piece sums over its own tiles, for which it needs all the filters' points.
+        shares = self.filter_floats > 16 * CACHED_FLOATS or self.tiles < 16 * TILE_ROWS
         if shares:
-            block, stride, max_pieces, result = (
-                min(T("WB", 48), round_up(ceil_div(filters, 2), 6)),
-                0,
-                64,
-                output,
-            )
+            block, stride, max_pieces, result = min(48, round_up(ceil_div(filters, 2), 6)), 0, 64, output
             input_points, transform_inputs = self.transformed(inputs, "inputs")
             grad_points, transform_grads = self.transformed(grads, "output_grads")
             inputs, grads = inputs._replace(data=0), grads._replace(data=0)
             sums = self.in_scratch(channels, block, one_panel=True)
         else:
-            block, stride = T("WNB", 48), round_up(output.size, 16)
-            max_pieces = pieces_within(self.cycles, 2 * _CYCLES_PER_POINT * self.filter_floats / LANES)
+            block, stride = 48, round_up(output.size, 16)
+            max_pieces = pieces_within(self.cycles, _FILTER_POINT_CYCLES * self.filter_floats / LANES)
             input_points, grad_points = self.in_scratch(channels, block), self.in_scratch(filters, block)
             sums, result = self.in_scratch(channels, filters, kept=True), temporary(max_pieces * stride)
+        weights = Filters(writes(result), filters * taps * channels, sums.width, taps * channels, channels)
         arguments = WeightGrad(
-            *(inputs, input_points, grads, grad_points, shares, sums),
-            *(
-                Filters(writes(result), channels, sums.width, taps * channels, channels),
-                stride,
-                self.tiles,
-                block,
-            ),
-            np.arange(256) * grad_points.width,
-            _channel_offsets(grad_points, filters),
+            *(inputs, input_points, grads, grad_points, shares, sums, weights, stride, self.tiles, block),
+            np.arange(TILES_AT_ONCE) * grad_points.width,
+            _channel_offsets(grad_points),
             np.arange(filters) * sums.width,
         )
         job = Job(
@@ -358,25 +362,19 @@ def _backwards(conv: ConvShape) -> ConvShape:
     rows, columns = (
         a._replace(size=a.out, out=a.size, pad=a.taps - 1 - a.pad) for a in (conv.rows, conv.columns)
     )
-    return ConvShape(conv.batch, conv.out_channels, conv.in_channels, 1, rows, columns)
+    return ConvShape(conv.batch, conv.out_channels, conv.in_channels, conv.groups, rows, columns)
 
 
-def choose(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, inference: bool) -> Algorithm | None:
-    """The cheapest tiling, if the convolution has one that is cheaper than the direct product."""
+def tilings(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> list[Any]:
+    """Each way in which Winograd's transforms can compute the operation: there are some for square filters."""
     conv, taps = op.conv, op.conv.rows.taps
-    is_dense = conv.groups == 1 and all(a.stride == a.dilation == 1 for a in (conv.rows, conv.columns))
-    if not is_dense or taps != conv.columns.taps or taps == 1 or T("NOW", 0):
-        return None
+    if not all(
+        axis.stride == axis.dilation == 1 and axis.taps == taps > 1 for axis in (conv.rows, conv.columns)
+    ):
+        return []
+    # Eight points gain little on small filters, and lose more digits there.
+    sides = [size - taps + 1 for size in POINTS if taps < size <= taps + 4]
+    if isinstance(op, p.ConvWeightGrad):
+        return [_WeightGradient(conv, side) for side in sides]
     flipped = isinstance(op, p.ConvInputGrad)
-    conv = _backwards(conv) if flipped else conv
-    sides = [size - taps + 1 for size in POINTS if 2 <= size - taps + 1 <= 4]
-    tilings = [
-        _WeightGradient(conv, side)
-        if isinstance(op, p.ConvWeightGrad)
-        else _Convolution(conv, side, flipped, inference)
-        for side in sides
-    ]
-    pixels = conv.batch * conv.rows.out * conv.columns.out
-    direct_cycles = pixels * taps**2 * conv.in_channels * ceil_div(conv.out_channels, LANES) / 2
-    best = min(tilings, key=lambda tiling: tiling.cycles, default=None)
-    return best if best is not None and best.cycles < 0.85 * direct_cycles else None
+    return [_Convolution(_backwards(conv) if flipped else conv, side, flipped) for side in sides]
