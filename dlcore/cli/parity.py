@@ -26,7 +26,7 @@ from dlcore.parity.report import Report
 from dlcore.storage import container
 
 # With no model named, all are checked, and the float64 reference would spend minutes on these at full size.
-_SMALLER_BATCHES = {"resnet9": 4, "resnet18": 4}
+_SMALLER_BATCHES = {"resnet9": 8, "resnet18": 8}
 _SAVED = "saved model"  # A folder's own name may differ between two machines.
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,25 @@ class _LossFunction(Module):
         return self.function(output, target)
 
 
+def _copies(model: Module, loss: Loss, optimizer: Optimizer) -> tuple[Module, Loss, Optimizer]:
+    """`deepcopy` leaves functions as they are, but a loss with a penalty on the weights names the model."""
+    copies: dict[int, Any] = {}
+    model, loss, optimizer = deepcopy((model, loss, optimizer), copies)
+    if not isinstance(loss, FunctionType):
+        return model, loss, optimizer
+
+    def copy_of(value: Any) -> Any:
+        if type(value) is list and value and all(id(item) in copies for item in value):
+            return [copies[id(item)] for item in value]
+        return copies.get(id(value), value)
+
+    names = {name: copy_of(value) for name, value in loss.__globals__.items()}
+    cells = tuple(CellType(copy_of(cell.cell_contents)) for cell in loss.__closure__ or ())
+    rebound = FunctionType(loss.__code__, names, loss.__name__, loss.__defaults__, cells)
+    rebound.__kwdefaults__ = loss.__kwdefaults__
+    return model, rebound, optimizer
+
+
 @contextmanager
 def _watching() -> Iterator[list[Run]]:
     runs: list[Run] = []
@@ -111,7 +131,7 @@ def capture_step(model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer
     """With `warm_up`, the second step is kept: in the first, momentum is zero and hides its own terms."""
     batch = Arrays(x, y)
     expect(len(batch), "a batch with at least one sample", "none")
-    model, loss, optimizer = deepcopy((model, loss, optimizer))
+    model, loss, optimizer = _copies(model, loss, optimizer)
     if not model.training:
         model.train()
     labelled = _Labelled(model, loss if isinstance(loss, Module) else _LossFunction(loss))

@@ -40,7 +40,9 @@ def _finding(outcome: Outcome, step: Capture) -> Finding:
     layer, phase = step.places[op]
     places = (step.places[earlier] for earlier in before if earlier in step.places)
     others = dict.fromkeys(f"'{p.layer}'" for p in places if p.phase == phase and p.layer != layer)
-    operation = repr(op) + f" fused with {', '.join(others)}" * bool(others)
+    operation = f"{type(op.primitive).__name__} giving {op.outputs[0]}"
+    if others:
+        operation += f" (fused with {', '.join(others)})"
     residual, tolerance = outcome.difference
     kind = step.kinds.get(layer, "")
     return Finding(

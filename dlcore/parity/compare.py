@@ -44,8 +44,8 @@ def difference(actual: Array, expected: Array, tolerance: float, slack: Array = 
     count = max(gap.size, 1)
     whole = norm(expected) + SMALLEST_NORMAL / tolerance * count**0.5
     if slack.any():
-        # Without slack, each element is allowed this much, and these add up to the tolerance.
-        share = tolerance * np.sqrt((expected**2 + whole**2 / count) / 2)
+        # The part of the tolerance that falls to each element anyway.
+        share = tolerance * np.sqrt(expected**2 + whole**2 / count)
         gap = gap * (share / np.maximum(share, slack))
     return Difference(gap / whole, tolerance)
 

@@ -1,0 +1,118 @@
+"""Correct devices pass, on real images and where rounding is at its worst."""
+
+import numpy as np
+import pytest
+
+import dlcore as dl
+from dlcore import nn
+from dlcore.ir import build
+from dlcore.parity import Report, check_parity
+from tests.parity.cases import images, small_cnn
+from tests.parity.faults import Faulty, Twin, changing, is_relu_gradient
+
+# A check that comes nearer than this to its tolerance would raise a false alarm on some other seed.
+HEADROOM = 0.5
+BATCH_SIZES = {"mlp": 128, "lenet": 128, "cnn": 32}
+
+
+def assert_clear(report: Report) -> None:
+    assert report.worst.share < HEADROOM, report.worst
+
+
+def check_seed(name: str, seed: int) -> Report:
+    """The seed picks the weights, the masks, the images, and how far training has gone."""
+    dl.manual_seed(seed)
+    model = nn.Sequential(nn.Standardize(72, 90), dl.models.BY_NAME[name]()).to("cpu")
+    loss, optimizer = nn.CrossEntropyLoss(), dl.optim.AdamW(model.parameters(), lr=3e-3)
+    trainer, size = dl.Trainer(model, loss, optimizer), BATCH_SIZES[name]
+    for step in range(seed % 4 * 20):
+        trainer.step(*images(size, 1000 * seed + step))
+    return check_parity(model, *images(size, seed), loss, optimizer, ["cpu", "numpy"])
+
+
+@pytest.mark.parametrize(("name", "seed"), [("mlp", 2), ("lenet", 0), ("lenet", 3), ("cnn", 1)])
+def test_real_images(name, seed):
+    assert_clear(check_seed(name, seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BATCH_SIZES)
+def test_real_images_with_100_seeds(name):
+    worst = max((check_seed(name, seed).worst for seed in range(100)), key=lambda finding: finding.share)
+    print(f"{name}: {worst.share:.1%} of the tolerance, in {worst}")
+    assert worst.share < HEADROOM
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", dl.models.BY_NAME)
+def test_every_built_in_model(device, name):
+    model = nn.Sequential(nn.Standardize(), dl.models.BY_NAME[name](10, (1, 28, 28)))
+    assert_clear(check_parity(model, *images(4), devices=[Twin(device), "numpy"]))
+
+
+def test_every_device(device):
+    assert_clear(check_parity(small_cnn(), *images(), devices=[Twin(device), "numpy"]))
+
+
+@pytest.mark.parametrize("grey", [0, 200])
+def test_blank_images(grey):
+    model = small_cnn()
+    model.scale.set_statistics(72, 90)
+    x, y = images()
+    assert_clear(check_parity(model, np.full_like(x, grey), y, devices=["cpu", "numpy"]))
+
+
+def test_a_model_that_is_sure_of_every_answer():
+    model = small_cnn()
+    with dl.no_grad():
+        model.head.weight *= 1000
+    assert_clear(check_parity(model, *images(), devices=["cpu", "numpy"]))
+
+
+class OnTheKink(nn.Module):
+    """Each ReLU input is `offset`, give or take the rounding of the terms that cancel in it."""
+
+    def __init__(self, offset):
+        self.weight, self.offset = nn.Parameter(np.linspace(1, 2, 50)), offset
+
+    def forward(self, x):
+        scaled = x * self.weight
+        return dl.relu(scaled / 3 * 3 - scaled.detach() + self.offset).sum(1)
+
+
+def test_a_mask_may_differ_only_where_its_margin_is_within_tolerance():
+    x, y = np.random.default_rng(0).uniform(1, 2, (16, 50)), np.ones(16)
+
+    def check(offset, device):
+        model = OnTheKink(offset)
+        optimizer = dl.optim.SGD(model.parameters(), lr=0)
+        return check_parity(model, x, y, optimizer=optimizer, devices=[device, "numpy"])
+
+    shut_mask = changing(is_relu_gradient, lambda grad: build.full(grad.shape, 0, grad.dtype))
+    shut_when_fused = Faulty(shut_mask, when=lambda program, _: len(program.ops) > 1)
+    assert check(0.0, Twin()).passed
+    assert check(1e-6, shut_when_fused).passed
+    assert check(1e-3, shut_when_fused).first_failure.phase == "backward"
+
+
+class Assorted(nn.Module):
+    """The primitives that the built-in models leave out."""
+
+    def __init__(self):
+        self.conv, self.table = nn.Conv2d(2, 4, 3, groups=2), nn.Parameter(dl.randn(5, 4))
+
+    def forward(self, x, index):
+        maps = dl.tanh(self.conv(x))
+        pooled = nn.functional.avg_pool2d(maps, 2).permute(0, 2, 3, 1).reshape(len(x), -1, 4)
+        keys = self.table[index]
+        weights = dl.softmax(pooled @ keys[:, :, None], 1)
+        strongest = (maps * 1.7).flatten(2).max(2)[0] + (maps * 0.3).max()
+        masked = dl.where(keys > 0, dl.log(keys), -1.0).detach()
+        return dl.cat([(weights * pooled).sum(1), dl.sigmoid(strongest), masked.clamp(-2, 2)], 1)
+
+
+@pytest.mark.parametrize("device", ["numpy", pytest.param("cpu", marks=pytest.mark.slow)], indirect=True)
+def test_assorted_operations(device):
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((6, 2, 8, 8)), generator.integers(0, 5, 6)
+    assert_clear(check_parity(Assorted(), x, np.arange(6), devices=[Twin(device), "numpy"]))
