@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
     "page",
     [
         "README.md",
+        "docs/devices-and-parity.md",
         "docs/data.md",
         "docs/saving.md",
         "docs/command-line.md",

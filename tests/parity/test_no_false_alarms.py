@@ -111,7 +111,15 @@ class Assorted(nn.Module):
         return dl.cat([(weights * pooled).sum(1), dl.sigmoid(strongest), masked.clamp(-2, 2)], 1)
 
 
-@pytest.mark.parametrize("device", ["numpy", pytest.param("cpu", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize(
+    "device",
+    [
+        "numpy",
+        pytest.param("cpu", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=[pytest.mark.slow, pytest.mark.cuda]),
+    ],
+    indirect=True,
+)
 def test_assorted_operations(device):
     generator = np.random.default_rng(0)
     x = generator.standard_normal((6, 2, 8, 8)), generator.integers(0, 5, 6)
