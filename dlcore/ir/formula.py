@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, of_number, promote
@@ -176,13 +177,24 @@ class Step(NamedTuple):
     value: Any  # an input's position, or a constant's number
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Formula:
-    """Straight-line code with no step repeated. Equal formulas have equal `repr`s, in any process."""
+    """Straight-line code with no step repeated. Formulas are equal if their `repr`s are, in any process."""
 
     input_dtypes: tuple[str, ...]
     steps: tuple[Step, ...]
     results: tuple[int, ...]
+
+    @cached_property
+    def _text(self) -> str:
+        """What tells formulas apart. Their constants do not: 0.0 equals -0.0, and NaN does not equal itself."""
+        return repr(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
     @staticmethod
     def trace(function: Callable[..., Expr | Sequence[Expr]], dtypes: Sequence[str]) -> Formula:
@@ -194,7 +206,6 @@ class Formula:
         def visit(expr: Expr) -> int:
             if id(expr) not in visited:
                 step = Step(expr.op, expr.dtype, tuple(map(visit, expr.args)), expr.value)
-                # By text, since 0.0 equals -0.0 and NaN does not equal itself.
                 visited[id(expr)] = distinct.setdefault(repr(step), len(steps))
                 if len(distinct) > len(steps):
                     steps.append(step)

@@ -5,8 +5,8 @@ Along one axis, with `*` element by element:
     outputs         = A' (G filter * B' inputs)
     filter gradient = G' (A output gradient * B' inputs)
 
-The matrices are Toom and Cook's: they evaluate polynomials at 0, at pairs of points +p and -p, and at
-infinity. The rows for a pair differ only in the signs of their odd terms, so each pair shares its work.
+The matrices are Toom and Cook's: they evaluate polynomials at 0, at pairs of points +p and -p, and, for
+an even number of products, at infinity. The rows for a pair differ only in the signs of their odd terms, so each pair shares its work.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,10 +18,12 @@ from typing import NamedTuple
 from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.formula import Expr, Formula
 
-# For each number of products, the positive points. These lose fewer digits than the usual 1, 2, 1/2.
+# For each number of products, the positive points. Of the short fractions, these lose the fewest digits.
 POINTS = {
     4: (Fraction(1),),
+    5: (Fraction(3, 4), Fraction(3)),
     6: (Fraction(5, 8), Fraction(3, 2)),
+    7: (Fraction(5, 8), Fraction(5, 4), Fraction(7, 2)),
     8: (Fraction(1, 2), Fraction(1), Fraction(2)),
 }
 
@@ -31,7 +33,7 @@ Row = Sequence[Fraction]
 class Matrix(NamedTuple):
     at_zero: Row
     at_positive: list[Row]
-    at_infinity: Row
+    at_infinity: list[Row]  # one row, or none
 
 
 class Transforms(NamedTuple):
@@ -44,29 +46,27 @@ class Transforms(NamedTuple):
     filter_grads: Formula
 
 
-def _dot(row: Row, values: Sequence[Expr]) -> Expr | None:
+def _dot(row: Row, values: Sequence[Expr]) -> Expr:
     # Terms with a factor of 1 go first, so that the others become fused multiply-adds.
     terms = sorted(((c, x) for c, x in zip(row, values, strict=True) if c), key=lambda term: term[0] != 1)
-    total = None
-    for factor, x in terms:
-        term = x if factor == 1 else -x if factor == -1 else x * float(factor)
-        total = term if total is None else total + term
-    return total
+    first, *others = (x if c == 1 else -x if c == -1 else x * float(c) for c, x in terms)
+    return sum(others, first)
 
 
 def _times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
     results = [_dot(matrix.at_zero, values)]
     for row in matrix.at_positive:
         even, odd = _dot(row[::2], values[::2]), _dot(row[1::2], values[1::2])
-        results += [even + odd, even - odd]  # type: ignore[operator]
-    return [*results, _dot(matrix.at_infinity, values)]  # type: ignore[list-item]
+        results += [even + odd, even - odd]
+    return results + [_dot(row, values) for row in matrix.at_infinity]
 
 
 def _transposed_times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
-    pairs = [(plus + minus, plus - minus) for plus, minus in zip(values[1:-1:2], values[2:-1:2], strict=True)]
-    columns = zip(matrix.at_zero, *matrix.at_positive, matrix.at_infinity, strict=True)
+    finite = 1 + 2 * len(matrix.at_positive)
+    pairs = [(a + b, a - b) for a, b in zip(values[1:finite:2], values[2:finite:2], strict=True)]
+    columns = zip(matrix.at_zero, *matrix.at_positive, *matrix.at_infinity, strict=True)
     return [
-        _dot(column, [values[0], *(pair[j % 2] for pair in pairs), values[-1]])  # type: ignore[misc]
+        _dot(column, [values[0], *(pair[j % 2] for pair in pairs), *values[finite:]])
         for j, column in enumerate(columns)
     ]
 
@@ -97,6 +97,8 @@ def transforms(outputs: int, taps: int) -> Transforms:
     positive = POINTS[size]
     points = [Fraction(0), *positive, *(-p for p in positive)]
 
+    infinities = size - len(points)
+
     def others(point: Fraction) -> list[Fraction]:
         return [other for other in points if other != point]
 
@@ -108,13 +110,13 @@ def transforms(outputs: int, taps: int) -> Transforms:
             ]
             for point in points[: 1 + len(positive)]
         )
-        return Matrix(zero, rows, [Fraction(j == length - 1) for j in range(length)])
+        return Matrix(zero, rows, [[Fraction(j == length - 1) for j in range(length)]] * infinities)
 
     a, g = powers(outputs, divided=False), powers(taps, divided=True)
     b = Matrix(
         _with_roots(others(points[0]), size),
         [_with_roots(others(p), size) for p in positive],
-        _with_roots(points, size),
+        [_with_roots(points, size)] * infinities,
     )
     return Transforms(
         _on_both_axes(_times, b, size),

@@ -53,7 +53,7 @@ class Loops(NamedTuple):
 
 
 def samples_of(shape: layout.Shape, units: int) -> int:
-    return shape[0] if len(shape) > 1 and units % shape[0] == 0 else 0
+    return shape[0] if len(shape) > 1 and units and units % shape[0] == 0 else 0
 
 
 @jobs_for.register

@@ -32,7 +32,7 @@ from dlcore.ir.winograd import POINTS
 
 TILES_AT_ONCE = 256  # in one sum of the weight gradient
 # Cycles to transform one vector of one point, and to move it through the cache.
-_TILE_POINT_CYCLES = {16: 4, 36: 8, 64: 12}  # by the points in a tile
+_TILE_POINT_CYCLES = {16: 4, 25: 6, 36: 8, 49: 10, 64: 12}  # by the points in a tile
 _FILTER_POINT_CYCLES = 5
 
 
@@ -372,8 +372,8 @@ def tilings(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> list[Any]:
         axis.stride == axis.dilation == 1 and axis.taps == taps > 1 for axis in (conv.rows, conv.columns)
     ):
         return []
-    # Eight points gain little on small filters, and lose more digits there.
-    sides = [size - taps + 1 for size in POINTS if taps < size <= taps + 4]
+    # The more outputs a tile has, the more digits they lose.
+    sides = [size - taps + 1 for size in POINTS if taps < size <= taps + 5]
     if isinstance(op, p.ConvWeightGrad):
         return [_WeightGradient(conv, side) for side in sides]
     flipped = isinstance(op, p.ConvInputGrad)
