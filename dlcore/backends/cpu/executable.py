@@ -10,12 +10,13 @@ import numpy as np
 
 from dlcore.backends.cpu import library
 from dlcore.backends.cpu.buffers import ALIGNMENT, Memory
-from dlcore.backends.cpu.jobs import PiecesOf, Ref, Scratch, ceil_div
+from dlcore.backends.cpu.jobs import CACHED_BYTES, PiecesOf, Ref, Scratch, ceil_div
 from dlcore.backends.cpu.pool import Pool
 from dlcore.backends.cpu.schedule import Stage
 from dlcore.backends.cpu.tables import (
     ARENA_BASE,
     FRAME_BASE,
+    MAX_STREAMS,
     MAX_WORDS,
     SCRATCH_BASE,
     ZERO_BASE,
@@ -70,14 +71,16 @@ class CpuExecutable:
         for job in stage.jobs:
             words = [
                 Word(ZERO_BASE, self._keep(word), 0) if isinstance(word, np.ndarray) else layout.word(word)
-                for word in job.words()
+                for word in job.words
             ]
             assert len(words) < MAX_WORDS
             calls.append(
                 CallRow(functions[job.kernel], self._keep(words), len(words), job.units // stage.items)
             )
         call_rounds = 1 if stage.is_chain else ceil_div(stage.items, stage.round)
-        return StageRow(self._keep(calls), len(calls), stage.items, stage.round, stage.pieces, call_rounds)
+        streams = layout.streams(stage)[:MAX_STREAMS] if stage.is_chain else []
+        sizes = stage.items, stage.round, stage.pieces, call_rounds
+        return StageRow(self._keep(calls), len(calls), *sizes, self._keep(streams), len(streams))
 
 
 class _Layout:
@@ -89,7 +92,7 @@ class _Layout:
         uses: dict[Value, list[tuple[int, int, Ref]]] = defaultdict(list)
         for number, stage in enumerate(stages):
             for position, job in enumerate(stage.jobs):
-                for ref in job.refs():
+                for ref in job.refs:
                     if ref.writes:
                         self.pieces[ref.value] = stage.pieces
                     if ref.value not in outside:
@@ -114,6 +117,13 @@ class _Layout:
             self.places |= {key: Word(SCRATCH_BASE, offset, strides[key]) for key, offset in offsets.items()}
             self.scratch_bytes = max(self.scratch_bytes, size)
 
+    def streams(self, stage: Stage) -> list[Word]:
+        values = dict.fromkeys(ref.value for job in stage.jobs for ref in job.refs if ref.by_sample)
+        shared = [value for value in values if self.places[value].base != SCRATCH_BASE]
+        streams = [self.places[value]._replace(stride=value.spec.nbytes // stage.items) for value in shared]
+        # More than this would push out of the cache what the present round still needs.
+        return streams if stage.round * sum(word.stride for word in streams) <= CACHED_BYTES else []
+
     def word(self, argument: Any) -> Word:
         if isinstance(argument, Ref):
             base, offset, stride = self.places[argument.value]
@@ -127,6 +137,6 @@ def _scratch_lifetimes(stage: Stage) -> dict[Any, Lifetime]:
     return {
         word: Lifetime(4 * word.floats, *((0, len(stage.jobs)) if word.kept else (position, position)))
         for position, job in enumerate(stage.jobs)
-        for word in job.words()
+        for word in job.words
         if isinstance(word, Scratch)
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import singledispatch
+from functools import cached_property, singledispatch
 from typing import Annotated, Any, NamedTuple
 
 from dlcore.ir.dtypes import FLOAT32
@@ -20,6 +20,7 @@ Addresses = Annotated[Any, list]  # a list of pointers, as the last field
 # About as many cycles as make it worth sending work to another core.
 PIECE_CYCLES = 12_000
 MAX_PIECES = 64
+CACHED_BYTES = 2**19  # What may stay in a core's own cache beside the data that streams through it.
 
 
 class Span(NamedTuple):
@@ -34,6 +35,7 @@ class Span(NamedTuple):
     piece: int
     opens: int
     closes: int
+    upcoming: Ints  # memory that this thread will need next: see `kernels.lookahead`
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,14 @@ class Job:
     def kernel(self) -> Kernel:
         return Kernel(self.name, type(self.arguments), self.settings)
 
+    @cached_property
     def words(self) -> list[Any]:
         """The arguments, flattened."""
         return list(_flatten(self.arguments))
 
+    @cached_property
     def refs(self) -> list[Ref]:
-        return [word for word in self.words() if isinstance(word, Ref)]
+        return [word for word in self.words if isinstance(word, Ref)]
 
 
 def _flatten(item: Any) -> Iterator[Any]:

@@ -10,7 +10,6 @@ import os
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -21,7 +20,7 @@ import platformdirs
 from dlcore.backends.cpu import target
 from dlcore.backends.cpu.jobs import Kernel
 
-_SECONDS_BEFORE_PROGRESS = 1.0
+_KERNELS_WORTH_A_MESSAGE = 6
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _loaded: dict[Kernel, int] = {}
@@ -32,32 +31,31 @@ def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
     """Each kernel's entry point."""
     wanted = list(dict.fromkeys(kernels))
     with _lock:
-        missing, began = [kernel for kernel in wanted if kernel not in _loaded], time.monotonic()
-        announced = False
-        for done, kernel in enumerate(missing):
-            symbol = "k" + hashlib.sha256(repr(kernel).encode()).hexdigest()[:32]
-            code = _read(cache_folder() / symbol)
-            if code is None:
-                if not announced and (
-                    len(missing) - done > 4 or time.monotonic() - began > _SECONDS_BEFORE_PROGRESS
-                ):
-                    announced = True
-                    _announce(len(missing) - done)
-                from dlcore.backends.cpu.kernels.building import build
+        symbols = {
+            k: "k" + hashlib.sha256(repr(k).encode()).hexdigest()[:32] for k in wanted if k not in _loaded
+        }
+        codes = {kernel: _read(cache_folder() / symbol) for kernel, symbol in symbols.items()}
+        for kernel in _with_progress([kernel for kernel, code in codes.items() if code is None]):
+            from dlcore.backends.cpu.kernels.building import build
 
-                code = build(kernel, symbol)
-                _write(cache_folder() / symbol, code)
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            code = codes[kernel] = build(kernel, symbols[kernel])
+            _write(cache_folder() / symbols[kernel], code)
+        for kernel, symbol in symbols.items():
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(codes[kernel]))
             _engine().finalize_object()
             _loaded[kernel] = _engine().get_function_address(symbol)
     return {kernel: _loaded[kernel] for kernel in wanted}
 
 
-def _announce(count: int) -> None:
-    if sys.stderr is not None:
-        print(
-            f"dlcore: compiling up to {count} CPU kernels; later runs reuse them", file=sys.stderr, flush=True
-        )
+def _with_progress(missing: list[Kernel]) -> Iterable[Kernel]:
+    if len(missing) < _KERNELS_WORTH_A_MESSAGE or sys.stderr is None:
+        return missing
+    from tqdm import tqdm
+
+    print(
+        f"dlcore: compiling {len(missing)} CPU kernels, which later runs reuse", file=sys.stderr, flush=True
+    )
+    return tqdm(missing, unit="kernel", leave=False, disable=None)
 
 
 @cache

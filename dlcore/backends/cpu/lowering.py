@@ -14,6 +14,8 @@ from dlcore.ir.formula import exp, log
 from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
 from dlcore.ir.rewrite import rewrite
 
+_FOLDING_RISK = 1.25  # Folded filters are wide, and overflow the cache more than the estimates allow for.
+
 
 @dataclass(frozen=True)
 class Prepare(Primitive):
@@ -73,7 +75,7 @@ def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Val
     folded = folding.Folded(op.conv)
     inner = type(op)(folded.conv)
     tiling = min(winograd.tilings(inner), key=lambda algorithm: algorithm.cycles, default=None)
-    if tiling is None or tiling.cycles + folded.cycles >= best.cycles:
+    if tiling is None or _FOLDING_RISK * (tiling.cycles + folded.cycles) >= best.cycles:
         return _applied(best, a, b, *op.specs(a, b))
     if isinstance(op, p.Conv):
         return _applied(tiling, folded.images(a), folded.filters(b), *inner.specs(a))

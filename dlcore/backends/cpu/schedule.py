@@ -5,12 +5,14 @@ is in its cache, and what only the chain reads never leaves that cache. This is 
 activation and pooling fuse with a convolution, whose kernel knows nothing of them.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
-from dlcore.backends.cpu.jobs import PIECE_CYCLES, Job, Ref, ceil_div
+from dlcore.backends.cpu.jobs import CACHED_BYTES, PIECE_CYCLES, Job, Ref, ceil_div
 from dlcore.ir.graph import Value
 
 _MIN_ROUNDS = 4  # A chain with fewer would leave threads idle.
+_MAX_CHAIN = 64
 _ROUND_BYTES = 2**16  # Small samples go several at a time.
 
 
@@ -37,15 +39,31 @@ def _alone(job: Job) -> Stage:
     return Stage([job], job.units, job.grain, pieces) if pieces > 1 else Stage([job], 1, 1, 1)
 
 
-def _samples_a_round(jobs: list[Job]) -> int:
-    samples = jobs[0].samples
-    largest = max(ref.value.spec.nbytes for job in jobs for ref in job.refs() if ref.by_sample)
-    cached = min(_ROUND_BYTES * samples // max(largest, 1), samples // 8)
-    return max(1, cached, *(ceil_div(job.grain * samples, job.units) for job in jobs))
+def _sample_bytes(jobs: list[Job]) -> int:
+    sizes = [ref.value.spec.nbytes for job in jobs for ref in job.refs if ref.by_sample]
+    return max(1, max(sizes, default=0) // jobs[0].samples)
 
 
-def _can_chain(job: Job) -> bool:
-    return job.samples > 0 and job.units >= _MIN_ROUNDS * job.grain and job.samples >= _MIN_ROUNDS
+def _least_round(jobs: list[Job]) -> int:
+    return max(ceil_div(job.grain * job.samples, job.units) for job in jobs)
+
+
+def _overflows(chain: list[Job], job: Job) -> bool:
+    """Whether together they would take large samples in the long rounds that only small ones need."""
+    apart = max(_least_round(jobs) * _sample_bytes(jobs) for jobs in (chain, [job]))
+    return _least_round([*chain, job]) * _sample_bytes([*chain, job]) > max(CACHED_BYTES, 1.5 * apart)
+
+
+def _can_chain(job: Job, batch: int) -> bool:
+    return job.samples == batch >= _MIN_ROUNDS and job.units >= _MIN_ROUNDS * job.grain
+
+
+def _batch_size(jobs: list[Job]) -> int:
+    """The number of samples behind most of the work. To a pointwise job, weights look like samples too."""
+    work: Counter[int] = Counter()
+    for job in jobs:
+        work[job.samples] += int(job.cycles) if job.samples else 0
+    return max(work, key=work.__getitem__, default=0)
 
 
 @dataclass
@@ -57,21 +75,21 @@ class _Group:
 
     def add(self, job: Job) -> None:
         self.jobs.append(job)
-        for ref in job.refs():
+        for ref in job.refs:
             self.touched.setdefault(ref.value, []).append(ref)
 
     def conflicts(self, job: Job) -> list[tuple[Ref, Ref]]:
         """The pairs of accesses that fix the order between this group and `job`."""
-        pairs = ((ref, other) for ref in job.refs() for other in self.touched.get(ref.value, ()))
+        pairs = ((ref, other) for ref in job.refs for other in self.touched.get(ref.value, ()))
         return [(ref, other) for ref, other in pairs if ref.writes or other.writes]
 
 
 def schedule(jobs: list[Job]) -> list[Stage]:
     stages: list[Stage] = []
-    waiting = list(reversed(jobs))
+    waiting, batch = list(reversed(jobs)), _batch_size(jobs)
     while waiting:
         job = waiting.pop()
-        for stage in _grow_chain(job, waiting) if _can_chain(job) else [_alone(job)]:
+        for stage in _grow_chain(job, waiting) if _can_chain(job, batch) else [_alone(job)]:
             if stages and stage.items == stages[-1].items == 1:  # No one waits between two serial stages.
                 stages[-1].jobs += stage.jobs
             else:
@@ -83,12 +101,12 @@ def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
     """Takes jobs that can follow `head` sample by sample. Other jobs on the way move before or after."""
     chain, before, after = _Group(), [], _Group()
     chain.add(head)
-    while waiting:
+    while waiting and len(chain.jobs) < _MAX_CHAIN:
         job = waiting[-1]
         links, is_blocked = chain.conflicts(job), bool(after.conflicts(job))
-        fits = _can_chain(job) and job.samples == head.samples
+        fits = _can_chain(job, head.samples)
         if fits and not is_blocked and all(a.by_sample and b.by_sample for a, b in links):
-            if not links and not _feeds_chain(job, waiting, chain):
+            if not (links or _feeds_chain(job, waiting, chain)) or _overflows(chain.jobs, job):
                 break
             chain.add(job)
         elif fits or len(before) + len(after.jobs) > 16:
@@ -102,7 +120,7 @@ def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
     stages = [_alone(job) for job in before]
     if len(chain.jobs) == 1:
         return [*stages, _alone(head)]
-    round = _samples_a_round(chain.jobs)
+    round = max(_least_round(chain.jobs), min(_ROUND_BYTES // _sample_bytes(chain.jobs), head.samples // 8))
     pieces = _pieces(chain.jobs, ceil_div(head.samples, round))
     return [*stages, Stage(chain.jobs, head.samples, round, pieces, is_chain=True)]
 
@@ -114,6 +132,6 @@ def _feeds_chain(job: Job, waiting: list[Job], chain: _Group) -> bool:
     for later in reversed(waiting[-6:-1]):
         if made.conflicts(later):
             if chain.conflicts(later):
-                return _can_chain(later)
+                return _can_chain(later, job.samples)
             made.add(later)
     return False

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from dlcore.backends.cpu.jobs import Ints
 
 LINE = 8  # int64s in a cache line: each shared counter has its own.
+MAX_STREAMS = 16
 MAX_WORDS = 256  # in one call's arguments
 
 
@@ -35,6 +36,10 @@ class StageRow(NamedTuple):
     round: int
     pieces: int
     call_rounds: int  # how many rounds one call may take
+    streams: (
+        Ints  # a `Word` for each shared buffer that a chain goes through; its stride is the bytes of an item
+    )
+    stream_count: int
 
 
 class CallRow(NamedTuple):

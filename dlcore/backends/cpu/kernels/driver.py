@@ -13,7 +13,8 @@ from numba.core import cgutils
 from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import compiled, inlined, reader
 from dlcore.backends.cpu.kernels.emit import I8, I32, I64, Emitter
-from dlcore.backends.cpu.kernels.vectors import instruction, pointer_cast, stack_array
+from dlcore.backends.cpu.kernels.lookahead import new_upcoming, plan_lookahead
+from dlcore.backends.cpu.kernels.vectors import address_of, instruction, pointer_cast, stack_array
 from dlcore.backends.cpu.tables import (
     FRAME,
     INSIDE,
@@ -55,11 +56,6 @@ def atomic_store(emit: Emitter, pointer: Any, value: Any) -> None:
     emit.builder.atomic_rmw("xchg", pointer, value, "seq_cst")
 
 
-@instruction(types.int64)
-def address_of(emit: Emitter, pointer: Any) -> Any:
-    return emit.builder.ptrtoint(pointer, I64)
-
-
 @instruction()
 def call_kernel(emit: Emitter, function: Any, words: Any) -> None:
     builder = emit.builder
@@ -98,17 +94,18 @@ def swap_float_mode(emit: Emitter, keep: Any, add: Any) -> Any:
 
 @compiled
 def run_piece(frame: Any, stage: StageRow, piece: int, scratch: int) -> None:
-    words = new_words()
+    words, upcoming = new_words(), new_upcoming()
     rounds = (stage.items + stage.round - 1) // stage.round
     start = piece * rounds // stage.pieces * stage.round
     stop = min((piece + 1) * rounds // stage.pieces * stage.round, stage.items)
     first = start
     while first < stop:
         last = min(first + stage.round * stage.call_rounds, stop)
+        plan_lookahead(frame, stage, last, upcoming)
         for position in range(stage.call_count):
             call = read_call(stage.calls + position * _CALL)
             words[0], words[1] = first * call.units_per_item, last * call.units_per_item
-            words[2], words[3], words[4] = piece, first == start, last == stop
+            words[2], words[3], words[4], words[5] = piece, first == start, last == stop, address_of(upcoming)
             for i in range(call.word_count):
                 word = read_word(call.words + i * _WORD)
                 base = scratch if word.base == SCRATCH_BASE else frame[word.base]

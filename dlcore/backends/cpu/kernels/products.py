@@ -70,7 +70,7 @@ def product(per_lane: bool) -> Callable[[Span, Product], None]:
     multiply = tile.multiply_per_lane if per_lane else tile.multiply
 
     @compiled
-    def block(job: Product, c: Any, rows: Any, panels: Any, depths: Any, adds: bool) -> None:
+    def block(job: Product, c: Any, rows: Any, panels: Any, depths: Any, adds: bool, upcoming: Any) -> None:
         """Each of `rows`, `panels` and `depths` is a (first, last) pair."""
         b, a_depths, a_rows = job.b, new_depths(), new_rows()
         c_rows = a_rows + ROW_BLOCK
@@ -94,7 +94,20 @@ def product(per_lane: bool) -> Callable[[Span, Product], None]:
                         source = source + first * stride
                     a = job.a + (group * job.a_group_stride + (column if per_lane else 0))
                     target, adding = c + (group * job.c_group_stride + column), adds or first > depths[0]
-                    multiply(a, a_rows, a_depths, depth, source, stride, target, c_rows, count, width, adding)
+                    multiply(
+                        a,
+                        a_rows,
+                        a_depths,
+                        depth,
+                        source,
+                        stride,
+                        target,
+                        c_rows,
+                        count,
+                        width,
+                        adding,
+                        upcoming,
+                    )
 
     def kernel(span: Span, job: Product) -> None:
         rows, panels, depths, c, adds = (0, job.rows), (0, job.panels), (0, job.depth), job.c, job.adds
@@ -113,6 +126,6 @@ def product(per_lane: bool) -> Callable[[Span, Product], None]:
             else:
                 rows = unit, min(unit + ROW_BLOCK, span.last)
                 unit = rows[1]
-            block(job, c, rows, panels, depths, adds != 0)
+            block(job, c, rows, panels, depths, adds != 0, span.upcoming)
 
     return kernel

@@ -12,6 +12,7 @@ from numba.core import cgutils
 
 from dlcore.backends.cpu.kernels.building import compiled
 from dlcore.backends.cpu.kernels.emit import I64, Emitter
+from dlcore.backends.cpu.kernels.lookahead import fetch_ahead
 from dlcore.backends.cpu.kernels.vectors import instruction
 from dlcore.backends.cpu.target import LANES, TILES
 from dlcore.ir.dtypes import FLOAT32
@@ -81,10 +82,11 @@ def multiplier(per_lane: bool) -> Any:
     @compiled
     def multiply(
         a: Any, rows: Any, depths: Any, depth: int, b: Any, b_stride: int, c: Any, outs: Any,
-        count: int, width: int, adds: bool,
+        count: int, width: int, adds: bool, upcoming: Any,
     ) -> None:  # fmt: skip
         done = 0
         while done < count:
+            fetch_ahead(upcoming, depth * width // LANES)
             done += tile(
                 a, rows + done, depths, depth, b, b_stride, c, outs + done, count - done, width, adds
             )

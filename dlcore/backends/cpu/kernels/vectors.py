@@ -89,6 +89,11 @@ def where(emit: Emitter, mask: Any, a: Any, b: Any) -> Any:
     return emit.builder.select(mask, a, b)
 
 
+@instruction(types.int64)
+def address_of(emit: Emitter, pointer: Any) -> Any:
+    return emit.builder.ptrtoint(pointer, I64)
+
+
 @instruction()
 def prefetch(emit: Emitter, pointer: Any) -> None:
     emit.prefetch(pointer)

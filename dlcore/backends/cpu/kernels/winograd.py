@@ -14,6 +14,7 @@ from numba.core import cgutils
 from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import compiled, inlined
 from dlcore.backends.cpu.kernels.emit import F32, I64, Emitter
+from dlcore.backends.cpu.kernels.lookahead import look_at
 from dlcore.backends.cpu.kernels.tile import multiply
 from dlcore.backends.cpu.kernels.vectors import instruction
 from dlcore.backends.cpu.plans.winograd import (
@@ -179,7 +180,7 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
         unit = span.first
         while unit < span.last:
             if job.shares_inputs:
-                panel, first = divmod(unit, (job.tiles + job.block - 1) // job.block)
+                first, panel = divmod(unit, u.panels)
                 first, panels, unit = first * job.block, (panel, panel + 1), unit + 1
                 count, place = min(job.tiles - first, job.block), first
             else:
@@ -201,10 +202,12 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
                     else:
                         b = b + start * u.width
                     for point in range(point_count):
+                        if job.fetches_filters:
+                            look_at(span.upcoming, b + (point + 1) * u.point_stride, depth * u.width)
                         multiply(
                             a + point * v.point_stride, job.input_rows, job.input_channels + start, depth,
                             b + point * u.point_stride, u.width,
-                            m.data + point * m.point_stride, job.output_rows, count, width, start > 0,
+                            m.data + point * m.point_stride, job.output_rows, count, width, start > 0, span.upcoming,
                         )  # fmt: skip
                 write_outputs(job.outputs, first, count, m, zero, (panel, panel + 1))
 
@@ -240,7 +243,7 @@ def weight_grad(outputs: int, taps: int) -> Callable[[Span, WeightGrad], None]:
                             a + (point * w.point_stride + start * w.width), job.grad_channels + row, job.grad_rows,
                             min(tiles - start, TILES_AT_ONCE),
                             b + (point * v.point_stride + start * v.width), v.width,
-                            c, job.sum_rows, rows, width, adds or start > 0,
+                            c, job.sum_rows, rows, width, adds or start > 0, span.upcoming,
                         )  # fmt: skip
                 if is_complete:
                     write_filters(job.filters, span.piece * job.piece_stride, panel, row, rows, sums, zero)

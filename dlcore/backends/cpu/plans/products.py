@@ -5,7 +5,17 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import Floats, Ints, Job, Scratch, ceil_div, pieces_within, temporary, writes
+from dlcore.backends.cpu.jobs import (
+    CACHED_BYTES,
+    Floats,
+    Ints,
+    Job,
+    Scratch,
+    ceil_div,
+    pieces_within,
+    temporary,
+    writes,
+)
 from dlcore.backends.cpu.plans.reductions import sum_partials
 from dlcore.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from dlcore.backends.memory import round_up
@@ -13,7 +23,7 @@ from dlcore.ir.graph import Value
 
 ROW_BLOCK = 8 * TILE_ROWS
 DEPTH_BLOCK = 256
-CACHED_FLOATS = 2**17  # What may stay in a core's own cache beside the data that streams through it.
+CACHED_FLOATS = CACHED_BYTES // 4
 BY_ROWS, BY_DEPTH, BY_BLOCKS = range(3)
 
 

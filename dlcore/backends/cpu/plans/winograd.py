@@ -98,6 +98,7 @@ class Convolve(NamedTuple):
     filters: Filters
     filter_points: Points
     transforms_filters: int  # itself, `chunk` rows at a time
+    fetches_filters: int  # ahead, because they do not stay in its cache
     outputs: Images
     output_points: Points
     tiles: int
@@ -224,14 +225,20 @@ class _Convolution(Tiling):
 
     @property
     def shares_inputs(self) -> bool:
-        return self.filter_floats > 16 * CACHED_FLOATS or (
-            self.tiles < 8 * TILE_ROWS and self.filter_floats > CACHED_FLOATS
+        """Whether there are too few tiles to give each piece enough of them to pay for reading all the filters."""
+        return self.filter_floats > CACHED_FLOATS and self.tiles < 4 * self.block
+
+    @property
+    def block(self) -> int:
+        """How many tiles meet each part of the filters while it is at hand."""
+        return TILE_ROWS * (
+            1 + (self.filter_floats > CACHED_FLOATS // 2) + (self.filter_floats > 16 * CACHED_FLOATS)
         )
 
     @property
     def transforms_filters(self) -> bool:
         """Transformed, large filters take longer to fetch from memory than to make again for a few blocks."""
-        return self.shares_inputs and self.filter_floats > 8 * CACHED_FLOATS and self.tiles <= 300
+        return self.filter_floats > (8 if self.shares_inputs else 32) * CACHED_FLOATS
 
     def _packing(self, data: Any) -> tuple[products.Panels, int, int]:
         depth, columns = self.conv.rows.taps**2 * self.matrix[0], self.matrix[1]
@@ -278,13 +285,12 @@ class _Convolution(Tiling):
         (channels, filters), shares = self.channels, self.shares_inputs
         inputs, jobs = self.inputs(reads(a, by_sample=True)), []
         if shares:
-            most = 128
             few = min(ceil_div(4 * PANEL, self.conv.out_channels), self.tiles // TILE_ROWS)
-            block = round_up(ceil_div(self.tiles, max(ceil_div(self.tiles, most), few)), 6)
+            block = round_up(ceil_div(self.tiles, max(ceil_div(self.tiles, 3 * TILE_ROWS), few)), 6)
             input_points, transform = self.transformed(inputs, "inputs")
             inputs, jobs = inputs._replace(data=0), [transform]
         else:
-            block = 48 if self.filter_floats > CACHED_FLOATS // 2 else 24
+            block = self.block
             input_points = self.in_scratch(channels, block)
         if self.transforms_filters:
             chunk, source = 64, self._filters(b)
@@ -295,6 +301,7 @@ class _Convolution(Tiling):
         output_points = self.in_scratch(filters, block, one_panel=True)
         arguments = Convolve(
             *(inputs, input_points, shares, source, filter_points, self.transforms_filters),
+            not self.transforms_filters and self.filter_floats > 2 * CACHED_FLOATS,
             *(self.outputs(writes(output, by_sample=not shares)), output_points, self.tiles, block, chunk),
             np.arange(block) * input_points.width,
             _channel_offsets(input_points),
@@ -373,7 +380,7 @@ def tilings(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> list[Any]:
     ):
         return []
     # The more outputs a tile has, the more digits they lose.
-    sides = [size - taps + 1 for size in POINTS if taps < size <= taps + 5]
+    sides = [size - taps + 1 for size in POINTS if taps < size <= taps + 4]
     if isinstance(op, p.ConvWeightGrad):
         return [_WeightGradient(conv, side) for side in sides]
     flipped = isinstance(op, p.ConvInputGrad)
