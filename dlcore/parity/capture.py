@@ -65,6 +65,8 @@ class _Labelled(Module):
 
 
 class _LossFunction(Module):
+    _takes_any_input = True
+
     def __init__(self, function: Loss) -> None:
         self.function = function
 

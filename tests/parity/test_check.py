@@ -128,6 +128,22 @@ def test_a_loss_that_names_the_model_gets_the_copy():
     np.testing.assert_equal(model.state_dict(), before)
 
 
+def test_tuples_of_inputs_outputs_and_targets():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            self.classes, self.amount = nn.Linear(4, 3), nn.Linear(4, 1)
+
+        def forward(self, a, b):
+            return self.classes(a), self.amount(b)
+
+    def both(outputs, targets):
+        return nn.CrossEntropyLoss()(outputs[0], targets[0]) + nn.MSELoss()(outputs[1], targets[1])
+
+    report = check(TwoHeads(), (X, -X), (Y, X[:, 0]), loss=both)
+    assert report.passed
+    assert phases(report)["classes"] == phases(report)["amount"] == ["forward", "backward", "predict"]
+
+
 def test_the_default_loss_follows_the_targets():
     assert ("(loss)", "MSELoss") in check(nn.Linear(4, 1), y=X[:, 0]).layers()
     assert ("(loss)", "CrossEntropyLoss") in check(nn.Linear(4, 3)).layers()
