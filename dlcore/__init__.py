@@ -5,7 +5,7 @@ import typing as _typing
 
 import numpy as _np
 
-from dlcore import data, models, nn, optim
+from dlcore import callbacks, data, models, nn, optim
 from dlcore.backends import available_devices
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.errors import Error
@@ -69,6 +69,7 @@ __all__ = [
     "Trainer",
     "arange",
     "available_devices",
+    "callbacks",
     "cat",
     "data",
     "enable_grad",

@@ -34,8 +34,16 @@ class FileError(Error, ValueError):
     """A file that cannot be read or written as asked."""
 
 
+class DamagedFileError(FileError):
+    """A file that was cut short or altered."""
+
+
 class DeviceError(Error, RuntimeError):
     """A device that is missing, or cannot do what was asked."""
+
+
+class OutOfMemoryError(DeviceError):
+    """A step that was refused because it would not fit in the device's memory."""
 
 
 class GradientError(Error, RuntimeError):

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.backends.host_memory import host_bytes_free
+from dlcore.backends.memory import peak_live_bytes
 from dlcore.ir.graph import Program, Spec
 from dlcore.ir.layout import Shape
 
@@ -38,6 +40,14 @@ class Backend(ABC):
     @abstractmethod
     def bind(self, program: Program) -> Executable:
         """Chooses kernels and plans memory for a program in normal form."""
+
+    def bytes_needed(self, program: Program, executable: Any) -> int:
+        """What a run of a bound program takes beyond its inputs. By default, each value while it is live."""
+        return peak_live_bytes(program)
+
+    def bytes_free(self) -> int:
+        """What a run can take, counting working memory that the backend holds and would use again."""
+        return host_bytes_free()
 
     def lower(self, program: Program, inference: bool) -> Program:
         """Replaces operations with the backend's own, before pointwise operations are fused.

@@ -4,9 +4,15 @@ import struct
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from dlcore.ir.graph import Value
+import numpy as np
+
+from dlcore.ir.formula import Step
+from dlcore.ir.graph import Op, Program, Spec, Value, View
+from dlcore.ir.layout import Shape
+from dlcore.ir.primitives import Map
 
 Key = TypeVar("Key", bound=Hashable)
+_COPIES = 3
 
 
 class Lifetime(NamedTuple):
@@ -32,6 +38,33 @@ def plan_arena(lifetimes: Mapping[Key, Lifetime], alignment: int) -> tuple[dict[
         offsets[key] = offset
         placed.append((offset, offset + size, first, last))
     return offsets, max((end for _, end, _, _ in placed), default=0)
+
+
+def _temporary_bytes(op: Op) -> int:
+    """A formula keeps each of its steps. Other operations make a few copies of their largest array."""
+    if not isinstance(op.primitive, Map):
+        return _COPIES * max(value.spec.nbytes for value in (*op.inputs, *op.outputs))
+    steps: list[Spec] = []
+
+    def shape_of(step: Step, *shapes: Shape) -> Shape:
+        steps.append(Spec(np.broadcast_shapes(*shapes), step.dtype))
+        return steps[-1].shape
+
+    op.primitive.formula.evaluate([value.shape for value in op.inputs], shape_of)
+    return sum(spec.nbytes for spec in steps)
+
+
+def peak_live_bytes(program: Program) -> int:
+    """The most that is held at once if operations run one by one, each with its temporaries."""
+    ops = [op for op in program.ops if not isinstance(op.primitive, View)]
+    last_reader = {value.root: op for op in ops for value in op.inputs}
+    kept, live, peak = {value.root for value in program.results}, 0, 0
+    for op in ops:
+        values = {value.root for value in (*op.inputs, *op.outputs)}
+        live += sum(value.spec.nbytes for value in op.outputs)
+        peak = max(peak, live + _temporary_bytes(op))
+        live -= sum(v.spec.nbytes for v in values - kept if v.producer and last_reader.get(v, op) is op)
+    return peak
 
 
 NUMBER_BYTES = 8

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 import dlcore
-from dlcore.cli import doctor, parity, train
+from dlcore.cli import doctor, parity, resume, train
 
 _INTERRUPTED = 130  # What shells report for Ctrl-C.
 
@@ -18,13 +18,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dlcore", description=dlcore.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"dlcore {dlcore.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in (("train", train), ("parity", parity), ("doctor", doctor)):
+    for name, module in (("train", train), ("resume", resume), ("parity", parity), ("doctor", doctor)):
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         command.set_defaults(run=module.run)
         command.add_argument("--json", action="store_true", help="print the result as one JSON object")
     train.add_arguments(commands.choices["train"])
+    resume.add_arguments(commands.choices["resume"])
     parity.add_arguments(commands.choices["parity"])
     return parser
 
@@ -42,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             outcome = arguments.run(arguments)
     except (dlcore.Error, OSError, MemoryError) as error:
         print(f"dlcore: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        for note in getattr(error, "__notes__", ()):
+            print(note, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("dlcore: interrupted", file=sys.stderr)

@@ -3,7 +3,6 @@
 import argparse
 import math
 import os
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,8 +13,10 @@ from dlcore.backends import get_backend
 from dlcore.cli import recipe
 from dlcore.cli.model_source import ModelSource
 from dlcore.cli.outcome import Outcome
-from dlcore.cli.run_folder import MODEL_FILE, run_folder
+from dlcore.cli.run_folder import Settings, new_run
 from dlcore.data.loading import FASHION_MINI
+from dlcore.storage.run_dir import MODEL_FILE
+from dlcore.train.progress import announce
 
 
 def positive(kind: type[float], noun: str) -> Callable[[str], float]:
@@ -31,6 +32,11 @@ def positive(kind: type[float], noun: str) -> Callable[[str], float]:
     return parse
 
 
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    choices = "auto, cuda, cuda:N, cpu or numpy (default: DLCORE_DEVICE, or auto)"
+    parser.add_argument("--device", metavar="D", help=choices)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument, " (default: %(default)s)"
     count, rate = positive(int, "whole number"), positive(float, "number")
@@ -41,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=count, default=recipe.BATCH_SIZE, metavar="N", help="samples a step" + default)
     add("--lr", type=rate, default=recipe.PEAK_RATE, metavar="X", help="the peak learning rate" + default)
     add("--seed", type=int, default=0, metavar="N", help="seeds every random draw" + default)
-    add("--device", metavar="D", help="auto, cuda, cuda:N, cpu or numpy (default: DLCORE_DEVICE, or auto)")
-    add("--out", type=Path, metavar="DIR", help="where the model goes (default: a new folder under runs/)")
+    add_device_argument(parser)
+    add("--out", type=Path, metavar="DIR", help="where the run goes (default: a new folder under runs/)")
 
 
 def build_model(source: ModelSource, data: dl.data.Dataset) -> nn.Module:
@@ -58,29 +64,56 @@ def recipe_trainer(model: nn.Module, peak_rate: float) -> dl.Trainer:
     return dl.Trainer(model, loss, optimizer, schedule=dl.optim.OneCycle())
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
-    began = time.perf_counter()
-    source = ModelSource(arguments.model)
-    # As the default device, it also gets the tensors that a user's own code makes.
-    device = os.environ["DLCORE_DEVICE"] = get_backend(arguments.device).name
-    dl.manual_seed(arguments.seed)
-    train, held_out = dl.data.load(arguments.data)
-    split = "validation" if held_out is None else "test"
-    if held_out is None:
-        train, held_out = train.split(recipe.VALIDATION_FRACTION)
-    with run_folder(arguments.out, source.name) as folder, source.explaining_errors():
-        trainer = recipe_trainer(build_model(source, train), arguments.lr)
-        print(f"training {source.name} on {len(train):,} images, on the device {device}", file=sys.stderr)
-        validation = held_out if split == "validation" else None
-        history = trainer.fit(
-            train, epochs=arguments.epochs, batch_size=arguments.batch_size, validation=validation
+class Job:
+    """A run's data and model, ready to train in a folder, from its start or from a checkpoint."""
+
+    def __init__(self, settings: Settings, device: str | None) -> None:
+        self.began, self.settings = time.perf_counter(), settings
+        self.source = ModelSource(settings.model)
+        # As the default device, it also gets the tensors that a user's own code makes.
+        self.device = os.environ["DLCORE_DEVICE"] = get_backend(device).name
+        dl.manual_seed(settings.seed)
+        self.train, test = dl.data.load(settings.data)
+        self.split = "validation" if test is None else "test"
+        self.train, self.held_out = (
+            self.train.split(recipe.VALIDATION_FRACTION) if test is None else (self.train, test)
         )
-        dl.save(trainer.model, folder / MODEL_FILE)
-        scores = trainer.evaluate(held_out, arguments.batch_size)
-    seconds = time.perf_counter() - began
-    report = scores | {"split": split, "seconds": seconds, "device": device, "run_dir": str(folder)}
-    text = (
-        f"{split} accuracy {scores['accuracy']:.4f}, loss {scores['loss']:.4f}, after {seconds:.1f} s\n"
-        f"saved {folder / MODEL_FILE}"
+
+    def finish(self, folder: Path) -> Outcome:
+        settings, name = self.settings, self.source.name
+        with self.source.explaining_errors():
+            trainer = recipe_trainer(build_model(self.source, self.train), settings.lr)
+            announce(f"training {name} on {len(self.train):,} images, on the device {self.device}")
+            try:
+                history = trainer.fit(
+                    self.train,
+                    epochs=settings.epochs,
+                    batch_size=settings.batch_size,
+                    validation=self.held_out if self.split == "validation" else None,
+                    run_dir=folder,
+                    resume=True,
+                )
+            except (KeyboardInterrupt, SystemExit):
+                announce(f"to go on, run: dlcore resume {folder}")
+                raise
+            scores = trainer.evaluate(self.held_out, settings.batch_size)
+        seconds = time.perf_counter() - self.began
+        report = scores | {"split": self.split, "seconds": seconds, "device": self.device}
+        text = (
+            f"{self.split} accuracy {scores['accuracy']:.4f}, loss {scores['loss']:.4f}, "
+            f"after {seconds:.1f} s\nsaved {folder / MODEL_FILE}"
+        )
+        return Outcome(report | {"run_dir": str(folder), "history": history}, text)
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    # In full, so that a resume finds the data from any working folder.
+    data = (
+        FASHION_MINI if arguments.data == FASHION_MINI else str(Path(arguments.data).expanduser().resolve())
     )
-    return Outcome(report | {"history": history}, text)
+    settings = Settings(
+        arguments.model, data, arguments.epochs, arguments.batch_size, arguments.lr, arguments.seed
+    )
+    job = Job(settings, arguments.device)
+    with new_run(arguments.out, job.source.name, settings) as folder:
+        return job.finish(folder)

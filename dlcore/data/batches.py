@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
 
+from dlcore.data.seeding import read_seeded
 from dlcore.errors import UsageError
 from dlcore.ops.rules import expect
 
@@ -27,6 +29,14 @@ class Source(ABC):
 
     def inputs(self, picks: Picks) -> list[np.ndarray]:
         return self.batch(picks)[: self.input_count]
+
+    def seeded(self, seed: int, epoch: int) -> "Source":
+        """The same samples, with this epoch's draws for a dataset that makes any."""
+        return self
+
+    def original_indices(self, picks: np.ndarray) -> np.ndarray:
+        """Where these samples are in the data that the user gave."""
+        return picks
 
     def first_target_at_hand(self) -> np.ndarray | None:
         """`first_target`, if getting it needs no pass over the samples."""
@@ -82,12 +92,21 @@ class Samples(Source):
 
     def __init__(self, dataset: Any) -> None:
         expect(len(dataset), "data with at least one sample", "none")
-        self.dataset = dataset
-        x, y = self._sample(0)
+        self.dataset, self._draws = dataset, (0, 0)
+        ((x, y),) = read_seeded(self._sample, [0], self._draws)
         self.input_count, self.target_is_tuple = len(as_parts(x)), isinstance(y, tuple)
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def seeded(self, seed: int, epoch: int) -> Source:
+        other = copy(self)
+        other._draws = seed, epoch
+        return other
+
+    def _parts(self, index: int) -> list[np.ndarray]:
+        """Copied at once, since a dataset may hand out the same array each time."""
+        return [np.array(np.asarray(part)) for side in self._sample(index) for part in as_parts(side)]
 
     def _sample(self, index: int) -> Sequence[Any]:
         sample = self.dataset[index]
@@ -97,11 +116,7 @@ class Samples(Source):
 
     def batch(self, picks: Picks) -> list[np.ndarray]:
         indices = list(range(len(self))[picks]) if isinstance(picks, slice) else picks.tolist()
-        # Copied at once, since a dataset may hand out the same array each time.
-        samples = [
-            [np.array(np.asarray(part)) for side in self._sample(i) for part in as_parts(side)]
-            for i in indices
-        ]
+        samples = read_seeded(self._parts, indices, self._draws)
         first = [part.shape for part in samples[0]]
         for index, sample in zip(indices, samples, strict=True):
             shapes = [part.shape for part in sample]
@@ -123,6 +138,12 @@ class Subset(Source):
 
     def batch(self, picks: Picks) -> list[np.ndarray]:
         return self.source.batch(self.indices[picks])
+
+    def seeded(self, seed: int, epoch: int) -> Source:
+        return Subset(self.source.seeded(seed, epoch), self.indices)
+
+    def original_indices(self, picks: np.ndarray) -> np.ndarray:
+        return self.source.original_indices(self.indices[picks])
 
 
 def open_source(data: Any, labelled: bool = True) -> Source:

@@ -104,7 +104,12 @@ class Runner:
         """Runs `function` on a batch. In its first arrays, the model's `inputs`, bytes become floats."""
         backend, floats = self.placement(model)
         tape = Tape(
-            backend, self.replayer.plans, guard=guard, inference=evaluation.active, describe=model.locate
+            backend,
+            self.replayer.plans,
+            guard=guard,
+            inference=evaluation.active,
+            samples=len(batch[0]),
+            describe=model.locate,
         )
 
         def on_flat(flats: list[Storage]) -> Recorded:

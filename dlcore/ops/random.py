@@ -49,11 +49,20 @@ def checked_seed(seed: object) -> int:
 
 def manual_seed(seed: int) -> None:
     """Seeds every draw: weights, dropout, and the shuffles of a trainer that has no seed of its own."""
-    _Global.seed, _Global.draws = checked_seed(seed), 0
+    set_global_state(checked_seed(seed), 0)
 
 
 def initial_seed() -> int:
     return _Global.seed
+
+
+def global_state() -> tuple[int, int]:
+    """The seed, and the number of draws since it was set."""
+    return _Global.seed, _Global.draws
+
+
+def set_global_state(seed: int, draws: int) -> None:
+    _Global.seed, _Global.draws = seed, draws
 
 
 @contextmanager

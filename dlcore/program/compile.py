@@ -42,9 +42,9 @@ class Compiled:
         self._prepared: tuple[Any, list[Buffer]] = (None, [])
         prepared = _steady_results(program, steady) if steady else []
         if prepared:
-            self._prepare = _bind(Program(program.inputs, program.numbers, prepared), backend)
+            self._prepare, _ = _bind(Program(program.inputs, program.numbers, prepared), backend)
             self.nbytes += sum(value.spec.nbytes for value in prepared)
-        self._run = _bind(_with_inputs(program, prepared), backend)
+        self._run, self.working_bytes = _bind(_with_inputs(program, prepared), backend)
 
     def __call__(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
         if watcher.see is not None:
@@ -84,19 +84,18 @@ def _with_inputs(program: Program, given: list[Value]) -> Program:
     )
 
 
-def _bind(program: Program, backend: Backend) -> Executable:
+def _bind(program: Program, backend: Backend) -> tuple[Executable, int]:
+    """The executable, and the bytes that a run needs."""
     program = _normal_form(fuse(program, backend))
     values = dict.fromkeys(value for op in program.ops for value in (*op.inputs, *op.outputs))
     for value in values:
         check_dtype(backend, value.dtype)
     constants = [value for value in values if value.constant is not None]
-    if not constants:
-        return backend.bind(program)
     held = [Storage.from_array(value.constant, backend).buffer for value in constants]  # type: ignore[arg-type]
-    run = backend.bind(
-        Program([*program.inputs, *constants], program.numbers, program.outputs, program.writes)
-    )
-    return lambda buffers, numbers: run([*buffers, *held], numbers)
+    program = Program([*program.inputs, *constants], program.numbers, program.outputs, program.writes)
+    run = backend.bind(program)
+    needed = backend.bytes_needed(program, run)
+    return (lambda buffers, numbers: run([*buffers, *held], numbers)) if held else run, needed
 
 
 def _normal_form(program: Program) -> Program:

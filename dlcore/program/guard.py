@@ -11,6 +11,7 @@ from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
+from dlcore.program.journal import Journal
 from dlcore.program.routine import Check
 from dlcore.program.storage import Live, Storage
 
@@ -20,6 +21,7 @@ class Guard:
 
     def __init__(self, backend: Backend, step: Live) -> None:
         self.backend, self.step = backend, step
+        self.journal: Journal = []
         self._checks: dict[tuple[Any, ...], Check] = {}
         # The check's number (from 1; 0 for none), its detail, and the step.
         self.record = [Storage.from_array(np.zeros((), np.int64), backend) for _ in range(3)]

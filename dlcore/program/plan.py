@@ -8,6 +8,7 @@ from typing import Any
 
 from dlcore.backends.base import Backend, Buffer
 from dlcore.program.compile import Compiled
+from dlcore.program.journal import Anatomy, Executed, Journal
 from dlcore.program.routine import Check, raise_failed
 from dlcore.program.storage import Number, Storage, values_of
 
@@ -25,12 +26,17 @@ class Plan:
     more_inputs: list[Storage]
     more_numbers: list[Number]
     keep_alive: list[object]  # objects whose `id` is in the plan's key
+    anatomy: Anatomy
+    journal: Journal | None  # where each run is noted
 
     def run(self, inputs: list[Storage], numbers: list[Number]) -> list[Buffer]:
         inputs = inputs + self.more_inputs
         for position in self.written:
             inputs[position].prepare_for_write()
-        outputs = self.compiled(inputs, values_of(numbers + self.more_numbers))
+        values = values_of(numbers + self.more_numbers)
+        outputs = self.compiled(inputs, values)
+        if self.journal is not None:
+            self.journal.append(Executed(self.anatomy, inputs, values, outputs))
         if self.checks:
             raise_failed(self.checks, outputs, self.backend)
         return outputs

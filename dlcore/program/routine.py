@@ -18,6 +18,7 @@ class Check(NamedTuple):
     error: type[Error]
     message: str
     layer: tuple[str, str] = ("", "")  # path and description
+    watched: tuple[Value, ...] = ()  # what it requires to be finite, for explaining a failure
 
     def to_error(self, detail: int) -> Error:
         error = self.error(self.message.format(detail))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dlcore.ir import build
-from dlcore.ir.graph import Value
+from dlcore.ir.graph import Op, Value
 from dlcore.ir.rewrite import copy_ops
 from dlcore.program.routine import Check, Routine
 from dlcore.program.storage import Number
@@ -21,6 +21,7 @@ class Spliced(NamedTuple):
     values: dict[int, Value]  # by slot
     numbers: dict[Value, Number]
     checks: list[Check]
+    layers: dict[Op, tuple[str, str]]
 
 
 def splice(inputs: list[Value], calls: list[Call], tail_start: int) -> Spliced:
@@ -28,7 +29,7 @@ def splice(inputs: list[Value], calls: list[Call], tail_start: int) -> Spliced:
 
     They read the numbers of the earlier call that they are the gradient of, if there is one.
     """
-    graph = Spliced({~position: value for position, value in enumerate(inputs)}, {}, [])
+    graph = Spliced({~position: value for position, value in enumerate(inputs)}, {}, [], {})
     recorded_anew: dict[int, list[Value]] = {}
     for place, (routine, slots, numbers, layer) in enumerate(calls):
         program = routine.program
@@ -42,9 +43,13 @@ def splice(inputs: list[Value], calls: list[Call], tail_start: int) -> Spliced:
         for value, slot in zip(program.inputs, slots, strict=True):
             mapping[value] = build.view(graph.values[slot], value.shape)
         copy_ops(program.ops, mapping, origin=layer[0])
+        graph.layers.update((made, layer) for op in program.ops if (made := mapping[op.outputs[0]].producer))
         for output in routine.outputs:
             graph.values[len(graph.values) - len(inputs)] = mapping.get(output, output)
         for check in routine.checks:
             detail = mapping.get(check.detail, check.detail)
-            graph.checks.append(check._replace(failed=mapping[check.failed], detail=detail, layer=layer))
+            watched = tuple(mapping[value] for value in check.watched)
+            graph.checks.append(
+                check._replace(failed=mapping[check.failed], detail=detail, layer=layer, watched=watched)
+            )
     return graph

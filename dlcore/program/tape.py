@@ -12,7 +12,9 @@ from dlcore.backends.base import Backend, Buffer
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import Program, Spec, Value
 from dlcore.program.compile import Compiled
+from dlcore.program.footprint import check_fits
 from dlcore.program.guard import Guard
+from dlcore.program.journal import Anatomy
 from dlcore.program.plan import Plan, PlanCache
 from dlcore.program.routine import Routine, verdicts
 from dlcore.program.splice import Call, splice
@@ -75,10 +77,12 @@ class Tape:
         *,
         guard: Guard | None = None,
         inference: bool = False,
+        samples: int = 0,
         describe: Callable[[Any], tuple[str, str]] = lambda owner: ("", ""),
     ) -> None:
         self.backend, self.plans, self.guard, self.inference = backend, plans, guard, inference
         self.describe = describe
+        self.samples = samples  # in the batch, if it records one
         self.owner: Any = None  # the module that is running
         self.born = next_stamp()
         self.writes: dict[Holder, Storage] = {}  # each changed tensor's original storage
@@ -206,7 +210,8 @@ class Tape:
         given = given or _Extent(len(self.calls), len(self.inputs), len(self.numbers))
         record = [self.slot_of(storage) for storage in guard.record] if guard else []
         inputs = [Value(storage.spec) for storage in self.inputs]
-        values, numbers, checks = splice(inputs, self._described_calls(), given.calls)
+        values, numbers, checks, layers = splice(inputs, self._described_calls(), given.calls)
+        watched = [value for check in checks for value in check.watched]
         writes = {values[target]: values[new] for target, new in write_slots}
         if guard:
             step = Value(Spec((), INT64))
@@ -217,14 +222,21 @@ class Tape:
             steady.update(v for v, s in zip(inputs, self.inputs, strict=True) if s.stamp < self.born)
             steady.update(value for value, number in numbers.items() if not isinstance(number, Live))
         outputs = [*(values[slot] for slot in kept), *verdicts(checks)]
+        program = Program(inputs, list(numbers), outputs, writes)
+        compiled = Compiled(program, self.backend, steady - writes.keys())
+        if self.samples:
+            state_bytes = sum(target.spec.nbytes for target in writes)
+            check_fits(self.backend, compiled.working_bytes, state_bytes, self.samples)
         plan = Plan(
             self.backend,
-            Compiled(Program(inputs, list(numbers), outputs, writes), self.backend, steady - writes.keys()),
+            compiled,
             checks,
             written=[position for position, value in enumerate(inputs) if value in writes],
             more_inputs=list(self.inputs)[given.inputs :],
             more_numbers=list(numbers.values())[given.numbers :],
             keep_alive=list(self.leaves),
+            anatomy=Anatomy(program, layers, watched),
+            journal=self.guard.journal if self.guard and not self.inference else None,
         )
         self.plans.add(key, plan)
         return plan

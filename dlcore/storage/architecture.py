@@ -79,6 +79,10 @@ def rebuild(description: Any, arrays: Mapping[str, np.ndarray], backend: Backend
     if description is None:
         raise UsageError(f"it holds weights but no model: {_HOW_TO_LOAD}")
     try:
+        if "checkpoint" in description:
+            raise UsageError(
+                "it is a checkpoint: resume its run, or load the model that a finished run leaves"
+            )
         if "own_code" in description:
             raise UsageError(f"it needs the code of {', '.join(description['own_code'])}: {_HOW_TO_LOAD}")
         builder = _Builder(arrays, set(description["fixed"]), backend)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.errors import FileError
+from dlcore.errors import DamagedFileError, FileError
 from dlcore.storage.atomic import write_atomically
 
 FORMAT = 1
@@ -49,11 +49,11 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], Any]:
             entry = None if text is None else _parse_entry(path, text)
             arrays = {key: _read_array(path, file, key) for key in file.offset_keys()}
     except SafetensorError as error:
-        raise FileError(f"{path} is damaged, or is no safetensors file ({error})") from None
+        raise DamagedFileError(f"{path} is damaged, or is no safetensors file ({error})") from None
     if entry is None:
         return arrays, None
     if entry.get("sha256") != _checksum(arrays, entry.get("description")):
-        raise FileError(f"{path} is damaged: its contents do not match their checksum")
+        raise DamagedFileError(f"{path} is damaged: its contents do not match their checksum")
     return arrays, entry.get("description")
 
 
@@ -63,13 +63,17 @@ def _parse_entry(path: Path, text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         entry = None
     if not isinstance(entry, dict) or type(entry.get("format")) is not int or entry["format"] < 1:
-        raise FileError(f"{path} is damaged: its metadata cannot be read")
-    if entry["format"] > FORMAT:
+        raise DamagedFileError(f"{path} is damaged: its metadata cannot be read")
+    check_format(path, entry["format"])
+    return entry
+
+
+def check_format(path: Path, version: int) -> None:
+    if version > FORMAT:
         raise FileError(
-            f"{path} has format {entry['format']}, and this dlcore reads up to format {FORMAT}: "
+            f"{path} has format {version}, and this dlcore reads up to format {FORMAT}: "
             "it needs a newer dlcore"
         )
-    return entry
 
 
 def _read_array(path: Path, file: Any, key: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What happens to gradients between the backward pass and the update: a check, and clipping."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from dlcore.errors import DivergenceError
@@ -13,9 +14,9 @@ from dlcore.program.routine import Check
 _SUMMED_AT_ONCE = 16
 
 
-def _finite(value: Value, message: str) -> Check:
+def _finite(value: Value, message: str, watched: Sequence[Value]) -> Check:
     failed = build.map1(lambda x: ~is_finite(x), build.view(value, ()))
-    return Check(failed, build.scalar(0, INT64), DivergenceError, message)
+    return Check(failed, build.scalar(0, INT64), DivergenceError, message, watched=tuple(watched))
 
 
 def _squared_norm(grads: list[Value]) -> Value:
@@ -32,7 +33,10 @@ def checked_and_clipped(
     """Fails a step whose loss or gradient is not finite. The extras are the clipped gradients."""
     clipped = list(grads)
     squared = _squared_norm(clipped)
-    checks = [_finite(loss, "the loss is NaN or infinite"), _finite(squared, "a gradient is NaN or infinite")]
+    checks = [
+        _finite(loss, "the loss is NaN or infinite", [loss]),
+        _finite(squared, "a gradient is NaN, infinite or too large to square", grads),
+    ]
     if clip_value is not None:
         clipped = [build.map1(lambda g, c: at_most(at_least(g, -c), c), grad, clip_value) for grad in clipped]
         squared = _squared_norm(clipped)

@@ -94,14 +94,21 @@ class Totals:
         for state, new in zip(self._state, updated, strict=True):
             state._store(new._storage)
 
-    def clear(self) -> None:
+    def state(self) -> list[np.ndarray]:
+        return [state.numpy() for state in self._state]
+
+    def load(self, arrays: list[np.ndarray]) -> None:
         # In the same storage, which recorded steps go on writing to.
-        for storage in (state._storage for state in self._state):
-            storage.buffer = storage.backend.upload(np.zeros(2, storage.spec.dtype))
+        for state, array in zip(self._state, arrays, strict=True):
+            storage = state._storage
+            storage.buffer = storage.backend.upload(array.astype(storage.spec.dtype))
+
+    def clear(self) -> None:
+        self.load([np.zeros(2)] * len(self._state))
 
     def read(self) -> dict[str, float]:
         """The mean loss so far and, for a classifier, the accuracy."""
-        sums, lost, (right, asked) = (state.numpy().astype(np.float64) for state in self._state)
+        sums, lost, (right, asked) = (array.astype(np.float64) for array in self.state())
         loss, weight = sums + lost
         metrics = {"loss": float(loss / weight) if weight else 0.0}
         return metrics | ({"accuracy": float(right / asked)} if asked else {})

@@ -8,9 +8,16 @@ from typing import Any
 _SECONDS_BETWEEN_DRAWS = 0.2
 
 
+def announce(line: str) -> None:
+    if sys.stderr is not None:
+        print(line, file=sys.stderr, flush=True)
+
+
 def _shown(metrics: dict[str, float]) -> str:
     return "  ".join(
-        f"{name} {value:.4f}" for name, value in metrics.items() if name not in ("lr", "seconds")
+        f"{name} {value:.4f}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in metrics.items()
+        if name not in ("lr", "seconds")
     )
 
 
@@ -35,5 +42,4 @@ class Progress:
             self._bar.close()
 
     def report(self, row: dict[str, float]) -> None:
-        if sys.stderr is not None:
-            print(f"{self.label}  {_shown(row)}  {row['seconds']:.1f} s", file=sys.stderr, flush=True)
+        announce(f"{self.label}  {_shown(row)}  {row['seconds']:.1f} s")

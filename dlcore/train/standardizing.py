@@ -26,13 +26,8 @@ class _Moments:
         self.count, self.mean, self.squares = 0, np.float64(0), np.float64(0)
 
     def add(self, batch: np.ndarray) -> None:
-        expect(batch.ndim >= 2, "an input of shape (N, C, ...)", f"shape {batch.shape}")
         values = np.moveaxis(batch, 1, 0).astype(np.float64, order="C").reshape(batch.shape[1], -1)
         count, mean = values.shape[1], values.mean(1)
-        if not np.isfinite(mean).all():
-            raise UsageError(
-                f"expected finite data, got NaN or infinity in channel {np.isfinite(mean).argmin()}"
-            )
         values -= mean[:, None]
         shift, share = mean - self.mean, count / (self.count + count)
         self.squares = self.squares + np.einsum("ij,ij->i", values, values) + shift**2 * self.count * share
@@ -59,8 +54,16 @@ def _observe(model: Module, source: Source) -> dict[Standardize, _Moments]:
     found: dict[Standardize, _Moments] = defaultdict(_Moments)
 
     def see(layer: Standardize, x: Tensor) -> None:
-        with np.errstate(invalid="ignore"):
-            found[layer].add(x.numpy())
+        batch = x.numpy()
+        expect(batch.ndim >= 2, "an input of shape (N, C, ...)", f"shape {batch.shape}")
+        if not np.isfinite(batch).all():
+            row, channel = np.argwhere(~np.isfinite(batch))[0, :2]
+            # A model may have folded other dimensions into the first.
+            sample = source.original_indices(start + row * min(step, len(source) - start) // len(batch))
+            raise UsageError(
+                f"expected finite data, got NaN or infinity in channel {channel} of sample {sample}"
+            )
+        found[layer].add(batch)
         raise _Seen
 
     step = max(2, _BATCH_ELEMENTS // max(1, sum(part.size for part in source.inputs(slice(0, 1)))))

@@ -22,6 +22,7 @@ from dlcore.program.storage import Live, Storage
 from dlcore.train.gradients import checked_and_clipped
 from dlcore.train.labels import check_labels, labels_at_hand
 from dlcore.train.metrics import Totals
+from dlcore.train.trail import Trail
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -48,9 +49,15 @@ class Steps:
         self.runner = Runner()
         self.placement = backend, floats = model.placement()
         self.guard = Guard(backend, count)
+        self.trail = Trail(self.guard.journal)
         self.training_totals, self.evaluation_totals = Totals(backend, floats), Totals(backend, floats)
         self._seed, self._clip_value, self._clip_norm = Live(0), Live(0.0), Live(0.0)
         self._unchecked_labels: list[np.ndarray] = []
+
+    @property
+    def done(self) -> int:
+        """The number of steps so far, queued ones included."""
+        return int(self.count.value)
 
     def use_loss(self, loss_function: Loss) -> None:
         if isinstance(loss_function, Module):
@@ -68,6 +75,7 @@ class Steps:
         """One update. Returns the loss."""
         optimizer, rate_factor, self._seed.value, clip_value, clip_norm = update
         batch = self.runner.host_arrays(self.model, arrays)
+        self.trail.begin(self.done, batch, source.input_count)
         self._clip_value.value, self._clip_norm.value = float(clip_value or 0), float(clip_norm or 0)
         if optimizer.has_own_step:
             return self._train_with_own_step(batch, source, update)
@@ -114,16 +122,14 @@ class Steps:
 
     def raise_failure(self) -> None:
         """Waits for the device, and raises the error of the first step that failed. No later step counted."""
-        failure = self.guard.take_failure()
-        if failure is None:
-            return
-        self.count.value, error = failure
-        if isinstance(error, DivergenceError):
-            raise DivergenceError(
-                f"at step {self.count.value + 1}, {error}. The weights are as the step before left them. "
-                "Check the data for NaN, or lower the learning rate"
-            )
-        raise error
+        try:
+            if (failure := self.guard.take_failure()) is not None:
+                self.count.value, error = failure
+                if isinstance(error, DivergenceError):
+                    raise self.trail.explained(failure[0], error, self.model, self.runner.host_arrays)
+                raise error
+        finally:
+            self.trail.clear()
 
     def _record(
         self, step: Callable[[list[Tensor]], Recorded], batch: list[np.ndarray], source: Source, key: Hashable

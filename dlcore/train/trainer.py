@@ -1,17 +1,18 @@
-"""The training loop."""
+"""The trainer: its settings, single steps, evaluation, and the way into a `fit`."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dlcore.data.batches import Arrays, Source, Subset, open_source
-from dlcore.data.splits import batch_bounds, split_indices
-from dlcore.nn.arguments import check, is_number, whole
+from dlcore.data.splits import split_indices
+from dlcore.errors import UsageError
+from dlcore.nn.arguments import check, is_number, non_negative, whole
 from dlcore.nn.module import Module
-from dlcore.nn.normalization import BatchNorm
 from dlcore.nn.runner import check_batch_size
 from dlcore.ops import random
 from dlcore.ops.core import Device
@@ -19,16 +20,20 @@ from dlcore.ops.functions import tensor
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
-from dlcore.optim.schedules import Schedule, rate_factor
+from dlcore.optim.schedules import Schedule
 from dlcore.program.storage import Live, Storage
-from dlcore.train.interrupts import deferred_interrupt
-from dlcore.train.progress import Progress
+from dlcore.storage.run_dir import locked
+from dlcore.train.callbacks import Callback
+from dlcore.train.identity import argument_facts
+from dlcore.train.interrupts import deferred_signals
+from dlcore.train.loop import Course, Loop
+from dlcore.train.run import Position, Run, Visit
 from dlcore.train.standardizing import empty_layers, fit_statistics
 from dlcore.train.steps import Loss, Steps, Update
 
 # On a GPU, how many steps may be queued before the host looks whether one has failed.
 _STEPS_BETWEEN_CHECKS = 256
-_EVALUATION_BATCH = 128
+_DEFAULT_BATCH = 128
 
 
 class Trainer:
@@ -53,7 +58,7 @@ class Trainer:
         clip_norm: float | None = None,
         clip_value: float | None = None,
         precision: str = "float32",
-        callbacks: Sequence[Any] = (),
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         check("Trainer", "model", model, isinstance(model, Module), "a dlcore.nn.Module")
         is_function = callable(loss) and not isinstance(loss, type)
@@ -64,14 +69,23 @@ class Trainer:
         for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             check("Trainer", name, limit, limit is None or (is_number(limit) and limit > 0), "above 0")
         check("Trainer", "precision", precision, precision == "float32", '"float32"')
-        for name, given in (("augment", augment), ("metrics", metrics), ("callbacks", callbacks)):
+        for name, given in (("augment", augment), ("metrics", metrics)):
             check("Trainer", name, given, not given, "left out, as this version does not support it")
+        are_callbacks = isinstance(callbacks, Sequence) and all(isinstance(c, Callback) for c in callbacks)
+        check(
+            "Trainer", "callbacks", callbacks, are_callbacks, "a list of dlcore.callbacks.Callback instances"
+        )
+        self.callbacks = list(callbacks)
         self.model, self.loss, self.optimizer, self.schedule = model, loss, optimizer, schedule
         self.clip_norm, self.clip_value = clip_norm, clip_value
         self.history: list[dict[str, float]] = []
         self._own_seed = None if seed is None else random.checked_seed(seed)
         self._split_seed: int | None = None
         self._shuffles = 0
+        self._visits: dict[Path, Visit] = {}
+        # Those of the `fit` that is running.
+        self.run_dir: Path | None = None
+        self._position: Position | None = None
         if device is not None:
             model.to(device)
         self._steps = Steps(model, Live(0))
@@ -98,7 +112,8 @@ class Trainer:
         steps = self._current_steps()
         update = Update(self.optimizer, factor, self.seed, self.clip_value, self.clip_norm)
         loss = steps.train(arrays, source, update)
-        if not loss.backend.is_asynchronous or steps.count.value % _STEPS_BETWEEN_CHECKS == 0:
+        is_cheap = not loss.backend.is_asynchronous or steps.trail.is_split
+        if is_cheap or steps.count.value % _STEPS_BETWEEN_CHECKS == 0:
             steps.raise_failure()
         return loss
 
@@ -109,10 +124,12 @@ class Trainer:
         """
         batch = Arrays(x, y)
         expect(len(batch), "a batch with at least one sample", "none")
-        loss = self._train(batch.arrays, batch, 1.0)
+        return self._as_loss(self._train(batch.arrays, batch, 1.0))
+
+    def _as_loss(self, loss: Storage) -> Tensor:
         return _QueuedLoss(loss, self._steps) if loss.backend.is_asynchronous else Tensor(loss)
 
-    def evaluate(self, data: Any, batch_size: int = _EVALUATION_BATCH) -> dict[str, float]:
+    def evaluate(self, data: Any, batch_size: int = _DEFAULT_BATCH) -> dict[str, float]:
         """The mean `loss` over all samples, in evaluation mode, and for a classifier the `accuracy`."""
         check_batch_size(batch_size)
         return self._evaluate(_not_empty(data), batch_size)
@@ -133,56 +150,81 @@ class Trainer:
         data: Any,
         *,
         epochs: int,
-        batch_size: int = 128,
+        batch_size: int | None = None,
         validation: Any = None,
         shuffle: bool = True,
-        run_dir: None = None,
+        run_dir: str | PathLike[str] | None = None,
         resume: bool = False,
+        checkpoint_seconds: float = 180.0,
     ) -> list[dict[str, float]]:
         """Trains for `epochs` more, and returns `history`: one dict for each epoch so far.
 
-        `validation` is data, or a fraction of `data` to hold out, the same part in every call.
+        `batch_size` is 128, or that of the run which is resumed. `validation` is data, or a fraction of
+        `data` to hold out, the same part in every call.
+
+        With `run_dir`, a checkpoint goes there after each epoch, every `checkpoint_seconds`, and on Ctrl-C,
+        SIGTERM or an error. `resume` goes on from the last one, with the very next batch.
         """
         epochs = whole("Trainer.fit", "epochs", epochs)
-        check_batch_size(batch_size)
-        for name, given in (("run_dir", run_dir), ("resume", resume)):
-            check("Trainer.fit", name, given, not given, "left out, as this version does not support it")
-        source = _not_empty(data)
-        training, held_out = self._split(source, validation)
-        has_batch_norm = any(isinstance(module, BatchNorm) for module in self.model.modules())
-        bounds = batch_bounds(len(training), batch_size, join_lone_sample=has_batch_norm)
-        last_epoch = len(self.history) + epochs
-        with self._prepared(source, training, held_out), deferred_interrupt() as deliver_interrupt:
-            for epoch in range(epochs):
-                began, progress = (
-                    time.perf_counter(),
-                    Progress(len(self.history) + 1, last_epoch, len(bounds)),
-                )
-                batches = self._batches(training, bounds, shuffle)
-                factor = self._epoch(batches, training, (epoch, epochs), progress, deliver_interrupt)
-                row = self._steps.training_totals.read()
-                if held_out is not None:
-                    row |= {f"val_{name}": x for name, x in self._evaluate(held_out, batch_size).items()}
-                if "lr" in self.optimizer.param_groups[0]:
-                    row["lr"] = self.optimizer.param_groups[0]["lr"] * factor
-                self.history.append(row | {"seconds": time.perf_counter() - began})
-                progress.report(self.history[-1])
+        position = Position(_DEFAULT_BATCH if batch_size is None else batch_size)
+        check_batch_size(position.batch_size)
+        check("Trainer.fit", "run_dir", run_dir, isinstance(run_dir, str | PathLike | None), "a path")
+        check("Trainer.fit", "run_dir", run_dir, run_dir is not None or not resume, "a folder to resume from")
+        non_negative("Trainer.fit", "checkpoint_seconds", checkpoint_seconds)
+        source, validation = _not_empty(data), _checked_validation(validation)
+        self._current_steps().raise_failure()
+        with ExitStack() as stack:
+            stack.enter_context(self._fitting())
+            run = None
+            if run_dir is not None:
+                self.run_dir = Path(run_dir).expanduser().resolve()
+                folder = stack.enter_context(locked(self.run_dir))
+                run = Run(self, folder, argument_facts(source, validation, epochs, shuffle))
+                with deferred_signals(with_termination=False):
+                    position = run.enter(resume, batch_size, position)
+            self._position = position
+            if not position.is_finished:
+                training, held_out = self._split(source, validation)
+                stack.enter_context(self._prepared(source, training, held_out))
+                for callback in self.callbacks:
+                    callback.on_fit_begin(self)
+            if run is not None:
+                run.restore_callbacks()
+            if not position.is_finished:
+                interruptions = stack.enter_context(deferred_signals(with_termination=run is not None))
+                course = Course(training, held_out, epochs, shuffle, checkpoint_seconds)
+                Loop(self, course, position, run, interruptions).finish()
         return list(self.history)
+
+    def stop(self) -> None:
+        """Ends the running `fit` after the present step, as if the epoch were whole and the last."""
+        if self._position is None:
+            raise UsageError("no fit is running, so there is none to stop")
+        self._position.is_stopping = True
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """Puts a model that is in evaluation mode into training mode, for the length of a `fit`."""
+        modes = [] if self.model.training else [(module, module.training) for module in self.model.modules()]
+        try:
+            if modes:
+                self.model.train()
+            yield
+        finally:
+            self.run_dir = self._position = None
+            for module, was_training in modes:
+                module.training = was_training
 
     @contextmanager
     def _prepared(self, source: Source, training: Source, held_out: Source | None) -> Iterator[None]:
         """Gets the model ready for a `fit`, and refuses what would only fail after some weights changed."""
         steps = self._current_steps()
-        steps.raise_failure()
         first_step, unfitted = steps.count.value, empty_layers(self.model)
-        modes = [] if self.model.training else [(module, module.training) for module in self.model.modules()]
         try:
             fit_statistics(self.model, training)
             if held_out is not None and _form(held_out) != _form(training):
                 self._evaluate(Subset(held_out, np.arange(min(len(held_out), 2))), 2)
             steps.screen_labels([part for part in (source, held_out) if part is not None])
-            if modes:
-                self.model.train()
             yield
         except BaseException:
             if steps.count.value == first_step:  # Statistics of refused data would spoil the next attempt.
@@ -191,50 +233,21 @@ class Trainer:
             raise
         finally:
             steps.screen_labels([])
-            for module, was_training in modes:
-                module.training = was_training
 
-    def _split(self, source: Source, validation: Any) -> tuple[Source, Source | None]:
-        if not is_number(validation):
-            return source, None if validation is None else _not_empty(validation)
-        if validation == 0:
-            return source, None
-        check("Trainer.fit", "validation", validation, 0 < validation < 1, "data, or a fraction below 1")
+    def _split(self, source: Source, validation: Source | float | None) -> tuple[Source, Source | None]:
+        if not isinstance(validation, float):
+            return source, validation
         if self._split_seed is None:  # Kept, so that reseeding never trains on what was held out.
             self._split_seed = self.seed
-        kept, held = split_indices(source.first_target(), float(validation), self._split_seed)
+        kept, held = split_indices(source.first_target(), validation, self._split_seed)
         return Subset(source, kept), Subset(source, held)
 
-    def _batches(self, source: Source, bounds: list[tuple[int, int]], shuffle: bool) -> list[np.ndarray]:
-        """The samples in each batch of the next epoch."""
-        order = np.arange(len(source))
-        if shuffle:
-            order = random.permutation(len(source), self.seed, self._shuffles, random.Purpose.SHUFFLE)
-            self._shuffles += 1
-        return [order[start:stop] for start, stop in bounds]
 
-    def _epoch(
-        self,
-        batches: list[np.ndarray],
-        source: Source,
-        place: tuple[int, int],
-        progress: Progress,
-        deliver_interrupt: Callable[[], None],
-    ) -> float:
-        """Trains epoch `place[0]` of `place[1]`, and returns the schedule's last factor."""
-        first, total = (len(batches) * epoch for epoch in place)
-        steps, factor = self._current_steps(), 1.0
-        steps.training_totals.clear()
-        try:
-            for done, picks in enumerate(batches):
-                deliver_interrupt()
-                factor = rate_factor(self.schedule, first + done, total)
-                self._train(source.batch(picks), source, factor)
-                progress.update(done + 1, steps.training_totals.read)
-        finally:
-            progress.close()
-            steps.raise_failure()
-        return factor
+def _checked_validation(validation: Any) -> Source | float | None:
+    if not is_number(validation):
+        return None if validation is None else _not_empty(validation)
+    check("Trainer.fit", "validation", validation, 0 <= validation < 1, "data, or a fraction below 1")
+    return float(validation) or None
 
 
 def _form(source: Source) -> list[tuple[tuple[int, ...], str]]:

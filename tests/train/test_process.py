@@ -3,16 +3,19 @@
 import gc
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import dlcore as dl
 from tests.pytorch import assert_identical, normal
 from tests.train.runs import X, Y, built_in, everything, new_trainer, sgd, subclassed
+from tests.train.unprivileged import run_unprivileged
 
 both_kinds = pytest.mark.parametrize("build", [built_in, subclassed])
 
@@ -71,6 +74,40 @@ print(trainer.evaluate(([[-2.0], [2.0]], [0, 1]))["accuracy"])
 """
     environment = os.environ | {"DLCORE_DEVICE": "numpy"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "1.0\n"
+
+
+def test_a_read_only_install_with_no_writable_home_keeps_no_kernel_cache(tmp_path):
+    shutil.copytree(
+        Path(dl.__file__).parent, tmp_path / "dlcore", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    files = sorted([tmp_path, *tmp_path.rglob("*")])
+    environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
+    script = "import dlcore as dl; print(dl.__file__, float(dl.tensor(2.0, device='cpu') * 3))"
+    for path in files:
+        path.chmod(0o555)
+    try:
+        done = run_unprivileged("-c", script, cwd=tmp_path, env=environment | {"HOME": str(tmp_path)})
+    finally:
+        for path in files:
+            path.chmod(0o755)
+    assert done.stdout == f"{tmp_path / 'dlcore/__init__.py'} 6.0\n", done.stderr
+    assert sorted([tmp_path, *tmp_path.rglob("*")]) == files
+
+
+@pytest.mark.parametrize("layer", ["workqueue", "omp", "tbb"])
+def test_threads_predict_whatever_threading_layer_numba_is_told_to_use(layer):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+import dlcore as dl
+dl.set_num_threads(2)
+model, x = dl.nn.Linear(4, 3), np.random.default_rng(0).normal(size=(40_000, 4))
+expected = x @ model.weight.numpy().T + model.bias.numpy()
+with ThreadPoolExecutor(2) as pool:
+    print(max(abs(y - expected).max() for y in pool.map(model.predict, [x] * 8, [len(x)] * 8)))
+"""
+    environment = os.environ | {"DLCORE_DEVICE": "cpu", "NUMBA_THREADING_LAYER": layer}
+    assert float(subprocess.check_output([sys.executable, "-c", script], env=environment)) < 1e-5
 
 
 @both_kinds

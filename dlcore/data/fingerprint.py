@@ -1,0 +1,56 @@
+"""Recognises data by its content, at a cost that is bounded whatever its size."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from dlcore.data.batches import Arrays, Source
+
+UNREPEATABLE = "other values on each read"
+_BYTES_READ_IN_FULL = 2**28
+_BLOCK_BYTES, _BLOCKS = 2**20, 64  # Long stretches, since a memory map may lie on a slow disk.
+_SAMPLES = 128
+
+
+def fingerprint(source: Source) -> list[str]:
+    """A line for each input and target: a sample's shape and type, and a digest of the values."""
+    if isinstance(source, Arrays):
+        return [_line(array, _digest(_blocks(array))) for array in source.arrays]
+    # A dataset with a random generator of its own can be known only by the parts that stay the same.
+    first, again = _sampled_digests(source), _sampled_digests(source)
+    return [
+        _line(part, digest if digest == second else UNREPEATABLE)
+        for part, digest, second in zip(source.batch(slice(0, 1)), first, again, strict=True)
+    ]
+
+
+def _line(array: np.ndarray, values: str) -> str:
+    return f"{array.dtype.name} {array.shape[1:]} with {values}"
+
+
+def _digest(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes())
+    return f"the digest {digest.hexdigest()[:16]}"
+
+
+def _spread(count: int, most: int) -> list[int]:
+    """Up to `most` of `range(count)`, evenly spaced from the first to the last."""
+    return list(range(count)) if count <= most else [(count - 1) * i // (most - 1) for i in range(most)]
+
+
+def _blocks(array: np.ndarray) -> Iterable[np.ndarray]:
+    rows = max(1, _BLOCK_BYTES // max(1, array[:1].nbytes))
+    count = -(-len(array) // rows)
+    picks = range(count) if array.nbytes <= _BYTES_READ_IN_FULL else _spread(count, _BLOCKS)
+    return (array[pick * rows : (pick + 1) * rows] for pick in picks)
+
+
+def _sampled_digests(source: Source) -> list[str]:
+    samples = [
+        [_digest([part]) for part in source.batch(slice(index, index + 1))]
+        for index in _spread(len(source), _SAMPLES)
+    ]
+    return [_digest([np.array(column, "S")]) for column in zip(*samples, strict=True)]

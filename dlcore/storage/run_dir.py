@@ -1,0 +1,99 @@
+"""A run's folder: its lock, and its numbered checkpoints."""
+
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlcore.errors import DamagedFileError, FileError
+from dlcore.storage import container, nested
+from dlcore.storage.atomic import remove_leftovers
+
+MODEL_FILE, BEST_FILE, LOCK_FILE = "model.safetensors", "best.safetensors", ".lock"
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)-(\d+)\.safetensors")
+
+
+class _Entry(NamedTuple):
+    call: int
+    number: int
+    path: Path
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    arrays, description = container.read(path)
+    try:
+        return nested.unflatten(arrays, description["checkpoint"])
+    except (LookupError, TypeError, ValueError, RecursionError):
+        raise DamagedFileError(f"{path} is damaged, or is no checkpoint") from None
+
+
+class RunDir:
+    """Each `fit` that writes here is a call, numbered from 1."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._damaged: list[Path] = []
+
+    def _entries(self) -> list[_Entry]:
+        matches = ((_CHECKPOINT.fullmatch(path.name), path) for path in self.path.glob("checkpoint-*"))
+        return sorted(_Entry(int(match[1]), int(match[2]), path) for match, path in matches if match)
+
+    def last_call(self) -> int:
+        """The latest call that has a checkpoint, or 0."""
+        return max((entry.call for entry in self._entries()), default=0)
+
+    def holds_a_run(self) -> bool:
+        return bool(self.last_call()) or any((self.path / name).exists() for name in (MODEL_FILE, BEST_FILE))
+
+    def newest(self, call: int) -> dict[str, Any] | None:
+        """The call's latest checkpoint that is intact, if it has any checkpoint."""
+        problems = []
+        for path in [entry.path for entry in reversed(self._entries()) if entry.call == call]:
+            try:
+                state = read_checkpoint(path)
+            except DamagedFileError as error:
+                problems.append(str(error))
+                self._damaged.append(path)
+                continue
+            for problem in problems:
+                warnings.warn(f"{problem}. Using the checkpoint before it, {path.name}", stacklevel=2)
+            return state
+        if problems:
+            raise DamagedFileError(f"{'; '.join(problems)}. There is no earlier checkpoint of this fit")
+        return None
+
+    def add(self, call: int, state: Mapping[str, Any]) -> None:
+        """Writes a checkpoint, and only then drops all but the last two and the last of each call."""
+        number = 1 + max((entry.number for entry in self._entries() if entry.call == call), default=0)
+        arrays, encoded = nested.flatten(state)
+        path = self.path / f"checkpoint-{call}-{number:06}.safetensors"
+        container.write(path, arrays, {"checkpoint": encoded})
+        while self._damaged:  # Set aside, or it would be kept in place of a good one.
+            damaged = self._damaged.pop()
+            damaged.replace(damaged.with_suffix(".damaged"))
+        entries = self._entries()
+        last_of_call = {entry.call: entry for entry in entries}
+        for entry in entries[:-2]:
+            if entry is not last_of_call[entry.call]:
+                entry.path.unlink()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[RunDir]:
+    """The folder, made if need be, for one writer. The system frees the lock of a process that dies."""
+    from filelock import FileLock, Timeout  # Slow to import.
+
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
+            stack.enter_context(FileLock(path / LOCK_FILE, blocking=False))
+        except Timeout:
+            raise FileError(f"another fit is writing the run in {path}: stop it, or wait for it") from None
+        except OSError as error:
+            raise FileError(f"cannot write in the folder {path} ({error.strerror})") from None
+        remove_leftovers(path)
+        yield RunDir(path)

@@ -1,0 +1,116 @@
+"""The callback interface, early stopping, and best weights."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlcore.nn.arguments import check, non_negative, whole
+from dlcore.ops.tensor import Tensor
+from dlcore.storage import save
+from dlcore.storage.run_dir import BEST_FILE
+
+if TYPE_CHECKING:
+    from dlcore.train.trainer import Trainer
+
+
+class Callback:
+    """Override what you need. If a hook raises, `fit` writes a checkpoint and then lets the error out."""
+
+    def on_fit_begin(self, trainer: Trainer) -> None:
+        """On a resume too, and then before `load_state_dict`."""
+
+    def on_step_end(self, trainer: Trainer, loss: Tensor) -> None:
+        """On a GPU, reading `loss` waits for the step."""
+
+    def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        """`metrics` is the epoch's row of the history, and takes entries of your own."""
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        """After the last epoch or `trainer.stop()`; not after an error or an interrupt."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps: numbers, strings, arrays, and lists, tuples and dicts of those."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class _Monitor(Callback):
+    """Follows the best value of one entry of the history. One that is not finite is never the best."""
+
+    def __init__(self, monitor: str, mode: str | None, min_delta: float = 0.0) -> None:
+        name = type(self).__name__
+        check(name, "monitor", monitor, isinstance(monitor, str), "a key of the history")
+        check(name, "mode", mode, mode in (None, "min", "max"), '"min" or "max"')
+        self.monitor, self.mode = monitor, mode or ("max" if monitor.endswith("accuracy") else "min")
+        self.min_delta = non_negative(name, "min_delta", min_delta)
+        self.best: float | None = None
+
+    def _note(self, metrics: dict[str, float]) -> bool:
+        """Whether this epoch is the new best."""
+        expected = f"one of {', '.join(metrics)} (those that start with val_ need validation data)"
+        check(type(self).__name__, "monitor", self.monitor, self.monitor in metrics, expected)
+        value, sign = float(metrics[self.monitor]), 1 if self.mode == "max" else -1
+        is_best = math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta)
+        if is_best:
+            self.best = value
+        return is_best
+
+
+class EarlyStopping(_Monitor):
+    """Ends a `fit` after `patience` epochs in a row that do not beat its best by more than `min_delta`."""
+
+    def __init__(
+        self, patience: int = 5, *, monitor: str = "val_loss", min_delta: float = 0.0, mode: str | None = None
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        self.patience, self.waited = whole("EarlyStopping", "patience", patience), 0
+
+    def on_fit_begin(self, trainer: Trainer) -> None:
+        self.best, self.waited = None, 0
+
+    def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        self.waited = 0 if self._note(metrics) else self.waited + 1
+        if self.waited >= self.patience:
+            trainer.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "waited": self.waited}
+
+
+class BestWeights(_Monitor):
+    """Keeps the weights of the best epoch of any `fit`, also as `best.safetensors` in a run's folder.
+
+    With `restore`, the model has them when a `fit` ends, whether or not it stopped early.
+    """
+
+    def __init__(self, *, monitor: str = "val_loss", mode: str | None = None, restore: bool = True) -> None:
+        super().__init__(monitor, mode)
+        self.restore = restore
+        self.epoch: int | None = None
+        self.weights: dict[str, np.ndarray] = {}
+
+    def on_fit_begin(self, trainer: Trainer) -> None:
+        if self.weights and _shapes(self.weights) != _shapes(trainer.model.state_dict()):  # a new head, say
+            self.best, self.epoch, self.weights = None, None, {}
+
+    def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if self._note(metrics):
+            self.epoch, self.weights = len(trainer.history), trainer.model.state_dict()
+            if trainer.run_dir is not None:
+                save(trainer.model, trainer.run_dir / BEST_FILE)
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        if self.restore and self.weights:
+            trainer.model.load_state_dict(self.weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "epoch": self.epoch, "weights": self.weights}
+
+
+def _shapes(weights: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {key: array.shape for key, array in weights.items()}

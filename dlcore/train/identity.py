@@ -1,0 +1,94 @@
+"""What makes one `fit` the same as another, in words that an error can quote."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import is_dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dlcore.data.batches import Source
+from dlcore.data.fingerprint import fingerprint
+from dlcore.nn.module import Module
+
+if TYPE_CHECKING:
+    from dlcore.train.callbacks import Callback
+    from dlcore.train.trainer import Trainer
+
+Facts = dict[str, str]
+SEED, FROZEN = "the seed", "the list of frozen parameters"
+_ABSENT, _MOST_LISTED = "absent", 5
+
+
+class Identity(NamedTuple):
+    fixed: Facts  # A resume with other ones is refused.
+    adjustable: Facts  # Other ones take effect, and the resume is reported as not exact.
+
+
+def argument_facts(data: Source, validation: Source | float | None, epochs: int, shuffle: bool) -> Facts:
+    facts = _data_facts("training", data) | {"epochs": str(epochs), "shuffle": str(bool(shuffle))}
+    if isinstance(validation, Source):
+        return facts | {"validation": "data"} | _data_facts("validation", validation)
+    return facts | {"validation": str(validation)}
+
+
+def _data_facts(role: str, source: Source) -> Facts:
+    names = [f"input {place}" for place in range(source.input_count)]
+    lines = fingerprint(source)
+    names += [f"target {place}" for place in range(len(lines) - len(names))]
+    facts = {f"{name} of the {role} data": line for name, line in zip(names, lines, strict=True)}
+    return {f"the number of {role} samples": str(len(source))} | facts
+
+
+def setting_name(name: str, group: int) -> str:
+    return f"{name} of parameter group {group}"
+
+
+def named_callbacks(trainer: Trainer) -> dict[str, Callback]:
+    """By class, so that adding or dropping one callback leaves the others their state."""
+    seen, found = Counter[str](), {}
+    for callback in trainer.callbacks:
+        kind = type(callback).__name__
+        seen[kind] += 1
+        found[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = callback
+    return found
+
+
+def identify(trainer: Trainer, arguments: Facts, batch_size: int) -> Identity:
+    model, optimizer = trainer.model, trainer.optimizer
+    names: dict[Any, str] = {param: name for name, param in model.named_parameters()}
+    fixed = arguments | {SEED: str(trainer.seed), "the optimizer": type(optimizer).__name__}
+    for path, module in model.named_modules():
+        fixed[f"layer '{path}'" if path else "the model"] = _described(module)
+    fixed |= {f"parameter '{name}'": f"{param.dtype} {tuple(param.shape)}" for param, name in names.items()}
+    adjustable = {
+        "batch_size": str(batch_size),
+        "the loss": _described(trainer.loss),
+        "the schedule": _described(trainer.schedule),
+        "clip_norm": str(trainer.clip_norm),
+        "clip_value": str(trainer.clip_value),
+        FROZEN: str([name for param, name in names.items() if not param.requires_grad]),
+    }
+    for place, group in enumerate(optimizer.param_groups):
+        fixed[f"parameter group {place}"] = str([names.get(p, tuple(p.shape)) for p in group["params"]])
+        adjustable |= {setting_name(name, place): _described(group[name]) for name in optimizer.defaults}
+    return Identity(fixed, adjustable)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Module):
+        return value.locate(value)[1]
+    return "a function" if callable(value) and not is_dataclass(value) else str(value)
+
+
+def differences(given: Facts, began: Facts, saved: Facts) -> dict[str, str]:
+    """A fact may be as when the `fit` began, as in a script that is run again, or as it was last saved."""
+    return {
+        name: f"{name} was {saved.get(name, _ABSENT)}, and is now {given.get(name, _ABSENT)}"
+        for name in saved | given
+        if given.get(name) not in (began.get(name), saved.get(name))
+    }
+
+
+def listed(found: list[str]) -> str:
+    more = f"; and {len(found) - _MOST_LISTED} more" if len(found) > _MOST_LISTED else ""
+    return "; ".join(found[:_MOST_LISTED]) + more

@@ -1,0 +1,125 @@
+"""Ties one call of `fit` to a run's folder: which call it is, where it stands, and its checkpoints."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dlcore.data.fingerprint import UNREPEATABLE
+from dlcore.errors import FileError, UsageError
+from dlcore.storage import save
+from dlcore.storage.run_dir import MODEL_FILE, RunDir
+from dlcore.train import snapshot
+from dlcore.train.identity import SEED, Facts, Identity, differences, identify, listed, named_callbacks
+from dlcore.train.progress import announce
+
+if TYPE_CHECKING:
+    from dlcore.train.trainer import Trainer
+
+
+@dataclass
+class Position:
+    """How far a `fit` has come. It counts samples, so that it holds for any batch size."""
+
+    batch_size: int
+    epoch: int = 0
+    samples: int = 0
+    shuffle: tuple[int, int] | None = None  # the seed and the number of this epoch's order
+    seconds: float = 0.0
+    rate_factor: float = 1.0
+    is_stopping: bool = False
+    is_finished: bool = False
+
+
+class Visit(NamedTuple):
+    """What a trainer remembers of its last call in a folder."""
+
+    call: int
+    batch_size: int
+    finished_as: Identity | None
+
+
+class Run:
+    def __init__(self, trainer: Trainer, folder: RunDir, arguments: Facts) -> None:
+        self.trainer, self.folder, self._arguments = trainer, folder, arguments
+        self._call = 1
+        self._began: Identity | None = None
+        self._callback_states: dict[str, Any] | None = None
+
+    def enter(self, resume: bool, batch_size: int | None, fresh: Position) -> Position:
+        """Where this call starts. If that is at a checkpoint, the trainer now has its state."""
+        path, last_call = self.folder.path, self.folder.last_call()
+        visit = self.trainer._visits.get(path) if last_call else None
+        if visit is not None:
+            self._call = visit.call if resume and visit.finished_as is None else visit.call + 1
+        if self._call <= last_call and resume:
+            return self._resume(batch_size, fresh)
+        if self._call <= last_call or (visit is None and self.folder.holds_a_run()):
+            advice = "pass resume=True to go on with it, or " if last_call else ""
+            raise FileError(f"{path} already holds a run: {advice}give another run_dir")
+        if resume and visit and visit.finished_as == self._identity(batch_size or visit.batch_size):
+            announce(f"this fit has already finished in {path}")
+            return Position(visit.batch_size, is_finished=True)
+        self._began = self._identity(fresh.batch_size)
+        return fresh
+
+    def _identity(self, batch_size: int) -> Identity:
+        return identify(self.trainer, self._arguments, batch_size)
+
+    def _resume(self, batch_size: int | None, fresh: Position) -> Position:
+        path, state = self.folder.path, self.folder.newest(self._call)
+        if state is None:
+            announce(f"skipping fit {self._call} of the run in {path}: a later one has begun")
+            self._remember(position := Position(fresh.batch_size, is_finished=True))
+            return position
+        position = Position(**state["position"])
+        position.batch_size = batch_size or position.batch_size
+        given = self._identity(position.batch_size)
+        began, saved = Identity(**state["began"]), Identity(**state["identity"])
+        conflicts = differences(given.fixed, began.fixed, saved.fixed)
+        if self.trainer._own_seed is None:  # The global seed is state, which the checkpoint brings.
+            conflicts.pop(SEED, None)
+        if conflicts:
+            raise UsageError(f"cannot resume the run in {path}: {listed(list(conflicts.values()))}")
+        adjusted = differences(given.adjustable, began.adjustable, saved.adjustable)
+        self._began = Identity(began.fixed, began.adjustable | {k: given.adjustable[k] for k in adjusted})
+        if not position.is_finished:
+            self._report_inexact(list(adjusted.values()))
+        snapshot.restore(self.trainer, state, adjusted)
+        self._callback_states = state["callbacks"]
+        self._remember(position)
+        if position.is_finished:
+            announce(f"this fit has already finished in {path}")
+        else:
+            announce(f"resuming the run in {path} after step {state['random']['steps']}")
+        return position
+
+    def _report_inexact(self, reasons: list[str]) -> None:
+        reasons += [f"{name} has {UNREPEATABLE}" for name, x in self._arguments.items() if UNREPEATABLE in x]
+        if reasons:
+            warnings.warn(f"this resume is not exact: {listed(reasons)}", stacklevel=2)
+
+    def restore_callbacks(self) -> None:
+        if self._callback_states is not None:
+            for name, callback in named_callbacks(self.trainer).items():
+                if name in self._callback_states:
+                    callback.load_state_dict(self._callback_states.pop(name))
+            for name in self._callback_states:
+                warnings.warn(f"this resume is not exact: the callback {name} is missing", stacklevel=2)
+
+    def save(self, position: Position) -> None:
+        assert self._began is not None  # Set for every call that trains.
+        state = snapshot.capture(self.trainer) | {
+            "position": asdict(position),
+            "began": self._began._asdict(),
+            "identity": self._identity(position.batch_size)._asdict(),
+        }
+        if position.is_finished:  # First, so that no finished run lacks its model.
+            save(self.trainer.model, self.folder.path / MODEL_FILE)
+        self.folder.add(self._call, state)
+        self._remember(position)
+
+    def _remember(self, position: Position) -> None:
+        finished_as = self._identity(position.batch_size) if position.is_finished else None
+        self.trainer._visits[self.folder.path] = Visit(self._call, position.batch_size, finished_as)

@@ -1,0 +1,124 @@
+"""All of a trainer's state as plain data and arrays, which belong to no device, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlcore.errors import DivergenceError
+from dlcore.nn.module import Module
+from dlcore.ops import random
+from dlcore.ops.functions import tensor
+from dlcore.ops.tensor import Tensor
+from dlcore.train.identity import FROZEN, named_callbacks, setting_name
+
+if TYPE_CHECKING:
+    from dlcore.train.trainer import Trainer
+
+
+def _tensors(module: object) -> dict[str, Tensor]:
+    """With the buffers that `state_dict` leaves out, since a step may change those too."""
+    if not isinstance(module, Module):
+        return {}
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def _outside_model(trainer: Trainer) -> dict[str, Tensor]:
+    """The loss's own state, and whatever else the optimizer updates."""
+    inside = set(trainer.model.parameters())
+    others = [param for param in trainer.optimizer.parameters() if param not in inside]
+    return {f"loss.{key}": value for key, value in _tensors(trainer.loss).items()} | {
+        f"parameter.{place}": param for place, param in enumerate(others)
+    }
+
+
+def _numeric_settings(module: Module) -> dict[str, Any]:
+    return {
+        name: vars(module)[name] for name in module.arguments() if type(vars(module)[name]) in (int, float)
+    }
+
+
+def capture(trainer: Trainer) -> dict[str, Any]:
+    model, steps = trainer.model, trainer._current_steps()
+    weights = {key: value.numpy() for key, value in _tensors(model).items()}
+    for key, param in model.named_parameters():
+        # A finite gradient can still give an update that overflows.
+        if param.requires_grad and not np.isfinite(weights[key]).all():
+            raise DivergenceError(
+                f"after step {steps.done}, '{key}' holds NaN or infinity, so no checkpoint was "
+                "written. Lower the learning rate"
+            )
+    return {
+        "model": weights,
+        "outside_model": {key: value.numpy() for key, value in _outside_model(trainer).items()},
+        "modules": {
+            path: {
+                "training": module.training,
+                "frozen": module._frozen,
+                "settings": _numeric_settings(module),
+            }
+            for path, module in model.named_modules()
+        },
+        "fixed": [key for key, param in model.named_parameters() if not param.requires_grad],
+        "optimizer": trainer.optimizer.state_dict(),
+        "random": {
+            "global": random.global_state(),
+            "seed": trainer._own_seed,
+            "split_seed": trainer._split_seed,
+            "shuffles": trainer._shuffles,
+            "steps": steps.done,
+        },
+        "totals": steps.training_totals.state(),
+        "history": trainer.history,
+        "callbacks": {
+            name: kept
+            for name, callback in named_callbacks(trainer).items()
+            if (kept := callback.state_dict())
+        },
+    }
+
+
+def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) -> None:
+    """Loads all but the callbacks, into a trainer of the same identity. The `adjusted` facts stay."""
+    for place, group in enumerate(state["optimizer"]["param_groups"]):
+        for name in [name for name in group if setting_name(name, place) in adjusted]:
+            del group[name]
+    trainer.optimizer.load_state_dict(state["optimizer"])
+    _restore_model(trainer.model, state, keeps_frozen=FROZEN in adjusted)
+    for key, value in _outside_model(trainer).items():
+        if key in state["outside_model"]:
+            _overwrite(value, state["outside_model"][key])
+    steps, draws = trainer._current_steps(), state["random"]
+    random.set_global_state(*draws["global"])
+    if trainer._own_seed is None:
+        trainer._own_seed = draws["seed"]
+    trainer._split_seed, trainer._shuffles = draws["split_seed"], draws["shuffles"]
+    steps.count.value = draws["steps"]
+    steps.training_totals.load(state["totals"])
+    trainer.history[:] = state["history"]
+
+
+def _restore_model(model: Module, state: dict[str, Any], keeps_frozen: bool) -> None:
+    modules, tensors = dict(model.named_modules()), _tensors(model)
+    for key, array in state["model"].items():
+        if key in tensors:
+            _overwrite(tensors[key], array)
+        else:  # A buffer that `forward` makes on first use.
+            path, _, name = key.rpartition(".")
+            modules[path].register_buffer(name, tensor(array, array.dtype, model.placement()[0]))
+    for path, module in modules.items():
+        saved = state["modules"][path]
+        module.training = saved["training"]
+        for name in _numeric_settings(module).keys() & saved["settings"].keys():
+            setattr(module, name, saved["settings"][name])
+        if not keeps_frozen:
+            module._frozen = saved["frozen"]
+    if not keeps_frozen:
+        for key, param in model.named_parameters():
+            param.requires_grad = key not in state["fixed"]
+
+
+def _overwrite(value: Tensor, array: np.ndarray) -> None:
+    value._store(tensor(array, array.dtype, value._storage.backend)._storage)
