@@ -64,6 +64,13 @@ class CpuBackend(Backend):
         ]
         return CpuExecutable(program, schedule(jobs), self.pool)
 
+    def bytes_needed(self, program: Program, executable: CpuExecutable) -> int:
+        scratch = get_num_threads() * executable.scratch_bytes
+        return executable.arena_bytes + scratch + sum(executable.output_bytes)
+
+    def bytes_free(self) -> int:
+        return super().bytes_free() + len(self.pool._memory)
+
     def describe(self) -> dict[str, str]:
         from importlib.metadata import version  # Slow to import.
 

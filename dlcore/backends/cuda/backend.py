@@ -51,6 +51,13 @@ class CudaBackend(Backend):
     def bind(self, program: Program) -> Executable:
         return BoundProgram(program, plan_program(program), self.device, self._arena, self._exclusive)
 
+    def bytes_needed(self, program: Program, executable: BoundProgram) -> int:
+        return executable.bytes_needed
+
+    def bytes_free(self) -> int:
+        with self._exclusive():
+            return self.device.bytes_free() + self._arena.nbytes
+
     def fuses_sum(self, shape: Shape, axes: Shape) -> bool:
         return len(adjacent_runs(shape, axes)) == 1
 

@@ -56,6 +56,10 @@ class Device(ABC):
         """An array of garbage. It may be dropped while queued work still uses it."""
 
     @abstractmethod
+    def bytes_free(self) -> int:
+        """How much more `allocate` can give."""
+
+    @abstractmethod
     def carve(self, memory: Array, offset: int, size: int, dtype: str) -> Array:
         """An array of garbage that starts `offset` bytes into `memory`."""
 

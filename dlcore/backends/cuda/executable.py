@@ -33,6 +33,10 @@ class Arena:
         self._memory: Array | None = None
         self._carved: WeakKeyDictionary[Layout, list[Array]] = WeakKeyDictionary()
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._memory is None else self._memory.size
+
     def arrays(self, layout: Layout) -> list[Array]:
         """The layout's arrays. They stay the same until a larger layout makes the arena grow."""
         if not layout.offsets:
@@ -87,6 +91,10 @@ class BoundProgram:
         self._calls = [
             _Call(_caller(device, step), list(map(place_of, step.arguments))) for step in plan.steps
         ]
+
+    @property
+    def bytes_needed(self) -> int:
+        return self._layout.nbytes + sum(slot.nbytes for slot in self._outputs)
 
     def __call__(self, inputs: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
         packed = np.frombuffer(self._packer.pack(*numbers), UINT8)

@@ -79,6 +79,9 @@ class Gpu(Device):
     def allocate(self, size: int, dtype: str) -> Array:
         return cupy.ndarray((size,), dtype)
 
+    def bytes_free(self) -> int:
+        return runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+
     def carve(self, memory: Array, offset: int, size: int, dtype: str) -> Array:
         return cupy.ndarray((size,), dtype, memory.data + offset)
 

@@ -156,6 +156,9 @@ class HostDevice(Device):
         memory = HostArray(np.empty(nbytes + _ALIGNMENT, np.uint8))
         return self.carve(memory, -memory.address % _ALIGNMENT, size, dtype)
 
+    def bytes_free(self) -> int:
+        return self._largest_allocation
+
     def carve(self, memory: HostArray, offset: int, size: int, dtype: str) -> HostArray:
         self._check_current()
         stop = offset + size * np.dtype(dtype).itemsize

@@ -111,6 +111,8 @@ def host_driver() -> Iterator[Driver]:
     replacements = [
         (runtime, "getDeviceCount", lambda: 1),
         (runtime, "getDeviceProperties", lambda index: _PROPERTIES),
+        (runtime, "memGetInfo", lambda: (_CAPACITY, _CAPACITY)),
+        (cupy, "get_default_memory_pool", lambda: SimpleNamespace(free_bytes=lambda: 0)),
         (runtime, "memcpyAsync", driver.copy),
         (cupy.cuda, "Device", lambda index: ExitStack()),
         (cupy.cuda, "Stream", lambda non_blocking: driver),
