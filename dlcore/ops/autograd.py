@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import ContextDecorator
 from typing import Any
 
@@ -25,9 +26,7 @@ class _Mode(threading.local):
 mode = _Mode()
 
 
-class set_grad_enabled(ContextDecorator):
-    """Turns gradient tracking on or off, in this thread, for a `with` block or a decorated function."""
-
+class _GradMode(ContextDecorator):
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
 
@@ -39,13 +38,31 @@ class set_grad_enabled(ContextDecorator):
         mode.grad_enabled = mode.outer.pop()
 
 
-def no_grad() -> set_grad_enabled:
+class set_grad_enabled:
+    """Turns gradient tracking on or off in this thread: from now on, or for a `with` block or a function."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled, self.before = bool(enabled), mode.grad_enabled
+        mode.grad_enabled = self.enabled
+
+    def __enter__(self) -> None:
+        mode.grad_enabled = self.enabled
+
+    def __exit__(self, *exception: object) -> None:
+        mode.grad_enabled = self.before
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        mode.grad_enabled = self.before
+        return _GradMode(self.enabled)(function)
+
+
+def no_grad(function: Callable[..., Any] | None = None) -> Any:
     """Inside this block or decorated function, results do not require gradients."""
-    return set_grad_enabled(False)
+    return _GradMode(False) if function is None else _GradMode(False)(function)
 
 
-def enable_grad() -> set_grad_enabled:
-    return set_grad_enabled(True)
+def enable_grad(function: Callable[..., Any] | None = None) -> Any:
+    return _GradMode(True) if function is None else _GradMode(True)(function)
 
 
 class Node:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -146,16 +147,31 @@ class Tensor(TensorCore):
         return apply(reductions.mean, (self,), (_dims(dim), keepdim))
 
     def var(
-        self, dim: Dims = None, *, correction: builtins.int = 1, keepdim: builtins.bool = False
+        self,
+        dim: Dims = None,
+        unbiased: builtins.bool | None = None,
+        keepdim: builtins.bool = False,
+        *,
+        correction: builtins.float | None = None,
     ) -> Tensor:
+        if type(dim) is bool and unbiased is None:  # PyTorch's `var(unbiased)`
+            dim, unbiased = None, dim
+        expect(unbiased is None or correction is None, "unbiased or correction", "both")
+        if correction is None:
+            correction = 1 if unbiased or unbiased is None else 0
         means = self.mean(dim, keepdim=True)
         count = self.numel() // max(means.numel(), 1)
         return (self - means).square().sum(dim, keepdim) / max(count - correction, 0)
 
     def std(
-        self, dim: Dims = None, *, correction: builtins.int = 1, keepdim: builtins.bool = False
+        self,
+        dim: Dims = None,
+        unbiased: builtins.bool | None = None,
+        keepdim: builtins.bool = False,
+        *,
+        correction: builtins.float | None = None,
     ) -> Tensor:
-        return self.var(dim, correction=correction, keepdim=keepdim).sqrt()
+        return apply(pointwise.deviation, (self.var(dim, unbiased, keepdim, correction=correction),))
 
     def amax(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
         return apply(reductions.extreme, (self,), (_dims(dim), keepdim, False))
@@ -244,12 +260,22 @@ class Tensor(TensorCore):
     def expand(self, *sizes: Any) -> Tensor:
         return self._view(apply(shapes.expand, (self,), (whole_numbers(sizes),)))
 
-    def split(self, split_size: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
-        """Pieces of `split_size` along a dimension. The last may be shorter."""
-        expect(isinstance(split_size, Integral) and split_size > 0, "a size of at least 1", repr(split_size))
-        before = (slice(None),) * axis_of(dim, self.ndim)
-        starts = range(0, max(self.size(dim), 1), split_size)
-        return tuple(self[(*before, slice(start, start + split_size))] for start in starts)
+    def split(
+        self, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0
+    ) -> tuple[Tensor, ...]:
+        """Pieces along a dimension: of the listed sizes, or of one size with a shorter last one."""
+        before, length = (slice(None),) * axis_of(dim, self.ndim), self.size(dim)
+        if isinstance(split_size, Sequence):
+            sizes = whole_numbers(tuple(split_size))
+            fits = sum(sizes) == length and all(size >= 0 for size in sizes)
+            expect(fits, f"sizes of at least 0 that add up to {length}", split_size)
+            bounds = [0, *accumulate(sizes)]
+        else:
+            expect(
+                isinstance(split_size, Integral) and split_size > 0, "a size of at least 1", repr(split_size)
+            )
+            bounds = [*range(0, max(length, 1), split_size), length]
+        return tuple(self[(*before, slice(start, stop))] for start, stop in pairwise(bounds))
 
     def flip(self, *dims: Any) -> Tensor:
         axes = {axis_of(dim, self.ndim) for dim in whole_numbers(dims)}

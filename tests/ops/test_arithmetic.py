@@ -51,6 +51,7 @@ REDUCTIONS = {
     "sum": (lambda lib, x: (x.sum(), x.sum(0), x.sum(-1, keepdim=True)), M),
     "mean": (lambda lib, x: (x.mean(), x.mean(0), x.mean((2, 3)), x.mean((0, 2, 3), True)), IMAGES),
     "var and std": (lambda lib, x: (x.var(), x.std(0), x.var(1, correction=0, keepdim=True)), M),
+    "unbiased": (lambda lib, x: (x.var(False), x.var(1, unbiased=False), x.std(0, True, True)), M),
     "max and min": (lambda lib, x: (x.max(), x.min(), x.amax((1, 3)), x.amin(0)), IMAGES),
     "max along": (lambda lib, x: (*x.max(1), *x.min(-1, keepdim=True)), IMAGES),
     "argmax": (lambda lib, x: (x.argmax(), x.argmax(1), x.argmin(2, keepdim=True)), IMAGES),
@@ -65,6 +66,7 @@ REDUCTIONS = {
 
 ON_A_KINK = {
     "relu and abs at 0": lambda lib, x: (x.relu(), x.abs()),
+    "std of equal values": lambda lib, x: x[:, :2].std(1),
     "clamp at its bounds": lambda lib, x: x.clamp(0, 7),
     "equal maxima share": lambda lib, x: (x.amax(1), x[0].max(), lib.maximum(x, x * 0 + 7)),
     "the first maximum along a dimension wins": lambda lib, x: (*x.max(1), x.argmax(1)),
@@ -134,6 +136,13 @@ def test_strided_arrays_act_like_contiguous_copies(case):
     assert_identical((x * array).numpy(), (x * x).numpy())
     assert_identical((array * x).numpy(), (x * x).numpy())
     assert_identical(dl.nn.Flatten().predict(array), array.reshape(len(array), -1))
+
+
+def test_bools_have_no_minus():
+    flags = dl.tensor(FLAGS)
+    for wrong in (lambda: -flags, lambda: flags - flags):
+        with pytest.raises(ValueError, match="use ~"):
+            wrong()
 
 
 def test_nan_is_not_hidden():

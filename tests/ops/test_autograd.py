@@ -50,6 +50,26 @@ def test_no_grad_is_a_block_and_a_decorator():
     assert (x * 2).requires_grad
 
 
+def test_no_grad_decorates_without_parentheses():
+    x = leaf(1)
+    assert not dl.no_grad(lambda: x * 2)().requires_grad
+    assert (x * 2).requires_grad
+
+
+def test_set_grad_enabled_is_a_call_a_block_and_a_decorator():
+    x = leaf(1)
+    with dl.enable_grad():
+        dl.set_grad_enabled(False)
+        assert not (x * 2).requires_grad
+        with dl.set_grad_enabled(True):
+            assert (x * 2).requires_grad
+        assert not (x * 2).requires_grad
+    double = dl.set_grad_enabled(False)(lambda: x * 2)
+    assert (x * 2).requires_grad
+    assert not double().requires_grad
+    assert (x * 2).requires_grad
+
+
 def test_retain_grad_follows_an_in_place_change():
     x = leaf(1, 2)
     hidden, unwatched = x * 2, x * 2

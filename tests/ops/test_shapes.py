@@ -28,6 +28,7 @@ SHAPES = {
     "cat of two types": (lambda lib, a, b: lib.cat([a, b]), (2, 2), ROWS),
     "stack": (lambda lib, a, b: (lib.stack([a, b]), lib.stack([a, b], -1)), (2, 3, 4), (2, 3, 4)),
     "stack of images": (lambda lib, a, b: lib.stack([a, b], 2), IMAGES, IMAGES),
+    "split by sizes": (lambda lib, x: x.split([1, 0, x.shape[1] - 1], 1), IMAGES),
     "split": (lambda lib, x: (*x.split(2, 1), *x.split(3, dim=-1)), IMAGES),
     "flip": (lambda lib, x: (x.flip(3), lib.flip(x, [0, 1])), IMAGES),
     "iteration": (lambda lib, x: list(x), IMAGES),

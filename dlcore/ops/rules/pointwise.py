@@ -56,22 +56,32 @@ def _logic(value: Callable[..., Expr]) -> Rule:
     return rule
 
 
+def _signed(rule: Rule) -> Rule:
+    def checked(*operands: Value) -> Result:
+        expect(any(x.dtype != BOOL for x in operands), "numbers for - (use ~ or != on bools)", BOOL)
+        return rule(*operands)
+
+    return checked
+
+
 def _power_gradient(g: Expr, y: Expr, base: Expr, power: Expr) -> tuple[Expr, Expr]:
     by_base = where(power == 0, 0.0, g * power * base ** (power - 1))
     return by_base, where((base == 0) & (power >= 0), 0.0, g * y * f.log(base))
 
 
 add = pointwise(operator.add, lambda g, y, a, b: (g, g))
-subtract = pointwise(operator.sub, lambda g, y, a, b: (g, -g))
+subtract = _signed(pointwise(operator.sub, lambda g, y, a, b: (g, -g)))
 multiply = pointwise(operator.mul, lambda g, y, a, b: (g * b, g * a))
 divide = pointwise(operator.truediv, lambda g, y, a, b: (g / b, -g * y / b))
 power = pointwise(operator.pow, _power_gradient)
 square = pointwise(lambda x: x * x, lambda g, y, x: 2 * g * x)
-negate = pointwise(operator.neg, lambda g, y, x: -g)
+negate = _signed(pointwise(operator.neg, lambda g, y, x: -g))
 absolute = pointwise(abs, lambda g, y, x: g * where(x > 0, 1.0, where(x < 0, -1.0, 0.0)))
 exp = pointwise(f.exp, lambda g, y, x: g * y)
 log = pointwise(f.log, lambda g, y, x: g / x)
 sqrt = pointwise(f.sqrt, lambda g, y, x: g / (2 * y))
+# The root of a variance. Equal values get a gradient of 0, where `sqrt` would give NaN.
+deviation = pointwise(f.sqrt, lambda g, y, x: where(y == 0, 0.0, g / (2 * y)))
 clamp_min = pointwise(f.at_least, lambda g, y, x, low: (where(x >= low, g, 0.0), where(x < low, g, 0.0)))
 clamp_max = pointwise(f.at_most, lambda g, y, x, high: (where(x <= high, g, 0.0), where(x > high, g, 0.0)))
 
