@@ -1,5 +1,7 @@
 """Activations and dropout. Each keeps the shape of its input."""
 
+from numbers import Integral
+
 from dlcore.nn import functional as F
 from dlcore.nn.arguments import check, fraction
 from dlcore.nn.module import Module
@@ -30,8 +32,8 @@ class Tanh(Module):
 
 class _AlongDimension(Module):
     def __init__(self, dim: int | None = None) -> None:
-        check(type(self).__name__, "dim", dim, isinstance(dim, int | None), "an integer")
-        self.dim = dim
+        check(type(self).__name__, "dim", dim, isinstance(dim, Integral | None), "an integer")
+        self.dim = None if dim is None else int(dim)
 
 
 class Softmax(_AlongDimension):

@@ -59,6 +59,9 @@ class _Ordered(Module):
             self.append(module)
         return self
 
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        return self.extend(modules)
+
     def insert(self, index: int, module: Module) -> Self:
         expect(isinstance(module, Module), "a module to insert", repr(module))
         members = self._members()

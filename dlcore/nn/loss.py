@@ -37,8 +37,8 @@ class CrossEntropyLoss(_Loss):
         self.register_buffer(
             "weight", weight if isinstance(weight, Tensor | None) else tensor(weight, "float32")
         )
-        check(name, "ignore_index", ignore_index, isinstance(ignore_index, int), "an integer")
-        self.ignore_index = ignore_index
+        check(name, "ignore_index", ignore_index, isinstance(ignore_index, int | np.integer), "an integer")
+        self.ignore_index = int(ignore_index)
         self.reduction = reduction_of(name, reduction, size_average, reduce)
         self.label_smoothing = fraction(name, "label_smoothing", label_smoothing)
 

@@ -245,6 +245,9 @@ class Module:
             self._device = choose_backend(device).name
         return self
 
+    def cpu(self) -> Self:
+        return self if self.placement()[0].name in ("cpu", "numpy") else self.to("cpu")
+
     def float(self) -> Self:
         return self.to(dtype=np.float32)
 

@@ -61,6 +61,29 @@ def check_batch_size(batch_size: object) -> None:
         raise UsageError(f"expected a batch_size of at least 1, got {batch_size!r}")
 
 
+class _Joined:
+    """One output for all the samples, filled in batch by batch."""
+
+    def __init__(self, first: np.ndarray, samples: int, total: int) -> None:
+        if samples == 1 and not first.ndim:
+            first = first[None]
+        has_rows = first.ndim and len(first) and len(first) % samples == 0
+        expected = f"outputs with a row for each of the {samples} samples in a batch"
+        expect(has_rows, expected, f"shape {first.shape}")
+        self.rows_per_sample = len(first) // samples
+        self.array = np.empty((total * self.rows_per_sample, *first.shape[1:]), first.dtype)
+        self.put(first, 0, samples)
+
+    def put(self, part: np.ndarray, start: int, samples: int) -> None:
+        place = self.array[start * self.rows_per_sample : (start + samples) * self.rows_per_sample]
+        if len(place) == 1 and part.shape == place.shape[1:]:  # `squeeze()` took a lone sample's dimension.
+            part = part[None]
+        if part.shape != place.shape or part.dtype != place.dtype:
+            expected, got = (f"{array.dtype} of shape {array.shape}" for array in (place, part))
+            raise UsageError(f"expected an output like the first batch's, {expected}, got {got}")
+        place[...] = part
+
+
 class Runner:
     """The recorded programs of one model. Copying or pickling gives an empty one."""
 
@@ -130,13 +153,17 @@ class Runner:
         return tuple(outputs) if self._returns_tuple[len(outputs)] else outputs[0]
 
     def _predict_all(self, model: Module, source: Source, batch_size: int) -> list[np.ndarray]:
-        starts = range(0, max(len(source), 1), batch_size)
-        parts = [
-            self._predict_batch(model, source.inputs(slice(start, start + batch_size))) for start in starts
-        ]
-        return [
-            np.concatenate(column) if len(column) > 1 else column[0] for column in zip(*parts, strict=True)
-        ]
+        total = len(source)
+        outputs = self._predict_batch(model, source.inputs(slice(0, batch_size)))
+        if total <= batch_size:
+            return outputs
+        joined = [_Joined(first, batch_size, total) for first in outputs]
+        for start in range(batch_size, total, batch_size):
+            outputs = self._predict_batch(model, source.inputs(slice(start, start + batch_size)))
+            expect(len(outputs) == len(joined), f"{len(joined)} outputs for every batch", len(outputs))
+            for whole, part in zip(joined, outputs, strict=True):
+                whole.put(part, start, min(batch_size, total - start))
+        return [whole.array for whole in joined]
 
     def _predict_batch(self, model: Module, inputs: Sequence[Any]) -> list[np.ndarray]:
         batch = self.host_arrays(model, inputs)

@@ -121,6 +121,45 @@ def test_predict_evaluates_and_leaves_the_mode_as_it_was(form, batch_size, devic
     assert_identical(model.state_dict(), before)
 
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "batch_size"),
+    [
+        (lambda x: x.squeeze(), 5),
+        (lambda x: x[:, :1].squeeze(), 5),
+        (lambda x: x[:, :1].squeeze(), 1),
+        (lambda x: x.reshape(-1, 2), 4),
+    ],
+)
+def test_predict_joins_batches_as_one_batch_would_be(function, batch_size, device):
+    assert_identical(Calling(function).predict(X, batch_size), function(X).astype(np.float32))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.sum(), lambda x: x.T, lambda x: x @ x.T])
+@pytest.mark.parametrize("batch_size", [4, 5])
+def test_predict_refuses_to_join_outputs_that_are_not_by_sample(function, batch_size, device):
+    with pytest.raises(UsageError, match=r"expected .*output.* batch"):
+        Calling(function).predict(X, batch_size)
+
+
+def test_a_module_list_grows_in_place():
+    layers = nn.ModuleList([nn.ReLU()])
+    layers += [nn.Linear(4, 3)]
+    assert list(layers.cpu().state_dict()) == ["1.weight", "1.bias"]
+
+
+def test_numpy_integers_serve_as_settings(device):
+    assert_identical(nn.Softmax(np.int64(0)).predict(X), nn.Softmax(0).predict(X))
+    assert nn.CrossEntropyLoss(ignore_index=np.int64(2))(dl.tensor(X), np.full(6, 2)).item() == 0
+
+
 def test_predict_on_no_samples(device):
     assert nn.Linear(4, 3).predict(X[:0]).shape == (0, 3)
 
