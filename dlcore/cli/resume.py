@@ -9,6 +9,7 @@ from dlcore.cli import train
 from dlcore.cli.outcome import Outcome
 from dlcore.cli.run_folder import read_settings
 from dlcore.errors import UsageError
+from dlcore.storage.run_dir import RunDir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
         settings,
         model=arguments.model or settings.model,
         data=arguments.data or settings.data,
-        batch_size=arguments.batch_size or settings.batch_size,
     )
-    return train.Job(settings, arguments.device).finish(arguments.folder)
+    batch_size = arguments.batch_size or (
+        None if RunDir(arguments.folder).last_call() else settings.batch_size
+    )
+    return train.Job(settings, arguments.device).finish(arguments.folder, batch_size)

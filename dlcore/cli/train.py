@@ -79,7 +79,8 @@ class Job:
             self.train.split(recipe.VALIDATION_FRACTION) if test is None else (self.train, test)
         )
 
-    def finish(self, folder: Path) -> Outcome:
+    def finish(self, folder: Path, batch_size: int | None) -> Outcome:
+        """With no `batch_size`, that of the last checkpoint holds."""
         settings, name = self.settings, self.source.name
         with self.source.explaining_errors():
             trainer = recipe_trainer(build_model(self.source, self.train), settings.lr)
@@ -88,7 +89,7 @@ class Job:
                 history = trainer.fit(
                     self.train,
                     epochs=settings.epochs,
-                    batch_size=settings.batch_size,
+                    batch_size=batch_size,
                     validation=self.held_out if self.split == "validation" else None,
                     run_dir=folder,
                     resume=True,
@@ -96,7 +97,7 @@ class Job:
             except (KeyboardInterrupt, SystemExit):
                 announce(f"to go on, run: dlcore resume {folder}")
                 raise
-            scores = trainer.evaluate(self.held_out, settings.batch_size)
+            scores = trainer.evaluate(self.held_out, batch_size or settings.batch_size)
         seconds = time.perf_counter() - self.began
         report = scores | {"split": self.split, "seconds": seconds, "device": self.device}
         text = (
@@ -116,4 +117,4 @@ def run(arguments: argparse.Namespace) -> Outcome:
     )
     job = Job(settings, arguments.device)
     with new_run(arguments.out, job.source.name, settings) as folder:
-        return job.finish(folder)
+        return job.finish(folder, settings.batch_size)

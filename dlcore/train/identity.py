@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dlcore.train.trainer import Trainer
 
 Facts = dict[str, str]
-SEED, FROZEN = "the seed", "the list of frozen parameters"
+SEED, LOSS, FROZEN = "the seed", "the loss", "the list of frozen parameters"
 _ABSENT, _MOST_LISTED = "absent", 5
 
 
@@ -62,7 +62,7 @@ def identify(trainer: Trainer, arguments: Facts, batch_size: int) -> Identity:
     fixed |= {f"parameter '{name}'": f"{param.dtype} {tuple(param.shape)}" for param, name in names.items()}
     adjustable = {
         "batch_size": str(batch_size),
-        "the loss": _described(trainer.loss),
+        LOSS: _described(trainer.loss),
         "the schedule": _described(trainer.schedule),
         "clip_norm": str(trainer.clip_norm),
         "clip_value": str(trainer.clip_value),

@@ -46,7 +46,7 @@ class Loop:
         self.training, self.held_out, self.epochs, self.shuffle, self.checkpoint_seconds = course
         self._has_batch_norm = any(isinstance(module, BatchNorm) for module in trainer.model.modules())
         self._batches_in_epoch = len(self._bounds_from(0))
-        # A new run saves after its first step, so that a full disk shows at once.
+        # The first step is saved, so that a full disk shows at once.
         self._next_save = math.inf if run is None else 0.0
         self._saved_step = trainer._steps.done
         self._epoch_began = 0.0

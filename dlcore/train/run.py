@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlcore.data.fingerprint import UNREPEATABLE
-from dlcore.errors import FileError, UsageError
+from dlcore.errors import DamagedFileError, FileError, UsageError
 from dlcore.storage import save
 from dlcore.storage.run_dir import MODEL_FILE, RunDir
 from dlcore.train import snapshot
@@ -53,26 +53,37 @@ class Run:
         visit = self.trainer._visits.get(path) if last_call else None
         if visit is not None:
             self._call = visit.call if resume and visit.finished_as is None else visit.call + 1
-        if self._call <= last_call and resume:
-            return self._resume(batch_size, fresh)
-        if self._call <= last_call or (visit is None and self.folder.holds_a_run()):
+        is_on_disk = self._call <= last_call
+        if (is_on_disk and not resume) or (not last_call and self.folder.holds_a_run()):
             advice = "pass resume=True to go on with it, or " if last_call else ""
             raise FileError(f"{path} already holds a run: {advice}give another run_dir")
-        if resume and visit and visit.finished_as == self._identity(batch_size or visit.batch_size):
+        if is_on_disk and (state := self._newest(last_call)) is not None:
+            return self._resume(state, batch_size)
+        if self._call < last_call:
+            announce(f"skipping fit {self._call} of the run in {path}: a later one has begun")
+            self._remember(position := Position(fresh.batch_size, is_finished=True))
+            return position
+        is_repeat = visit is not None and visit.finished_as == self._identity(batch_size or visit.batch_size)
+        if resume and is_repeat and not is_on_disk:
             announce(f"this fit has already finished in {path}")
-            return Position(visit.batch_size, is_finished=True)
+            return Position(fresh.batch_size, is_finished=True)
         self._began = self._identity(fresh.batch_size)
         return fresh
+
+    def _newest(self, last_call: int) -> dict[str, Any] | None:
+        try:
+            return self.folder.newest(self._call)
+        except DamagedFileError as error:
+            if last_call == 1:
+                raise
+            warnings.warn(f"{error}. Using the checkpoints of the run's other fits", stacklevel=2)
+            return None
 
     def _identity(self, batch_size: int) -> Identity:
         return identify(self.trainer, self._arguments, batch_size)
 
-    def _resume(self, batch_size: int | None, fresh: Position) -> Position:
-        path, state = self.folder.path, self.folder.newest(self._call)
-        if state is None:
-            announce(f"skipping fit {self._call} of the run in {path}: a later one has begun")
-            self._remember(position := Position(fresh.batch_size, is_finished=True))
-            return position
+    def _resume(self, state: dict[str, Any], batch_size: int | None) -> Position:
+        path = self.folder.path
         position = Position(**state["position"])
         position.batch_size = batch_size or position.batch_size
         given = self._identity(position.batch_size)
@@ -91,6 +102,8 @@ class Run:
         self._remember(position)
         if position.is_finished:
             announce(f"this fit has already finished in {path}")
+            if not (path / MODEL_FILE).exists():
+                save(self.trainer.model, path / MODEL_FILE)
         else:
             announce(f"resuming the run in {path} after step {state['random']['steps']}")
         return position

@@ -12,7 +12,7 @@ from dlcore.nn.module import Module
 from dlcore.ops import random
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
-from dlcore.train.identity import FROZEN, named_callbacks, setting_name
+from dlcore.train.identity import FROZEN, LOSS, named_callbacks, setting_name
 
 if TYPE_CHECKING:
     from dlcore.train.trainer import Trainer
@@ -88,7 +88,7 @@ def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) 
     trainer.optimizer.load_state_dict(state["optimizer"])
     _restore_model(trainer.model, state, keeps_frozen=FROZEN in adjusted)
     for key, value in _outside_model(trainer).items():
-        if key in state["outside_model"]:
+        if key in state["outside_model"] and not (key.startswith("loss.") and LOSS in adjusted):
             _overwrite(value, state["outside_model"][key])
     steps, draws = trainer._current_steps(), state["random"]
     random.set_global_state(*draws["global"])

@@ -74,6 +74,22 @@ def test_a_run_with_no_intact_checkpoint_is_not_started_again(case, run_dir):
     assert checkpoints(run_dir) == before
 
 
+@pytest.mark.parametrize("damaged_call", [1, 2])
+def test_one_fits_damaged_checkpoints_give_way_to_anothers(damaged_call, tmp_path):
+    def script(run_dir, limit=None):
+        trainer = new_trainer(Losses(limit))
+        for epochs in (1, 2):
+            fit(trainer, run_dir, epochs=epochs, resume=True)
+        return outcome(trainer)
+
+    with pytest.raises(KeyboardInterrupt):
+        script(tmp_path, 7)
+    for path in tmp_path.glob(f"checkpoint-{damaged_call}-*"):
+        path.write_bytes(b"")
+    with pytest.warns(UserWarning, match="the run's other fits"):
+        assert_identical(script(tmp_path), script(tmp_path / "unbroken"))
+
+
 def test_a_newer_format_is_refused_and_not_passed_over(run_dir, monkeypatch):
     *_, latest = checkpoints(run_dir)
     arrays, description = container.read(latest)

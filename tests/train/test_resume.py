@@ -107,6 +107,7 @@ def test_a_finished_call_is_not_repeated(tmp_path, capsys):
     first = finished(tmp_path)
     expected, files = outcome(first), sorted(tmp_path.iterdir())
     fit(first, tmp_path, resume=True)
+    (tmp_path / "model.safetensors").unlink()  # It comes back.
     for trainer in (first, finished(tmp_path, trainer_options={"global_seed": 1})):
         assert_identical(outcome(trainer), expected)
     assert sorted(tmp_path.iterdir()) == files
