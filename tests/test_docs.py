@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
     [
         "README.md",
         "docs/devices-and-parity.md",
+        "docs/checkpoints.md",
         "docs/data.md",
         "docs/saving.md",
         "docs/command-line.md",
