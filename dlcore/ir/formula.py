@@ -187,7 +187,7 @@ class Formula:
 
     @cached_property
     def _text(self) -> str:
-        """What tells formulas apart. Their constants do not: 0.0 equals -0.0, and NaN does not equal itself."""
+        """Constants cannot tell formulas apart: 0.0 equals -0.0, and NaN does not equal itself."""
         return repr(self)
 
     def __eq__(self, other: object) -> bool:

@@ -170,7 +170,7 @@ class Gather(Primitive):
 
 @dataclass(frozen=True)
 class ScatterAdd(Primitive):
-    """(floats[n, width], index[n] int64) -> [rows, width], added in order. An index out of range adds nothing."""
+    """(floats[n, width], index[n] int64) -> [rows, width], added in order. A bad index adds nothing."""
 
     rows: int
 

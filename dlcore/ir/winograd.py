@@ -6,7 +6,8 @@ Along one axis, with `*` element by element:
     filter gradient = G' (A output gradient * B' inputs)
 
 The matrices are Toom and Cook's: they evaluate polynomials at 0, at pairs of points +p and -p, and, for
-an even number of products, at infinity. The rows for a pair differ only in the signs of their odd terms, so each pair shares its work.
+an even number of products, at infinity. The rows for a pair differ only in the signs of their odd terms,
+so each pair shares its work.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,8 +33,8 @@ Row = Sequence[Fraction]
 
 class Matrix(NamedTuple):
     at_zero: Row
-    at_positive: list[Row]
-    at_infinity: list[Row]  # one row, or none
+    at_positive: Sequence[Row]
+    at_infinity: Sequence[Row]  # one row, or none
 
 
 class Transforms(NamedTuple):
@@ -86,7 +87,7 @@ def _with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
     coefficients = [Fraction(1)] + [Fraction(0)] * (length - 1)
     for root in roots:
         coefficients = [
-            low - root * same for low, same in zip([0, *coefficients], coefficients, strict=False)
+            low - root * same for low, same in zip([Fraction(0), *coefficients], coefficients, strict=False)
         ]
     return coefficients
 
@@ -96,7 +97,6 @@ def transforms(outputs: int, taps: int) -> Transforms:
     size = outputs + taps - 1
     positive = POINTS[size]
     points = [Fraction(0), *positive, *(-p for p in positive)]
-
     infinities = size - len(points)
 
     def others(point: Fraction) -> list[Fraction]:

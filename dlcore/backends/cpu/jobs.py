@@ -20,6 +20,7 @@ Addresses = Annotated[Any, list]  # a list of pointers, as the last field
 # About as many cycles as make it worth sending work to another core.
 PIECE_CYCLES = 12_000
 MAX_PIECES = 64
+LINE_FLOATS = 16  # Pieces keep their partial results whole cache lines apart.
 CACHED_BYTES = 2**19  # What may stay in a core's own cache beside the data that streams through it.
 
 

@@ -19,7 +19,7 @@ _FOLDING_RISK = 1.25  # Folded filters are wide, and overflow the cache more tha
 
 @dataclass(frozen=True)
 class Prepare(Primitive):
-    """Weights in the form that an algorithm reads. As an operation of its own, inference does it only once."""
+    """Weights in the form that an algorithm reads. It is an operation, so that inference does it once."""
 
     algorithm: Algorithm
 
@@ -61,7 +61,7 @@ def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | 
     if not (a.size and b.size and output.size):
         return [build.full(output.shape, 0, FLOAT32)]
     if isinstance(primitive, p.MatMul):
-        return [_applied(matmul.choose(primitive, a.shape, b.shape, inference), a, b, output.spec)]
+        return [_applied(matmul.algorithm(primitive, a.shape, b.shape, inference), a, b, output.spec)]
     return [_convolved(primitive, a, b)]
 
 
@@ -70,7 +70,7 @@ def _applied(algorithm: Algorithm, a: Value, b: Value, output: Spec) -> Value:
 
 
 def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Value) -> Value:
-    """By whichever algorithm the shapes suggest is the cheapest. Nothing is timed, so every run chooses alike."""
+    """By the algorithm with the lowest estimate. Nothing is timed, so every run chooses alike."""
     best = min([direct.algorithm(op), *winograd.tilings(op)], key=lambda algorithm: algorithm.cycles)
     folded = folding.Folded(op.conv)
     inner = type(op)(folded.conv)

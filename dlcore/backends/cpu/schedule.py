@@ -12,7 +12,7 @@ from dlcore.backends.cpu.jobs import CACHED_BYTES, PIECE_CYCLES, Job, Ref, ceil_
 from dlcore.ir.graph import Value
 
 _MIN_ROUNDS = 4  # A chain with fewer would leave threads idle.
-_MAX_CHAIN = 64
+_MAX_CHAIN, _MAX_MOVED = 64, 16  # Bounds on the search, which would otherwise be quadratic.
 _ROUND_BYTES = 2**16  # Small samples go several at a time.
 
 
@@ -99,7 +99,7 @@ def schedule(jobs: list[Job]) -> list[Stage]:
 
 def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
     """Takes jobs that can follow `head` sample by sample. Other jobs on the way move before or after."""
-    chain, before, after = _Group(), [], _Group()
+    chain, before, after = _Group(), list[Job](), _Group()
     chain.add(head)
     while waiting and len(chain.jobs) < _MAX_CHAIN:
         job = waiting[-1]
@@ -109,7 +109,7 @@ def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
             if not (links or _feeds_chain(job, waiting, chain)) or _overflows(chain.jobs, job):
                 break
             chain.add(job)
-        elif fits or len(before) + len(after.jobs) > 16:
+        elif fits or len(before) + len(after.jobs) > _MAX_MOVED:
             break
         elif links or is_blocked:
             after.add(job)
@@ -126,7 +126,7 @@ def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
 
 
 def _feeds_chain(job: Job, waiting: list[Job], chain: _Group) -> bool:
-    """Whether one of the next jobs needs both `job` and the chain, as a weight gradient needs its padded input."""
+    """Whether one of the next jobs needs both `job` and the chain, as a weight gradient needs padding."""
     made = _Group()
     made.add(job)
     for later in reversed(waiting[-6:-1]):

@@ -1,4 +1,4 @@
-"""exp, expm1, log and tanh as formulas over arithmetic, so that they vectorise. Each is good to a few ulps."""
+"""exp, expm1, log and tanh as formulas over arithmetic, so that they vectorise."""
 
 from collections.abc import Sequence
 from math import factorial, inf, log, nan

@@ -140,7 +140,7 @@ class Emitter:
     def streamed_formula(
         self, formula: Formula, read: Callable[[int], Any], write: Callable[[int, Any], None]
     ) -> None:
-        """Reads each input when it is first needed and writes each result when it is ready, to spare registers."""
+        """Reads each input late and writes each result early, to spare registers."""
         values: list[Any] = []
         for number, step in enumerate(formula.steps):
             arguments = [values[arg] for arg in step.args]

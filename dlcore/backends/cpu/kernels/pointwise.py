@@ -80,11 +80,12 @@ def apply_formula(
                     count = min(count, job.sizes[0] - index, job.block)
                 for i in range(operands):
                     row_starts[i] += index * job.strides[loop * operands + i]
-            unit += count
-            if columns == 0:
-                count, columns, unit = (
-                    (count // LANES, LANES, unit - count % LANES) if count >= LANES else (1, count, unit)
-                )
+            if columns:
+                unit += count
+            else:  # Whole vectors first; what is left becomes a block of one short vector.
+                columns = min(count, LANES)
+                count //= columns
+                unit += count * columns
             for column in range(0, columns, LANES):
                 for i in range(operands):
                     addresses[i] = row_starts[i] + column * job.column_strides[i]
@@ -128,11 +129,11 @@ def draw_blocks(emit: Emitter, target: Any, first_block: Any, seed: Any, step: A
     scale = emit.constant(2.0**-24, FLOAT32)
     tops = [builder.trunc((word >> 8).vector, vector_type(INT32)) for word in philox.draw(index, *key)]
     a, b, c, d = (builder.fmul(emit.cast(top, INT32, FLOAT32), scale) for top in tops)
-    halves = [emit.shuffle(x, y, range(2 * LANES)) for x, y in ((a, b), (c, d))]
+    low, high = emit.shuffle(a, b, range(2 * LANES)), emit.shuffle(c, d, range(2 * LANES))
     for part in range(4):
         elements = range(part * LANES, (part + 1) * LANES)
         emit.store(
-            emit.at(target, part * LANES), emit.shuffle(*halves, [e % 4 * LANES + e // 4 for e in elements])
+            emit.at(target, part * LANES), emit.shuffle(low, high, [e % 4 * LANES + e // 4 for e in elements])
         )
 
 

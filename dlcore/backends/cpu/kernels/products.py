@@ -7,17 +7,17 @@ from numba import types
 
 from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels import tile
-from dlcore.backends.cpu.kernels.building import compiled
+from dlcore.backends.cpu.kernels.building import compiled, inlined
 from dlcore.backends.cpu.kernels.vectors import load, stack_array, store, transpose
 from dlcore.backends.cpu.plans.products import (
     BY_BLOCKS,
     BY_DEPTH,
     DEPTH_BLOCK,
     ROW_BLOCK,
+    Multiply,
     Offsets,
     Pack,
     Panels,
-    Product,
 )
 from dlcore.backends.cpu.target import LANES
 
@@ -55,77 +55,67 @@ def pack_block(b: Panels, source: Any, first: int, depth: int, width: int, targe
                 transpose(block, b.column_stride, width - n, target + (k * b.width + n), b.width, depth - k)
 
 
+@inlined
+def _locate(b: Panels, panel: int) -> tuple[int, int, int, Any]:
+    """A panel's group, its first column, its width and its data."""
+    group, place = divmod(panel, b.per_group)
+    data = b.data + (group * b.group_stride + place * b.panel_stride)
+    return group, place * b.width, min(b.columns - place * b.width, b.width), data
+
+
 def pack(span: Span, job: Pack) -> None:
     """A unit is one block of the depth of one panel."""
-    b, blocks = job.b, (job.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK
+    b = job.b
     for unit in range(span.first, span.last):
-        panel, first = unit // blocks, unit % blocks * DEPTH_BLOCK
-        group, place = divmod(panel, b.per_group)
-        source = b.data + (group * b.group_stride + place * b.panel_stride)
-        depth, width = min(job.depth - first, DEPTH_BLOCK), min(b.columns - place * b.width, b.width)
-        pack_block(b, source, first, depth, width, job.packed + (panel * job.depth + first) * b.width)
+        panel, place = divmod(unit, (b.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
+        first, (_, _, width, source) = place * DEPTH_BLOCK, _locate(b, panel)
+        target = job.packed + (panel * b.depth + first) * b.width
+        pack_block(b, source, first, min(b.depth - first, DEPTH_BLOCK), width, target)
 
 
-def product(per_lane: bool) -> Callable[[Span, Product], None]:
+def product(per_lane: bool) -> Callable[[Span, Multiply], None]:
     multiply = tile.multiply_per_lane if per_lane else tile.multiply
 
-    @compiled
-    def block(job: Product, c: Any, rows: Any, panels: Any, depths: Any, adds: bool, upcoming: Any) -> None:
+    @inlined
+    def block(span: Span, job: Multiply, rows: Any, panels: Any, depths: Any, adds: bool) -> None:
         """Each of `rows`, `panels` and `depths` is a (first, last) pair."""
         b, a_depths, a_rows = job.b, new_depths(), new_rows()
-        c_rows = a_rows + ROW_BLOCK
+        c, c_rows = job.c.data + span.piece * job.division.piece_stride, a_rows + ROW_BLOCK
+        # With no depth at all, one pass still writes the zeros.
         for first in range(depths[0], max(depths[1], 1), DEPTH_BLOCK):
             depth = min(depths[1] - first, DEPTH_BLOCK)
-            expand(job.a_depths, first, depth, a_depths)
+            expand(job.a.depths, first, depth, a_depths)
             for row in range(rows[0], rows[1], ROW_BLOCK):
                 count = min(rows[1] - row, ROW_BLOCK)
-                expand(job.a_rows, row, count, a_rows)
-                expand(job.c_rows, row, count, c_rows)
+                expand(job.a.rows, row, count, a_rows)
+                expand(job.c.rows, row, count, c_rows)
                 for panel in range(panels[0], panels[1]):
-                    group, place = divmod(panel, b.per_group)
-                    column = place * b.width
-                    width = min(b.columns - column, b.width)
-                    source, stride = b.data + (group * b.group_stride + place * b.panel_stride), b.rows.stride
-                    if job.packs:
-                        if row == rows[0] or panels[1] - panels[0] > 1:
-                            pack_block(b, source, first, depth, width, job.packed)
-                        source, stride = job.packed, b.width
-                    else:
-                        source = source + first * stride
-                    a = job.a + (group * job.a_group_stride + (column if per_lane else 0))
-                    target, adding = c + (group * job.c_group_stride + column), adds or first > depths[0]
+                    group, column, width, source = _locate(b, panel)
+                    if job.packs and (row == rows[0] or panels[1] - panels[0] > 1):
+                        pack_block(b, source, first, depth, width, job.packed)
+                    a = job.a.data + (group * job.a.group_stride + (column if per_lane else 0))
+                    stride = b.width if job.packs else b.rows.stride
                     multiply(
-                        a,
-                        a_rows,
-                        a_depths,
-                        depth,
-                        source,
-                        stride,
-                        target,
-                        c_rows,
-                        count,
-                        width,
-                        adding,
-                        upcoming,
-                    )
+                        a, a_rows, a_depths, depth,
+                        job.packed if job.packs else source + first * stride, stride,
+                        c + (group * job.c.group_stride + column), c_rows,
+                        count, width, adds or first > depths[0], span.upcoming,
+                    )  # fmt: skip
 
-    def kernel(span: Span, job: Product) -> None:
-        rows, panels, depths, c, adds = (0, job.rows), (0, job.panels), (0, job.depth), job.c, job.adds
+    def kernel(span: Span, job: Multiply) -> None:
+        by, unit_rows, _ = job.division
+        rows, panels, depths = (0, job.rows), (0, job.b.groups * job.b.per_group), (0, job.b.depth)
         unit = span.first
         while unit < span.last:
-            if job.split == BY_BLOCKS:
-                panel, place = divmod(unit, (job.rows + job.unit_rows - 1) // job.unit_rows)
-                rows, panels = (
-                    (place * job.unit_rows, min((place + 1) * job.unit_rows, job.rows)),
-                    (panel, panel + 1),
-                )
-                unit += 1
-            elif job.split == BY_DEPTH:
-                depths, c, adds = (unit, span.last), c + span.piece * job.piece_stride, 1 - span.opens
-                unit = span.last
+            if by == BY_BLOCKS:
+                panel, place = divmod(unit, (job.rows + unit_rows - 1) // unit_rows)
+                rows = place * unit_rows, min((place + 1) * unit_rows, job.rows)
+                panels, unit = (panel, panel + 1), unit + 1
+            elif by == BY_DEPTH:
+                depths, unit = (unit, span.last), span.last
             else:
                 rows = unit, min(unit + ROW_BLOCK, span.last)
                 unit = rows[1]
-            block(job, c, rows, panels, depths, adds != 0, span.upcoming)
+            block(span, job, rows, panels, depths, by == BY_DEPTH and not span.opens)
 
     return kernel

@@ -65,7 +65,7 @@ def multiplier(per_lane: bool) -> Any:
         emit: Emitter, a: Any, rows: Any, depths: Any, depth: Any, b: Any, b_stride: Any, c: Any, outs: Any,
         count: Any, width: Any, adds: Any,
     ) -> Any:  # fmt: skip
-        """Runs the smallest tile that holds the rows that are left, or else the largest. Returns its height."""
+        """Runs the smallest tile that holds the rows left, or else the largest. Returns its height."""
         builder, operands = emit.builder, (a, rows, depths, depth, b, b_stride, c, outs, count, width, adds)
         done, end = cgutils.alloca_once_value(builder, I64(0)), builder.append_basic_block()
         for vectors, heights in shapes:

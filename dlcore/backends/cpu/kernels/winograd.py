@@ -17,16 +17,8 @@ from dlcore.backends.cpu.kernels.emit import F32, I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import look_at
 from dlcore.backends.cpu.kernels.tile import multiply
 from dlcore.backends.cpu.kernels.vectors import instruction
-from dlcore.backends.cpu.plans.winograd import (
-    TILES_AT_ONCE,
-    Convolve,
-    Filters,
-    Images,
-    Points,
-    PrepareFilters,
-    Transform,
-    WeightGrad,
-)
+from dlcore.backends.cpu.plans.tiling import Filters, Images, Points, Transform
+from dlcore.backends.cpu.plans.winograd import SUM_LENGTH, Convolve, PrepareFilters, WeightGrad
 from dlcore.backends.cpu.target import LANES, PANEL
 from dlcore.ir.formula import Formula
 from dlcore.ir.winograd import transforms
@@ -120,7 +112,7 @@ def _tile_mover(outputs: int, taps: int, name: str) -> Any:
 
 @cache
 def _filter_mover(outputs: int, taps: int, name: str) -> Any:
-    """A function that takes rows of one panel from filters to points or, for "filter_grads", the other way."""
+    """A function that takes rows of one panel from filters to points or, for "filter_grads", back."""
     is_grad, size = name == "filter_grads", outputs + taps - 1
     transform = _tile_transform(getattr(transforms(outputs, taps), name), "target" if is_grad else "")
 
@@ -128,7 +120,7 @@ def _filter_mover(outputs: int, taps: int, name: str) -> Any:
     def move(
         filters: Filters, shift: int, panel: int, first: int, count: int, points: Points, place: int
     ) -> None:
-        """`shift` moves the filters by some floats; `place` is where the first row stands among the points."""
+        """The filters are `shift` floats further on; the first row stands at `place` among the points."""
         group, channel, width = _columns_of(points, panel)
         start = shift + group * filters.group_stride + channel // points.width * filters.panel_stride
         for row in range(count):
@@ -207,7 +199,8 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
                         multiply(
                             a + point * v.point_stride, job.input_rows, job.input_channels + start, depth,
                             b + point * u.point_stride, u.width,
-                            m.data + point * m.point_stride, job.output_rows, count, width, start > 0, span.upcoming,
+                            m.data + point * m.point_stride, job.output_rows,
+                            count, width, start > 0, span.upcoming,
                         )  # fmt: skip
                 write_outputs(job.outputs, first, count, m, zero, (panel, panel + 1))
 
@@ -238,10 +231,10 @@ def weight_grad(outputs: int, taps: int) -> Callable[[Span, WeightGrad], None]:
                 a, b = w.data + group * w.per_group * w.panel_stride, v.data + panel * v.panel_stride
                 for point in range(point_count):
                     c = sums.data + (point * sums.point_stride + panel * sums.panel_stride)
-                    for start in range(0, tiles, TILES_AT_ONCE):
+                    for start in range(0, tiles, SUM_LENGTH):
                         multiply(
-                            a + (point * w.point_stride + start * w.width), job.grad_channels + row, job.grad_rows,
-                            min(tiles - start, TILES_AT_ONCE),
+                            a + (point * w.point_stride + start * w.width), job.grad_channels + row,
+                            job.grad_rows, min(tiles - start, SUM_LENGTH),
                             b + (point * v.point_stride + start * v.width), v.width,
                             c, job.sum_rows, rows, width, adds or start > 0, span.upcoming,
                         )  # fmt: skip

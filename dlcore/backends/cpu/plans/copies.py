@@ -7,7 +7,7 @@ import numpy as np
 
 from dlcore.backends.cpu.jobs import Bytes, Floats, Ints, Job, ceil_div, jobs_for, reads, temporary, writes
 from dlcore.backends.cpu.target import LANES
-from dlcore.ir import build, layout
+from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import Value
@@ -28,34 +28,41 @@ class Strided(NamedTuple):
     target_strides: Ints
 
 
+class _Loop(NamedTuple):
+    size: int
+    source_stride: int
+    target_stride: int
+
+
+def _loops(move: p.Transfer) -> list[_Loop]:
+    """The fewest loops that make a transfer, in the target's order, fastest first."""
+    loops: list[_Loop] = []
+    axes = map(_Loop, move.shape, move.source.strides, move.target.strides)
+    for axis in sorted((axis for axis in axes if axis.size != 1), key=lambda axis: abs(axis.target_stride)):
+        if loops and axis[1:] == tuple(loops[-1].size * stride for stride in loops[-1][1:]):
+            loops[-1] = loops[-1]._replace(size=loops[-1].size * axis.size)
+        else:
+            loops.append(axis)
+    return loops or [_Loop(1, 1, 1)]
+
+
 def transfer(x: Value, y: Value, move: p.Transfer) -> Job:
-    itemsize, size = ITEMSIZE[y.dtype], prod(move.shape)
-    by_target = sorted(
-        zip(move.shape, move.source.strides, move.target.strides, strict=True), key=lambda loop: -abs(loop[2])
-    )
-    # The extra axis keeps `collapse` from taking four loops for an image.
-    shape, *strides = zip(*[(1, 0, 0)] * 5, *by_target, strict=True)
-    sizes, (source, target) = layout.collapse(shape, strides)
-    (length, source_step, target_step), *loops = list(zip(sizes, source, target, strict=True))[::-1]
-    slowest = (loops or [(1, 0, 0)])[-1]
-    across = next((loop for loop in loops if loop[1] == 1), None)
-    transposes = across is not None and itemsize == 4 and target_step == 1 and min(length, across[0]) > 2
-    if across is not None and transposes:
+    itemsize, (run, *loops) = ITEMSIZE[y.dtype], _loops(move)
+    samples = 0
+    if loops and [loops[-1].size * stride for stride in loops[-1][1:]] == [x.size, y.size]:
+        samples = loops[-1].size
+    across = next((loop for loop in loops if loop.source_stride == 1), _Loop(0, 0, 0))
+    transposes = itemsize == 4 and run.target_stride == 1 and min(run.size, across.size) > 2
+    if transposes:
+        samples = 0 if across is loops[-1] else samples
         loops.remove(across)
-        loops.insert(0, (ceil_div(across[0], LANES), LANES, across[2] * LANES))
-    samples, *sample_strides = slowest
-    by_sample = slowest is not across and [samples * stride for stride in sample_strides] == [x.size, y.size]
-    table = np.array(loops, np.int64).reshape(-1, 3).T
-    arguments = Strided(
-        reads(x, by_sample, move.source.offset),
-        writes(y, by_sample, move.target.offset),
-        *(length, source_step, target_step, across[0] if across else 0, len(loops), *table),
-    )
-    units, is_vectorised = prod(loop[0] for loop in loops), transposes or source_step == target_step == 1
-    cycles = 20 * units + size * (0.4 if is_vectorised else 1.5)
-    return Job(
-        "copies.strided", arguments, units * bool(size), cycles, (itemsize, transposes), samples * by_sample
-    )
+        loops.insert(0, _Loop(ceil_div(across.size, LANES), LANES, across.target_stride * LANES))
+    source, target = reads(x, samples > 0, move.source.offset), writes(y, samples > 0, move.target.offset)
+    sizes, source_strides, target_strides = np.array(loops, np.int64).reshape(-1, 3).T
+    arguments = Strided(source, target, *run, across.size, len(loops), sizes, source_strides, target_strides)
+    units, is_vectorised = prod(loop.size for loop in loops), transposes or run[1:] == (1, 1)
+    cycles = 20 * units + prod(move.shape) * (0.4 if is_vectorised else 1.5)
+    return Job("copies.strided", arguments, units, cycles, (itemsize, transposes), samples)
 
 
 def transposed(x: Value, y: Value, rows: int, columns: int) -> Job:

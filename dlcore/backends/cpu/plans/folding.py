@@ -17,17 +17,17 @@ from dlcore.ir.windows import ConvShape, Slide
 
 
 class Blocks(NamedTuple):
-    """`count` blocks of `stride` cells along an axis of `size`, the first starting `pad` cells before it."""
+    """Blocks of `stride` cells along an axis of `size`, the first starting `pad` cells before it."""
 
     size: int
     pad: int
     stride: int
-    count: int
+    blocks: int
 
 
 @dataclass(frozen=True)
 class Fold(Primitive):
-    """From images to their blocks, with channels ordered (group, row, column, channel); or, `undoes`, back."""
+    """Images to blocks, with channels ordered (group, row, column, channel); or back, if it `undoes`."""
 
     channels: int
     groups: int
@@ -37,7 +37,7 @@ class Fold(Primitive):
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         rows, columns = self.rows, self.columns
-        folded = self.channels * rows.stride * columns.stride, rows.count, columns.count
+        folded = self.channels * rows.stride * columns.stride, rows.blocks, columns.blocks
         shape = (self.channels, rows.size, columns.size) if self.undoes else folded
         return [Spec((inputs[0].shape[0], *shape), inputs[0].dtype)]
 
@@ -103,10 +103,10 @@ def _offsets(
     axis: Blocks, undoes: bool, cell: int, block: int, in_block: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The (sources, targets) of each target cell along one axis, given three strides."""
-    cells = np.arange(axis.size) if undoes else np.arange(axis.count * axis.stride) - axis.pad
+    cells = np.arange(axis.size) if undoes else np.arange(axis.blocks * axis.stride) - axis.pad
     blocks, places = np.divmod(cells + axis.pad, axis.stride)
     plain = np.where((cells >= 0) & (cells < axis.size), cells * cell, -(2**40))
-    folded = np.where(blocks < axis.count, blocks * block + places * in_block, -(2**40))
+    folded = np.where(blocks < axis.blocks, blocks * block + places * in_block, -(2**40))
     return (folded, plain) if undoes else (plain, folded)
 
 
@@ -119,7 +119,7 @@ def _fold(op: Fold, x: Value, y: Value) -> list[Job]:
         op.rows,
         op.undoes,
         op.columns.size * op.channels,
-        op.columns.count * pixel,
+        op.columns.blocks * pixel,
         op.columns.stride * length,
     )
     columns = _offsets(op.columns, op.undoes, op.channels, pixel, length)

@@ -1,18 +1,20 @@
 """The general product that `kernels.tile` describes, and the ways to divide one into pieces."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from dlcore.backends.cpu.jobs import (
     CACHED_BYTES,
+    LINE_FLOATS,
     Floats,
     Ints,
     Job,
     Scratch,
     ceil_div,
     pieces_within,
+    reads,
     temporary,
     writes,
 )
@@ -23,20 +25,29 @@ from dlcore.ir.graph import Value
 
 ROW_BLOCK = 8 * TILE_ROWS
 DEPTH_BLOCK = 256
+TILE_OVERHEAD = 6  # Starting and storing a tile takes as long as this many steps of its depth.
 CACHED_FLOATS = CACHED_BYTES // 4
 BY_ROWS, BY_DEPTH, BY_BLOCKS = range(3)
 
 
-class Algorithm(Protocol):
+class Algorithm:
     """A way to compute an operation of two operands, the second of which it may want rearranged first."""
+
+    @property
+    def cycles(self) -> float:
+        """A rough total, by which to choose between algorithms."""
+        return 0
 
     @property
     def prepared_size(self) -> int:
         """In floats; 0 if the second operand is used as it is."""
+        return 0
 
-    def prepare(self, b: Value, prepared: Value) -> list[Job]: ...
+    def prepare(self, b: Value, prepared: Value) -> list[Job]:
+        raise NotImplementedError
 
-    def apply(self, a: Value, b: Value, output: Value) -> list[Job]: ...
+    def apply(self, a: Value, b: Value, output: Value) -> list[Job]:
+        raise NotImplementedError
 
 
 def cycles_per_vector(columns: int) -> float:
@@ -60,150 +71,142 @@ def repeating(table: np.ndarray, stride: int = 0) -> Offsets:
     return Offsets(table.reshape(-1), table.size, stride) if table.size else evenly(stride)
 
 
-class Panels(NamedTuple):
-    """The right operand: for each group, a matrix whose columns are taken `width` at a time."""
-
+class Left(NamedTuple):
     data: Floats
     rows: Offsets
-    columns: int
-    column_stride: int  # If it is not 1, the rows are one float apart.
-    width: int
-    per_group: int
-    panel_stride: int
+    depths: Offsets
     group_stride: int
 
 
+class Target(NamedTuple):
+    data: Floats
+    rows: Offsets
+    group_stride: int
+
+
+class Panels(NamedTuple):
+    """The right operand: for each group, a matrix of `depth` rows whose columns go `width` at a time."""
+
+    data: Floats
+    rows: Offsets
+    depth: int
+    columns: int
+    column_stride: int  # If it is not 1, the rows are one float apart.
+    groups: int
+    group_stride: int
+    width: int
+    per_group: int
+    panel_stride: int
+
+    @property
+    def packed_size(self) -> int:
+        return self.groups * self.per_group * self.depth * self.width
+
+    def packed_in(self, data: Floats) -> "Panels":
+        """Describes what `pack` makes of these."""
+        size = self.depth * self.width
+        packed = self._replace(data=data, rows=evenly(self.width), column_stride=1)
+        return packed._replace(group_stride=size * self.per_group, panel_stride=size)
+
+
+def panel_width(columns: int) -> int:
+    """The width that splits the columns most evenly between as few panels as can hold them."""
+    return ceil_div(ceil_div(columns, LANES), ceil_div(columns, PANEL)) * LANES
+
+
 def panels_of(
-    data: Floats,
-    rows: Offsets,
-    columns: int,
-    column_stride: int = 1,
-    group_stride: int = 0,
-    per_lane: bool = False,
+    rows: Offsets, shape: tuple[int, int, int], column_stride: int, group_stride: int, per_lane: bool = False
 ) -> Panels:
-    vectors = ceil_div(columns, LANES)
-    count = vectors if per_lane else ceil_div(columns, PANEL)
-    width = ceil_div(vectors, count) * LANES
-    return Panels(
-        data,
-        rows,
-        columns,
-        column_stride,
-        width,
-        ceil_div(columns, width),
-        width * column_stride,
-        group_stride,
-    )
-
-
-def packed_size(b: Panels, depth: int, groups: int) -> int:
-    return groups * b.per_group * depth * b.width
-
-
-def as_packed(b: Panels, data: Floats, depth: int) -> Panels:
-    """Describes what `pack` makes of `b`."""
-    size = depth * b.width
-    return Panels(data, evenly(b.width), b.columns, 1, b.width, b.per_group, size, size * b.per_group)
+    """A right operand of shape (groups, depth, columns), with no data yet."""
+    groups, depth, columns = shape
+    width = LANES if per_lane else panel_width(columns)
+    per_group, stride = ceil_div(columns, width), width * column_stride
+    return Panels(0, rows, depth, columns, column_stride, groups, group_stride, width, per_group, stride)
 
 
 class Pack(NamedTuple):
     b: Panels
-    depth: int
     packed: Floats
 
 
-def pack(b: Panels, depth: int, groups: int, packed: Floats) -> Job:
-    units = groups * b.per_group * ceil_div(depth, DEPTH_BLOCK)
-    return Job("products.pack", Pack(b, depth, packed), units, 6 * packed_size(b, depth, groups) / LANES)
+def pack(b: Panels, source: Value, packed: Value, offset: int = 0) -> Job:
+    """Copies the panels, so that each is contiguous."""
+    arguments = Pack(b._replace(data=reads(source)), writes(packed, offset=offset))
+    units = b.groups * b.per_group * ceil_div(b.depth, DEPTH_BLOCK)
+    return Job("products.pack", arguments, units, 6 * b.packed_size / LANES)
 
 
-class Product(NamedTuple):
-    a: Floats
-    a_rows: Offsets
-    a_depths: Offsets
-    a_group_stride: int
-    b: Panels
-    c: Floats
-    c_rows: Offsets
-    c_group_stride: int
-    rows: int
-    depth: int
-    panels: int  # of all groups
-    adds: int = 0  # to what `c` holds
-    split: int = BY_ROWS
+class Division(NamedTuple):
+    """What a unit of a product is: a row, a step of the depth, or a block of `unit_rows` of one panel."""
+
+    by: int
     unit_rows: int = 0
-    piece_stride: int = 0
-    packs: int = 0  # Each block of `b` is copied to `packed` before it is used.
-    packed: Floats = 0
+    piece_stride: int = 0  # between the pieces' own copies of `c`
+
+
+class Multiply(NamedTuple):
+    a: Left
+    b: Panels
+    c: Target
+    rows: int
+    division: Division
+    packs: int  # each block of `b` into `packed`, before it is used
+    packed: Floats
 
 
 @dataclass(frozen=True)
-class Splitter:
-    """Makes the jobs for a product. Its `a` and `c` are plain references; `samples` says how many they hold."""
+class Product:
+    """`c = a b` for each group, and the jobs that compute it."""
 
-    product: Product
+    a: Left
+    b: Panels
+    c: Target
+    rows: int
     per_lane: bool = False
-    samples: int = 0
 
     @property
     def cycles(self) -> float:
-        product = self.product
-        vectors = product.panels * product.b.width / LANES
-        return max(product.rows, 4) * vectors * (product.depth + 6) / 2
+        vectors = self.b.groups * self.b.per_group * self.b.width / LANES
+        return max(self.rows, 4) * vectors * (self.b.depth + TILE_OVERHEAD) / 2
 
-    def _job(self, product: Product, units: int, reuse: int, **options: int) -> Job:
+    def _job(self, division: Division, units: int, reuse: int, **options: int) -> Job:
         """`reuse` is how many rows meet each block of `b`."""
-        b = product.b
-        must_pack = b.column_stride != 1 or b.rows.period != 1
-        if must_pack or (b.rows.stride > 2 * b.width and reuse >= 2 * TILE_ROWS):
-            product = product._replace(packs=1, packed=Scratch(DEPTH_BLOCK * b.width))
-        return Job("products.product", product, units, self.cycles, (self.per_lane,), **options)
+        b = self.b
+        is_scattered = b.rows.stride > 2 * b.width and reuse >= 2 * TILE_ROWS
+        packs = b.column_stride != 1 or b.rows.period != 1 or is_scattered
+        packed = Scratch(DEPTH_BLOCK * b.width) if packs else 0
+        arguments = Multiply(self.a, b, self.c, self.rows, division, packs, packed)
+        return Job("products.product", arguments, units, self.cycles, (self.per_lane,), **options)
 
-    def by_rows(self) -> Job:
-        """Each unit is a row. Right where `b` is small, or the rows are many."""
-        product, by_sample = self.product, self.samples > 0
-        product = product._replace(
-            a=replace(product.a, by_sample=by_sample), c=replace(product.c, by_sample=by_sample)
-        )
-        grain = (
-            TILE_ROWS if product.panels * product.b.width * product.depth <= CACHED_FLOATS else ROW_BLOCK // 2
-        )
-        return self._job(product, product.rows, ROW_BLOCK, samples=self.samples, grain=grain)
+    def by_rows(self, samples: int) -> Job:
+        """For a `b` that stays in cache. The rows go sample by sample."""
+        grain = TILE_ROWS if self.b.packed_size <= CACHED_FLOATS else ROW_BLOCK // 2
+        product = replace(self, a=_by_sample(self.a), c=_by_sample(self.c))
+        return product._job(Division(BY_ROWS), self.rows, ROW_BLOCK, samples=samples, grain=grain)
 
     def by_blocks(self) -> Job:
-        """Each unit is some rows of one panel, and those of one panel follow each other."""
-        product = self.product
-        blocks = max(
-            ceil_div(product.rows, 4 * ROW_BLOCK), min(ceil_div(4, product.panels), product.rows // 64)
-        )
-        if blocks * product.panels % 2 and product.rows >= 64:
-            blocks += 1
-        rows = round_up(ceil_div(product.rows, blocks), 8)
-        units = ceil_div(product.rows, rows) * product.panels
-        return self._job(product._replace(split=BY_BLOCKS, unit_rows=rows), units, rows)
+        panels = self.b.groups * self.b.per_group
+        blocks = max(ceil_div(self.rows, 4 * ROW_BLOCK), min(ceil_div(8, panels), self.rows // 64))
+        rows = round_up(ceil_div(self.rows, blocks), 8)
+        return self._job(Division(BY_BLOCKS, rows), ceil_div(self.rows, rows) * panels, rows)
 
-    def by_depth(self) -> list[Job]:
-        """Each piece sums over its share of the depth, into its own copy of a small `c`."""
-        product, output, by_sample = self.product, self.product.c.value, self.samples > 0
-        stride = round_up(output.size, 16)
+    def by_depth_or_blocks(self, samples: int = 0) -> list[Job]:
+        """A long sum into a small `c` is split between pieces. The depth may go sample by sample."""
+        output = self.c.data.value
+        if output.size > CACHED_FLOATS or self.b.depth < 8 * DEPTH_BLOCK:
+            return [self.by_blocks()]
+        stride = round_up(output.size, LINE_FLOATS)
         max_pieces = pieces_within(self.cycles, 6 * stride / LANES)
         partials = temporary(max_pieces * stride)
-        product = product._replace(
-            a=replace(product.a, by_sample=by_sample),
-            b=product.b._replace(data=replace(product.b.data, by_sample=by_sample)),
-            c=writes(partials),
-            split=BY_DEPTH,
-            piece_stride=stride,
-        )
-        options = {"samples": self.samples, "grain": DEPTH_BLOCK // 2, "max_pieces": max_pieces}
-        return [
-            self._job(product, product.depth, product.rows, **options),
-            sum_partials(partials, stride, output),
-        ]
+        product = replace(self, a=_by_sample(self.a), b=_by_sample(self.b))
+        product = replace(product, c=self.c._replace(data=writes(partials)))
+        options = {"samples": samples, "grain": DEPTH_BLOCK // 2, "max_pieces": max_pieces}
+        job = product._job(Division(BY_DEPTH, piece_stride=stride), self.b.depth, self.rows, **options)
+        return [job, sum_partials(partials, stride, output)]
 
-    def jobs(self) -> list[Job]:
-        """For a product that writes all of `c`, and whose samples, if any, lie along its depth."""
-        product = self.product
-        if product.c.value.size <= CACHED_FLOATS and product.depth >= 8 * DEPTH_BLOCK:
-            return self.by_depth()
-        return [self.by_blocks()]
+
+_Operand = TypeVar("_Operand", Left, Panels, Target)
+
+
+def _by_sample(operand: _Operand) -> _Operand:
+    return operand._replace(data=replace(operand.data, by_sample=True))

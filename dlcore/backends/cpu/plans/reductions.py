@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from dlcore.backends.cpu.jobs import (
+    LINE_FLOATS,
     Bytes,
     Count,
     Floats,
@@ -73,13 +74,13 @@ class MergeMoments(NamedTuple):
 @jobs_for.register
 def _moments(op: p.Moments, x: Value, mean: Value, variance: Value) -> list[Job]:
     channels = x.shape[1]
-    rows, padded = x.size // channels, round_up(channels, 16)
-    stride, cycles = 3 * padded + 16, 4 * rows * padded / LANES
+    rows, padded = x.size // channels, round_up(channels, LINE_FLOATS)
+    stride, cycles = 3 * padded + LINE_FLOATS, 4 * rows * padded / LANES
     max_pieces = pieces_within(cycles, channels)
     partials = temporary(max_pieces * stride)
     gather = PieceMoments(reads(x, by_sample=True), channels, writes(partials), padded, stride)
     merge = MergeMoments(reads(partials), PiecesOf(partials), padded, stride, writes(mean), writes(variance))
     return [
         Job("reductions.piece_moments", gather, rows, cycles, samples=x.shape[0], max_pieces=max_pieces),
-        Job("reductions.merge_moments", merge, channels, max_pieces * channels, grain=16),
+        Job("reductions.merge_moments", merge, channels, max_pieces * channels, grain=LINE_FLOATS),
     ]

@@ -1,19 +1,16 @@
-"""When and how a convolution uses Winograd's transforms: for 3x3 filters, a quarter of the multiplications.
+"""Convolution by Winograd's transforms: for 3x3 filters, a quarter of the multiplications.
 
-Narrow layers take a block of tiles through all steps while it is in cache. Wide ones transform their
-inputs once, in a job of their own, and share them between pieces that each take some of the filters.
+With many tiles, a piece takes a block of them through all steps while it is in cache. With few tiles and
+wide filters, a job of its own transforms the tiles, and pieces that each take some filters share them.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dlcore.backends.cpu.jobs import (
-    Floats,
+    LINE_FLOATS,
     Ints,
     Job,
-    Scratch,
     ceil_div,
     pieces_within,
     reads,
@@ -21,8 +18,9 @@ from dlcore.backends.cpu.jobs import (
     writes,
 )
 from dlcore.backends.cpu.plans import products
-from dlcore.backends.cpu.plans.products import CACHED_FLOATS
+from dlcore.backends.cpu.plans.products import CACHED_FLOATS, Algorithm
 from dlcore.backends.cpu.plans.reductions import sum_partials
+from dlcore.backends.cpu.plans.tiling import FILTER_POINT_CYCLES, Filters, Images, Points, Tiling
 from dlcore.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from dlcore.backends.memory import round_up
 from dlcore.ir import primitives as p
@@ -30,55 +28,9 @@ from dlcore.ir.graph import Value
 from dlcore.ir.windows import ConvShape
 from dlcore.ir.winograd import POINTS
 
-TILES_AT_ONCE = 256  # in one sum of the weight gradient
-# Cycles to transform one vector of one point, and to move it through the cache.
-_TILE_POINT_CYCLES = {16: 4, 25: 6, 36: 8, 49: 10, 64: 12}  # by the points in a tile
-_FILTER_POINT_CYCLES = 5
-
-
-class Images(NamedTuple):
-    """Images seen as tiles, the first of which starts `top` rows above and `left` columns before them."""
-
-    data: Floats
-    height: int
-    width: int
-    channels: int
-    top: int
-    left: int
-    tile_rows: int
-    tile_columns: int
-
-
-class Points(NamedTuple):
-    """Transformed data: for each point of a tile and each panel, rows of `width` floats.
-
-    The `channels` of each group take `per_group` panels.
-    """
-
-    data: Floats
-    channels: int
-    width: int
-    per_group: int
-    panels: int
-    panel_stride: int
-    point_stride: int
-
-
-class Filters(NamedTuple):
-    """For each group and each tap, a matrix whose columns are neighbours."""
-
-    data: Floats
-    group_stride: int
-    panel_stride: int
-    row_stride: int
-    tap_stride: int
-
-
-class Transform(NamedTuple):
-    """A unit is a tile."""
-
-    images: Images
-    points: Points
+# The terms in one running sum. The transforms magnify its rounding error, which grows with its length.
+SUM_LENGTH = 64
+_MAX_SIDE = 5  # A tile with more outputs loses more digits, and is no faster.
 
 
 class PrepareFilters(NamedTuple):
@@ -90,7 +42,7 @@ class PrepareFilters(NamedTuple):
 
 
 class Convolve(NamedTuple):
-    """A unit is a tile or, if the job `shares_inputs` that are transformed already, a panel's `block` of tiles."""
+    """A unit is a tile or, if the job `shares_inputs`, one panel of filters for a `block` of tiles."""
 
     inputs: Images
     input_points: Points
@@ -110,7 +62,7 @@ class Convolve(NamedTuple):
 
 
 class WeightGrad(NamedTuple):
-    """A unit is a tile or, if the job `shares_inputs` that are transformed already, a panel's `block` of filters."""
+    """A unit is a tile or, if the job `shares_inputs`, one panel of channels for a `block` of filters."""
 
     inputs: Images
     input_points: Points
@@ -127,96 +79,6 @@ class WeightGrad(NamedTuple):
     sum_rows: Ints
 
 
-def _panel_width(channels: int) -> int:
-    return products.panels_of(0, products.evenly(1), channels).width
-
-
-def _channel_offsets(points: Points) -> np.ndarray:
-    panel, place = np.divmod(np.arange(points.channels), points.width)
-    return panel * points.panel_stride + place
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A stride-1 convolution cut into tiles of `side` by `side` outputs."""
-
-    conv: ConvShape
-    side: int
-
-    @property
-    def settings(self) -> tuple[int, int]:
-        return self.side, self.conv.rows.taps
-
-    @property
-    def point_count(self) -> int:
-        return (self.side + self.conv.rows.taps - 1) ** 2
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        return ceil_div(self.conv.rows.out, self.side), ceil_div(self.conv.columns.out, self.side)
-
-    @property
-    def tiles(self) -> int:
-        return self.conv.batch * self.grid[0] * self.grid[1]
-
-    @property
-    def channels(self) -> tuple[int, int]:
-        """Of one group: the inputs and the outputs."""
-        return self.conv.in_channels // self.conv.groups, self.conv.out_channels // self.conv.groups
-
-    @property
-    def matrix(self) -> tuple[int, int]:
-        """The rows and columns of one group's filters, as the products see them."""
-        return self.channels
-
-    @property
-    def filter_floats(self) -> int:
-        return self.point_count * self.conv.groups * self.matrix[0] * round_up(self.matrix[1], LANES)
-
-    @property
-    def cycles(self) -> float:
-        tile_vectors = self.point_count * self.conv.groups * sum(ceil_div(n, LANES) for n in self.channels)
-        filter_vectors = self.filter_floats / LANES
-        multiplying = round_up(self.tiles, 2) * filter_vectors * products.cycles_per_vector(self.matrix[1])
-        return (
-            multiplying
-            + _TILE_POINT_CYCLES[self.point_count] * self.tiles * tile_vectors
-            + _FILTER_POINT_CYCLES * filter_vectors
-        )
-
-    def inputs(self, data: Any) -> Images:
-        rows, columns = self.conv.rows, self.conv.columns
-        return Images(data, rows.size, columns.size, self.conv.in_channels, rows.pad, columns.pad, *self.grid)
-
-    def outputs(self, data: Any) -> Images:
-        return Images(
-            data, self.conv.rows.out, self.conv.columns.out, self.conv.out_channels, 0, 0, *self.grid
-        )
-
-    def points(self, channels: int, rows: int, one_panel: bool = False) -> tuple[Points, int]:
-        """A layout, with no data yet, and its size. With `one_panel`, all panels take turns in one place."""
-        width = _panel_width(channels)
-        per_group = ceil_div(channels, width)
-        panels = per_group * self.conv.groups
-        # An odd number of cache lines between points keeps a tile's cells out of each other's cache sets.
-        stride = round_up((1 if one_panel else panels) * rows * width, 32) + 16
-        points = Points(0, channels, width, per_group, panels, 0 if one_panel else rows * width, stride)
-        return points, stride * self.point_count
-
-    def in_scratch(self, channels: int, rows: int, one_panel: bool = False, kept: bool = False) -> Points:
-        points, size = self.points(channels, rows, one_panel)
-        return points._replace(data=Scratch(size, kept))
-
-    def transformed(self, images: Images, name: str) -> tuple[Points, Job]:
-        """All the tiles of some images, and the job that transforms them."""
-        points, size = self.points(images.channels // self.conv.groups, self.tiles)
-        buffer = temporary(size)
-        arguments = Transform(images, points._replace(data=writes(buffer)))
-        cycles, settings = _TILE_POINT_CYCLES[self.point_count] * size / LANES, (*self.settings, name)
-        job = Job("winograd.transform_tiles", arguments, self.tiles, cycles, settings, self.conv.batch)
-        return points._replace(data=reads(buffer)), job
-
-
 @dataclass(frozen=True)
 class _Convolution(Tiling):
     """The forward pass or, `flipped`, the input gradient, which is a convolution too."""
@@ -224,163 +86,166 @@ class _Convolution(Tiling):
     flipped: bool
 
     @property
-    def shares_inputs(self) -> bool:
-        """Whether there are too few tiles to give each piece enough of them to pay for reading all the filters."""
-        return self.filter_floats > CACHED_FLOATS and self.tiles < 4 * self.block
+    def _block(self) -> int:
+        """How many tiles meet each part of the filters while it is at hand: more, the further it comes."""
+        sizes = 0, CACHED_FLOATS // 2, 16 * CACHED_FLOATS
+        return TILE_ROWS * sum(self.filter_floats > size for size in sizes)
 
     @property
-    def block(self) -> int:
-        """How many tiles meet each part of the filters while it is at hand."""
-        return TILE_ROWS * (
-            1 + (self.filter_floats > CACHED_FLOATS // 2) + (self.filter_floats > 16 * CACHED_FLOATS)
-        )
+    def shares_inputs(self) -> bool:
+        return self.filter_floats > CACHED_FLOATS and self.tiles < 4 * self._block
 
     @property
     def transforms_filters(self) -> bool:
-        """Transformed, large filters take longer to fetch from memory than to make again for a few blocks."""
+        """Large transformed filters take longer to fetch from memory than to make again for each block."""
         return self.filter_floats > (8 if self.shares_inputs else 32) * CACHED_FLOATS
 
-    def _packing(self, data: Any) -> tuple[products.Panels, int, int]:
-        depth, columns = self.conv.rows.taps**2 * self.matrix[0], self.matrix[1]
-        return (
-            products.panels_of(data, products.evenly(1), columns, depth, columns * depth),
-            depth,
-            self.conv.groups,
-        )
+    @property
+    def _transposed(self) -> products.Panels:
+        """The forward pass needs the filters of a panel side by side, which they are not in the weights."""
+        rows, columns = self.matrix
+        depth = self.conv.rows.taps**2 * rows
+        shape = self.conv.groups, depth, columns
+        return products.panels_of(products.evenly(1), shape, depth, columns * depth)
 
     def _filters(self, source: Value) -> Filters:
-        """Forward, from a transposed copy of the weights; flipped, from the weights, last tap first."""
         (rows, columns), taps = self.matrix, self.conv.rows.taps**2
-        width = _panel_width(columns)
         if self.flipped:
-            last_tap = reads(source, offset=(taps - 1) * columns)
+            last_tap, width = reads(source, offset=(taps - 1) * columns), products.panel_width(columns)
             return Filters(last_tap, rows * taps * columns, width, taps * columns, -columns)
-        panel = taps * rows * width
-        return Filters(reads(source), panel * ceil_div(columns, width), panel, width, rows * width)
+        packed = self._transposed.packed_in(reads(source))
+        return Filters(
+            packed.data, packed.group_stride, packed.panel_stride, packed.width, rows * packed.width
+        )
 
     @property
     def prepared_size(self) -> int:
         if not self.transforms_filters:
             return self.points(self.matrix[1], self.matrix[0])[1]
-        return 0 if self.flipped else products.packed_size(*self._packing(0))
+        return 0 if self.flipped else self._transposed.packed_size
 
     def prepare(self, b: Value, prepared: Value) -> list[Job]:
-        jobs, source = [], b
-        if not self.flipped:
-            source = (
-                prepared if self.transforms_filters else temporary(products.packed_size(*self._packing(0)))
-            )
-            jobs.append(products.pack(*self._packing(reads(b)), writes(source)))
-        if not self.transforms_filters:
-            rows, columns = self.matrix
-            points, size = self.points(columns, rows)
-            arguments = PrepareFilters(self._filters(source), rows, points._replace(data=writes(prepared)))
-            cycles = _FILTER_POINT_CYCLES * size / LANES
-            jobs.append(
-                Job("winograd.prepare_filters", arguments, points.panels * rows, cycles, self.settings)
-            )
-        return jobs
+        if self.transforms_filters:
+            return [products.pack(self._transposed, b, prepared)]
+        source = b if self.flipped else temporary(self._transposed.packed_size)
+        rows, columns = self.matrix
+        points, size = self.points(columns, rows)
+        arguments = PrepareFilters(self._filters(source), rows, points._replace(data=writes(prepared)))
+        cycles = FILTER_POINT_CYCLES * size / LANES
+        job = Job("winograd.prepare_filters", arguments, points.panels * rows, cycles, self.settings)
+        return [job] if self.flipped else [products.pack(self._transposed, b, source), job]
 
     def apply(self, a: Value, b: Value, output: Value) -> list[Job]:
-        (channels, filters), shares = self.channels, self.shares_inputs
-        inputs, jobs = self.inputs(reads(a, by_sample=True)), []
-        if shares:
-            few = min(ceil_div(4 * PANEL, self.conv.out_channels), self.tiles // TILE_ROWS)
-            block = round_up(ceil_div(self.tiles, max(ceil_div(self.tiles, 3 * TILE_ROWS), few)), 6)
+        channels, filters = self.channels
+        inputs, block, jobs = self.inputs(reads(a, by_sample=True)), self._block, []
+        if self.shares_inputs:
+            for_threads = min(ceil_div(4 * PANEL, self.conv.out_channels), self.tiles // TILE_ROWS)
+            blocks = max(ceil_div(self.tiles, 3 * TILE_ROWS), for_threads)
+            block = round_up(ceil_div(self.tiles, blocks), 6)
             input_points, transform = self.transformed(inputs, "inputs")
             inputs, jobs = inputs._replace(data=0), [transform]
         else:
-            block = self.block
             input_points = self.in_scratch(channels, block)
         if self.transforms_filters:
-            chunk, source = 64, self._filters(b)
-            filter_points = self.in_scratch(filters, chunk, one_panel=True)
+            filter_points = self.in_scratch(filters, SUM_LENGTH, one_panel=True)
         else:
-            chunk, source = 512, Filters(0, 0, 0, 0, 0)
             filter_points = self.points(filters, channels)[0]._replace(data=reads(b))
         output_points = self.in_scratch(filters, block, one_panel=True)
         arguments = Convolve(
-            *(inputs, input_points, shares, source, filter_points, self.transforms_filters),
-            not self.transforms_filters and self.filter_floats > 2 * CACHED_FLOATS,
-            *(self.outputs(writes(output, by_sample=not shares)), output_points, self.tiles, block, chunk),
-            np.arange(block) * input_points.width,
-            _channel_offsets(input_points),
-            np.arange(block) * output_points.width,
+            inputs=inputs,
+            input_points=input_points,
+            shares_inputs=self.shares_inputs,
+            filters=self._filters(b) if self.transforms_filters else Filters(0, 0, 0, 0, 0),
+            filter_points=filter_points,
+            transforms_filters=self.transforms_filters,
+            fetches_filters=not self.transforms_filters and self.filter_floats > 2 * CACHED_FLOATS,
+            outputs=self.outputs(writes(output, by_sample=not self.shares_inputs)),
+            output_points=output_points,
+            tiles=self.tiles,
+            block=block,
+            chunk=SUM_LENGTH * (1 if self.transforms_filters or self.point_count > 36 else 8),
+            input_rows=input_points.row_offsets(block),
+            input_channels=input_points.channel_offsets(),
+            output_rows=output_points.row_offsets(block),
         )
-        job = Job(
-            "winograd.convolve", arguments, self.tiles, self.cycles, self.settings, self.conv.batch, block
-        )
-        if shares:
-            job.units, job.samples, job.grain = ceil_div(self.tiles, block) * filter_points.panels, 0, 1
-        return [*jobs, job]
+        job = Job("winograd.convolve", arguments, self.tiles, self.cycles, self.settings)
+        if self.shares_inputs:
+            return [*jobs, replace(job, units=ceil_div(self.tiles, block) * filter_points.panels)]
+        return [replace(job, samples=self.conv.batch, grain=block)]
 
 
 class _WeightGradient(Tiling):
-    prepared_size = 0
-
     @property
     def matrix(self) -> tuple[int, int]:
         return self.channels[::-1]
 
-    def prepare(self, b: Value, prepared: Value) -> list[Job]:
-        return []
+    @property
+    def shares_inputs(self) -> bool:
+        """If not, each piece sums over its own tiles, and needs room for the points of all the filters."""
+        return self.filter_floats > 16 * CACHED_FLOATS or self.tiles < 16 * TILE_ROWS
 
     def apply(self, a: Value, b: Value, output: Value) -> list[Job]:
-        (channels, filters), taps = self.channels, self.conv.rows.taps**2
         inputs, grads = self.inputs(reads(a, by_sample=True)), self.outputs(reads(b, by_sample=True))
-        # Otherwise each piece sums over its own tiles, for which it needs all the filters' points.
-        shares = self.filter_floats > 16 * CACHED_FLOATS or self.tiles < 16 * TILE_ROWS
-        if shares:
-            block, stride, max_pieces, result = min(48, round_up(ceil_div(filters, 2), 6)), 0, 64, output
-            input_points, transform_inputs = self.transformed(inputs, "inputs")
-            grad_points, transform_grads = self.transformed(grads, "output_grads")
-            inputs, grads = inputs._replace(data=0), grads._replace(data=0)
-            sums = self.in_scratch(channels, block, one_panel=True)
-        else:
-            block, stride = 48, round_up(output.size, 16)
-            max_pieces = pieces_within(self.cycles, _FILTER_POINT_CYCLES * self.filter_floats / LANES)
-            input_points, grad_points = self.in_scratch(channels, block), self.in_scratch(filters, block)
-            sums, result = self.in_scratch(channels, filters, kept=True), temporary(max_pieces * stride)
-        weights = Filters(writes(result), filters * taps * channels, sums.width, taps * channels, channels)
-        arguments = WeightGrad(
-            *(inputs, input_points, grads, grad_points, shares, sums, weights, stride, self.tiles, block),
-            np.arange(TILES_AT_ONCE) * grad_points.width,
-            _channel_offsets(grad_points),
-            np.arange(filters) * sums.width,
-        )
-        job = Job(
-            "winograd.weight_grad",
-            arguments,
-            self.tiles,
-            self.cycles,
-            self.settings,
-            self.conv.batch,
-            block,
-            max_pieces,
-        )
-        if not shares:
-            return [job, sum_partials(result, stride, output)]
-        job.units, job.samples, job.grain = ceil_div(filters, block) * sums.panels, 0, 1
+        return (self._by_filters if self.shares_inputs else self._by_tiles)(inputs, grads, output)
+
+    def _by_filters(self, inputs: Images, grads: Images, output: Value) -> list[Job]:
+        channels, filters = self.channels
+        block = min(2 * TILE_ROWS, round_up(ceil_div(filters, 2), 6))
+        input_points, transform_inputs = self.transformed(inputs, "inputs")
+        grad_points, transform_grads = self.transformed(grads, "output_grads")
+        sums = self.in_scratch(channels, block, one_panel=True)
+        sides = inputs._replace(data=0), input_points, grads._replace(data=0), grad_points
+        job = replace(self._job(sides, sums, output, 0, block), units=ceil_div(filters, block) * sums.panels)
         return [transform_grads, transform_inputs, job]
+
+    def _by_tiles(self, inputs: Images, grads: Images, output: Value) -> list[Job]:
+        (channels, filters), block = self.channels, 2 * TILE_ROWS
+        pieces = pieces_within(self.cycles, FILTER_POINT_CYCLES * self.filter_floats / LANES)
+        stride = round_up(output.size, LINE_FLOATS)
+        partials = temporary(pieces * stride)
+        sides = inputs, self.in_scratch(channels, block), grads, self.in_scratch(filters, block)
+        job = self._job(sides, self.in_scratch(channels, filters, kept=True), partials, stride, block)
+        job = replace(job, samples=self.conv.batch, grain=block, max_pieces=pieces)
+        return [job, sum_partials(partials, stride, output)]
+
+    def _job(
+        self,
+        sides: tuple[Images, Points, Images, Points],
+        sums: Points,
+        result: Value,
+        stride: int,
+        block: int,
+    ) -> Job:
+        (channels, filters), grad_points = self.channels, sides[3]
+        size = self.conv.rows.taps**2 * channels
+        arguments = WeightGrad(
+            *sides,
+            shares_inputs=self.shares_inputs,
+            sums=sums,
+            filters=Filters(writes(result), filters * size, sums.width, size, channels),
+            piece_stride=stride,
+            tiles=self.tiles,
+            block=block,
+            grad_rows=grad_points.row_offsets(SUM_LENGTH),
+            grad_channels=grad_points.channel_offsets(),
+            sum_rows=sums.row_offsets(filters),
+        )
+        return Job("winograd.weight_grad", arguments, self.tiles, self.cycles, self.settings)
 
 
 def _backwards(conv: ConvShape) -> ConvShape:
     """The convolution that gives the input gradient."""
-    rows, columns = (
-        a._replace(size=a.out, out=a.size, pad=a.taps - 1 - a.pad) for a in (conv.rows, conv.columns)
-    )
+    axes = conv.rows, conv.columns
+    rows, columns = (a._replace(size=a.out, out=a.size, pad=a.taps - 1 - a.pad) for a in axes)
     return ConvShape(conv.batch, conv.out_channels, conv.in_channels, conv.groups, rows, columns)
 
 
-def tilings(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> list[Any]:
-    """Each way in which Winograd's transforms can compute the operation: there are some for square filters."""
+def tilings(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> list[Algorithm]:
+    """Each way to tile the operation. There are some for square filters with no stride or dilation."""
     conv, taps = op.conv, op.conv.rows.taps
-    if not all(
-        axis.stride == axis.dilation == 1 and axis.taps == taps > 1 for axis in (conv.rows, conv.columns)
-    ):
+    if not all(a.stride == a.dilation == 1 and a.taps == taps > 1 for a in (conv.rows, conv.columns)):
         return []
-    # The more outputs a tile has, the more digits they lose.
-    sides = [size - taps + 1 for size in POINTS if taps < size <= taps + 4]
+    sides = [side for side in range(2, _MAX_SIDE + 1) if side + taps - 1 in POINTS]
     if isinstance(op, p.ConvWeightGrad):
         return [_WeightGradient(conv, side) for side in sides]
     flipped = isinstance(op, p.ConvInputGrad)

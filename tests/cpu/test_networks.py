@@ -1,0 +1,65 @@
+"""Whole steps at batch sizes where kernels chain and threads share the work, against float64."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import dlcore as dl
+from bench.random_networks import workload_named
+from dlcore import nn
+
+
+def smooth_network():
+    """With no kink to fall on either side of, float32 follows float64 closely."""
+
+    def block(*arguments, **options):
+        return nn.Conv2d(*arguments, **options), nn.BatchNorm2d(arguments[1]), nn.Tanh()
+
+    return nn.Sequential(
+        *block(3, 20, 5, padding=2, bias=False),
+        *block(20, 36, 3, padding=1, bias=False),
+        nn.AvgPool2d(2),
+        *block(36, 36, 3, padding=1, groups=36, bias=False),
+        nn.Conv2d(36, 70, 3, stride=2),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Dropout(0.25),
+        nn.Linear(70 * 5 * 5, 10),
+    )
+
+
+def gradients_of_a_step(model, x, y):
+    before = {name: parameter.numpy() for name, parameter in model.named_parameters()}
+    rate = 64.0  # So large that rounding the weights does not hide the gradient.
+    dl.Trainer(model, nn.CrossEntropyLoss(), dl.optim.SGD(model.parameters(), lr=rate), seed=3).step(x, y)
+    return {name: (before[name] - parameter.numpy()) / rate for name, parameter in model.named_parameters()}
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def on_both_devices(build):
+    dl.manual_seed(1)
+    model = build().to("cpu")
+    return model, copy.deepcopy(model).to("numpy", np.float64)
+
+
+@pytest.mark.parametrize("batch", [5, 37])
+def test_a_chained_step_and_prediction_follow_float64(batch):
+    rng = np.random.default_rng(batch)
+    x, y = rng.standard_normal((batch, 3, 24, 23), np.float32), rng.integers(0, 10, batch)
+    model, reference = on_both_devices(smooth_network)
+    assert relative_error(model.predict(x), reference.predict(x)) < 2e-5
+    actual, expected = gradients_of_a_step(model, x, y), gradients_of_a_step(reference, x, y)
+    for name in expected:
+        assert relative_error(actual[name], expected[name]) < 2e-5, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(10))
+def test_random_networks_pass_parity(number):
+    workload, rng = workload_named(f"random-99-{number}"), np.random.default_rng(number)
+    x, y = rng.standard_normal((12, *workload.input_shape), np.float32), rng.integers(0, 2, 12)
+    dl.testing.assert_parity(workload.build(nn), x, y, loss=nn.CrossEntropyLoss(), devices=("cpu", "numpy"))
