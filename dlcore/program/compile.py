@@ -2,14 +2,13 @@
 
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from dlcore.backends.base import Backend, Buffer, Executable
 from dlcore.ir import build
 from dlcore.ir.graph import Program, Value, View, ops_behind
 from dlcore.ir.primitives import Map
-from dlcore.ir.rewrite import rewrite
 from dlcore.program.fuse import fuse
+from dlcore.program.steady import SteadyPart
 from dlcore.program.storage import Storage, check_dtype
 
 # Tables and Python objects, roughly. Activations do not count: all programs share one arena.
@@ -36,52 +35,19 @@ class Compiled:
         self.recorded, self.steady = program, steady
         program = backend.lower(program, inference=bool(steady))
         self.nbytes = _BYTES_PER_OP * (len(program.ops) + 1)
-        self._steady_inputs = [i for i, value in enumerate(program.inputs) if value in steady]
-        self._steady_numbers = [i for i, value in enumerate(program.numbers) if value in steady]
-        self._prepare: Executable | None = None
-        self._prepared: tuple[Any, list[Buffer]] = (None, [])
-        prepared = _steady_results(program, steady) if steady else []
-        if prepared:
-            self._prepare, _ = _bind(Program(program.inputs, program.numbers, prepared), backend)
-            self.nbytes += sum(value.spec.nbytes for value in prepared)
-        self._run, self.working_bytes = _bind(_with_inputs(program, prepared), backend)
+        self.kept = None
+        if steady:
+            self.kept = SteadyPart(program, steady, backend, lambda part: _bind(part, backend)[0])
+            program = self.kept.rest
+        self._run, self.working_bytes = _bind(program, backend)
 
     def __call__(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
         if watcher.see is not None:
             watcher.see(self, inputs, numbers)
         buffers = [storage.buffer for storage in inputs]
-        if self._prepare is not None:
-            state = [inputs[i].stamp for i in self._steady_inputs], [numbers[i] for i in self._steady_numbers]
-            prepared = self._prepared
-            if state != prepared[0]:
-                prepared = self._prepared = state, self._prepare(buffers, numbers)
-            buffers += prepared[1]
+        if self.kept is not None:
+            buffers += self.kept.buffers(inputs, numbers)
         return self._run(buffers, numbers)
-
-
-def _steady_results(program: Program, steady: Collection[Value]) -> list[Value]:
-    """What the changing part of a program reads from the steady part."""
-    known, wanted = set(steady), []
-    for op in program.ops:
-        if all(value in known or value.constant is not None for value in op.inputs):
-            known.update(op.outputs)
-        else:
-            wanted += [value.root for value in op.inputs if value in known and value.root.producer]
-    return list(dict.fromkeys(wanted))
-
-
-def _with_inputs(program: Program, given: list[Value]) -> Program:
-    """The program, with some of its own values supplied as further inputs."""
-    if not given:
-        return program
-    fresh = {value: Value(value.spec) for value in given}
-    inputs = [*program.inputs, *fresh.values()]
-    return rewrite(
-        Program(inputs, program.numbers, program.outputs, program.writes),
-        lambda op, _: (
-            [fresh.get(value, value) for value in op.outputs] if fresh.keys() & op.outputs else None
-        ),
-    )
 
 
 def _bind(program: Program, backend: Backend) -> tuple[Executable, int]:

@@ -41,6 +41,11 @@ class Plan:
             raise_failed(self.checks, outputs, self.backend)
         return outputs
 
+    def held_bytes(self) -> dict[Hashable, int]:
+        """What it may share with other plans, or alone keep alive: prepared weights, and optimizer state."""
+        state: dict[Hashable, int] = {storage: storage.spec.nbytes for storage in self.more_inputs}
+        return state | (self.compiled.kept.sizes if self.compiled.kept else {})
+
 
 class PlanCache:
     """Keeps the most recently used plans, up to a size in bytes. Copying or pickling one empties it."""
@@ -61,11 +66,12 @@ class PlanCache:
         with self._lock:
             self._plans[key] = plan
             self._plans.move_to_end(key)
-            # Older plans may be all that keeps the state of an earlier optimizer alive, so that counts too.
-            counted, nbytes = set(plan.more_inputs), 0
+            counted: set[Hashable] = set(plan.more_inputs)
+            nbytes = 0
             for older_key, older in reversed(list(self._plans.items())):
-                nbytes += older.compiled.nbytes + sum(s.spec.nbytes for s in set(older.more_inputs) - counted)
-                counted.update(older.more_inputs)
+                held = older.held_bytes()
+                nbytes += older.compiled.nbytes + sum(held[name] for name in held.keys() - counted)
+                counted.update(held)
                 if nbytes > self.limit and older is not plan:
                     del self._plans[older_key]
 

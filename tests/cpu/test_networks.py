@@ -8,6 +8,7 @@ import pytest
 import dlcore as dl
 from bench.random_networks import workload_named
 from dlcore import nn
+from dlcore.program import steady
 
 
 def smooth_network():
@@ -63,3 +64,18 @@ def test_random_networks_pass_parity(number):
     workload, rng = workload_named(f"random-99-{number}"), np.random.default_rng(number)
     x, y = rng.standard_normal((12, *workload.input_shape), np.float32), rng.integers(0, 2, 12)
     dl.testing.assert_parity(workload.build(nn), x, y, loss=nn.CrossEntropyLoss(), devices=("cpu", "numpy"))
+
+
+def test_batch_sizes_share_prepared_weights_and_all_see_new_ones():
+    model, reference = on_both_devices(smooth_network)
+    x = np.random.default_rng(0).standard_normal((39, 3, 24, 23), np.float32)
+    model.predict(x)
+    kept = set(steady._shared)
+    model.predict(x[:38])
+    assert kept
+    assert set(steady._shared) <= kept
+    for network in (model, reference):
+        with dl.no_grad():
+            network[3].weight.mul_(-2)
+    for count in (38, 39, 1):
+        assert relative_error(model.predict(x[:count]), reference.predict(x[:count])) < 2e-5

@@ -43,7 +43,7 @@ class CpuBackend(Backend):
 
     def fuses_sum(self, shape: layout.Shape, axes: layout.Shape) -> bool:
         outer, _, inner = layout.split_around(shape, axes)
-        return outer == 1 and inner <= _MAX_FUSED_SUMS
+        return 0 not in shape and outer == 1 and inner <= _MAX_FUSED_SUMS
 
     def bind(self, program: Program) -> Executable:
         program = repeat_cheap_ops(program)

@@ -1,7 +1,7 @@
 """Rewrites of a program that suit the CPU."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from dlcore.backends.cpu.jobs import Job, jobs_for
@@ -21,7 +21,8 @@ _FOLDING_RISK = 1.25  # Folded filters are wide, and overflow the cache more tha
 class Prepare(Primitive):
     """Weights in the form that an algorithm reads. It is an operation, so that inference does it once."""
 
-    algorithm: Algorithm
+    algorithm: Algorithm = field(compare=False)
+    form: tuple[type, Hashable]
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec((self.algorithm.prepared_size,), FLOAT32)]
@@ -66,7 +67,9 @@ def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | 
 
 
 def _applied(algorithm: Algorithm, a: Value, b: Value, output: Spec) -> Value:
-    return Apply(algorithm, output)(a, Prepare(algorithm)(b) if algorithm.prepared_size else b)
+    if algorithm.prepared_size:
+        b = Prepare(algorithm, (type(algorithm), algorithm.prepared_form))(b)
+    return Apply(algorithm, output)(a, b)
 
 
 def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Value) -> Value:

@@ -3,6 +3,7 @@
 All three passes are the same kernel with different tables. Depthwise filters use its per-lane form.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -93,6 +94,10 @@ class _Forward(_Direct):
     @property
     def prepared_size(self) -> int:
         return self._filters.packed_size
+
+    @property
+    def prepared_form(self) -> Hashable:
+        return self.conv.groups
 
     def prepare(self, b: Value, prepared: Value) -> list[Job]:
         return [products.pack(self._filters, b, prepared)]

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from dlcore.backends.cpu.jobs import Job, reads, writes
@@ -28,6 +29,10 @@ class _Matrices(Algorithm):
     @property
     def prepared_size(self) -> int:
         return self._right.packed_size if self.prepares else 0
+
+    @property
+    def prepared_form(self) -> Hashable:
+        return self.op
 
     def prepare(self, b: Value, prepared: Value) -> list[Job]:
         return [products.pack(self._right, b, prepared)]

@@ -1,5 +1,6 @@
 """The general product that `kernels.tile` describes, and the ways to divide one into pieces."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -42,6 +43,11 @@ class Algorithm:
     def prepared_size(self) -> int:
         """In floats; 0 if the second operand is used as it is."""
         return 0
+
+    @property
+    def prepared_form(self) -> Hashable:
+        """With the operand's shape, all that decides what `prepare` makes. Batch sizes can share it."""
+        return self
 
     def prepare(self, b: Value, prepared: Value) -> list[Job]:
         raise NotImplementedError

@@ -4,6 +4,7 @@ With many tiles, a piece takes a block of them through all steps while it is in 
 wide filters, a job of its own transforms the tiles, and pieces that each take some filters share them.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -123,6 +124,10 @@ class _Convolution(Tiling):
         if not self.transforms_filters:
             return self.points(self.matrix[1], self.matrix[0])[1]
         return 0 if self.flipped else self._transposed.packed_size
+
+    @property
+    def prepared_form(self) -> Hashable:
+        return self.conv.groups, self.flipped, None if self.transforms_filters else self.side
 
     def prepare(self, b: Value, prepared: Value) -> list[Job]:
         if self.transforms_filters:
