@@ -15,7 +15,7 @@ from dlcore.ir.primitives import Map, Reduce
 from dlcore.program.journal import Anatomy, Executed
 from dlcore.program.storage import Storage
 
-_LOWER_THE_RATE = "Lower the learning rate, or look at that place"
+_LOWER_THE_RATE = "Lower the learning rate, or check what is computed there"
 
 
 class Batch(NamedTuple):
