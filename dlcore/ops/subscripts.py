@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.errors import IndexingError
+from dlcore.ir.layout import Shape
 from dlcore.ops.core import TensorCore, apply, as_array
 from dlcore.ops.rules import expect, indexing, pointwise, shapes
 from dlcore.program.storage import Storage
@@ -45,8 +46,8 @@ def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
     return result + [slice(None)] * (len(shape) - sum(item is not None for item in result))
 
 
-def get(x: TensorCore, index: Any) -> Any:
-    """Slices first, then indexes by arrays, as PyTorch does."""
+def _parsed(x: TensorCore, index: Any) -> tuple[tuple[Shape, ...], dict[int, Any]]:
+    """The settings of `take_slice`, and the array that then indexes each of some axes."""
     starts: list[int] = []
     steps: list[int] = []
     sizes: list[int] = []
@@ -77,10 +78,22 @@ def get(x: TensorCore, index: Any) -> Any:
         starts.append(cells.start if cells else 0)
         steps.append(cells.step)
         sizes.append(len(cells))
-    sliced = apply(indexing.take_slice, (x,), (tuple(starts), tuple(steps), tuple(sizes), tuple(shape)))
+    return (tuple(starts), tuple(steps), tuple(sizes), tuple(shape)), arrays
+
+
+def get(x: TensorCore, index: Any) -> Any:
+    """Slices first, then indexes by arrays, as PyTorch does."""
+    region, arrays = _parsed(x, index)
+    sliced = apply(indexing.take_slice, (x,), region)
     if not arrays:
         return x._view(sliced)
     return apply(indexing.take, (sliced, *arrays.values()), (tuple(arrays),))
+
+
+def _fitted(value: Any, shape: Shape) -> Any:
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = value[0]
+    return value.expand(shape)
 
 
 def replaced(x: Any, index: Any, value: Any) -> Any:
@@ -92,11 +105,12 @@ def replaced(x: Any, index: Any, value: Any) -> Any:
         and np.ndim(value) == 0
     ):
         return x._like(apply(pointwise.select, (index, value, x)))
+    region, arrays = _parsed(x, index)
+    if not arrays:
+        return apply(indexing.put_slice, (x, _fitted(x._like(value), region[-1])), region)
     places = get(x.plain_type(Storage.from_array(np.arange(x.numel()).reshape(x.shape), x.device)), index)
-    value = x._like(value)
-    while value.ndim > places.ndim and value.shape[0] == 1:
-        value = value[0]
+    value = _fitted(x._like(value), places.shape)
     sources = np.arange(x.numel())
     sources[places.numpy().reshape(-1)] = x.numel() + np.arange(places.numel())
-    both = apply(shapes.concatenate, (x.flatten(), value.expand(places.shape).flatten()), (0,))
+    both = apply(shapes.concatenate, (x.flatten(), value.flatten()), (0,))
     return get(both, sources.reshape(x.shape))

@@ -39,6 +39,7 @@ SHAPES = {
 INDICES = {
     "array": (ROWS,),
     "list with repeats": ([1, 1, 0],),
+    "no samples": ([],),
     "empty list": (slice(None), []),
     "channels": (slice(None), COLUMNS),
     "neighbours": (slice(None), ROWS, COLUMNS),
@@ -82,6 +83,20 @@ def test_assignment(index):
         return with_tensor, with_number
 
     compare(assigned, IMAGES, ())
+
+
+@given(array_shapes(min_dims=3, max_dims=5, max_side=4), st.data())
+def test_assignment_to_slices_follows_numpy(shape, data):
+    index, expected = data.draw(basic_indices(shape, allow_newaxis=True)), normal(*shape)
+    x = dl.tensor(expected, requires_grad=True)
+    value = dl.tensor(normal(*expected[index].shape, seed=1), requires_grad=True)
+    y, upstream = x.clone(), normal(*shape, seed=2)
+    y[index], expected[index] = value, value.numpy()
+    assert_identical(y.numpy(), expected)
+    y.backward(upstream)
+    assert_identical(value.grad.numpy(), upstream[index])
+    upstream[index] = 0
+    assert_identical(x.grad.numpy(), upstream)
 
 
 def test_assignment_under_a_whole_mask():

@@ -69,8 +69,9 @@ def _permute(op: p.Permute, x: Array) -> Arrays:
     return [x.transpose(op.order)]
 
 
-def _grid(starts: Shape, steps: Shape, shape: Shape) -> tuple[Array, ...]:
-    return np.ix_(*(start + step * np.arange(n) for start, step, n in zip(starts, steps, shape, strict=True)))
+def _grid(starts: Shape, steps: Shape, shape: Shape) -> tuple[slice, ...]:
+    stops = (start + step * n for start, step, n in zip(starts, steps, shape, strict=True))
+    return tuple(map(slice, starts, (stop if stop >= 0 else None for stop in stops), steps))
 
 
 @compute.register

@@ -35,6 +35,18 @@ def take_slice(x: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape
     return Result(build.reshape(x if whole else Slice(starts, steps, sizes)(x), shape), backward)
 
 
+def put_slice(x: Value, value: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Result:
+    """`x` with `value`, of its dtype and of `shape`, where `take_slice` would read."""
+    place = Unslice(starts, steps, x.shape)
+    inside, spread = place(build.full(sizes, True, BOOL)), place(build.reshape(value, sizes))
+
+    def backward(grad: Value) -> list[Value]:
+        outside = build.map1(lambda inside, g: where(inside, 0.0, g), inside, grad)
+        return [outside, build.reshape(Slice(starts, steps, sizes)(grad), shape)]
+
+    return Result(build.map1(where, inside, spread, x), backward)
+
+
 def take(x: Value, *arguments: Any) -> Result:
     """`x` indexed along `axes` by integer arrays that broadcast together, placed as PyTorch places them."""
     *indices, axes = arguments
@@ -57,14 +69,17 @@ def take(x: Value, *arguments: Any) -> Result:
     lead = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     count = len(picked)
     order = (*range(count, count + lead), *range(count), *range(count + lead, count + len(rest)))
-    rows = Gather()(build.reshape(moved, table_shape), row)
+    # Whole rows move as they lie in memory, so that picking a batch of images does not rearrange them all.
+    recast, stacked = build.view if len(axes) == 1 else build.reshape, (row.size, *rest)
+    rows = Gather()(recast(moved, table_shape), row)
 
     def backward(grad: Value) -> list[Value]:
-        grad_rows = build.reshape(build.permute(grad, _inverse(order)), rows.shape)
+        grad_rows = recast(build.reshape(build.permute(grad, _inverse(order)), stacked), rows.shape)
         table = ScatterAdd(table_shape[0])(grad_rows, row)
-        return [build.permute(build.reshape(table, moved.shape), _inverse(axes + others))]
+        return [build.permute(recast(table, moved.shape), _inverse(axes + others))]
 
-    return Result(build.permute(build.reshape(rows, picked + rest), order), backward, checks=checks)
+    output = build.permute(build.reshape(recast(rows, stacked), picked + rest), order)
+    return Result(output, backward, checks=checks)
 
 
 def _next_digit(row: Expr, index: Expr, size: Expr) -> Expr:
