@@ -69,7 +69,7 @@ class CpuBackend(Backend):
         return executable.arena_bytes + scratch + sum(executable.output_bytes)
 
     def bytes_free(self) -> int:
-        return super().bytes_free() + len(self.pool._memory)
+        return super().bytes_free() + self.pool.nbytes
 
     def describe(self) -> dict[str, str]:
         from importlib.metadata import version  # Slow to import.

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlcore.backends.cpu.jobs import Job, jobs_for
+from dlcore.backends.cpu.jobs import CACHED_BYTES, Job, jobs_for
 from dlcore.backends.cpu.plans import direct, folding, matmul, winograd
 from dlcore.backends.cpu.plans.products import Algorithm
 from dlcore.ir import build
@@ -14,6 +14,7 @@ from dlcore.ir.formula import exp, log
 from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
 from dlcore.ir.rewrite import rewrite
 
+_CHEAP_FORMULA = 12
 _FOLDING_RISK = 1.25  # Folded filters are wide, and overflow the cache more than the estimates allow for.
 
 
@@ -104,14 +105,27 @@ def _softmax_grad(grad: Value, y: Value, axes: tuple[int], logarithm: bool) -> V
 
 
 def repeat_cheap_ops(program: Program) -> Program:
-    """Unpools again for each later reader. In a chain that costs less than storing the large result."""
-    users = program.users()
+    """Makes some large values again for each later reader: in a chain, that costs less than storing them."""
+    users, results = program.users(), set(program.results)
 
-    def repeated(op: Op, inputs: list[Value]) -> Sequence[Value] | None:
+    def is_cheap(value: Value) -> bool:
+        op = value.producer
+        if op is None or value in results or value.spec.nbytes < 8 * CACHED_BYTES:
+            return False
+        if not isinstance(op.primitive, p.Map):
+            return isinstance(op.primitive, p.MaxPoolGrad)
+        # An activation that a weight gradient reads, made from one array that the backward pass reads anyway.
+        sources = [x for x in op.inputs if x.shape == op.primitive.shape]
+        is_simple = len(sources) == len(op.outputs) == 1 and op.primitive.formula.cost <= _CHEAP_FORMULA
+        is_kept = is_simple and users[sources[0]][-1].serial > users[value][-1].serial
+        return (
+            is_kept and len(users[value]) == 2 and isinstance(users[value][1].primitive, Apply | folding.Fold)
+        )
+
+    def repeated(op: Op, inputs: list[Value]) -> None:
         for position, value in enumerate(op.inputs):
             maker = inputs[position].producer
-            if maker and isinstance(maker.primitive, p.MaxPoolGrad) and users[value][0] is not op:
+            if maker and users[value][0] is not op and is_cheap(value):
                 inputs[position] = maker.primitive(*maker.inputs)
-        return None
 
     return rewrite(program, repeated)

@@ -48,6 +48,10 @@ class Pool:
         self._control[YIELD] = _yield_function()
         self._control_address = ctypes.addressof(self._control)
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._memory)
+
     def head_for(self, program: Any) -> tuple[int, ...]:
         """The `Run` for a program, with enough memory behind it."""
         threads = self._threads = get_num_threads() if program.is_parallel else 1
