@@ -22,6 +22,10 @@ from dlcore.program.storage import Storage
 Dims = int | tuple[int, ...] | list[int] | None
 
 
+# These powers cost far less as products.
+_PRODUCTS = {2: pointwise.square, 3: pointwise.cube, 4: pointwise.fourth_power}
+
+
 class Extremes(NamedTuple):
     values: Tensor
     indices: Tensor
@@ -98,8 +102,8 @@ class Tensor(TensorCore):
             expect(power >= 0, "a power of at least 0 for a tensor of integers", power)
             half = self.square() ** (power // 2) if power > 1 else apply(pointwise.ones_like, (self,))
             return half * self if power % 2 else half
-        if type(power) is int and power == 2:
-            return self.square()
+        if type(power) in (int, float) and power in _PRODUCTS and self._storage.spec.dtype in FLOATS:
+            return apply(_PRODUCTS[power], (self,))
         return apply(pointwise.power, (self, power))
 
     pow = __pow__

@@ -23,7 +23,7 @@ POINTWISE = {
     "power": (lambda lib, a, b: a**b, positive(*M), M),
     "numbers": (lambda lib, x: (x + 2, 2 - x, x * 0.5, 3 / x, x / 4, x**1.5, 2**x), positive(*M)),
     "numpy numbers": (lambda lib, x: x * np.float64(0.5) + np.int64(2), M),
-    "whole powers of negatives": (lambda lib, x: (x**2, x**3, x**0, x.square()), M),
+    "whole powers of negatives": (lambda lib, x: (x**2, x**3.0, x**4, x**5, x**0, x.square()), M),
     "negate and abs": (lambda lib, x: (-x, abs(x)), M),
     "exp": (lambda lib, x: x.exp(), M),
     "log and sqrt": (lambda lib, x: (lib.log(x), x.sqrt()), positive(*M)),
