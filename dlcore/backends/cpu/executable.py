@@ -10,7 +10,7 @@ import numpy as np
 
 from dlcore.backends.cpu import library
 from dlcore.backends.cpu.buffers import ALIGNMENT, Memory
-from dlcore.backends.cpu.jobs import CACHED_BYTES, PiecesOf, Ref, Scratch, ceil_div
+from dlcore.backends.cpu.jobs import CACHED_BYTES, Kernel, PiecesOf, Ref, Scratch, ceil_div
 from dlcore.backends.cpu.pool import Pool
 from dlcore.backends.cpu.schedule import Stage
 from dlcore.backends.cpu.tables import (
@@ -50,7 +50,8 @@ class CpuExecutable:
         layout = _Layout(stages, places)
         self.arena_bytes, self.scratch_bytes = layout.arena_bytes, layout.scratch_bytes
         self._tables: list[np.ndarray] = []
-        functions = library.addresses([job.kernel for stage in stages for job in stage.jobs])
+        words = [word for stage in stages for job in stage.jobs for word in (job.kernel, *job.words)]
+        functions = library.addresses(word for word in words if isinstance(word, Kernel))
         self.stage_table = self._keep([self._stage_row(stage, layout, functions) for stage in stages])
 
     def __call__(self, inputs: Sequence[Any], numbers: Sequence[float]) -> list[Memory]:
@@ -66,13 +67,15 @@ class CpuExecutable:
         self._tables.append(np.ascontiguousarray(rows))
         return self._tables[-1].ctypes.data
 
-    def _stage_row(self, stage: Stage, layout: "_Layout", functions: dict[Any, int]) -> StageRow:
+    def _word(self, argument: Any, layout: "_Layout", functions: dict[Kernel, int]) -> Word:
+        if isinstance(argument, np.ndarray):
+            return Word(ZERO_BASE, self._keep(argument), 0)
+        return layout.word(functions[argument] if isinstance(argument, Kernel) else argument)
+
+    def _stage_row(self, stage: Stage, layout: "_Layout", functions: dict[Kernel, int]) -> StageRow:
         calls = []
         for job in stage.jobs:
-            words = [
-                Word(ZERO_BASE, self._keep(word), 0) if isinstance(word, np.ndarray) else layout.word(word)
-                for word in job.words
-            ]
+            words = [self._word(word, layout, functions) for word in job.words]
             assert len(words) < MAX_WORDS
             calls.append(
                 CallRow(functions[job.kernel], self._keep(words), len(words), job.units // stage.items)

@@ -15,6 +15,7 @@ Ints = Annotated[Any, "int64"]
 Int32s = Annotated[Any, "int32"]
 Bytes = Annotated[Any, "uint8"]
 Count = Annotated[Any, int]  # an `int`, or `PiecesOf`
+Callback = Annotated[Any, int]  # a `Kernel`
 Addresses = Annotated[Any, list]  # a list of pointers, as the last field
 
 # About as many cycles as make it worth sending work to another core.
@@ -77,12 +78,14 @@ class PiecesOf:
     value: Value
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True)
+class Kernel:
     """A function in `kernels`, as "module.name". With `settings`, it is a factory to call with them."""
 
     name: str
     arguments: type
     settings: tuple[Any, ...] = ()
+    is_callback: bool = False  # Another kernel takes it as an argument, and calls it with no `Span`.
 
 
 @dataclass(eq=False)

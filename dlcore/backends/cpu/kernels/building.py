@@ -68,13 +68,13 @@ def _entry(kernel: Kernel) -> tuple[Any, tuple[Any, ...]]:
     function = getattr(import_module(f"{__package__}.{module}"), name)
     if kernel.arguments is tuple:  # The driver, which is called from Python.
         return compiled(function), (WORDS, WORDS, types.int64)
-    body = inlined(function(*kernel.settings) if kernel.settings else function)
+    function = function(*kernel.settings) if kernel.settings else function
     read_span, read_arguments, span_words = reader(Span), reader(kernel.arguments), len(Span._fields)
 
-    def entry(words: Any) -> None:
-        body(read_span(words), read_arguments(words + span_words))
-
-    return compiled(entry), (WORDS,)
+    if kernel.is_callback:
+        return compiled(lambda words: function(read_arguments(words))), (WORDS,)
+    body = inlined(function)
+    return compiled(lambda words: body(read_span(words), read_arguments(words + span_words))), (WORDS,)
 
 
 def build(kernel: Kernel, symbol: str) -> bytes:

@@ -14,7 +14,13 @@ from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import compiled, inlined, reader
 from dlcore.backends.cpu.kernels.emit import I8, I32, I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import new_upcoming, plan_lookahead
-from dlcore.backends.cpu.kernels.vectors import address_of, instruction, pointer_cast, stack_array
+from dlcore.backends.cpu.kernels.vectors import (
+    address_of,
+    call_kernel,
+    instruction,
+    pointer_cast,
+    stack_array,
+)
 from dlcore.backends.cpu.tables import (
     FRAME,
     INSIDE,
@@ -54,16 +60,6 @@ def atomic_load(emit: Emitter, pointer: Any) -> Any:
 @instruction()
 def atomic_store(emit: Emitter, pointer: Any, value: Any) -> None:
     emit.builder.atomic_rmw("xchg", pointer, value, "seq_cst")
-
-
-@instruction()
-def call_kernel(emit: Emitter, function: Any, words: Any) -> None:
-    builder = emit.builder
-    result = cgutils.alloca_once(builder, I64, 2)
-    builder.call(
-        builder.inttoptr(function, ir.FunctionType(I32, [words.type] * 3).as_pointer()),
-        [result, result, words],
-    )
 
 
 @instruction()

@@ -9,89 +9,104 @@ from numba import types
 from numba.core import cgutils
 
 from dlcore.backends.cpu.jobs import Span
+from dlcore.backends.cpu.kernels.copies import zero_run
 from dlcore.backends.cpu.kernels.emit import I8, I64, Emitter, vector_type
-from dlcore.backends.cpu.kernels.vectors import instruction, pointer_cast, stack_array
-from dlcore.backends.cpu.plans.pointwise import Access, Draw, Loops
+from dlcore.backends.cpu.kernels.vectors import (
+    address_of,
+    call_kernel,
+    instruction,
+    pointer_cast,
+    stack_array,
+)
+from dlcore.backends.cpu.plans.pointwise import Access, Block, Draw, Loops
+from dlcore.backends.cpu.tables import MAX_WORDS
 from dlcore.backends.cpu.target import LANES
 from dlcore.ir import philox
 from dlcore.ir.dtypes import FLOAT32, INT32, INT64
 from dlcore.ir.formula import Formula
 
-as_floats = pointer_cast(types.float32)
+_BLOCK_HEAD = len(Block._fields) - 1
+as_floats, new_block = pointer_cast(types.float32), stack_array(types.int64, MAX_WORDS)
 
 
-def _strip(formula: Formula, accesses: tuple[Access, ...], sums: bool) -> Any:
-    """The innermost loop: `count` steps of one vector, `width` lanes of which count."""
-    dtypes, inputs = formula.input_dtypes + formula.result_dtypes, len(formula.input_dtypes)
+def _emit_strip(
+    emit: Emitter, formula: Formula, accesses: tuple[Access, ...], sums: bool,
+    starts: list[Any], steps: list[Any], count: Any, width: Any,
+) -> None:  # fmt: skip
+    """The innermost loop: `count` steps of one vector, `width` lanes of which are real."""
+    builder, inputs = emit.builder, len(formula.input_dtypes)
+    dtypes = formula.input_dtypes + formula.result_dtypes
+
+    def read(i: int, pointer: Any) -> Any:
+        return (emit.load if accesses[i].is_wide else emit.broadcast)(pointer, dtypes[i])
+
+    fixed = {i: read(i, starts[i]) for i in range(inputs) if not accesses[i].moves}
+    zero = emit.constant(0, FLOAT32)
+    totals = [cgutils.alloca_once_value(builder, zero) for _ in formula.results] if sums else []
+    with emit.loop(count) as index:
+        pointers = [
+            emit.at(start, builder.mul(index, step)) for start, step in zip(starts, steps, strict=True)
+        ]
+        values = [fixed[i] if i in fixed else read(i, pointers[i]) for i in range(inputs)]
+        for i, result in enumerate(emit.formula(formula, values), inputs):
+            if sums:
+                total = totals[i - inputs]
+                builder.store(emit.operation("add", FLOAT32, builder.load(total), result), total)
+            else:
+                emit.store(pointers[i], result, dtypes[i], width)
+    for i, cell in enumerate(totals, inputs):
+        total, lanes = builder.load(cell), width
+        if not accesses[i].is_wide:
+            total, lanes = emit.sum_lanes(builder.select(emit.first_lanes(width), total, zero)), I64(1)
+        emit.store(starts[i], builder.fadd(read(i, starts[i]), total), count=lanes)
+
+
+def formula_block(formula: Formula, accesses: tuple[Access, ...], sums: bool) -> Callable[[Block], None]:
+    """All that is compiled for each formula. The loops around it are compiled once."""
 
     @instruction()
-    def strip(emit: Emitter, addresses: Any, steps: Any, count: Any, width: Any) -> None:
-        builder, operands = emit.builder, range(len(accesses))
-        starts = [builder.inttoptr(builder.load(emit.at(addresses, i)), I8.as_pointer()) for i in operands]
-        strides = [builder.load(emit.at(steps, i)) for i in operands]
+    def strips(emit: Emitter, block: Any) -> None:
+        builder = emit.builder
+        count, columns, *tables = cgutils.unpack_tuple(builder, block)
+        column_strides, steps, addresses = (
+            [builder.load(emit.at(table, i)) for i in range(len(accesses))] for table in tables
+        )
+        with emit.loop(columns, LANES) as column:
+            starts = [
+                builder.inttoptr(builder.add(address, builder.mul(column, stride)), I8.as_pointer())
+                for address, stride in zip(addresses, column_strides, strict=True)
+            ]
+            _emit_strip(emit, formula, accesses, sums, starts, steps, count, builder.sub(columns, column))
 
-        def read(i: int, pointer: Any) -> Any:
-            return (emit.load if accesses[i].is_wide else emit.broadcast)(pointer, dtypes[i])
-
-        fixed = {i: read(i, starts[i]) for i in range(inputs) if not accesses[i].moves}
-        zero = emit.constant(0, FLOAT32)
-        totals = [cgutils.alloca_once_value(builder, zero) for _ in formula.results] if sums else []
-        with emit.loop(count) as step:
-            pointers = [emit.at(starts[i], builder.mul(step, strides[i])) for i in operands]
-            values = [fixed[i] if i in fixed else read(i, pointers[i]) for i in range(inputs)]
-            for i, result in enumerate(emit.formula(formula, values), inputs):
-                if sums:
-                    total = totals[i - inputs]
-                    builder.store(emit.operation("add", FLOAT32, builder.load(total), result), total)
-                else:
-                    emit.store(pointers[i], result, dtypes[i], width)
-        for i, cell in enumerate(totals, inputs):
-            total, lanes = builder.load(cell), width
-            if not accesses[i].is_wide:
-                total, lanes = emit.sum_lanes(builder.select(emit.first_lanes(width), total, zero)), I64(1)
-            emit.store(starts[i], builder.fadd(read(i, starts[i]), total), count=lanes)
-
-    return strip
+    return strips
 
 
-def apply_formula(
-    formula: Formula, accesses: tuple[Access, ...], sums: bool
-) -> Callable[[Span, Loops], None]:
-    strip, operands, inputs = _strip(formula, accesses, sums), len(accesses), len(formula.input_dtypes)
-    new_addresses = stack_array(types.int64, 2 * operands)
-
-    def kernel(span: Span, job: Loops) -> None:
-        row_starts = new_addresses()
-        addresses = row_starts + operands
-        if sums:
-            for i in range(inputs, operands):
-                job.addresses[i] += span.piece * job.sum_count * 4
-                for place in range(job.sum_count if span.opens else 0):
-                    as_floats(job.addresses[i])[place] = 0
-        unit = span.first
-        while unit < span.last:
-            # One block: `count` rows that follow each other, or in a flat loop `count` vectors.
-            count, columns, rest = span.last - unit, job.columns, unit
-            for i in range(operands):
-                row_starts[i] = job.addresses[i]
-            for loop in range(job.depth):
-                rest, index = divmod(rest, job.sizes[loop])
-                if loop == 0:
-                    count = min(count, job.sizes[0] - index, job.block)
-                for i in range(operands):
-                    row_starts[i] += index * job.strides[loop * operands + i]
-            if columns:
-                unit += count
-            else:  # Whole vectors first; what is left becomes a block of one short vector.
-                columns = min(count, LANES)
-                count //= columns
-                unit += count * columns
-            for column in range(0, columns, LANES):
-                for i in range(operands):
-                    addresses[i] = row_starts[i] + column * job.column_strides[i]
-                strip(addresses, job.steps, count, columns - column)
-
-    return kernel
+def apply_formula(span: Span, job: Loops) -> None:
+    block = new_block()
+    block[2], block[3], starts = address_of(job.column_strides), address_of(job.steps), block + _BLOCK_HEAD
+    for i in range(job.operands - job.sums, job.operands):
+        job.addresses[i] += span.piece * job.sum_count * 4
+        if span.opens:
+            zero_run(as_floats(job.addresses[i]), job.sum_count)
+    unit = span.first
+    while unit < span.last:
+        count, columns, rest = span.last - unit, job.columns, unit
+        for i in range(job.operands):
+            starts[i] = job.addresses[i]
+        for loop in range(job.depth):
+            rest, index = divmod(rest, job.sizes[loop]) if loop < job.depth - 1 else (0, rest)
+            if loop == 0:
+                count = min(count, job.sizes[0] - index, job.block)
+            for i in range(job.operands):
+                starts[i] += index * job.strides[loop * job.operands + i]
+        if columns:
+            unit += count
+        else:  # Whole vectors first; what is left becomes a block of one short vector.
+            columns = min(count, LANES)
+            count //= columns
+            unit += count * columns
+        block[0], block[1] = count, columns
+        call_kernel(job.formula, block)
 
 
 class _Words:

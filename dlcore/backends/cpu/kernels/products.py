@@ -1,14 +1,12 @@
 """Matrix products and direct convolutions: blocks of work around the register tile."""
 
-from collections.abc import Callable
 from typing import Any
 
-from numba import types
+from numba import int64, types
 
 from dlcore.backends.cpu.jobs import Span
-from dlcore.backends.cpu.kernels import tile
 from dlcore.backends.cpu.kernels.building import compiled, inlined
-from dlcore.backends.cpu.kernels.vectors import load, stack_array, store, transpose
+from dlcore.backends.cpu.kernels.vectors import call_back, load, stack_array, store, transpose
 from dlcore.backends.cpu.plans.products import (
     BY_BLOCKS,
     BY_DEPTH,
@@ -17,6 +15,7 @@ from dlcore.backends.cpu.plans.products import (
     Multiply,
     Offsets,
     Pack,
+    PanelProduct,
     Panels,
 )
 from dlcore.backends.cpu.target import LANES
@@ -73,49 +72,43 @@ def pack(span: Span, job: Pack) -> None:
         pack_block(b, source, first, min(b.depth - first, DEPTH_BLOCK), width, target)
 
 
-def product(per_lane: bool) -> Callable[[Span, Multiply], None]:
-    multiply = tile.multiply_per_lane if per_lane else tile.multiply
+@inlined
+def _block(span: Span, job: Multiply, rows: Any, panels: Any, depths: Any, adds: bool) -> None:
+    """Each of `rows`, `panels` and `depths` is a (first, last) pair."""
+    b, a_depths, a_rows = job.b, new_depths(), new_rows()
+    c, c_rows = job.c.data + span.piece * job.division.piece_stride, a_rows + ROW_BLOCK
+    # With no depth at all, one pass still writes the zeros.
+    for first in range(depths[0], max(depths[1], 1), DEPTH_BLOCK):
+        depth = min(depths[1] - first, DEPTH_BLOCK)
+        expand(job.a.depths, first, depth, a_depths)
+        for row in range(rows[0], rows[1], ROW_BLOCK):
+            count = min(rows[1] - row, ROW_BLOCK)
+            expand(job.a.rows, row, count, a_rows)
+            expand(job.c.rows, row, count, c_rows)
+            for panel in range(panels[0], panels[1]):
+                group, column, width, source = _locate(b, panel)
+                if job.packs and (row == rows[0] or panels[1] - panels[0] > 1):
+                    pack_block(b, source, first, depth, width, job.packed)
+                a = job.a.data + (group * job.a.group_stride + (column if job.per_lane else 0))
+                stride = b.width if job.packs else b.rows.stride
+                right = job.packed if job.packs else source + first * stride
+                target, adding = c + (group * job.c.group_stride + column), int64(adds or first > depths[0])
+                operands = a, a_rows, a_depths, depth, right, stride, target, c_rows
+                call_back(job.multiplier, PanelProduct(*operands, count, width, adding, span.upcoming))
 
-    @inlined
-    def block(span: Span, job: Multiply, rows: Any, panels: Any, depths: Any, adds: bool) -> None:
-        """Each of `rows`, `panels` and `depths` is a (first, last) pair."""
-        b, a_depths, a_rows = job.b, new_depths(), new_rows()
-        c, c_rows = job.c.data + span.piece * job.division.piece_stride, a_rows + ROW_BLOCK
-        # With no depth at all, one pass still writes the zeros.
-        for first in range(depths[0], max(depths[1], 1), DEPTH_BLOCK):
-            depth = min(depths[1] - first, DEPTH_BLOCK)
-            expand(job.a.depths, first, depth, a_depths)
-            for row in range(rows[0], rows[1], ROW_BLOCK):
-                count = min(rows[1] - row, ROW_BLOCK)
-                expand(job.a.rows, row, count, a_rows)
-                expand(job.c.rows, row, count, c_rows)
-                for panel in range(panels[0], panels[1]):
-                    group, column, width, source = _locate(b, panel)
-                    if job.packs and (row == rows[0] or panels[1] - panels[0] > 1):
-                        pack_block(b, source, first, depth, width, job.packed)
-                    a = job.a.data + (group * job.a.group_stride + (column if per_lane else 0))
-                    stride = b.width if job.packs else b.rows.stride
-                    multiply(
-                        a, a_rows, a_depths, depth,
-                        job.packed if job.packs else source + first * stride, stride,
-                        c + (group * job.c.group_stride + column), c_rows,
-                        count, width, adds or first > depths[0], span.upcoming,
-                    )  # fmt: skip
 
-    def kernel(span: Span, job: Multiply) -> None:
-        by, unit_rows, _ = job.division
-        rows, panels, depths = (0, job.rows), (0, job.b.groups * job.b.per_group), (0, job.b.depth)
-        unit = span.first
-        while unit < span.last:
-            if by == BY_BLOCKS:
-                panel, place = divmod(unit, (job.rows + unit_rows - 1) // unit_rows)
-                rows = place * unit_rows, min((place + 1) * unit_rows, job.rows)
-                panels, unit = (panel, panel + 1), unit + 1
-            elif by == BY_DEPTH:
-                depths, unit = (unit, span.last), span.last
-            else:
-                rows = unit, min(unit + ROW_BLOCK, span.last)
-                unit = rows[1]
-            block(span, job, rows, panels, depths, by == BY_DEPTH and not span.opens)
-
-    return kernel
+def product(span: Span, job: Multiply) -> None:
+    by, unit_rows, _ = job.division
+    rows, panels, depths = (0, job.rows), (0, job.b.groups * job.b.per_group), (0, job.b.depth)
+    unit = span.first
+    while unit < span.last:
+        if by == BY_BLOCKS:
+            panel, place = divmod(unit, (job.rows + unit_rows - 1) // unit_rows)
+            rows = place * unit_rows, min((place + 1) * unit_rows, job.rows)
+            panels, unit = (panel, panel + 1), unit + 1
+        elif by == BY_DEPTH:
+            depths, unit = (unit, span.last), span.last
+        else:
+            rows = unit, min(unit + ROW_BLOCK, span.last)
+            unit = rows[1]
+        _block(span, job, rows, panels, depths, by == BY_DEPTH and not span.opens)

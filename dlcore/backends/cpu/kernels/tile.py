@@ -1,25 +1,27 @@
 """The one inner loop behind every matrix product and convolution: a tile of sums held in registers.
 
-    c[outs[m] + n] (+)= sum over k of a[rows[m] + depths[k]] * b[k * b_stride + n]
+    c[c_rows[m] + n] (+)= sum over k of a[a_rows[m] + a_depths[k]] * b[k * b_stride + n]
 
 Since `a` is read through two tables, it can be a matrix, its transpose, or the patches of an image.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
-from dlcore.backends.cpu.kernels.building import compiled
+from dlcore.backends.cpu.kernels.building import inlined
 from dlcore.backends.cpu.kernels.emit import I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import fetch_ahead
 from dlcore.backends.cpu.kernels.vectors import instruction
+from dlcore.backends.cpu.plans.products import PanelProduct
 from dlcore.backends.cpu.target import LANES, TILES
 from dlcore.ir.dtypes import FLOAT32
 
 
-def _emit_tile(emit: Emitter, height: int, vectors: int, per_lane: bool, operands: tuple[Any, ...]) -> None:
-    a, rows, depths, depth, b, b_stride, c, outs, count, width, adds = operands
+def _emit_tile(emit: Emitter, height: int, vectors: int, per_lane: bool, job: PanelProduct) -> None:
+    a, rows, depths, depth, b, b_stride, c, outs, count, width, adds, _ = job
     builder = emit.builder
     # A short tile repeats its last row, and stores only the real ones.
     places = [emit.call("llvm.smin.i64", I64, I64(m), builder.sub(count, I64(1))) for m in range(height)]
@@ -53,45 +55,33 @@ def _emit_tile(emit: Emitter, height: int, vectors: int, per_lane: bool, operand
             write_back(False)
 
 
-def multiplier(per_lane: bool) -> Any:
-    """A function that multiplies `count` rows by one panel of `width` columns.
-
-    With `per_lane`, each column has its own element of `a`, next to the one before: a depthwise product.
-    """
+def panel_product(per_lane: bool) -> Callable[[PanelProduct], None]:
+    """With `per_lane`, each column reads its own element of `a`, after the last: a depthwise product."""
     shapes = [(1, TILES[1])] if per_lane else sorted(TILES.items())
 
     @instruction(types.int64)
-    def tile(
-        emit: Emitter, a: Any, rows: Any, depths: Any, depth: Any, b: Any, b_stride: Any, c: Any, outs: Any,
-        count: Any, width: Any, adds: Any,
-    ) -> Any:  # fmt: skip
+    def tile(emit: Emitter, job: Any, done: Any) -> Any:
         """Runs the smallest tile that holds the rows left, or else the largest. Returns its height."""
-        builder, operands = emit.builder, (a, rows, depths, depth, b, b_stride, c, outs, count, width, adds)
-        done, end = cgutils.alloca_once_value(builder, I64(0)), builder.append_basic_block()
+        builder, whole = emit.builder, PanelProduct(*cgutils.unpack_tuple(emit.builder, job))
+        rest = whole._replace(a_rows=emit.at(whole.a_rows, done), c_rows=emit.at(whole.c_rows, done))
+        rest = rest._replace(rows=builder.sub(whole.rows, done))
+        chosen, end = cgutils.alloca_once_value(builder, I64(0)), builder.append_basic_block()
         for vectors, heights in shapes:
-            with builder.if_then(builder.icmp_signed("<=", width, I64(vectors * LANES))):
+            with builder.if_then(builder.icmp_signed("<=", rest.width, I64(vectors * LANES))):
                 for height, smaller in zip(heights, (*heights[1:], 0), strict=True):
-                    with builder.if_then(builder.icmp_signed(">", count, I64(smaller)), likely=True):
-                        _emit_tile(emit, height, vectors, per_lane, operands)
-                        builder.store(I64(height), done)
+                    with builder.if_then(builder.icmp_signed(">", rest.rows, I64(smaller)), likely=True):
+                        _emit_tile(emit, height, vectors, per_lane, rest)
+                        builder.store(I64(height), chosen)
                         builder.branch(end)
         builder.branch(end)
         builder.position_at_end(end)
-        return builder.load(done)
+        return builder.load(chosen)
 
-    @compiled
-    def multiply(
-        a: Any, rows: Any, depths: Any, depth: int, b: Any, b_stride: int, c: Any, outs: Any,
-        count: int, width: int, adds: bool, upcoming: Any,
-    ) -> None:  # fmt: skip
+    @inlined
+    def kernel(job: PanelProduct) -> None:
         done = 0
-        while done < count:
-            fetch_ahead(upcoming, depth * width // LANES)
-            done += tile(
-                a, rows + done, depths, depth, b, b_stride, c, outs + done, count - done, width, adds
-            )
+        while done < job.rows:
+            fetch_ahead(job.upcoming, job.depth * job.width // LANES)
+            done += tile(job, done)
 
-    return multiply
-
-
-multiply, multiply_per_lane = multiplier(False), multiplier(True)
+    return kernel

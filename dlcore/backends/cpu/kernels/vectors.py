@@ -94,6 +94,28 @@ def address_of(emit: Emitter, pointer: Any) -> Any:
     return emit.builder.ptrtoint(pointer, I64)
 
 
+def _emit_call(emit: Emitter, function: Any, words: Any) -> None:
+    builder = emit.builder
+    result = cgutils.alloca_once(builder, I64, 2)
+    builder.call(
+        builder.inttoptr(function, ir.FunctionType(I32, [words.type] * 3).as_pointer()),
+        [result, result, words],
+    )
+
+
+call_kernel = instruction()(_emit_call)
+
+
+@instruction()
+def call_back(emit: Emitter, function: Any, arguments: Any) -> None:
+    """Calls a kernel that `is_callback`, with a tuple of integers and pointers."""
+    builder, fields = emit.builder, cgutils.unpack_tuple(emit.builder, arguments)
+    words = cgutils.alloca_once(builder, I64, len(fields))
+    for place, field in enumerate(fields):
+        builder.store(field if field.type == I64 else builder.ptrtoint(field, I64), emit.at(words, place))
+    _emit_call(emit, function, words)
+
+
 @instruction()
 def prefetch(emit: Emitter, pointer: Any) -> None:
     emit.prefetch(pointer)

@@ -15,8 +15,8 @@ from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import compiled, inlined
 from dlcore.backends.cpu.kernels.emit import F32, I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import look_at
-from dlcore.backends.cpu.kernels.tile import multiply
-from dlcore.backends.cpu.kernels.vectors import instruction
+from dlcore.backends.cpu.kernels.vectors import call_back, instruction
+from dlcore.backends.cpu.plans.products import PanelProduct
 from dlcore.backends.cpu.plans.tiling import Filters, Images, Points, Transform
 from dlcore.backends.cpu.plans.winograd import SUM_LENGTH, Convolve, PrepareFilters, WeightGrad
 from dlcore.backends.cpu.target import LANES, PANEL
@@ -196,12 +196,16 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
                     for point in range(point_count):
                         if job.fetches_filters:
                             look_at(span.upcoming, b + (point + 1) * u.point_stride, depth * u.width)
-                        multiply(
-                            a + point * v.point_stride, job.input_rows, job.input_channels + start, depth,
-                            b + point * u.point_stride, u.width,
-                            m.data + point * m.point_stride, job.output_rows,
-                            count, width, start > 0, span.upcoming,
-                        )  # fmt: skip
+                        left = a + point * v.point_stride, job.input_rows, job.input_channels + start, depth
+                        right = b + point * u.point_stride, u.width
+                        target = (
+                            m.data + point * m.point_stride,
+                            job.output_rows,
+                            count,
+                            width,
+                            int64(start > 0),
+                        )
+                        call_back(job.multiplier, PanelProduct(*left, *right, *target, span.upcoming))
                 write_outputs(job.outputs, first, count, m, zero, (panel, panel + 1))
 
     return kernel
@@ -232,12 +236,11 @@ def weight_grad(outputs: int, taps: int) -> Callable[[Span, WeightGrad], None]:
                 for point in range(point_count):
                     c = sums.data + (point * sums.point_stride + panel * sums.panel_stride)
                     for start in range(0, tiles, SUM_LENGTH):
-                        multiply(
-                            a + (point * w.point_stride + start * w.width), job.grad_channels + row,
-                            job.grad_rows, min(tiles - start, SUM_LENGTH),
-                            b + (point * v.point_stride + start * v.width), v.width,
-                            c, job.sum_rows, rows, width, adds or start > 0, span.upcoming,
-                        )  # fmt: skip
+                        rows_of_a = a + (point * w.point_stride + start * w.width), job.grad_channels + row
+                        left = *rows_of_a, job.grad_rows, min(tiles - start, SUM_LENGTH)
+                        right = b + (point * v.point_stride + start * v.width), v.width
+                        target = c, job.sum_rows, rows, width, int64(adds or start > 0)
+                        call_back(job.multiplier, PanelProduct(*left, *right, *target, span.upcoming))
                 if is_complete:
                     write_filters(job.filters, span.piece * job.piece_stride, panel, row, rows, sums, zero)
 

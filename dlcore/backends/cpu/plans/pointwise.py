@@ -7,9 +7,11 @@ import numpy as np
 
 from dlcore.backends.cpu.jobs import (
     Addresses,
+    Callback,
     Floats,
     Ints,
     Job,
+    Kernel,
     jobs_for,
     pieces_within,
     reads,
@@ -34,13 +36,25 @@ class Access(NamedTuple):
     moves: bool  # anew at each step, and not once before the loop
 
 
+class Block(NamedTuple):
+    """Some `rows` of `columns` elements. Strides are in bytes, one for each operand."""
+
+    rows: int
+    columns: int
+    column_strides: Ints
+    steps: Ints
+    addresses: Addresses
+
+
 class Loops(NamedTuple):
     """A unit is one row of `columns` elements. If there are none, all is one loop, and a unit is an element.
 
     The kernel takes a block of rows one vector of columns at a time, so that whatever is the same for
-    every row, and each column's sum, stays in a register. Strides are in bytes, one for each operand.
+    every row, and each column's sum, stays in a register.
     """
 
+    formula: Callback  # which takes a `Block`
+    operands: int
     columns: int
     column_strides: Ints
     depth: int  # of the loops around the columns, which are listed fastest first
@@ -48,7 +62,8 @@ class Loops(NamedTuple):
     strides: Ints
     steps: Ints  # from one step of the innermost loop to the next
     block: int
-    sum_count: int  # floats of each piece's own for each result, if the results are summed
+    sums: int  # how many of the operands, the last ones, are sums
+    sum_count: int  # floats of each piece's own, for each sum
     addresses: Addresses
 
 
@@ -81,16 +96,22 @@ def _map(op: p.Map, *values: Value) -> list[Job]:
     partials = [temporary(max_pieces * sum_count) for _ in outputs] if sums else []
     addresses = [reads(x, by_sample=x.shape[:1] == (samples,)) for x in inputs]
     addresses += [writes(y) for y in partials] or [writes(y, by_sample=True) for y in outputs]
-    job = Job(
-        "pointwise.apply_formula",
-        Loops(columns, table[0], len(loops), np.array(loops), outer, steps, block, sum_count, addresses),
-        units,
-        cycles,
-        settings=(op.formula, accesses, sums),
-        samples=samples,
-        grain=LANES if is_flat else 1,
-        max_pieces=max_pieces,
+    arguments = Loops(
+        formula=Kernel("pointwise.formula_block", Block, (op.formula, accesses, sums), is_callback=True),
+        operands=len(values),
+        columns=columns,
+        column_strides=table[0],
+        depth=len(loops),
+        sizes=np.array(loops),
+        strides=outer,
+        steps=steps,
+        block=block,
+        sums=len(partials),
+        sum_count=sum_count,
+        addresses=addresses,
     )
+    grain = LANES if is_flat else 1
+    job = Job("pointwise.apply_formula", arguments, units, cycles, (), samples, grain, max_pieces)
     return [job, *(sum_partials(part, sum_count, y) for part, y in zip(partials, outputs, strict=False))]
 
 

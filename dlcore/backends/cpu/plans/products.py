@@ -9,9 +9,11 @@ import numpy as np
 from dlcore.backends.cpu.jobs import (
     CACHED_BYTES,
     LINE_FLOATS,
+    Callback,
     Floats,
     Ints,
     Job,
+    Kernel,
     Scratch,
     ceil_div,
     pieces_within,
@@ -142,6 +144,27 @@ def pack(b: Panels, source: Value, packed: Value, offset: int = 0) -> Job:
     return Job("products.pack", arguments, units, 6 * b.packed_size / LANES)
 
 
+class PanelProduct(NamedTuple):
+    """The arguments of `kernels.tile`: some `rows` times one panel of `width` columns."""
+
+    a: Floats
+    a_rows: Ints
+    a_depths: Ints
+    depth: int
+    b: Floats
+    b_stride: int
+    c: Floats
+    c_rows: Ints
+    rows: int
+    width: int
+    adds: int
+    upcoming: Ints
+
+
+def multiplier(per_lane: bool = False) -> Kernel:
+    return Kernel("tile.panel_product", PanelProduct, (per_lane,), is_callback=True)
+
+
 class Division(NamedTuple):
     """What a unit of a product is: a row, a step of the depth, or a block of `unit_rows` of one panel."""
 
@@ -151,6 +174,8 @@ class Division(NamedTuple):
 
 
 class Multiply(NamedTuple):
+    multiplier: Callback
+    per_lane: int
     a: Left
     b: Panels
     c: Target
@@ -181,8 +206,9 @@ class Product:
         is_scattered = b.rows.stride > 2 * b.width and reuse >= 2 * TILE_ROWS
         packs = b.column_stride != 1 or b.rows.period != 1 or is_scattered
         packed = Scratch(DEPTH_BLOCK * b.width) if packs else 0
-        arguments = Multiply(self.a, b, self.c, self.rows, division, packs, packed)
-        return Job("products.product", arguments, units, self.cycles, (self.per_lane,), **options)
+        tile = multiplier(self.per_lane)
+        arguments = Multiply(tile, self.per_lane, self.a, b, self.c, self.rows, division, packs, packed)
+        return Job("products.product", arguments, units, self.cycles, (), **options)
 
     def by_rows(self, samples: int) -> Job:
         """For a `b` that stays in cache. The rows go sample by sample."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from dlcore.backends.cpu.jobs import (
     LINE_FLOATS,
+    Callback,
     Ints,
     Job,
     ceil_div,
@@ -57,6 +58,7 @@ class Convolve(NamedTuple):
     tiles: int
     block: int
     chunk: int
+    multiplier: Callback
     input_rows: Ints
     input_channels: Ints
     output_rows: Ints
@@ -75,6 +77,7 @@ class WeightGrad(NamedTuple):
     piece_stride: int
     tiles: int
     block: int
+    multiplier: Callback
     grad_rows: Ints
     grad_channels: Ints
     sum_rows: Ints
@@ -169,6 +172,7 @@ class _Convolution(Tiling):
             tiles=self.tiles,
             block=block,
             chunk=SUM_LENGTH * (1 if self.transforms_filters or self.point_count > 36 else 8),
+            multiplier=products.multiplier(),
             input_rows=input_points.row_offsets(block),
             input_channels=input_points.channel_offsets(),
             output_rows=output_points.row_offsets(block),
@@ -231,6 +235,7 @@ class _WeightGradient(Tiling):
             piece_stride=stride,
             tiles=self.tiles,
             block=block,
+            multiplier=products.multiplier(),
             grad_rows=grad_points.row_offsets(SUM_LENGTH),
             grad_channels=grad_points.channel_offsets(),
             sum_rows=sums.row_offsets(filters),
