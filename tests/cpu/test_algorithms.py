@@ -141,3 +141,12 @@ def test_what_only_a_chain_reads_takes_no_shared_memory():
     executable = bind("cpu", Program(inputs, [], [scaled_total(*inputs)]))
     assert executable.arena_bytes + executable.scratch_bytes < Spec(conv.output, "float32").nbytes / 10
     check("cpu", scaled_total, *arrays)
+
+
+@pytest.mark.parametrize("kind", ["sum", "max"])
+@pytest.mark.parametrize("length", [64, 1000, 70_001])
+def test_long_rows_reduce_in_vectors(kind, length):
+    x = abs(sample((5, length)))
+    x[1, -1], x[2, 17], x[3, -1], x[4] = np.nan, np.nan, 1e6, -x[4]
+    check("cpu", lambda x: build.reduce(kind, x, (1,)), x[[0, 1, 2, 4]])
+    check("cpu", lambda x: build.reduce(kind, x, (1,)), x[[3, 3]])

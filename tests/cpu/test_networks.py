@@ -8,6 +8,7 @@ import pytest
 import dlcore as dl
 from bench.random_networks import workload_named
 from dlcore import nn
+from dlcore.backends.cpu import backend
 from dlcore.program import steady
 
 
@@ -79,3 +80,33 @@ def test_batch_sizes_share_prepared_weights_and_all_see_new_ones():
             network[3].weight.mul_(-2)
     for count in (38, 39, 1):
         assert relative_error(model.predict(x[:count]), reference.predict(x[:count])) < 2e-5
+
+
+def test_a_large_value_is_not_made_again_from_a_buffer_that_has_changed_since():
+    class Rescaling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1)
+            self.register_buffer("scale", dl.tensor(3.0))
+
+        def forward(self, x):
+            x = self.first(x)
+            scaled = x * self.scale
+            early = self.first(scaled)
+            self.scale.mul_(2)
+            return self.second(scaled) + early + x
+
+    x = np.random.default_rng(0).standard_normal((20, 16, 64, 64), np.float32)
+    model, reference = on_both_devices(Rescaling)
+    assert relative_error(model.predict(x), reference.predict(x)) < 2e-5
+
+
+def test_recomputing_large_activations_changes_no_bit(monkeypatch):
+    def trained():
+        dl.manual_seed(0)
+        rng, model = np.random.default_rng(0), dl.models.cnn().to("cpu")
+        return gradients_of_a_step(model, rng.standard_normal((48, 1, 28, 28)), rng.integers(0, 10, 48))
+
+    recomputed = trained()
+    monkeypatch.setattr(backend, "repeat_cheap_ops", lambda program: program)
+    np.testing.assert_equal(recomputed, trained())

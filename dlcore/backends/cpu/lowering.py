@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from dlcore.backends.cpu.jobs import CACHED_BYTES, Job, jobs_for
@@ -107,6 +108,7 @@ def _softmax_grad(grad: Value, y: Value, axes: tuple[int], logarithm: bool) -> V
 def repeat_cheap_ops(program: Program) -> Program:
     """Makes some large values again for each later reader: in a chain, that costs less than storing them."""
     users, results = program.users(), set(program.results)
+    overwritten = {target: new.producer.serial for target, new in program.writes.items() if new.producer}
 
     def is_cheap(value: Value) -> bool:
         op = value.producer
@@ -115,11 +117,14 @@ def repeat_cheap_ops(program: Program) -> Program:
         if not isinstance(op.primitive, p.Map):
             return isinstance(op.primitive, p.MaxPoolGrad)
         # An activation that a weight gradient reads, made from one array that the backward pass reads anyway.
-        sources = [x for x in op.inputs if x.shape == op.primitive.shape]
-        is_simple = len(sources) == len(op.outputs) == 1 and op.primitive.formula.cost <= _CHEAP_FORMULA
-        is_kept = is_simple and users[sources[0]][-1].serial > users[value][-1].serial
+        sources, last = [x for x in op.inputs if x.shape == op.primitive.shape], users[value][-1]
         return (
-            is_kept and len(users[value]) == 2 and isinstance(users[value][1].primitive, Apply | folding.Fold)
+            len(sources) == len(op.outputs) == 1
+            and op.primitive.formula.cost <= _CHEAP_FORMULA
+            and len(users[value]) == 2
+            and isinstance(last.primitive, Apply | folding.Fold)
+            and users[sources[0]][-1].serial > last.serial
+            and all(overwritten.get(x.root, inf) > last.serial for x in op.inputs)
         )
 
     def repeated(op: Op, inputs: list[Value]) -> None:

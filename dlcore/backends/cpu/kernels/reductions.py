@@ -1,17 +1,28 @@
 """Sums, maxima and moments."""
 
 from collections.abc import Callable
+from math import inf
 
 from numba import types
 
 from dlcore.backends.cpu.jobs import Span
-from dlcore.backends.cpu.kernels.vectors import load, pointer_cast, splat, stack_array, store, store_part
+from dlcore.backends.cpu.kernels.vectors import (
+    load,
+    pointer_cast,
+    splat,
+    stack_array,
+    store,
+    store_part,
+    where,
+)
 from dlcore.backends.cpu.plans.reductions import Along, MergeMoments, Partials, PieceMoments
 from dlcore.backends.cpu.target import LANES
 
 _COLUMNS_AT_ONCE = 64
 _ROWS_AT_ONCE = 32
-new_doubles = stack_array(types.float64, 3 * _COLUMNS_AT_ONCE)
+_VECTORS_AT_ONCE = 64
+new_doubles = stack_array(types.float64, 2 * _COLUMNS_AT_ONCE)
+new_lanes, as_floats = stack_array(types.float32, LANES), pointer_cast(types.float32)
 
 
 def along(kind: str, dtype: str) -> Callable[[Span, Along], None]:
@@ -44,6 +55,34 @@ def along(kind: str, dtype: str) -> Callable[[Span, Along], None]:
             for i in range(count):
                 output[unit + i] = places[i] if is_argmax else values[i]
             unit += count
+
+    return kernel
+
+
+def along_rows(kind: str) -> Callable[[Span, Along], None]:
+    """The sum or maximum of each long row of floats. A unit is one row."""
+    is_sum = kind == "sum"
+
+    def kernel(span: Span, job: Along) -> None:
+        lanes = new_lanes()
+        for unit in range(span.first, span.last):
+            row, result = as_floats(job.input) + unit * job.length, 0.0 if is_sum else -inf
+            start = 0
+            while start < job.length:
+                # A run of whole vectors folds into one; what is left after the last goes as it is.
+                vectors = min((job.length - start) // LANES, _VECTORS_AT_ONCE)
+                folded = load(row + start)
+                for place in range(1, vectors):
+                    x = load(row + (start + place * LANES))
+                    folded = folded + x if is_sum else where((folded < x) | (x != x), x, folded)
+                store(lanes, folded)
+                for i in range(min(job.length - start, LANES)):
+                    if is_sum:
+                        result += lanes[i]
+                    elif lanes[i] > result or lanes[i] != lanes[i]:
+                        result = lanes[i]
+                start += max(vectors, 1) * LANES
+            as_floats(job.output)[unit] = result
 
     return kernel
 

@@ -19,6 +19,7 @@ from dlcore.backends.cpu.target import LANES
 from dlcore.backends.memory import round_up
 from dlcore.ir import layout
 from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.graph import Value
 
 
@@ -36,6 +37,9 @@ def _reduce(op: p.Reduce, x: Value, y: Value) -> list[Job]:
     _, length, inner = layout.split_around(x.shape, op.axes)
     samples = 0 if 0 in op.axes else x.shape[0]
     along = Along(reads(x, by_sample=True), writes(y, by_sample=True), length, inner)
+    if inner == 1 and length >= 4 * LANES and x.dtype == FLOAT32 and op.kind != "argmax":
+        cycles = y.size * 3 * (length / LANES + LANES)
+        return [Job("reductions.along_rows", along, y.size, cycles, (op.kind,), samples)]
     return [Job("reductions.along", along, y.size, 2 * x.size, (op.kind, x.dtype), samples, grain=8)]
 
 
