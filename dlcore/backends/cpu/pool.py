@@ -86,4 +86,3 @@ class Pool:
         while True:
             alarm.acquire()
             self._drive(result, result, control, 0, number)
-            control[ASLEEP] = 1

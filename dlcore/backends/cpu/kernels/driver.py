@@ -22,6 +22,7 @@ from dlcore.backends.cpu.kernels.vectors import (
     stack_array,
 )
 from dlcore.backends.cpu.tables import (
+    ASLEEP,
     FRAME,
     INSIDE,
     LINE,
@@ -168,6 +169,8 @@ def serve(control: Any, thread: int) -> None:
             served = serial
         wait(spins, control[YIELD])
         spins += 1
+    # Here and not in Python, where the caller may hold the interpreter's lock until its next run has begun.
+    atomic_store(control + ASLEEP, 1)
 
 
 def drive(control: Any, frame: Any, thread: int) -> None:
