@@ -87,7 +87,7 @@ def test_each_way_of_dividing_a_winograd_convolution(monkeypatch, kind, conv, sh
     [shape(12, 30, 50, (31, 28), 5, stride=2), shape(6, 24, 66, (47, 50), 9, stride=3, groups=2, pad=1)],
 )
 def test_a_stride_folds_into_the_channels(monkeypatch, kind, conv):
-    monkeypatch.setattr(lowering, "_FOLDING_RISK", 0)
+    monkeypatch.setattr(lowering, "_folded_cycles", lambda folded, tiling: 0)
     assert folding.Folded(conv).conv.rows.taps == 3
     assert "copies.move_runs" in [job.name for job in kernels_of(kind, conv)]
     check("cpu", kind(conv), *operands(kind, conv))

@@ -7,7 +7,8 @@ from typing import Any
 
 from dlcore.backends.cpu.jobs import CACHED_BYTES, Job, jobs_for
 from dlcore.backends.cpu.plans import direct, folding, matmul, winograd
-from dlcore.backends.cpu.plans.products import Algorithm
+from dlcore.backends.cpu.plans.products import CACHED_FLOATS, Algorithm
+from dlcore.backends.cpu.plans.tiling import Tiling
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOAT32
@@ -16,7 +17,7 @@ from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
 from dlcore.ir.rewrite import rewrite
 
 _CHEAP_FORMULA = 12
-_FOLDING_RISK = 1.25  # Folded filters are wide, and overflow the cache more than the estimates allow for.
+_FOLDING_RISK = 1.3  # The estimate is too low by about this much where folded filters overflow the cache.
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,17 @@ def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Val
     folded = folding.Folded(op.conv)
     inner = type(op)(folded.conv)
     tiling = min(winograd.tilings(inner), key=lambda algorithm: algorithm.cycles, default=None)
-    if tiling is None or _FOLDING_RISK * (tiling.cycles + folded.cycles) >= best.cycles:
+    if tiling is None or _folded_cycles(folded, tiling) >= best.cycles:
         return _applied(best, a, b, *op.specs(a, b))
     if isinstance(op, p.Conv):
         return _applied(tiling, folded.images(a), folded.filters(b), *inner.specs(a))
     if isinstance(op, p.ConvInputGrad):
         return folded.images.undone(_applied(tiling, a, folded.filters(b), *inner.specs(a)))
     return folded.filters.undone(_applied(tiling, folded.images(a), b, *inner.specs(a)))
+
+
+def _folded_cycles(folded: folding.Folded, tiling: Tiling) -> float:
+    return (tiling.cycles + folded.cycles) * (_FOLDING_RISK if tiling.filter_floats > CACHED_FLOATS else 1)
 
 
 def _softmax(x: Value, axes: tuple[int], logarithm: bool) -> Value:

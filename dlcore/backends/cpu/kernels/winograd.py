@@ -11,11 +11,11 @@ from typing import Any
 from numba import int64
 from numba.core import cgutils
 
-from dlcore.backends.cpu.jobs import Span
+from dlcore.backends.cpu.jobs import LINE_FLOATS, Span
 from dlcore.backends.cpu.kernels.building import compiled, inlined
 from dlcore.backends.cpu.kernels.emit import F32, I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import look_at
-from dlcore.backends.cpu.kernels.vectors import call_back, instruction
+from dlcore.backends.cpu.kernels.vectors import call_back, instruction, prefetch
 from dlcore.backends.cpu.plans.products import PanelProduct
 from dlcore.backends.cpu.plans.tiling import Filters, Images, Points, Transform
 from dlcore.backends.cpu.plans.winograd import SUM_LENGTH, Convolve, PrepareFilters, WeightGrad
@@ -76,6 +76,12 @@ def _columns_of(points: Points, panel: int) -> tuple[int, int, int]:
     return group, place * points.width, min(points.channels - place * points.width, points.width)
 
 
+@inlined
+def _filter_offset(filters: Filters, points: Points, panel: int) -> int:
+    group, channel, _ = _columns_of(points, panel)
+    return group * filters.group_stride + channel // points.width * filters.panel_stride
+
+
 @cache
 def _tile_mover(outputs: int, taps: int, name: str) -> Any:
     """A function that takes `count` tiles from images to points or, for "outputs", the other way."""
@@ -121,8 +127,7 @@ def _filter_mover(outputs: int, taps: int, name: str) -> Any:
         filters: Filters, shift: int, panel: int, first: int, count: int, points: Points, place: int
     ) -> None:
         """The filters are `shift` floats further on; the first row stands at `place` among the points."""
-        group, channel, width = _columns_of(points, panel)
-        start = shift + group * filters.group_stride + channel // points.width * filters.panel_stride
+        start, width = shift + _filter_offset(filters, points, panel), _columns_of(points, panel)[2]
         for row in range(count):
             cells = filters.data + (start + (first + row) * filters.row_stride)
             data = points.data + (panel * points.panel_stride + (place + row) * points.width)
@@ -163,9 +168,25 @@ def _even_block(left: int, most: int) -> int:
     return min(left, most, (left // blocks + 5) // 6 * 6)
 
 
+def _filter_fetcher(taps: int, point_count: int) -> Any:
+    """A function that, called for each point, fetches the next rows of filters that will be transformed."""
+    rows_a_point = -(-SUM_LENGTH // point_count)
+
+    @inlined
+    def fetch(filters: Filters, points: Points, panel: int, first: int, rows: int, point: int) -> None:
+        data, start = filters.data + _filter_offset(filters, points, panel), first + point * rows_a_point
+        for row in range(start, min(start + rows_a_point, first + SUM_LENGTH, rows)):
+            for tap in range(taps * taps):
+                for column in range(0, points.width, LINE_FLOATS):
+                    prefetch(data + (row * filters.row_stride + tap * filters.tap_stride + column))
+
+    return fetch
+
+
 def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
     read_inputs, write_outputs = _tile_mover(outputs, taps, "inputs"), _tile_mover(outputs, taps, "outputs")
     read_filters, point_count = _filter_mover(outputs, taps, "filters"), (outputs + taps - 1) ** 2
+    fetch_filters = _filter_fetcher(taps, point_count)
 
     def kernel(span: Span, job: Convolve) -> None:
         v, u, m, zero = job.input_points, job.filter_points, job.output_points, int64(0)
@@ -196,6 +217,10 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
                     for point in range(point_count):
                         if job.fetches_filters:
                             look_at(span.upcoming, b + (point + 1) * u.point_stride, depth * u.width)
+                        elif job.transforms_filters:
+                            following = a + (job.input_channels[start] + (point + 1) * v.point_stride)
+                            look_at(span.upcoming, following, count * v.width)
+                            fetch_filters(job.filters, u, panel, start + depth, v.channels, point)
                         left = a + point * v.point_stride, job.input_rows, job.input_channels + start, depth
                         right = b + point * u.point_stride, u.width
                         target = (
@@ -235,6 +260,9 @@ def weight_grad(outputs: int, taps: int) -> Callable[[Span, WeightGrad], None]:
                 a, b = w.data + group * w.per_group * w.panel_stride, v.data + panel * v.panel_stride
                 for point in range(point_count):
                     c = sums.data + (point * sums.point_stride + panel * sums.panel_stride)
+                    if job.shares_inputs:
+                        following = row // w.width * w.panel_stride + (point + 1) * w.point_stride
+                        look_at(span.upcoming, a + following, tiles * w.width)
                     for start in range(0, tiles, SUM_LENGTH):
                         rows_of_a = a + (point * w.point_stride + start * w.width), job.grad_channels + row
                         left = *rows_of_a, job.grad_rows, min(tiles - start, SUM_LENGTH)

@@ -20,7 +20,7 @@ from dlcore.backends.cpu.jobs import (
     writes,
 )
 from dlcore.backends.cpu.plans import products
-from dlcore.backends.cpu.plans.products import CACHED_FLOATS, Algorithm
+from dlcore.backends.cpu.plans.products import CACHED_FLOATS
 from dlcore.backends.cpu.plans.reductions import sum_partials
 from dlcore.backends.cpu.plans.tiling import FILTER_POINT_CYCLES, Filters, Images, Points, Tiling
 from dlcore.backends.cpu.target import LANES, PANEL, TILE_ROWS
@@ -250,7 +250,7 @@ def _backwards(conv: ConvShape) -> ConvShape:
     return ConvShape(conv.batch, conv.out_channels, conv.in_channels, conv.groups, rows, columns)
 
 
-def tilings(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> list[Algorithm]:
+def tilings(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> list[Tiling]:
     """Each way to tile the operation. There are some for square filters with no stride or dilation."""
     conv, taps = op.conv, op.conv.rows.taps
     if not all(a.stride == a.dilation == 1 and a.taps == taps > 1 for a in (conv.rows, conv.columns)):
