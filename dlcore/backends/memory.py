@@ -21,8 +21,12 @@ class Lifetime(NamedTuple):
     last: int  # inclusive
 
 
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
 def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+    return ceil_div(number, multiple) * multiple
 
 
 def plan_arena(lifetimes: Mapping[Key, Lifetime], alignment: int) -> tuple[dict[Key, int], int]:

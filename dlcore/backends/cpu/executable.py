@@ -10,7 +10,7 @@ import numpy as np
 
 from dlcore.backends.cpu import library
 from dlcore.backends.cpu.buffers import ALIGNMENT, Memory
-from dlcore.backends.cpu.jobs import CACHED_BYTES, Kernel, PiecesOf, Ref, Scratch, ceil_div
+from dlcore.backends.cpu.jobs import CACHED_BYTES, Kernel, PiecesOf, Ref, Scratch
 from dlcore.backends.cpu.pool import Pool
 from dlcore.backends.cpu.schedule import Stage
 from dlcore.backends.cpu.tables import (
@@ -25,7 +25,7 @@ from dlcore.backends.cpu.tables import (
     StageRow,
     Word,
 )
-from dlcore.backends.memory import NUMBER_BYTES, Lifetime, number_codes, plan_arena
+from dlcore.backends.memory import NUMBER_BYTES, Lifetime, ceil_div, number_codes, plan_arena
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import Program, Value
 

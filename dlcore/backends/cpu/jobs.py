@@ -121,10 +121,6 @@ def _flatten(item: Any) -> Iterator[Any]:
         yield item
 
 
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
 def pieces_within(cycles: float, overhead: float) -> int:
     """The most pieces, a power of two, whose `overhead` in cycles each stays a small part of the work.
 

@@ -8,7 +8,8 @@ activation and pooling fuse with a convolution, whose kernel knows nothing of th
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dlcore.backends.cpu.jobs import CACHED_BYTES, PIECE_CYCLES, Job, Ref, ceil_div
+from dlcore.backends.cpu.jobs import CACHED_BYTES, PIECE_CYCLES, Job, Ref
+from dlcore.backends.memory import ceil_div
 from dlcore.ir.graph import Value
 
 _MIN_ROUNDS = 4  # A chain with fewer would leave threads idle.

@@ -36,9 +36,8 @@ class StageRow(NamedTuple):
     round: int
     pieces: int
     call_rounds: int  # how many rounds one call may take
-    streams: (
-        Ints  # a `Word` for each shared buffer that a chain goes through; its stride is the bytes of an item
-    )
+    # A `Word` for each shared buffer that a chain goes through; its stride is the bytes of an item.
+    streams: Ints
     stream_count: int
 
 

@@ -20,6 +20,7 @@ from dlcore.backends.cpu.plans.products import PanelProduct
 from dlcore.backends.cpu.plans.tiling import Filters, Images, Points, Transform
 from dlcore.backends.cpu.plans.winograd import SUM_LENGTH, Convolve, PrepareFilters, WeightGrad
 from dlcore.backends.cpu.target import LANES, PANEL
+from dlcore.backends.memory import ceil_div
 from dlcore.ir.formula import Formula
 from dlcore.ir.winograd import transforms
 
@@ -170,7 +171,7 @@ def _even_block(left: int, most: int) -> int:
 
 def _filter_fetcher(taps: int, point_count: int) -> Any:
     """A function that, called for each point, fetches the next rows of filters that will be transformed."""
-    rows_a_point = -(-SUM_LENGTH // point_count)
+    rows_a_point = ceil_div(SUM_LENGTH, point_count)
 
     @inlined
     def fetch(filters: Filters, points: Points, panel: int, first: int, rows: int, point: int) -> None:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import Bytes, Floats, Ints, Job, ceil_div, jobs_for, reads, temporary, writes
+from dlcore.backends.cpu.jobs import Bytes, Floats, Ints, Job, jobs_for, reads, temporary, writes
 from dlcore.backends.cpu.target import LANES
+from dlcore.backends.memory import ceil_div
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import ITEMSIZE

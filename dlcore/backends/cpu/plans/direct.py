@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import Job, ceil_div, reads, temporary, writes
+from dlcore.backends.cpu.jobs import Job, reads, temporary, writes
 from dlcore.backends.cpu.plans import copies, products
 from dlcore.backends.cpu.plans.products import Algorithm, Left, Panels, Product, Target, evenly, repeating
 from dlcore.backends.cpu.target import LANES
+from dlcore.backends.memory import ceil_div
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Value
 from dlcore.ir.windows import ConvShape, Slide

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import Floats, Ints, Job, ceil_div, jobs_for, reads, writes
+from dlcore.backends.cpu.jobs import Floats, Ints, Job, jobs_for, reads, writes
 from dlcore.backends.cpu.target import LANES
+from dlcore.backends.memory import ceil_div
 from dlcore.ir.graph import Primitive, Spec, Value
 from dlcore.ir.windows import ConvShape, Slide
 

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import Floats, Int32s, Ints, Job, Ref, ceil_div, jobs_for, reads, writes
+from dlcore.backends.cpu.jobs import Floats, Int32s, Ints, Job, Ref, jobs_for, reads, writes
 from dlcore.backends.cpu.target import LANES
+from dlcore.backends.memory import ceil_div
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Value
 from dlcore.ir.windows import Windows

@@ -15,7 +15,6 @@ from dlcore.backends.cpu.jobs import (
     Job,
     Kernel,
     Scratch,
-    ceil_div,
     pieces_within,
     reads,
     temporary,
@@ -23,7 +22,7 @@ from dlcore.backends.cpu.jobs import (
 )
 from dlcore.backends.cpu.plans.reductions import sum_partials
 from dlcore.backends.cpu.target import LANES, PANEL, TILE_ROWS
-from dlcore.backends.memory import round_up
+from dlcore.backends.memory import ceil_div, round_up
 from dlcore.ir.graph import Value
 
 ROW_BLOCK = 8 * TILE_ROWS

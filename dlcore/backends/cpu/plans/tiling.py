@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import LINE_FLOATS, Floats, Job, Scratch, ceil_div, reads, temporary, writes
+from dlcore.backends.cpu.jobs import LINE_FLOATS, Floats, Job, Scratch, reads, temporary, writes
 from dlcore.backends.cpu.plans import products
 from dlcore.backends.cpu.plans.products import Algorithm
 from dlcore.backends.cpu.target import LANES
-from dlcore.backends.memory import round_up
+from dlcore.backends.memory import ceil_div, round_up
 from dlcore.ir.windows import ConvShape
 
 # Measured cycles to transform one vector of one point, and to move it through the cache.

@@ -13,7 +13,6 @@ from dlcore.backends.cpu.jobs import (
     Callback,
     Ints,
     Job,
-    ceil_div,
     pieces_within,
     reads,
     temporary,
@@ -24,7 +23,7 @@ from dlcore.backends.cpu.plans.products import CACHED_FLOATS
 from dlcore.backends.cpu.plans.reductions import sum_partials
 from dlcore.backends.cpu.plans.tiling import FILTER_POINT_CYCLES, Filters, Images, Points, Tiling
 from dlcore.backends.cpu.target import LANES, PANEL, TILE_ROWS
-from dlcore.backends.memory import round_up
+from dlcore.backends.memory import ceil_div, round_up
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Value
 from dlcore.ir.windows import ConvShape
