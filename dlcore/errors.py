@@ -52,3 +52,7 @@ class GradientError(Error, RuntimeError):
 
 class DivergenceError(Error, FloatingPointError):
     """A training step whose loss or gradient was not finite."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A feature whose optional library is not installed."""

@@ -1,6 +1,6 @@
 // Uniform floats from Philox4x32-10, bit for bit as dlcore/ir/philox.py defines them.
 //
-// - Thread i makes block i, which is elements 4i to 4i + 3.
+// - `draws` holds the elements from `first` on. Each thread makes one block, which is four of them.
 // - The seed, step and ordinal are read from device memory, so one launch serves every step.
 
 #include "common.cuh"
@@ -25,12 +25,12 @@ __device__ inline void philox(unsigned (&words)[4], Halves key) {
   }
 }
 
-ELEMENTWISE void uniform(int i, const int64* seed, const int64* step, const int64* ordinal, int count,
-                         float* draws) {
-  unsigned words[4] = {unsigned(i), unsigned(*ordinal), halves(*step).low, halves(*step).high};
+ELEMENTWISE void uniform(int i, const int64* seed, const int64* step, const int64* ordinal, int first,
+                         int count, float* draws) {
+  unsigned words[4] = {unsigned(first / 4 + i), unsigned(*ordinal), halves(*step).low, halves(*step).high};
   philox(words, halves(*seed));
   for (int word = 0; word < 4; ++word) {
-    const int element = 4 * i + word;
-    if (element < count) draws[element] = (words[word] >> 8) * 0x1p-24f;
+    const int element = 4 * i + word - first % 4;
+    if (0 <= element && element < count) draws[element] = (words[word] >> 8) * 0x1p-24f;
   }
 }

@@ -8,32 +8,26 @@ import pytest
 import dlcore as dl
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/devices-and-parity.md",
-        "docs/checkpoints.md",
-        "docs/data.md",
-        "docs/saving.md",
-        "docs/command-line.md",
-        "docs/from-pytorch.md",
-        "docs/training.md",
-    ],
-)
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page)], ids=lambda p: p.name)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     small = tuple(part.split(0.02)[1] for part in dl.data.load("fashion-mini"))
-    monkeypatch.setattr(dl.data, "load", {"fashion-mini": small}.__getitem__)
+    load = dl.data.load
+    monkeypatch.setattr(
+        dl.data, "load", lambda name, **k: small if name == "fashion-mini" else load(name, **k)
+    )
     monkeypatch.setenv("DLCORE_DEVICE", "numpy")
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    exec(compile("\n".join(examples), page, "exec"), {"__name__": "example"})
+    exec(compile("\n".join(examples_in(page)), page, "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -22,6 +22,7 @@ Executable = Callable[[Sequence[Buffer], Sequence[float]], list[Buffer]]
 class Backend(ABC):
     name: str
     has_float64 = False
+    precisions: tuple[str, ...] = ("float32",)  # those of `Program.precision` that make a difference
     # Whether reading a result waits for queued work, so that it is worth putting off.
     is_asynchronous = False
 

@@ -130,7 +130,8 @@ class Program:
     """A flat list of operations.
 
     `inputs` are buffers and `numbers` are scalars, both given anew on each run. Each of `outputs` gets
-    a new buffer. `writes` maps an input to the value that replaces its contents.
+    a new buffer. `writes` maps an input to the value that replaces its contents. `precision` is the least
+    that products and convolutions may use, which a backend reads when it lowers the program.
 
     What a backend receives is also in normal form:
     - the only values without a producer are the inputs and numbers;
@@ -143,6 +144,7 @@ class Program:
     numbers: list[Value]
     outputs: list[Value]
     writes: dict[Value, Value] = field(default_factory=dict)
+    precision: str = "float32"
     ops: list[Op] = field(init=False)
 
     def __post_init__(self) -> None:

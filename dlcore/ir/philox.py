@@ -38,16 +38,17 @@ def draw(index: Any, seed: Any, step: Any, ordinal: Any) -> tuple[Any, Any, Any,
     )
 
 
-def words(count: int, seed: int, step: int, ordinal: int) -> np.ndarray:
-    """The first `count` elements of a draw, as uint32."""
-    result = np.empty((-(-count // 4), 4), np.uint32)
-    for first in range(0, len(result), _BLOCKS_AT_ONCE):
-        part = result[first : first + _BLOCKS_AT_ONCE]
-        index = np.arange(first, first + len(part), dtype=np.uint64)
+def words(count: int, seed: int, step: int, ordinal: int, first: int = 0) -> np.ndarray:
+    """`count` elements of a draw, from `first` on, as uint32."""
+    first_block, skipped = divmod(first, 4)
+    result = np.empty((-(-(skipped + count) // 4), 4), np.uint32)
+    for start in range(0, len(result), _BLOCKS_AT_ONCE):
+        part = result[start : start + _BLOCKS_AT_ONCE]
+        index = np.arange(len(part), dtype=np.uint64) + (first_block + start)
         for column, word in enumerate(draw(index, seed, step, ordinal)):
             part[:, column] = word
-    return result.reshape(-1)[:count]
+    return result.reshape(-1)[skipped : skipped + count]
 
 
-def uniform(count: int, seed: int, step: int, ordinal: int) -> np.ndarray:
-    return (words(count, seed, step, ordinal) >> 8).astype(np.float32) * np.float32(2.0**-24)
+def uniform(count: int, seed: int, step: int, ordinal: int, first: int = 0) -> np.ndarray:
+    return (words(count, seed, step, ordinal, first) >> 8).astype(np.float32) * np.float32(2.0**-24)

@@ -304,9 +304,13 @@ class SoftmaxGrad(Primitive):
 
 @dataclass(frozen=True)
 class Random(Primitive):
-    """(seed, step, ordinal), int64 scalars -> floats in [0, 1), the same bits everywhere. See `philox`."""
+    """(seed, step, ordinal), int64 scalars -> floats in [0, 1), the same bits everywhere. See `philox`.
+
+    They are the draw's elements from `first` on, which lets a rank make only its own part.
+    """
 
     shape: Shape
+    first: int = 0
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec(self.shape, FLOAT32)]

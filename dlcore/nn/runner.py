@@ -87,8 +87,8 @@ class _Joined:
 class Runner:
     """The recorded programs of one model. Copying or pickling gives an empty one."""
 
-    def __init__(self) -> None:
-        self.replayer = Replayer()
+    def __init__(self, precision: str = "float32") -> None:
+        self.replayer, self.precision = Replayer(), precision
         self._placement: tuple[int, tuple[Backend, str]] | None = None  # with the version it was found at
         self._returns_tuple: dict[Hashable, bool] = {}
 
@@ -132,6 +132,7 @@ class Runner:
             guard=guard,
             inference=evaluation.active,
             samples=len(batch[0]),
+            precision=self.precision,
             describe=model.locate,
         )
 

@@ -15,6 +15,7 @@ from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64
 from dlcore.ops import autograd
 from dlcore.ops.autograd import Node, mode
 from dlcore.ops.rules import Result, expect, pointwise
+from dlcore.ops.share import SHARE
 from dlcore.ops.tracing import trace
 from dlcore.program.replay import changes
 from dlcore.program.storage import DTYPE_NAMES, Live, Storage
@@ -273,7 +274,7 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
             return apply(rule, _from_numpy(operands), settings)
     if backend is None:
         backend = choose_backend(None)
-    forward, results, backward, saved, differentiated = trace(rule, tuple(signature), settings)
+    forward, results, backward, saved, differentiated = trace(rule, tuple(signature), settings, SHARE.get())
     outputs = call(forward, backend, storages, numbers)
     node = None
     if backward is not None:

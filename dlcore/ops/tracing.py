@@ -25,7 +25,10 @@ class Traced(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def trace(rule: Callable[..., Result], signature: Signature, settings: tuple[Hashable, ...]) -> Traced:
+def trace(
+    rule: Callable[..., Result], signature: Signature, settings: tuple[Hashable, ...], share: Hashable = None
+) -> Traced:
+    """`share` is the present value of `SHARE`, which a rule may read."""
     expect(signature[0] is not None, "a tensor as input", None)
     tensor_dtype = promote(BOOL, *(entry[0].dtype for entry in signature if isinstance(entry, tuple)))
     operands: list[Any] = [_operand(entry, tensor_dtype) for entry in signature]

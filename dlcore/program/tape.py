@@ -78,10 +78,11 @@ class Tape:
         guard: Guard | None = None,
         inference: bool = False,
         samples: int = 0,
+        precision: str = "float32",
         describe: Callable[[Any], tuple[str, str]] = lambda owner: ("", ""),
     ) -> None:
         self.backend, self.plans, self.guard, self.inference = backend, plans, guard, inference
-        self.describe = describe
+        self.describe, self.precision = describe, precision
         self.samples = samples  # in the batch, if it records one
         self.owner: Any = None  # the module that is running
         self.born = next_stamp()
@@ -222,7 +223,7 @@ class Tape:
             steady.update(v for v, s in zip(inputs, self.inputs, strict=True) if s.stamp < self.born)
             steady.update(value for value, number in numbers.items() if not isinstance(number, Live))
         outputs = [*(values[slot] for slot in kept), *verdicts(checks)]
-        program = Program(inputs, list(numbers), outputs, writes)
+        program = Program(inputs, list(numbers), outputs, writes, self.precision)
         compiled = Compiled(program, self.backend, steady - writes.keys())
         if self.samples:
             state_bytes = sum(target.spec.nbytes for target in writes)

@@ -43,10 +43,10 @@ class Steps:
     A batch is a list of arrays, and the `Source` that it came from says which of them are inputs.
     """
 
-    def __init__(self, model: Module, count: Live) -> None:
+    def __init__(self, model: Module, count: Live, precision: str) -> None:
         self.model, self.count = model, count
         self.loss_function: Any = None
-        self.runner = Runner()
+        self.runner = Runner(precision)
         self.placement = backend, floats = model.placement()
         self.guard = Guard(backend, count)
         self.trail = Trail(self.guard.journal)

@@ -27,6 +27,7 @@ from dlcore.train.callbacks import Callback
 from dlcore.train.identity import argument_facts
 from dlcore.train.interrupts import deferred_signals
 from dlcore.train.loop import Course, Loop
+from dlcore.train.progress import announce
 from dlcore.train.run import Position, Run, Visit
 from dlcore.train.standardizing import empty_layers, fit_statistics
 from dlcore.train.steps import Loss, Steps, Update
@@ -34,6 +35,7 @@ from dlcore.train.steps import Loss, Steps, Update
 # On a GPU, how many steps may be queued before the host looks whether one has failed.
 _STEPS_BETWEEN_CHECKS = 256
 _DEFAULT_BATCH = 128
+PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
 class Trainer:
@@ -68,7 +70,7 @@ class Trainer:
         check("Trainer", "schedule", schedule, schedule is None or is_function, "a function, or OneCycle()")
         for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             check("Trainer", name, limit, limit is None or (is_number(limit) and limit > 0), "above 0")
-        check("Trainer", "precision", precision, precision == "float32", '"float32"')
+        check("Trainer", "precision", precision, precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
         for name, given in (("augment", augment), ("metrics", metrics)):
             check("Trainer", name, given, not given, "left out, as this version does not support it")
         are_callbacks = isinstance(callbacks, Sequence) and all(isinstance(c, Callback) for c in callbacks)
@@ -88,7 +90,8 @@ class Trainer:
         self._position: Position | None = None
         if device is not None:
             model.to(device)
-        self._steps = Steps(model, Live(0))
+        self._precision = precision
+        self._steps = self._new_steps(Live(0))
 
     @property
     def device(self) -> str:
@@ -98,12 +101,24 @@ class Trainer:
     def seed(self) -> int:
         return random.initial_seed() if self._own_seed is None else self._own_seed
 
+    @property
+    def precision(self) -> str:
+        """The precision that was asked for. A device that lacks it computes in float32."""
+        return self._precision
+
+    def _new_steps(self, count: Live) -> Steps:
+        backend = self.model.placement()[0]
+        if self.precision in backend.precisions:
+            return Steps(self.model, count, self.precision)
+        announce(f'the device "{backend.name}" has no {self.precision}, so it trains in float32')
+        return Steps(self.model, count, "float32")
+
     def _current_steps(self) -> Steps:
         """The recorded steps, made anew if the model has moved or has been replaced."""
         steps = self._steps
         if steps.model is not self.model or steps.runner.placement(self.model) != steps.placement:
             steps.raise_failure()
-            steps = self._steps = Steps(self.model, steps.count)
+            steps = self._steps = self._new_steps(steps.count)
         if steps.loss_function is not self.loss:
             steps.use_loss(self.loss)
         return steps

@@ -41,6 +41,12 @@ def test_same_bits_for_any_shape(device, shape):
     check_exact(device, Random(shape), *scalars(0x1234_5678_9ABC_DEF0, 2**40 + 3, 7))
 
 
+@pytest.mark.parametrize("first", [1, 2, 4, 67, 1003])
+def test_a_part_of_a_draw_is_that_part_of_the_whole(device, first):
+    (part,) = run(device, Random((3, 47), first), *scalars(5, 6, 7))
+    assert part.ravel().tolist() == philox.uniform(first + part.size, 5, 6, 7)[first:].tolist()
+
+
 @given(int64s, int64s, int64s)
 def test_same_bits_for_any_seed_step_and_ordinal(device, seed, step, ordinal):
     check_exact(device, Random((13,)), *scalars(seed, step, ordinal))

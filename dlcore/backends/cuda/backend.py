@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.backends.cuda import lowering
 from dlcore.backends.cuda.device import Device
 from dlcore.backends.cuda.executable import Arena, BoundProgram, upload
 from dlcore.backends.cuda.rules import plan_program
@@ -20,6 +21,7 @@ class CudaBackend(Backend):
     """A buffer is a flat device array of its own type, in memory order."""
 
     is_asynchronous = True
+    precisions = lowering.PRECISIONS
 
     def __init__(self, device: Device) -> None:
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
@@ -47,6 +49,9 @@ class CudaBackend(Backend):
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         with self._exclusive():
             return self.device.read(buffer)
+
+    def lower(self, program: Program, inference: bool) -> Program:
+        return lowering.lower(program, inference)
 
     def bind(self, program: Program) -> Executable:
         return BoundProgram(program, plan_program(program), self.device, self._arena, self._exclusive)

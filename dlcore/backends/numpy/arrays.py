@@ -132,4 +132,6 @@ def _softmax_grad(op: p.SoftmaxGrad, grad: Array, y: Array) -> Arrays:
 
 @compute.register
 def _random(op: p.Random, seed: Array, step: Array, ordinal: Array) -> Arrays:
-    return [from_memory(philox.uniform(prod(op.shape), int(seed), int(step), int(ordinal)), op.shape)]
+    return [
+        from_memory(philox.uniform(prod(op.shape), int(seed), int(step), int(ordinal), op.first), op.shape)
+    ]

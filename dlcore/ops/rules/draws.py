@@ -1,18 +1,33 @@
 """Operations that draw random numbers. Their first three operands say which draw: see `ir.philox`."""
 
-from math import pi
+from math import pi, prod
 
 from dlcore.ir import build
 from dlcore.ir import formula as f
-from dlcore.ir.graph import Value
+from dlcore.ir.graph import Value, check_size
+from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Random, Slice
 from dlcore.ops.rules import Result, expect_floats
+from dlcore.ops.share import SHARE
+
+
+def draw(shape: Shape, seed: Value, step: Value, ordinal: Value) -> Value:
+    """Floats in [0, 1), with the samples along dimension 0. Every rule draws through this.
+
+    A sample gets the same ones whichever rank has it.
+    """
+    share = SHARE.get()
+    if share is None or not share.samples or not shape or shape[0] % share.samples:
+        return Random(shape)(seed, step, ordinal)
+    each = prod(shape) // share.samples
+    check_size((share.total, each))
+    return Random(shape, share.first * each)(seed, step, ordinal)
 
 
 def uniform(seed: Value, step: Value, ordinal: Value, like: Value, middle: Value, width: Value) -> Result:
     expect_floats(tensor=like)
     # For a range centred on zero this rounds once, so it is the same with or without a fused multiply-add.
-    draws = Random(like.shape)(seed, step, ordinal)
+    draws = draw(like.shape, seed, step, ordinal)
     return Result(build.map1(lambda u, middle, width: (u - 0.5) * width + middle, draws, middle, width))
 
 
@@ -20,7 +35,7 @@ def normal(seed: Value, step: Value, ordinal: Value, like: Value, mean: Value, s
     """Box and Muller's transform of two uniform draws an element."""
     expect_floats(tensor=like)
     shape, size = like.shape, like.size
-    pairs = Random((size, 2))(seed, step, ordinal)
+    pairs = draw((size, 2), seed, step, ordinal)
     u, v = (build.view(Slice((0, column), (1, 1), (size, 1))(pairs), shape) for column in range(2))
 
     def transform(u: f.Expr, v: f.Expr, mean: f.Expr, std: f.Expr) -> f.Expr:
@@ -31,7 +46,7 @@ def normal(seed: Value, step: Value, ordinal: Value, like: Value, mean: Value, s
 
 def dropout(seed: Value, step: Value, ordinal: Value, x: Value, p: Value, scale: Value) -> Result:
     expect_floats(input=x)
-    keep = build.map1(lambda u, p: u >= p.to(u.dtype), Random(x.shape)(seed, step, ordinal), p)
+    keep = build.map1(lambda u, p: u >= p.to(u.dtype), draw(x.shape, seed, step, ordinal), p)
 
     def masked(values: Value) -> Value:
         # A product, not a choice, so that dropping a NaN does not hide it.

@@ -157,11 +157,10 @@ new_draws = stack_array(types.float32, 4 * LANES)
 
 def uniform(span: Span, job: Draw) -> None:
     spare = new_draws()
-    for start in range(span.first - span.first % 4, span.last, 4 * LANES):
+    for start in range(span.first - (job.skipped + span.first) % 4, span.last, 4 * LANES):
         is_whole = span.first <= start and start + 4 * LANES <= span.last
-        draw_blocks(
-            job.output + start if is_whole else spare, start // 4, job.seed[0], job.step[0], job.ordinal[0]
-        )
+        target, block = job.output + start if is_whole else spare, (job.skipped + start) // 4
+        draw_blocks(target, block, job.seed[0], job.step[0], job.ordinal[0])
         if not is_whole:
             for element in range(max(start, span.first), min(start + 4 * LANES, span.last)):
                 job.output[element] = spare[element - start]

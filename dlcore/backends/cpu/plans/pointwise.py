@@ -122,11 +122,12 @@ class Draw(NamedTuple):
     step: Ints
     ordinal: Ints
     output: Floats
+    skipped: int  # elements of the draw that come before the output's
 
 
 @jobs_for.register
 def _random(op: p.Random, seed: Value, step: Value, ordinal: Value, output: Value) -> list[Job]:
-    draw = Draw(reads(seed), reads(step), reads(ordinal), writes(output, by_sample=True))
+    draw = Draw(reads(seed), reads(step), reads(ordinal), writes(output, by_sample=True), op.first)
     size = output.size
     return [
         Job(

@@ -3,6 +3,7 @@
 from dlcore.backends.cuda.plan import Plan
 from dlcore.backends.cuda.rules import (  # noqa: F401  (they register themselves)
     copies,
+    draws,
     pointwise,
     pooling,
     products,

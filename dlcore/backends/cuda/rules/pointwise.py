@@ -1,6 +1,5 @@
-"""Formulas at every element, with or without a sum, and random draws."""
+"""Formulas at every element, with or without a sum."""
 
-from dlcore.backends.cuda.kernel import load_kernel
 from dlcore.backends.cuda.plan import Plan
 from dlcore.backends.cuda.printing import broadcast_indexing, map_kernel, operands
 from dlcore.backends.cuda.rules.lines import Lines
@@ -28,10 +27,3 @@ def fill_with_zeros(plan: Plan, target: Value) -> None:
         broadcast_indexing(target.shape, []),
     )
     plan.launch(map_kernel(zero, indexing), target.size, **operands([], [target], indexing))
-
-
-@schedule.register
-def _random(primitive: p.Random, plan: Plan, op: Op) -> None:
-    (seed, step, ordinal), (draws,) = op.inputs, op.outputs
-    kernel, blocks = load_kernel("random.cu", "uniform"), (draws.size + 3) // 4
-    plan.launch(kernel, blocks, seed=seed, step=step, ordinal=ordinal, count=draws.size, draws=draws)
