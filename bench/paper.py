@@ -1,0 +1,90 @@
+"""Plans a training step for a GPU without running it, and counts what the plan launches and moves."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import dlcore as dl
+from bench.workloads import Workload
+from dlcore import nn
+from dlcore.backends.cuda.backend import CudaBackend
+from dlcore.backends.cuda.plan import Launch, Plan, Product, Slot
+from dlcore.backends.cuda.rules import plan_program
+from dlcore.ir.graph import Program
+
+
+class _PaperDevice:
+    """It has room for everything, does nothing, and reads as zeros."""
+
+    index = 0
+    current = nullcontext
+
+    def allocate(self, size: int, dtype: str) -> Slot:
+        return Slot(size, dtype)
+
+    def bytes_free(self) -> int:
+        return 2**60
+
+    def read(self, source: Slot) -> np.ndarray:
+        return np.zeros(source.size, source.dtype)
+
+    def __getattr__(self, method: str) -> Any:
+        return lambda *arguments: None
+
+
+class _PaperBackend(CudaBackend):
+    def __init__(self) -> None:
+        super().__init__(_PaperDevice())
+        self.programs: list[Program] = []
+
+    def bind(self, program: Program, *arguments: Any) -> Any:
+        self.programs.append(program)
+        return super().bind(program, *arguments)
+
+
+class Traffic(NamedTuple):
+    """One launch, and the bytes that it reads and writes."""
+
+    name: str
+    nbytes: int
+
+
+def step_traffic(workload: Workload, precision: str) -> list[Traffic]:
+    """The launches of a training step with AdamW, at the workload's GPU batch size."""
+    backend = _PaperBackend()
+    model = workload.build(nn).to(backend)
+    optimizer = dl.optim.AdamW(model.parameters())
+    trainer = dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, precision=precision)
+    batch = workload.gpu_batch
+    trainer.step(np.zeros((batch, *workload.input_shape), np.float32), np.zeros(batch, np.int64))
+    program = max(backend.programs, key=lambda program: len(program.ops))
+    return list(_traffic(program, plan_program(program)))
+
+
+def _traffic(program: Program, plan: Plan) -> Iterator[Traffic]:
+    """A kernel reads or writes each of its arrays once. One that takes a batch in chunks does so in all."""
+    values = {plan.slot(value) for op in program.ops for value in (*op.inputs, *op.outputs)}
+    seen = set()
+    for step in plan.steps:
+        if isinstance(step, Product):
+            yield _product_traffic(step)
+        elif isinstance(step, Launch):
+            roles = (parameter.role for parameter in step.kernel.parameters)
+            uses = frozenset(use for use in zip(step.arguments, roles, strict=True) if use[1] != "scalar")
+            is_later_chunk = (step.kernel, uses) in seen
+            seen.add((step.kernel, uses))
+            nbytes = sum(slot.nbytes for slot, _ in uses if not (is_later_chunk and slot in values))
+            yield Traffic(step.kernel.name.removeprefix("dlcore_"), nbytes)
+
+
+def _product_traffic(step: Product) -> Traffic:
+    gemm = step.gemm
+    sizes = (
+        gemm.rows * gemm.depth,
+        gemm.depth * gemm.columns,
+        gemm.rows * gemm.columns * (1 + gemm.accumulate),
+    )
+    nbytes = sum(size * slot.nbytes // slot.size for size, slot in zip(sizes, step.arguments, strict=True))
+    return Traffic("cuBLAS", gemm.stack * nbytes)
