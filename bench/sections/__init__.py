@@ -1,6 +1,6 @@
 """The parts of the benchmark. Each takes the options, and yields its tables."""
 
-from bench.sections import races, whole_runs
+from bench.sections import launches, races, whole_runs
 
 SECTIONS = {
     "step": races.step,
@@ -14,4 +14,5 @@ SECTIONS = {
     "memory": races.memory,
     "drift": whole_runs.drift,
     "threads": races.threads,
+    "launches": launches.launches,
 }
