@@ -1,18 +1,21 @@
-"""A run's folder: its lock, and its numbered checkpoints."""
+"""A run's folder: its lock, its numbered checkpoints, and its history."""
 
+import csv
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlcore.errors import DamagedFileError, FileError
 from dlcore.storage import container, nested
 from dlcore.storage.atomic import remove_leftovers
+from dlcore.storage.spreadsheet import write_csv
 
 MODEL_FILE, BEST_FILE, LOCK_FILE = "model.safetensors", "best.safetensors", ".lock"
+HISTORY_FILE = "history.csv"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)-(\d+)\.safetensors")
 
 
@@ -79,6 +82,35 @@ class RunDir:
         for entry in entries[:-2]:
             if entry is not last_of_call[entry.call]:
                 entry.path.unlink()
+
+    def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        """A row for each epoch. A figure that an epoch lacks is an empty cell."""
+        if not history:
+            return
+        rows = [{"epoch": epoch, **row} for epoch, row in enumerate(history, 1)]
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        # On Windows, a spreadsheet that shows the file locks it. The checkpoint has the same rows.
+        with suppress(PermissionError):
+            write_csv(self.path / HISTORY_FILE, [names, *([row.get(name) for name in names] for row in rows)])
+
+    def read_history(self) -> list[dict[str, float]]:
+        """The numbers in each row of the history, `epoch` among them."""
+        path = self.path / HISTORY_FILE
+        if not path.exists():
+            return []
+        try:
+            with path.open(encoding="utf-8-sig", newline="") as file:
+                return [_numbers_in(row) for row in csv.DictReader(file)]
+        except (csv.Error, UnicodeError) as error:
+            raise DamagedFileError(f"{path} is damaged ({error})") from None
+
+
+def _numbers_in(row: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, cell in row.items():
+        with suppress(TypeError, ValueError):
+            numbers[name] = float(cell)
+    return numbers
 
 
 @contextmanager
