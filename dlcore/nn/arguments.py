@@ -50,6 +50,21 @@ def non_negative(owner: str, name: str, value: Any) -> float:
     return float(value)
 
 
+def positive(owner: str, name: str, value: Any) -> float:
+    check(owner, name, value, is_number(value) and 0 < value < float("inf"), "a finite number above 0")
+    return float(value)
+
+
+def finite(owner: str, name: str, value: Any) -> float:
+    check(owner, name, value, is_number(value) and abs(value) < float("inf"), "a finite number")
+    return float(value)
+
+
+def integer(owner: str, name: str, value: Any) -> int:
+    check(owner, name, value, isinstance(value, int | np.integer), "an integer")
+    return int(value)
+
+
 def conv_padding(owner: str, padding: Any) -> tuple[int, int] | str:
     if not isinstance(padding, str):
         return pair(owner, "padding", padding, 0)

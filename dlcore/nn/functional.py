@@ -1,14 +1,26 @@
 """The layers' computations as functions, with the signatures of `torch.nn.functional`."""
 
+# ruff: noqa: F401  (the other families of functions are gathered here)
+
 from typing import Any
 
-from dlcore.nn.arguments import check, conv_padding, fraction, non_negative, pair, reduction_of, whole
+from dlcore.nn.arguments import check, conv_padding, fraction, non_negative, pair, whole
+from dlcore.nn.loss_functions import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    nll_loss,
+    perceptron_loss,
+    smooth_l1_loss,
+)
 from dlcore.ops import random
 from dlcore.ops.core import apply
 from dlcore.ops.rules import (
     convolution,
     draws,
-    losses,
     normalization,
     pointwise,
     pooling,
@@ -169,28 +181,3 @@ def softmax(input: Tensor, dim: int | None = None) -> Tensor:
 
 def log_softmax(input: Tensor, dim: int | None = None) -> Tensor:
     return _softmax(input, dim, True)
-
-
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: None = None,
-    ignore_index: int = -100,
-    reduce: None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    """Takes logits, and either integer labels or a probability for each class."""
-    check("cross_entropy", "ignore_index", ignore_index, isinstance(ignore_index, int), "an integer")
-    settings = ignore_index, reduction_of("cross_entropy", reduction, size_average, reduce)
-    smoothing = fraction("cross_entropy", "label_smoothing", label_smoothing)
-    check("cross_entropy", "target", target, target is not None, "a tensor")
-    return apply(losses.cross_entropy, (input, target, weight, smoothing), settings)
-
-
-def mse_loss(
-    input: Tensor, target: Tensor, size_average: None = None, reduce: None = None, reduction: str = "mean"
-) -> Tensor:
-    check("mse_loss", "target", target, target is not None, "a tensor")
-    return apply(losses.mse, (input, target), (reduction_of("mse_loss", reduction, size_average, reduce),))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -27,6 +29,23 @@ from dlcore.program.tape import Tape, recording
 class KeyReport(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class _Watcher(threading.local):
+    see: Callable[[Module, Any], Any] | None = None
+
+
+_watcher = _Watcher()
+
+
+@contextmanager
+def watching_outputs(see: Callable[[Module, Any], Any]) -> Iterator[None]:
+    """Each module that this thread calls meanwhile returns `see(module, output)` in place of its output."""
+    outer, _watcher.see = _watcher.see, see
+    try:
+        yield
+    finally:
+        _watcher.see = outer
 
 
 def _join(prefix: str, name: str) -> str:
@@ -53,7 +72,8 @@ class Module:
                 if not isinstance(value, Tensor):
                     inputs = tuple(map(self._as_input, inputs))
                     break
-            return self.forward(*inputs, **options)
+            output = self.forward(*inputs, **options)
+            return output if _watcher.see is None else _watcher.see(self, output)
         except Error as error:
             if error.module is None:
                 error.module = self

@@ -78,7 +78,9 @@ def _signature(function):
     return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 
-SHARED = [name for name in nn.__all__ if name[0].isupper() and name not in ("Standardize", "Parameter")]
+SHARED = [
+    name for name in nn.__all__ if name[0].isupper() and name != "Parameter" and hasattr(torch.nn, name)
+]
 
 
 @pytest.mark.parametrize("name", SHARED)

@@ -1,13 +1,17 @@
-"""Loss functions."""
+"""Losses over classes, and the reductions that all losses share."""
+
+import numpy as np
 
 from dlcore.errors import UsageError
-from dlcore.ir import build
+from dlcore.ir import build, layout
 from dlcore.ir.dtypes import BOOL, FLOATS, INT64
 from dlcore.ir.formula import Expr, exp, where
 from dlcore.ir.graph import Value
-from dlcore.ir.primitives import Gather, Softmax, reduced
+from dlcore.ir.layout import Shape
+from dlcore.ir.primitives import Gather, Reduce, Softmax, reduced
 from dlcore.ops.rules import Result, expect, expect_floats
 from dlcore.ops.rules.indexing import range_check
+from dlcore.program.routine import Check
 
 
 def _share(total: Expr, count: Expr) -> Expr:
@@ -15,29 +19,14 @@ def _share(total: Expr, count: Expr) -> Expr:
     return where(count == 0, 0.0, total / count)
 
 
-def _reduce(terms: Value, count: Value, reduction: str) -> Value:
+def reduce_terms(terms: Value, count: Value, reduction: str) -> Value:
     if reduction == "none":
         return terms
     return build.total(terms) if reduction == "sum" else build.map1(_share, build.total(terms), count)
 
 
-def _per_term(grad: Value, count: Value, reduction: str) -> Value:
+def per_term(grad: Value, count: Value, reduction: str) -> Value:
     return build.map1(_share, grad, count) if reduction == "mean" else grad
-
-
-def mse(output: Value, target: Value, reduction: str) -> Result:
-    expect_floats(input=output)
-    # A column against a flat list is the same thing. Broadcasting them would compare every pair.
-    same = output.shape in (target.shape, (*target.shape, 1)) or target.shape == (*output.shape, 1)
-    expect(same, f"a target of the input's shape {output.shape}", f"shape {target.shape}")
-    errors = build.map1(lambda y, t: y - t.to(y.dtype), output, build.reshape(target, output.shape))
-    count = build.scalar(output.size, output.dtype)
-
-    def backward(grad: Value) -> list[Value]:
-        output_grad = build.map1(lambda g, e: 2 * g * e, _per_term(grad, count, reduction), errors)
-        return [output_grad, build.reshape(build.map1(lambda g: -g, output_grad), target.shape)]
-
-    return Result(_reduce(build.map1(lambda e: e * e, errors), count, reduction), backward)
 
 
 def label_weights(labels: Value, weight: Value | None, ignore_index: int, dtype: str) -> Value:
@@ -54,46 +43,107 @@ def bad_label_message(classes: int) -> str:
     return f"expected labels from 0 to {classes - 1} for {classes} classes, got label {{}}"
 
 
+class _Classes:
+    """Where the classes lie in scores of shape (N, C, ...) or (C,)."""
+
+    def __init__(self, scores: Value, weight: Value | None = None) -> None:
+        expect_floats(input=scores, weight=weight)
+        shape, axis = scores.shape, min(scores.ndim - 1, 1)
+        expect(shape and shape[axis], "an input of shape (N, classes, ...)", f"shape {shape}")
+        self.scores, self.axis, self.count = scores, axis, shape[axis]
+        self.sample_shape: Shape = shape[:axis] + shape[axis + 1 :]
+        self.column, self.positions = reduced(shape, (axis,)), build.positions(shape, axis)
+        if weight is not None:
+            expected = f"a weight for each of {self.count} classes"
+            expect(weight.shape == (self.count,), expected, f"shape {weight.shape}")
+
+    def labels(self, target: Value, ignore_index: int, otherwise: str = "") -> tuple[Value, Value, Check]:
+        """The labels as a column, which of them count, and the check on their range."""
+        fits = target.shape == self.sample_shape and target.dtype not in (BOOL, *FLOATS)
+        expected = f"integer labels of shape {self.sample_shape}{otherwise}"
+        expect(fits, expected, f"{target.dtype} of shape {target.shape}")
+        labels = build.reshape(target, self.column)
+        counted = build.map1(lambda label, other: label != other, labels, build.scalar(ignore_index, INT64))
+        is_bad = build.map1(
+            lambda label, counted, n: counted & ((label < 0) | (label >= n)),
+            *(labels, counted, build.scalar(self.count, INT64)),
+        )
+        return labels, counted, range_check(labels, is_bad, UsageError, bad_label_message(self.count))
+
+    def scores_at(self, labels: Value) -> Value:
+        """Each sample's score for one class. It reads no other scores."""
+        stride, samples = layout.strides(self.scores.shape)[self.axis], np.arange(labels.size)
+        starts = build.constant(samples // stride * stride * self.count + samples % stride)
+        places = build.map1(
+            lambda start, label, stride: start + label * stride,
+            *(starts, build.view(labels, starts.shape), build.scalar(stride, INT64)),
+        )
+        return build.view(Gather()(build.view(self.scores, (self.scores.size, 1)), places), self.column)
+
+    def term_grads(self, grad: Value, count: Value, reduction: str) -> Value:
+        return build.reshape(grad, self.column) if reduction == "none" else per_term(grad, count, reduction)
+
+
+def nll(log_p: Value, target: Value, weight: Value | None, ignore_index: int, reduction: str) -> Result:
+    classes = _Classes(log_p, weight)
+    labels, counted, check = classes.labels(target, ignore_index)
+    weights = label_weights(labels, weight, ignore_index, log_p.dtype)
+    count = build.total(weights)
+    terms = build.map1(
+        lambda counted, w, log_p: where(counted, -w * log_p, 0.0), counted, weights, classes.scores_at(labels)
+    )
+
+    def backward(grad: Value) -> list[Value]:
+        grad = build.map1(lambda g, w: -g * w, classes.term_grads(grad, count, reduction), weights)
+        return [
+            build.map1(lambda g, label, here: where(label == here, g, 0.0), grad, labels, classes.positions)
+        ]
+
+    loss = reduce_terms(build.reshape(terms, classes.sample_shape), count, reduction)
+    return Result(loss, backward, checks=[check])
+
+
+def perceptron(scores: Value, target: Value, ignore_index: int, reduction: str) -> Result:
+    """How far the winning class is ahead of the right one. A mistake moves the weights of those two alone."""
+    classes = _Classes(scores)
+    labels, counted, check = classes.labels(target, ignore_index)
+    guesses = Reduce("argmax", (classes.axis,))(scores)
+    count = build.total(build.cast(counted, scores.dtype))
+    terms = build.map1(
+        lambda counted, best, right: where(counted, best - right, 0.0),
+        *(counted, classes.scores_at(guesses), classes.scores_at(labels)),
+    )
+
+    def slope(g: Expr, counted: Expr, guess: Expr, label: Expr, here: Expr) -> Expr:
+        return where(counted, where(guess == here, g, 0.0) - where(label == here, g, 0.0), 0.0)
+
+    def backward(grad: Value) -> list[Value]:
+        grad = classes.term_grads(grad, count, reduction)
+        return [build.map1(slope, grad, counted, guesses, labels, classes.positions)]
+
+    loss = reduce_terms(build.reshape(terms, classes.sample_shape), count, reduction)
+    return Result(loss, backward, checks=[check])
+
+
 def cross_entropy(
     logits: Value, target: Value, weight: Value | None, smoothing: Value, ignore_index: int, reduction: str
 ) -> Result:
     """Both kinds of target become a share for each class; the loss is `-sum(share * log_softmax)`."""
-    expect_floats(input=logits, weight=weight)
-    axis = min(logits.ndim - 1, 1)
-    expect(
-        logits.shape and logits.shape[axis], "an input of shape (N, classes, ...)", f"shape {logits.shape}"
-    )
-    classes, dtype = logits.shape[axis], logits.dtype
-    sample_shape, column = logits.shape[:axis] + logits.shape[axis + 1 :], reduced(logits.shape, (axis,))
-    positions = build.positions(logits.shape, axis)
-    class_weight = build.scalar(1, dtype)
-    if weight is not None:
-        expect(weight.shape == (classes,), f"a weight for each of {classes} classes", f"shape {weight.shape}")
-        class_weight = build.view(weight, positions.shape)
-
-    is_soft = target.dtype in FLOATS
-    expected = f"integer labels of shape {sample_shape}, or probabilities of shape {logits.shape}"
-    fits = target.shape == (logits.shape if is_soft else sample_shape) and target.dtype != BOOL
-    expect(fits, expected, f"{target.dtype} of shape {target.shape}")
-    if is_soft:
+    classes, dtype = _Classes(logits, weight), logits.dtype
+    axis, positions = classes.axis, classes.positions
+    class_weight = build.scalar(1, dtype) if weight is None else build.view(weight, positions.shape)
+    if target.dtype in FLOATS and target.shape == logits.shape:
         wanted, counted, checks = build.cast(target, dtype), build.scalar(True, BOOL), []
-        count = build.scalar(logits.size // classes, dtype)
+        count = build.scalar(logits.size // classes.count, dtype)
     else:
-        labels = build.reshape(target, column)
+        otherwise = f", or probabilities of shape {logits.shape}"
+        labels, counted, check = classes.labels(target, ignore_index, otherwise)
         wanted = build.map1(lambda label, here: (label == here).to(dtype), labels, positions)
-        counted = build.map1(
-            lambda label, ignored: label != ignored, labels, build.scalar(ignore_index, INT64)
-        )
-        count = build.total(label_weights(labels, weight, ignore_index, dtype))
-        is_bad = build.map1(
-            lambda label, counted, n: counted & ((label < 0) | (label >= n)),
-            *(labels, counted, build.scalar(classes, INT64)),
-        )
-        checks = [range_check(labels, is_bad, UsageError, bad_label_message(classes))]
+        count, checks = build.total(label_weights(labels, weight, ignore_index, dtype)), [check]
 
     shares = build.map1(
         lambda wanted, counted, w, e, n: where(counted, w * (wanted * (1 - e) + e / n), 0.0),
-        *(wanted, counted, class_weight, smoothing, build.scalar(classes, dtype)),
+        *(wanted, counted, class_weight, smoothing, build.scalar(classes.count, dtype)),
     )
     log_p = Softmax(axis, log=True)(logits)
     # A class with no share adds nothing, even at a logit of minus infinity.
@@ -101,10 +151,10 @@ def cross_entropy(
         lambda share, log_p: where((share == 0) & (log_p == log_p), 0.0, -share * log_p), shares, log_p
     )
     if reduction == "none":
-        terms = build.reshape(build.reduce("sum", terms, (axis,)), sample_shape)
+        terms = build.reshape(build.reduce("sum", terms, (axis,)), classes.sample_shape)
 
     def backward(grad: Value) -> list[Value]:
-        grad = build.reshape(grad, column) if reduction == "none" else _per_term(grad, count, reduction)
+        grad = classes.term_grads(grad, count, reduction)
         logits_grad = build.map1(
             lambda g, log_p, share, whole: g * (exp(log_p) * whole - share),
             *(grad, log_p, shares, build.reduce("sum", shares, (axis,))),
@@ -114,4 +164,4 @@ def cross_entropy(
         )
         return [logits_grad, target_grad]
 
-    return Result(_reduce(terms, count, reduction), backward, checks=checks)
+    return Result(reduce_terms(terms, count, reduction), backward, checks=checks)
