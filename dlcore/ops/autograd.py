@@ -7,11 +7,15 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ContextDecorator
+from functools import lru_cache
 from typing import Any
 
 from dlcore.errors import GradientError
+from dlcore.ir import build
+from dlcore.ir.graph import Spec
 from dlcore.ops.rules import pointwise
 from dlcore.ops.tracing import trace
+from dlcore.program.routine import Routine
 from dlcore.program.storage import Number, Storage, next_stamp
 from dlcore.program.tape import call, recording
 
@@ -78,7 +82,8 @@ class Node:
         self.watcher: weakref.ref[Any] | None = None  # the tensor that retains its gradient
         self.stamp = next_stamp()
 
-    def backward(self, grad: Storage, retain: bool) -> list[Storage]:
+    def backward(self, grad: Any, retain: bool) -> list[Any]:
+        """`grad` is a storage or, if the node has `branches`, a list with a place for each of them."""
         saved = self.saved
         if saved is None:
             raise GradientError(
@@ -91,7 +96,35 @@ class Node:
             self.saved = None
         if recording.tape is not None:
             recording.tape.owner = self.owner
-        return call(self.routine, grad.backend, [*saved, grad], self.numbers)
+        if type(grad) is not list:
+            return call(self.routine, grad.backend, [*saved, grad], self.numbers)
+        backend = next(filter(None, grad)).backend
+        wanted = zip(grad, self.routine.program.inputs[len(saved) :], strict=True)
+        grads = [given or call(_zeros(value.spec), backend, [], [])[0] for given, value in wanted]
+        return call(self.routine, backend, saved + grads, self.numbers)
+
+
+@lru_cache(maxsize=256)
+def _zeros(spec: Spec) -> Routine:
+    return Routine([], [], [build.full(spec.shape, 0, spec.dtype)])
+
+
+class _Branch(Node):
+    """One of several outputs of its parent, which is older and so runs after them all."""
+
+    __slots__ = ("count", "place")
+
+    def __init__(self, parent: Node, place: int, count: int) -> None:
+        super().__init__(None, [], [], [parent], parent.owner)
+        self.place, self.count = place, count
+
+    def backward(self, grad: Storage, retain: bool) -> list[Any]:
+        return [[grad if place == self.place else None for place in range(self.count)]]
+
+
+def branches(node: Node, count: int) -> list[Any]:
+    """A node for each output of an operation whose first `count` outputs have gradients."""
+    return [_Branch(node, place, count) for place in range(count)]
 
 
 class Transfer(Node):
@@ -109,7 +142,9 @@ class Transfer(Node):
         return [Storage.from_array(grad.to_array(), self.source)]
 
 
-def add(a: Storage, b: Storage) -> Storage:
+def add(a: Any, b: Any) -> Any:
+    if type(a) is list:  # Each branch fills its own place.
+        return [mine or theirs for mine, theirs in zip(a, b, strict=True)]
     routine = trace(pointwise.add, ((a.spec, False), (b.spec, False)), ()).forward
     return call(routine, a.backend, [a, b], [])[0]
 

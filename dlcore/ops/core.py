@@ -274,7 +274,8 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
             return apply(rule, _from_numpy(operands), settings)
     if backend is None:
         backend = choose_backend(None)
-    forward, results, backward, saved, differentiated = trace(rule, tuple(signature), settings, SHARE.get())
+    traced = trace(rule, tuple(signature), settings, SHARE.get())
+    forward, results, backward, saved, differentiated, with_gradient = traced
     outputs = call(forward, backend, storages, numbers)
     node = None
     if backward is not None:
@@ -286,7 +287,8 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     tensor = TensorCore.plain_type
     if results == 1:
         return tensor(outputs[0], node)
-    return [tensor(outputs[0], node), *map(tensor, outputs[1:results])]
+    nodes = [node] if node is None or with_gradient == 1 else autograd.branches(node, with_gradient)
+    return [*map(tensor, outputs, nodes), *map(tensor, outputs[len(nodes) : results])]
 
 
 def _note_parents(tape: Tape, parents: list[Any]) -> None:

@@ -18,10 +18,11 @@ Signature = tuple[Any, ...]
 class Traced(NamedTuple):
     forward: Routine
     results: int  # how many of its outputs the caller sees; the rest are only saved
-    # From (*saved, the output's gradient) to a gradient for each of `differentiated`.
+    # From (*saved, *the outputs' gradients) to a gradient for each of `differentiated`.
     backward: Routine | None
     saved: list[int]  # places among the forward routine's inputs followed by its outputs
     differentiated: list[int]  # operands
+    with_gradient: int = 1
 
 
 @lru_cache(maxsize=4096)
@@ -40,18 +41,19 @@ def trace(
     if not wanted or result.backward is None or result.output.dtype not in FLOATS:
         return Traced(Routine(inputs, numbers, outputs, result.checks), len(outputs), None, [], [])
 
-    grad, backward_began = Value(result.output.spec), Op.next_serial()
-    found = dict(enumerate(result.backward(grad)))
+    given, backward_began = [Value(y.spec) for y in outputs[: result.with_gradient]], Op.next_serial()
+    found = dict(enumerate(result.backward(*given)))
     grads = {place: build.cast(g, operands[place].dtype) for place in wanted if (g := found.get(place))}
-    saved = _read_from_forward(list(grads.values()), [grad, *numbers], backward_began)
+    saved = _read_from_forward(list(grads.values()), [*given, *numbers], backward_began)
     known = [value.root for value in (*inputs, *outputs)]
     hidden = [value for value in saved if value not in known]
     return Traced(
         Routine(inputs, numbers, outputs + hidden, result.checks),
         len(outputs),
-        Routine([*saved, grad], numbers, list(grads.values())),
+        Routine([*saved, *given], numbers, list(grads.values())),
         [(known + hidden).index(value) for value in saved],
         list(grads),
+        len(given),
     )
 
 

@@ -17,9 +17,10 @@ from dlcore.program.routine import Check
 class Result(NamedTuple):
     output: Value
     # From the output's gradient to each operand's. Those that nobody needs are never computed.
-    backward: Callable[[Value], Sequence[Value | None]] | None = None
-    extras: Sequence[Value] = ()  # further outputs, with no gradient
+    backward: Callable[..., Sequence[Value | None]] | None = None
+    extras: Sequence[Value] = ()  # further outputs
     checks: Sequence[Check] = ()
+    with_gradient: int = 1  # how many outputs, from the first, have one for `backward` to take
 
 
 def expect(condition: object, expected: str, got: object) -> None:

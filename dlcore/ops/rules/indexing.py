@@ -6,21 +6,24 @@ from typing import Any
 from dlcore.errors import IndexingError
 from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOATS, INT64
-from dlcore.ir.formula import Expr, where
+from dlcore.ir.formula import Expr, at_least, where
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Gather, ScatterAdd, Slice, Unslice
 from dlcore.ops.rules import Result, expect
 from dlcore.program.routine import Check
 
-_NO_INDEX = -(2**62)
+_NO_INDEX = -(2**63)
 
 
 def range_check(indices: Value, is_bad: Value, error: Any, message: str) -> Check:
     """Fails where `is_bad` holds anywhere, and reports the largest such index."""
     if not indices.size:
         return Check(build.full((), False, BOOL), build.scalar(0, INT64), error, message)
-    worst = build.total(build.map1(lambda i, bad: where(bad, i.to(INT64), _NO_INDEX), indices, is_bad), "max")
+    bad = build.map1(
+        lambda i, bad: where(bad, at_least(i.to(INT64), _NO_INDEX + 1), _NO_INDEX), indices, is_bad
+    )
+    worst = build.total(bad, "max")
     return Check(build.map1(lambda worst: worst != _NO_INDEX, worst), worst, error, message)
 
 

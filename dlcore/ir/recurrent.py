@@ -1,0 +1,91 @@
+"""An LSTM over whole sequences, and its cell as formulas that every backend runs.
+
+Sequences are (samples, steps, features). The four gates lie side by side in PyTorch's order: input, forget,
+candidate, output. Step `t` of a sample is active if `t < length`; any other step passes the state on as it
+is, and has zeros for its output, its gates and their gradients. So a reversed pass starts, in effect, at
+each sample's own end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dlcore.ir.dtypes import BOOL, FLOAT32
+from dlcore.ir.formula import Expr, Formula, exp, tanh, where
+from dlcore.ir.graph import Primitive, Spec, Value
+
+GATES = 4
+
+
+@dataclass(frozen=True)
+class Recurrence(Primitive):
+    reverse: bool
+
+    def order(self, steps: int) -> range:
+        """The steps, as the forward pass takes them."""
+        return range(steps)[:: -1 if self.reverse else 1]
+
+
+@dataclass(frozen=True)
+class Lstm(Recurrence):
+    """One layer in one direction, over at least one step.
+
+    (x[N, T, I], input weight[4H, I], hidden weight[4H, H], bias[4H], h[N, H], c[N, H], lengths[N] int64)
+    -> (output[N, T, H], last h, last c, gates[N, T, 4H], each step's incoming h[N, T, H], and its c).
+    Only the gradient reads the last three.
+    """
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        x, _, weight, _, h, c, _ = inputs
+        gates, states = (Spec((*x.shape[:2], width), x.dtype) for width in weight.shape)
+        return [states, h.spec, c.spec, gates, states, states]
+
+
+@dataclass(frozen=True)
+class LstmGrad(Recurrence):
+    """(gradients of the output, last h and last c; hidden weight, gates, each step's incoming c, lengths)
+    -> gradients of (the gates before their activations, the first h, the first c).
+    """
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        _, h_grad, c_grad, _, gates, _, _ = inputs
+        return [gates.spec, h_grad.spec, c_grad.spec]
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def cell(active: Expr, h: Expr, c: Expr, *terms: Expr) -> list[Expr]:
+    """From the state, four sums of products and four biases, to (h, c, output, *gates)."""
+    i, f, g, o = (total + bias for total, bias in zip(terms[:GATES], terms[GATES:], strict=True))
+    i, f, g, o = _sigmoid(i), _sigmoid(f), tanh(g), _sigmoid(o)
+    new_c = f * c + i * g
+    new_h = o * tanh(new_c)
+    kept = [where(active, value, 0.0) for value in (new_h, i, f, g, o)]
+    return [where(active, new_h, h), where(active, new_c, c), *kept]
+
+
+def cell_grad(active: Expr, h_grad: Expr, c_grad: Expr, grad: Expr, c: Expr, *gates: Expr) -> list[Expr]:
+    """From the gradients of `cell`'s h, c and output, to those of its h, c and four sums.
+
+    The gradient of h still lacks what reaches it through the hidden weight.
+    """
+    i, f, g, o = gates
+    squashed, by_h = tanh(f * c + i * g), h_grad + grad
+    by_c = c_grad + by_h * o * (1 - squashed * squashed)
+    sums = (
+        by_c * g * i * (1 - i),
+        by_c * c * f * (1 - f),
+        by_c * i * (1 - g * g),
+        by_h * squashed * o * (1 - o),
+    )
+    return [
+        where(active, 0.0, h_grad),
+        where(active, by_c * f, c_grad),
+        *(where(active, s, 0.0) for s in sums),
+    ]
+
+
+# No step depends on the floating type, so the reference evaluates these in float64 too.
+CELL = Formula.trace(cell, [BOOL] + [FLOAT32] * (2 + 2 * GATES))
+CELL_GRAD = Formula.trace(cell_grad, [BOOL] + [FLOAT32] * (4 + GATES))

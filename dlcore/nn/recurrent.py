@@ -1,0 +1,132 @@
+"""The long short-term memory layer."""
+
+import warnings
+from math import sqrt
+from typing import Any
+
+import numpy as np
+
+from dlcore.ir.recurrent import GATES
+from dlcore.nn import functional as F
+from dlcore.nn import init
+from dlcore.nn.arguments import check, fraction, whole
+from dlcore.nn.module import Module
+from dlcore.nn.parameter import Parameter
+from dlcore.ops.core import Device, apply
+from dlcore.ops.functions import cat, zeros
+from dlcore.ops.rules import expect, recurrent
+from dlcore.ops.tensor import Tensor
+
+_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+class LSTM(Module):
+    """From (T, N, input_size) to `output, (h_n, c_n)`, or from (N, T, input_size) with `batch_first`.
+
+    The output is (T, N, directions * hidden_size), or (N, T, ...), and each state is
+    (num_layers * directions, N, hidden_size). A lone sequence has no N anywhere.
+    """
+
+    _takes_any_input = True  # The state is a pair.
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Device = None,
+        dtype: Any = None,
+    ) -> None:
+        self.input_size = whole("LSTM", "input_size", input_size)
+        self.hidden_size = whole("LSTM", "hidden_size", hidden_size)
+        self.num_layers = whole("LSTM", "num_layers", num_layers)
+        self.bias, self.batch_first, self.bidirectional = bool(bias), bool(batch_first), bool(bidirectional)
+        self.dropout = fraction("LSTM", "dropout", dropout)
+        check("LSTM", "proj_size", proj_size, proj_size == 0, "0, since projections are not supported")
+        self.proj_size = 0
+        if self.dropout and self.num_layers == 1:
+            warnings.warn("an LSTM's dropout acts between layers, so one layer has none", stacklevel=2)
+        rows, width = GATES * self.hidden_size, self.input_size
+        for layer in range(self.num_layers):
+            shapes = [(rows, width), (rows, self.hidden_size), (rows,), (rows,)] * self._directions
+            for name, shape in zip(self._names(layer), shapes, strict=True):
+                if self.bias or name.startswith("weight"):
+                    setattr(self, name, Parameter(zeros(shape, device=device, dtype=dtype)))
+            width = self._directions * self.hidden_size
+        self.reset_parameters()
+
+    @property
+    def _directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    def _names(self, layer: int) -> list[str]:
+        return [
+            f"{name}_l{layer}{end}" for end in ("", "_reverse")[: self._directions] for name in _PARAMETERS
+        ]
+
+    def reset_parameters(self) -> None:
+        """Uniform within 1 / sqrt(hidden_size), as in PyTorch."""
+        bound = 1 / sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            init.uniform_(parameter, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """PyTorch scripts call this to lay the weights out for cuDNN. Here there is nothing to do."""
+
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, lengths: Any = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """With `lengths`, each sequence has its own end: after it, input is ignored and output is 0."""
+        x, count = self._batch_first(input), self._directions
+        is_batch = input.ndim == 3
+        first = None if hx is None else self._first_state(hx, x.shape[:is_batch])
+        if lengths is not None:
+            lengths = self._tensor(
+                np.asarray(lengths) if isinstance(lengths, list | tuple | int) else lengths
+            )
+            lengths = lengths if is_batch else lengths.reshape(-1)
+        last = []
+        for layer in range(self.num_layers):
+            x = F.dropout(x, self.dropout, self.training) if layer else x
+            state = (None, None) if first is None else [s[layer * count : (layer + 1) * count] for s in first]
+            parameters = map(vars(self).get, self._names(layer))
+            x, *ending = apply(recurrent.lstm, (x, lengths, *state, *parameters))
+            last.append(ending)
+        h, c = last[0] if len(last) == 1 else map(cat, zip(*last, strict=True))
+        if not is_batch:
+            return x.squeeze(0), (h.squeeze(1), c.squeeze(1))
+        return x if self.batch_first else x.permute(1, 0, 2), (h, c)
+
+    def _tensor(self, value: Any) -> Tensor:
+        value = self._as_input(value)
+        expect(isinstance(value, Tensor), "a dlcore tensor or a NumPy array", f"a {type(value).__name__}")
+        return value
+
+    def _batch_first(self, input: Tensor) -> Tensor:
+        """Samples lie along dimension 0 inside, as dropout's draws and the kernels need."""
+        shape, size = self._tensor(input).shape, self.input_size
+        fits = len(shape) in (2, 3) and shape[-1] == size and shape[-2 if self.batch_first else 0] > 0
+        axes = "N, T" if self.batch_first else "T, N"
+        expect(
+            fits, f"an input of shape ({axes}, {size}) or (T, {size}), with T at least 1", f"shape {shape}"
+        )
+        return (
+            input.unsqueeze(0) if len(shape) == 2 else input if self.batch_first else input.permute(1, 0, 2)
+        )
+
+    def _first_state(self, hx: Any, batch: tuple[int, ...]) -> list[Tensor]:
+        is_pair = isinstance(hx, tuple | list) and len(hx) == 2
+        expect(
+            is_pair, "the state as a pair (h_0, c_0), and any lengths as lengths=", f"a {type(hx).__name__}"
+        )
+        shape, states = (self.num_layers * self._directions, *batch, self.hidden_size), map(self._tensor, hx)
+        found = []
+        for name, state in zip(("h_0", "c_0"), states, strict=True):
+            expect(state.shape == shape, f"{name} of shape {shape}", f"shape {state.shape}")
+            found.append(state if batch else state.unsqueeze(1))
+        return found
