@@ -9,6 +9,7 @@ from dlcore.nn.module import Module
 from dlcore.nn.normalization import BatchNorm1d, BatchNorm2d, Standardize
 from dlcore.nn.parameter import Parameter
 from dlcore.nn.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
+from dlcore.nn.unstandardize import Unstandardize
 
 __all__ = [
     "AdaptiveAvgPool2d",
@@ -34,6 +35,7 @@ __all__ = [
     "Softmax",
     "Standardize",
     "Tanh",
+    "Unstandardize",
     "functional",
     "init",
 ]

@@ -131,6 +131,7 @@ class Run:
         if position.is_finished:  # First, so that no finished run lacks its model.
             save(self.trainer.model, self.folder.path / MODEL_FILE)
         self.folder.add(self._call, state)
+        self.folder.write_history(self.trainer.history)
         self._remember(position)
 
     def _remember(self, position: Position) -> None:
