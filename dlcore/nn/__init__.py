@@ -4,7 +4,17 @@ from dlcore.nn import functional, init
 from dlcore.nn.activation import Dropout, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
 from dlcore.nn.containers import Flatten, Identity, ModuleList, Sequential
 from dlcore.nn.linear import Conv2d, Linear
-from dlcore.nn.loss import CrossEntropyLoss, MSELoss
+from dlcore.nn.loss import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    PerceptronLoss,
+    SmoothL1Loss,
+)
 from dlcore.nn.module import Module
 from dlcore.nn.normalization import BatchNorm1d, BatchNorm2d, Standardize
 from dlcore.nn.parameter import Parameter
@@ -15,23 +25,30 @@ __all__ = [
     "AdaptiveAvgPool2d",
     "AdaptiveMaxPool2d",
     "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
     "Flatten",
+    "HuberLoss",
     "Identity",
+    "L1Loss",
     "Linear",
     "LogSoftmax",
     "MSELoss",
     "MaxPool2d",
     "Module",
     "ModuleList",
+    "NLLLoss",
     "Parameter",
+    "PerceptronLoss",
     "ReLU",
     "Sequential",
     "Sigmoid",
+    "SmoothL1Loss",
     "Softmax",
     "Standardize",
     "Tanh",
