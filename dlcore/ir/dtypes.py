@@ -1,11 +1,14 @@
 """Element types, named as NumPy names them, and how they combine."""
 
 BOOL, UINT8, INT32, INT64, FLOAT32, FLOAT64 = "bool", "uint8", "int32", "int64", "float32", "float64"
+# NumPy has no bfloat16, so it is held as its bits. Only a backend's own lowering makes such values.
+BFLOAT16 = "uint16"
 
-# In order of promotion: as in PyTorch, any float outranks any integer.
-ITEMSIZE = {BOOL: 1, UINT8: 1, INT32: 4, INT64: 8, FLOAT32: 4, FLOAT64: 8}
+ITEMSIZE = {BOOL: 1, UINT8: 1, INT32: 4, INT64: 8, BFLOAT16: 2, FLOAT32: 4, FLOAT64: 8}
+# A tensor's types, in order of promotion: as in PyTorch, any float outranks any integer.
+TENSOR_DTYPES = (BOOL, UINT8, INT32, INT64, FLOAT32, FLOAT64)
 FLOATS = (FLOAT32, FLOAT64)
-_RANK = {dtype: rank for rank, dtype in enumerate(ITEMSIZE)}
+_RANK = {dtype: rank for rank, dtype in enumerate(TENSOR_DTYPES)}
 
 
 def promote(*dtypes: str) -> str:

@@ -10,9 +10,9 @@ from dlcore.backends.cuda.kernel import (
     C_TYPES,
     Kernel,
     Parameter,
+    arguments_for,
     file_source,
     make_kernel,
-    struct_parameters,
 )
 from dlcore.ir import layout
 from dlcore.ir.dtypes import FLOAT32, INT32, INT64, UINT8
@@ -121,7 +121,7 @@ def sum_kernel(formula: Formula, indexing: Indexing) -> Kernel:
     """Sums the formula's results, which have one type, along `lines`."""
     (dtype,) = set(formula.result_dtypes)
     source = file_source("reduce.cu", dtype)
-    fields, lines = struct_parameters(source, "Lines", "lines")
+    fields, (lines,) = arguments_for(source, ["Lines lines"])
     count = len(formula.results)
     totals = ", ".join(f"out{k}" for k in range(count))
     terms = _statements(formula, indexing, "terms[{}]")
