@@ -17,6 +17,7 @@ from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.formula import COMPARISONS, LOGIC, Step
 from dlcore.ir.graph import Op, Primitive, Value, View
 from dlcore.ir.layout import Shape
+from dlcore.ir.resampling import Resample
 from dlcore.parity.reference import wide_step
 from dlcore.parity.tolerances import POINTWISE, SUMS, is_sum
 
@@ -117,6 +118,11 @@ def _short_sums(
     op: p.AvgPool | p.AvgPoolGrad | p.MaxPoolGrad | p.ScatterAdd, results: Arrays, x: Loose, *places: Loose
 ) -> Arrays:
     return [POINTWISE * _finite(compute(op, abs(x.value), *(place.value for place in places))[0])]
+
+
+@_slack.register
+def _resample(op: Resample, results: Arrays, x: Loose, rows: Loose, columns: Loose, fill: Loose) -> Arrays:
+    return [POINTWISE * _finite(compute(op, abs(x.value), rows.value, columns.value, abs(fill.value))[0])]
 
 
 @_slack.register

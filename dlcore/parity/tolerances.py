@@ -3,6 +3,7 @@
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.graph import Primitive, Value
+from dlcore.ir.resampling import Resample
 
 POINTWISE = 4e-6  # about 32 units in the last place, for a chain of steps and approximate functions
 SUMS = 1e-4  # long sums in any order, and Winograd's transforms
@@ -19,4 +20,4 @@ def tolerance_of(primitive: Primitive, result: Value) -> float:
     only_selects = isinstance(primitive, p.Copy | p.Gather | p.MaxPool | p.Random | p.Reduce)
     if result.dtype not in FLOATS or (only_selects and not is_sum(primitive)):
         return EXACT
-    return POINTWISE if isinstance(primitive, p.Map) and not is_sum(primitive) else SUMS
+    return POINTWISE if isinstance(primitive, p.Map | Resample) and not is_sum(primitive) else SUMS

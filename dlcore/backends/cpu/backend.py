@@ -10,7 +10,7 @@ from dlcore.backends.cpu.buffers import Borrowed, Memory
 from dlcore.backends.cpu.executable import CpuExecutable
 from dlcore.backends.cpu.jobs import jobs_for
 from dlcore.backends.cpu.lowering import lower, repeat_cheap_ops
-from dlcore.backends.cpu.plans import copies, pointwise, pooling, reductions  # noqa: F401  (they register)
+from dlcore.backends.cpu.plans import copies, pointwise, pooling, reductions, resampling  # noqa: F401  (they register)
 from dlcore.backends.cpu.pool import Pool
 from dlcore.backends.cpu.schedule import schedule
 from dlcore.backends.threads import get_num_threads
