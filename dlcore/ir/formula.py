@@ -11,15 +11,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, of_number, promote
+from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, of_number, promote
 
 # Every backend implements these, and "input", "constant", "cast" and "where".
 ARITHMETIC = ("add", "sub", "mul", "neg", "abs")  # floats and integers; integers wrap round
-REAL = ("div", "pow", "sqrt", "exp", "expm1", "log", "tanh", "cos", "floor")  # floats only
+REAL = ("div", "rem", "pow", "sqrt", "exp", "expm1", "log", "tanh", "cos", "floor")  # floats only
+WHOLE = ("quot",)  # int64 only, by neither 0 nor -1; rounds towards zero
 COMPARISONS = ("lt", "le", "eq", "ne")  # any type to bool; only "ne" is true of NaN
 LOGIC = ("and", "or", "not")  # bool only
 
-_SLOW_STEPS = {"pow": 100, "cos": 100, "log": 16, "tanh": 16, "expm1": 14, "exp": 12, "div": 5, "sqrt": 5}
+_SLOW_STEPS = {
+    "cos": 100, "rem": 100, "quot": 100, "pow": 45, "log": 16, "tanh": 16, "expm1": 14, "exp": 12,
+    "div": 5, "sqrt": 5,
+}  # fmt: skip
 
 
 class Expr:
@@ -154,6 +158,18 @@ def cos(x: Expr) -> Expr:
 
 def floor(x: Expr) -> Expr:
     return _step("floor", x)
+
+
+def rem(a: Expr, b: Expr) -> Expr:
+    """C's `fmod`: the exact remainder, with the sign of `a`."""
+    return _step("rem", a, b)
+
+
+def quot(a: Expr, b: Expr) -> Expr:
+    """Integers divided and rounded towards zero, or 0 where `b` is 0. Processors trap on 0, and on -1."""
+    a, b = a.to(INT64), b.to(INT64)
+    would_trap = (b == 0) | (b == -1)
+    return where(would_trap, a * b, _step("quot", a, where(would_trap, 1, b)))
 
 
 def at_least(x: Expr, low: Operand) -> Expr:

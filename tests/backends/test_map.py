@@ -32,7 +32,7 @@ UNARY = {
 }  # fmt: skip
 BINARY = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
-    "pow": operator.pow,
+    "pow": operator.pow, "rem": f.rem,
 }  # fmt: skip
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 LOGIC = {"and": operator.and_, "or": operator.or_, "not": lambda a, _: ~a}
@@ -84,11 +84,22 @@ def test_binary_operation(device, name):
     check_each_element(device, BINARY[name], a[defined], b[defined], floor=1e-30)
 
 
+def test_powers_stay_accurate_up_to_overflow(device):
+    rng = np.random.default_rng(0)
+    bases = floats(np.exp(rng.uniform(-1, 1, 4000) * np.geomspace(1e-5, 85, 4000)))
+    bases = bases[bases != 1]
+    powers = floats(rng.uniform(-87, 88, len(bases)) / np.log(bases))
+    (found,) = run(device, mapping(operator.pow), bases, powers)
+    np.testing.assert_allclose(found, bases.astype(np.float64) ** powers, rtol=5e-7)
+    check_exact(device, mapping(operator.pow), floats([2, 2, 0.5, -2, -2]), floats([128, 1e30, 200, 129, 10]))
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "int64"])
 def test_integer_arithmetic_wraps_round(device, dtype):
-    check_exact(
-        device, mapping(lambda a, b: (a + b, a - b, a * b, -a, abs(a))), *all_pairs(edge_values(dtype))
-    )
+    def formula(a, b):
+        return a + b, a - b, a * b, -a, abs(a), f.quot(a, b)
+
+    check_exact(device, mapping(formula), *all_pairs(edge_values(dtype)))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])

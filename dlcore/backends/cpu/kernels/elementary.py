@@ -1,10 +1,10 @@
-"""exp, expm1, log and tanh as formulas over arithmetic, so that they vectorise."""
+"""exp, expm1, log, pow and tanh as formulas over arithmetic, so that they vectorise."""
 
 from collections.abc import Sequence
 from math import factorial, inf, log, nan
 
 from dlcore.ir.dtypes import FLOAT32, INT32
-from dlcore.ir.formula import Expr, Formula, at_least, at_most, constant, where
+from dlcore.ir.formula import Expr, Formula, at_least, at_most, constant, floor, where
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 # log(2) in two parts, the first so short that whole multiples of it are exact.
@@ -35,11 +35,12 @@ def _power_of_two(exponent: Expr) -> Expr:
     return _reinterpret(_shift(exponent + _EXPONENT_BIAS, _MANTISSA_BITS))
 
 
-def _split_exp(x: Expr) -> tuple[Expr, Expr]:
-    """(n, e) with exp(x) = 2**n * (1 + e)."""
-    rounded = x * (1 / log(2)) + _ROUNDER
+def _split_exp(x: Expr, low: Expr | None = None) -> tuple[Expr, Expr]:
+    """(n, e) with exp(x + low) = 2**n * (1 + e)."""
+    rounded = (x if low is None else x + low) * (1 / log(2)) + _ROUNDER
     n = rounded - _ROUNDER
-    rest = x - n * _LOG2_HIGH - n * _LOG2_LOW
+    rest = x - n * _LOG2_HIGH
+    rest = (rest if low is None else rest + low) - n * _LOG2_LOW
     series = _polynomial(rest, [1 / factorial(k) for k in range(2, 8)])
     return _reinterpret(rounded) - _ROUNDER_BITS, rest + rest * rest * series
 
@@ -67,16 +68,54 @@ def _tanh(x: Expr) -> Expr:
     return grown / (grown + 2)
 
 
-def _log(x: Expr) -> Expr:
-    """With x = 2**n * m and m within a factor of sqrt(2) of 1: log(m) = 2 * atanh((m - 1) / (m + 1))."""
+def _split_log(x: Expr) -> tuple[Expr, Expr]:
+    """(n, m) with x = 2**n * m, and m within a factor of sqrt(2) of 1."""
     bits = _reinterpret(x)
     exponent = _shift(bits - _SQRT_HALF_BITS, -_MANTISSA_BITS)
-    mantissa = _reinterpret(bits - _shift(exponent, _MANTISSA_BITS))
-    ratio, n = (mantissa - 1) / (mantissa + 1), exponent.to(FLOAT32)
+    return exponent.to(FLOAT32), _reinterpret(bits - _shift(exponent, _MANTISSA_BITS))
+
+
+def _log(x: Expr) -> Expr:
+    """log(m) = 2 * atanh((m - 1) / (m + 1))."""
+    n, mantissa = _split_log(x)
+    ratio = (mantissa - 1) / (mantissa + 1)
     result = n * _LOG2_HIGH + (
         n * _LOG2_LOW + ratio * _polynomial(ratio * ratio, [2 / k for k in (1, 3, 5, 7, 9)])
     )
     return where(x > 0, where(x < inf, result, x), where(x == 0, -inf, nan))
 
 
+def _leading(x: Expr) -> Expr:
+    """The first 12 bits of a float. The product of two such is exact."""
+    return _reinterpret(_shift(_shift(_reinterpret(x), -12), 12))
+
+
+def _long_log(x: Expr) -> tuple[Expr, Expr]:
+    """The logarithm of a positive number as its leading bits and the rest: `pow` magnifies any error."""
+    n, mantissa = _split_log(x)
+    inverse, excess = 1 / (mantissa + 1), mantissa - 1
+    ratio = excess * inverse
+    lead, excess_lead = _leading(ratio), _leading(excess)
+    ratio_rest = (excess - 2 * lead - lead * excess_lead - lead * (excess - excess_lead)) * inverse
+    ratio = lead + ratio_rest
+    series = ratio * (ratio * ratio) * _polynomial(ratio * ratio, [2 / k for k in (3, 5, 7, 9, 11)])
+    small = 2 * ratio_rest + series + n * _LOG2_LOW
+    high = _leading(n * _LOG2_HIGH + 2 * lead + small)
+    return high, n * _LOG2_HIGH - high + 2 * lead + small
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    size, y_lead = abs(x), _leading(y)
+    high, low = _long_log(size)
+    exponent, excess = _split_exp(y_lead * high, (y - y_lead) * high + y * low)
+    # Out of range, or with an operand that is 0 or not finite, the result is 0, infinity or NaN.
+    rough = y * where(size > 0, where(size < inf, high, size), size - inf)
+    beyond = where(rough > 0, inf, where(rough < 0, 0.0, nan))
+    result = where(size == 1, 1.0, where(abs(rough) < 104, _scaled(excess + 1, exponent), beyond))
+    is_whole, is_even = floor(y) == y, floor(y * 0.5) == y * 0.5
+    signed = where((_reinterpret(x) < 0) & is_whole & ~is_even, -result, result)
+    return where(y == 0, 1.0, where((x < 0) & (x > -inf) & ~is_whole, nan, signed))
+
+
 FORMULAS = {f.__name__.removeprefix("_"): Formula.trace(f, [FLOAT32]) for f in (_exp, _expm1, _tanh, _log)}
+FORMULAS["pow"] = Formula.trace(_pow, [FLOAT32, FLOAT32])

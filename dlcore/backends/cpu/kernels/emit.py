@@ -15,18 +15,19 @@ from dlcore.ir.formula import Formula
 I1, I8, I32, I64, F32 = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _IN_REGISTERS = {BOOL: I1, UINT8: I8, INT32: I32, INT64: I64, FLOAT32: F32}
 _IN_MEMORY = _IN_REGISTERS | {BOOL: I8}
-_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _INTEGER_OPS = {
     "add": "add",
     "sub": "sub",
     "mul": "mul",
+    "quot": "sdiv",
     "and": "and_",
     "or": "or_",
     "shl": "shl",
     "shr": "ashr",
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_LLVM_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "pow": "pow", "cos": "cos"}
+_LLVM_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "cos": "cos"}
 
 
 def vector_type(dtype: str) -> ir.VectorType:
