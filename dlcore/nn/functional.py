@@ -16,6 +16,14 @@ from dlcore.nn.loss_functions import (
     perceptron_loss,
     smooth_l1_loss,
 )
+from dlcore.nn.sequence_functions import (
+    adaptive_avg_pool1d,
+    adaptive_max_pool1d,
+    avg_pool1d,
+    conv1d,
+    embedding,
+    max_pool1d,
+)
 from dlcore.ops import random
 from dlcore.ops.core import apply
 from dlcore.ops.rules import (
