@@ -7,11 +7,18 @@ from dlcore import nn
 from dlcore.models.parts import classifier, conv_norm_relu, image_shape, sample_shape
 
 
-def mlp(num_classes: int = 10, input_shape: Sequence[int] = (1, 28, 28)) -> nn.Sequential:
+def mlp(
+    num_classes: int = 10,
+    input_shape: Sequence[int] = (1, 28, 28),
+    *,
+    batch_norm: bool = True,
+    dropout: float = 0.2,
+) -> nn.Sequential:
     """Hidden layers of 256 and 128 units, with batch norm and dropout. Samples may have any shape."""
 
     def hidden(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU(), nn.Dropout(0.2)]
+        norm = [nn.BatchNorm1d(outputs)] if batch_norm else []
+        return [nn.Linear(inputs, outputs), *norm, nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])]
 
     features = prod(sample_shape("mlp", input_shape))
     return nn.Sequential(
