@@ -3,7 +3,8 @@
 from dlcore.nn import functional, init
 from dlcore.nn.activation import Dropout, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
 from dlcore.nn.containers import Flatten, Identity, ModuleList, Sequential
-from dlcore.nn.linear import Conv2d, Linear
+from dlcore.nn.embedding import Embedding
+from dlcore.nn.linear import Conv1d, Conv2d, Linear
 from dlcore.nn.loss import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -19,19 +20,27 @@ from dlcore.nn.module import Module
 from dlcore.nn.normalization import BatchNorm1d, BatchNorm2d, Standardize
 from dlcore.nn.parameter import Parameter
 from dlcore.nn.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
+from dlcore.nn.pooling_1d import AdaptiveAvgPool1d, AdaptiveMaxPool1d, AvgPool1d, MaxPool1d
+from dlcore.nn.recurrent import LSTM
 from dlcore.nn.unstandardize import Unstandardize
 
 __all__ = [
+    "LSTM",
+    "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool1d",
     "AdaptiveMaxPool2d",
+    "AvgPool1d",
     "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "Conv1d",
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
+    "Embedding",
     "Flatten",
     "HuberLoss",
     "Identity",
@@ -39,6 +48,7 @@ __all__ = [
     "Linear",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
     "MaxPool2d",
     "Module",
     "ModuleList",
