@@ -12,12 +12,12 @@ from dlcore.backends import get_backend
 from dlcore.backends.base import Backend, Buffer, Executable
 from dlcore.errors import DeviceError, UsageError
 from dlcore.ir import build
-from dlcore.ir.dtypes import FLOAT64, ITEMSIZE
+from dlcore.ir.dtypes import FLOAT64, TENSOR_DTYPES
 from dlcore.ir.graph import Program, Spec, Value, check_size
 from dlcore.ir.layout import from_memory, memory_order
 
 next_stamp = itertools.count().__next__
-DTYPE_NAMES = {np.dtype(name): name for name in ITEMSIZE}
+DTYPE_NAMES = {np.dtype(name): name for name in TENSOR_DTYPES}
 
 
 class Recorder(Protocol):

@@ -30,7 +30,10 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`stack` float32 products (rows, depth) @ (depth, columns), put in or added to `c`. No size is 0."""
+    """`stack` products (rows, depth) @ (depth, columns), put in or added to `c`. No size is 0.
+
+    The arrays hold float32, except for `a` and `b` where the precision is "bfloat16".
+    """
 
     stack: int
     rows: int
@@ -40,6 +43,7 @@ class Gemm(NamedTuple):
     b: Matrix
     c: Matrix
     accumulate: bool = False
+    precision: str = "float32"
 
 
 class Device(ABC):

@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 
 from dlcore.backends.cuda import cublas, install_fix
 from dlcore.backends.cuda.device import Array, Device, Gemm, Grid
-from dlcore.backends.cuda.kernel import C_TYPES, Kernel, Parameter, make_kernel
+from dlcore.backends.cuda.kernel import Kernel, Parameter, make_kernel, page_of
 from dlcore.errors import DeviceError
 from dlcore.ir.dtypes import INT32, UINT8
 
@@ -26,18 +26,11 @@ def _elementwise_declaration(parameter: Parameter) -> str:
     return f"{'' if parameter.role == 'scalar' else 'raw '}{parameter.dtype} {parameter.name}"
 
 
-def _c_declaration(parameter: Parameter) -> str:
-    form = {"input": "const {}* {}", "scalar": "{} {}", "output": "{}* {}"}[parameter.role]
-    return form.format(C_TYPES[parameter.dtype], parameter.name)
-
-
 @cache
 def cupy_kernel(kernel: Kernel) -> Any:
     """The `ElementwiseKernel` or `RawKernel`. CuPy compiles it at its first launch, and caches it on disk."""
     if kernel.cooperative:
-        declarations = ", ".join(map(_c_declaration, kernel.parameters))
-        entry = f'extern "C" __global__ void __launch_bounds__(MAX_THREADS) {kernel.name}({declarations})'
-        return cupy.RawKernel(f"{kernel.preamble}\n{entry} {{\n{kernel.body}\n}}\n", kernel.name)
+        return cupy.RawKernel("".join([kernel.entry, *kernel.parts]), kernel.name)
     return cupy.ElementwiseKernel(
         ", ".join(_elementwise_declaration(p) for p in kernel.parameters if p.role != "output"),
         ", ".join(_elementwise_declaration(p) for p in kernel.parameters if p.role == "output"),
@@ -109,6 +102,9 @@ class Gpu(Device):
         runtime.memcpyAsync(target, source, nbytes, direction, self._stream.ptr)
 
     def launch(self, kernel: Kernel, extent: int | Grid, arguments: Sequence[Any]) -> None:
+        if kernel.takes_page:
+            named = len(kernel.parameters)
+            arguments = [*arguments[:named], page_of([array.data.ptr for array in arguments[named:]])]
         if isinstance(extent, Grid):
             cupy_kernel(kernel)((extent.blocks,), extent.block, tuple(arguments))
         else:
