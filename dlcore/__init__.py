@@ -5,7 +5,7 @@ import typing as _typing
 
 import numpy as _np
 
-from dlcore import callbacks, data, models, nn, optim
+from dlcore import augment, callbacks, data, metrics, models, nn, optim, ranks
 from dlcore.backends import available_devices
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.errors import Error
@@ -35,6 +35,8 @@ from dlcore.storage import load, save
 from dlcore.train.trainer import Trainer
 
 __version__ = "0.1.0"
+
+ranks.join()
 
 # PyTorch has these as functions too.
 abs, exp, log, sqrt, clamp, matmul = (
@@ -68,6 +70,7 @@ __all__ = [
     "Tensor",
     "Trainer",
     "arange",
+    "augment",
     "available_devices",
     "callbacks",
     "cat",
@@ -79,6 +82,7 @@ __all__ = [
     "linspace",
     "load",
     "manual_seed",
+    "metrics",
     "models",
     "nn",
     "no_grad",
@@ -90,6 +94,7 @@ __all__ = [
     "randn",
     "randn_like",
     "randperm",
+    "ranks",
     "save",
     "set_grad_enabled",
     "set_num_threads",

@@ -9,10 +9,15 @@ class Error(Exception):
     module: Any = None
     layer_path: str = ""
     layer: str = ""
+    is_from_elsewhere = False  # whether another rank may know the cause better
 
     def __reduce__(self) -> tuple[object, ...]:
         """The message crosses to another process, and the module stays behind."""
-        return type(self), self.args, {"layer_path": self.layer_path, "layer": self.layer}
+        return (
+            type(self),
+            self.args,
+            {"layer_path": self.layer_path, "layer": self.layer, "is_from_elsewhere": self.is_from_elsewhere},
+        )
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -52,6 +57,16 @@ class GradientError(Error, RuntimeError):
 
 class DivergenceError(Error, FloatingPointError):
     """A training step whose loss or gradient was not finite."""
+
+
+class RankError(Error, RuntimeError):
+    """Another rank of the job failed, or ended too soon."""
+
+
+class FailedElsewhereError(RankError):
+    """A step that another rank's check refused. That rank's own error takes its place."""
+
+    is_from_elsewhere = True
 
 
 class MissingExtraError(Error, ImportError):

@@ -5,6 +5,7 @@ import re
 import threading
 import warnings
 
+from dlcore import ranks
 from dlcore.backends.base import Backend
 from dlcore.errors import DeviceError
 
@@ -36,7 +37,7 @@ def _open(name: object) -> Backend:
 
         return open_cpu()
     if name == "cuda":
-        return get_backend("cuda:0")
+        return get_backend(f"cuda:{ranks.local_place()[0]}")
     if isinstance(name, str) and re.fullmatch(r"cuda:(0|[1-9][0-9]*)", name):
         from dlcore.backends.cuda import open_cuda
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dlcore import ranks
 from dlcore.errors import UsageError
 
 # Each names a container's CPU quota and then its period: cgroups version 2, and version 1.
@@ -30,7 +31,7 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 def get_num_threads() -> int:
     global _count
     if _count is None:
-        _count = usable_cores()
+        _count = max(1, usable_cores() // ranks.local_place()[1])
     return _count
 
 

@@ -303,6 +303,14 @@ class SoftmaxGrad(Primitive):
 
 
 @dataclass(frozen=True)
+class AllReduce(Primitive):
+    """Floats -> their sum over all ranks, the same bits on each. All ranks run these in the same order."""
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [inputs[0].spec]
+
+
+@dataclass(frozen=True)
 class Random(Primitive):
     """(seed, step, ordinal), int64 scalars -> floats in [0, 1), the same bits everywhere. See `philox`.
 

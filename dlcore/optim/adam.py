@@ -1,12 +1,12 @@
 """Adam and AdamW."""
 
-import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 from dlcore.ir.formula import Expr, expm1, sqrt
 from dlcore.nn.arguments import check, is_number, non_negative
-from dlcore.optim.optimizer import Group, Optimizer, Recipe
+from dlcore.optim.built_in import BuiltIn, Options, log_of_decay
+from dlcore.optim.optimizer import Group, Recipe
 
 
 def _adam(
@@ -33,11 +33,7 @@ def _adam(
     return [param - (shrink * param + step_size * mean / (sqrt(square * square_scale) + eps)), mean, square]
 
 
-def _log(beta: float) -> float:
-    return math.log(beta) if beta else -math.inf
-
-
-class Adam(Optimizer):
+class Adam(BuiltIn):
     """Adam. Its `weight_decay` is an L2 term added to the gradient."""
 
     decouples_decay = False
@@ -50,11 +46,14 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0,
         amsgrad: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         check(type(self).__name__, "amsgrad", amsgrad, not amsgrad, "False")
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}, options
+        )
 
-    def check_group(self, group: Group) -> None:
+    def check_own(self, group: Group) -> None:
         for name in ("lr", "eps", "weight_decay"):
             non_negative(type(self).__name__, name, group[name])
         betas = group["betas"]
@@ -62,10 +61,10 @@ class Adam(Optimizer):
         valid = is_pair and all(is_number(beta) and 0 <= beta < 1 for beta in betas)
         check(type(self).__name__, "betas", betas, valid, "two numbers from 0 up to, but not including, 1")
 
-    def recipe(self, group: Group, lr: float) -> Recipe:
+    def own_recipe(self, group: Group, lr: float) -> Recipe:
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
         decays = (0.0, lr * decay) if self.decouples_decay else (decay, 0.0)
-        numbers = lr, group["eps"], *decays, 1 - beta1, 1 - beta2, _log(beta1), _log(beta2)
+        numbers = lr, group["eps"], *decays, 1 - beta1, 1 - beta2, log_of_decay(beta1), log_of_decay(beta2)
         return Recipe(_adam, ("exp_avg", "exp_avg_sq"), numbers)
 
 
@@ -82,5 +81,6 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)

@@ -77,6 +77,9 @@ class Optimizer:
     def recipe(self, group: Group, lr: float) -> Recipe:
         raise NotImplementedError(f"{type(self).__name__} defines neither recipe nor step")
 
+    def initial_state(self, param: Tensor, name: str) -> np.ndarray:
+        return np.zeros(() if name == "step" else param.shape, param.dtype)
+
     @property
     def has_own_step(self) -> bool:
         return type(self).step is not Optimizer.step or "step" in self.__dict__
@@ -139,15 +142,14 @@ class Optimizer:
         groups, readings, state = self.param_groups, self._readings, self._state_storage()
         if len(readings) != len(groups):
             readings = self._readings = [self._read(group, rate_factor, None) for group in groups]
-            self._version = next_stamp()
         if state != self._recorded_state:
             self._recorded_state, self._version = state, next_stamp()
-        key: list[Hashable] = [self._version]
+        key: list[Hashable] = []
         for place, (group, reading) in enumerate(zip(groups, readings, strict=True)):
             if reading.rate_factor != rate_factor or not reading.settings.items() <= group.items():
                 reading = readings[place] = self._read(group, rate_factor, reading)
             key += reading.recipe.update, reading.recipe.switches, *map(id, group["params"])
-        return tuple(key)
+        return self._version, *key
 
     def _read(self, group: Group, rate_factor: float, last: _Reading | None) -> _Reading:
         if last is not None and last.settings.items() <= group.items():
@@ -156,7 +158,10 @@ class Optimizer:
             self.check_group(group)
             settings = deepcopy({name: group[name] for name in self.defaults})
         recipe = self.recipe(group, group["lr"] * rate_factor)
-        numbers = last.numbers if last else [Live(0.0) for _ in recipe.numbers]
+        if last is not None and len(last.numbers) == len(recipe.numbers):
+            numbers = last.numbers
+        else:
+            numbers, self._version = [Live(0.0) for _ in recipe.numbers], next_stamp()
         for live, number in zip(numbers, recipe.numbers, strict=True):
             live.value = float(number)
         return _Reading(settings, rate_factor, recipe, numbers)
@@ -188,9 +193,7 @@ class Optimizer:
             spec = Spec((), INT64) if name == "step" else param._storage.spec
             if isinstance(old, Tensor) and old._storage.backend is backend and old._storage.spec == spec:
                 continue
-            state[name] = tensor(
-                np.zeros(spec.shape, spec.dtype) if old is None else old, spec.dtype, backend
-            )
+            state[name] = tensor(self.initial_state(param, name) if old is None else old, spec.dtype, backend)
             if old is not None:
                 self._version = next_stamp()
             if recording.tape is not None:

@@ -1,12 +1,50 @@
-"""Schedules: functions from a run's progress, 0 to 1, to a factor on each group's learning rate."""
+"""Schedules: a factor on each group's learning rate, for each step of a `fit`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from math import cos, inf, pi
+from typing import NamedTuple
 
-from dlcore.nn.arguments import check, is_number, non_negative
+from dlcore.nn.arguments import check, fraction, is_number, non_negative, whole
+from dlcore.optim.monitor import Best
 
-Schedule = Callable[[float], float]
+Factors = Callable[[int], float]  # from a step's number in the run, from 0
+
+
+class Stage(NamedTuple):
+    """Where a run stands when an epoch begins. Nothing else decides a rate, so a resume needs no state."""
+
+    epochs: int
+    steps_per_epoch: int
+    history: Sequence[Mapping[str, float]]  # this run's epochs so far
+    skipped: int = 0  # steps at the start that were another schedule's
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch - self.skipped
+
+
+class Staged:
+    """A schedule that needs more than the progress."""
+
+    def factors(self, stage: Stage) -> Factors:
+        raise NotImplementedError
+
+
+# A plain function takes the progress, from 0 to 1.
+Schedule = Staged | Callable[[float], float]
+
+
+def check_schedule(owner: str, name: str, schedule: object) -> None:
+    valid = isinstance(schedule, Staged | None) or (callable(schedule) and not isinstance(schedule, type))
+    check(owner, name, schedule, valid, "a function, or a schedule such as OneCycle()")
+
+
+def rate_factors(schedule: Schedule | None, stage: Stage) -> Factors:
+    """The factors for the epoch that begins at `stage`."""
+    if schedule is None or isinstance(schedule, Staged):
+        return (schedule or Constant()).factors(stage)
+    return lambda step: non_negative("Trainer", "the schedule's factor", schedule(step / stage.steps))
 
 
 def _half_cosine(start: float, end: float, progress: float) -> float:
@@ -14,7 +52,74 @@ def _half_cosine(start: float, end: float, progress: float) -> float:
 
 
 @dataclass(frozen=True)
-class OneCycle:
+class Constant(Staged):
+    factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        non_negative("Constant", "factor", self.factor)
+
+    def factors(self, stage: Stage) -> Factors:
+        return lambda step: self.factor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Staged):
+    """Multiplies the rate by `factor` after every so many `epochs`, or `steps`."""
+
+    epochs: int | None = None
+    steps: int | None = None
+    factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        _check_length("Step", self.epochs, self.steps)
+        fraction("Step", "factor", self.factor)
+
+    def factors(self, stage: Stage) -> Factors:
+        length = self.steps or (self.epochs or 0) * stage.steps_per_epoch
+        return lambda step: self.factor ** (step // length)
+
+
+def _check_length(owner: str, epochs: int | None, steps: int | None) -> None:
+    check(
+        owner, "epochs or steps", (epochs, steps), (epochs is None) != (steps is None), "given, but not both"
+    )
+    whole(owner, *(("steps", steps) if epochs is None else ("epochs", epochs)))
+
+
+@dataclass(frozen=True)
+class Cosine(Staged):
+    """Falls from 1 towards `final` along half a cosine, step by step, as `CosineAnnealingLR` does."""
+
+    final: float = 0.0
+
+    def __post_init__(self) -> None:
+        fraction("Cosine", "final", self.final)
+
+    def factors(self, stage: Stage) -> Factors:
+        return lambda step: _half_cosine(1.0, self.final, step / stage.steps)
+
+
+@dataclass(frozen=True)
+class Warmup(Staged):
+    """Rises in a line over the first `epochs` or `steps`. `then` has the rest of the run, as its whole."""
+
+    then: Schedule | None = None
+    _: KW_ONLY
+    epochs: int | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        check_schedule("Warmup", "then", self.then)
+        _check_length("Warmup", self.epochs, self.steps)
+
+    def factors(self, stage: Stage) -> Factors:
+        length = self.steps or (self.epochs or 0) * stage.steps_per_epoch
+        later = rate_factors(self.then, stage._replace(skipped=stage.skipped + length))
+        return lambda step: (step + 1) / length if step < length else later(step - length)
+
+
+@dataclass(frozen=True)
+class OneCycle(Staged):
     """Rises from `1 / div_factor` to 1 over the first `pct_start` of the run, then falls to almost 0.
 
     The optimizer's rate is the peak. These are the rates of PyTorch's `OneCycleLR`; momentum stays fixed.
@@ -38,10 +143,36 @@ class OneCycle:
             return _half_cosine(first, 1.0, progress / peak)
         return _half_cosine(1.0, first / self.final_div_factor, (progress - peak) / (1 - self.pct_start))
 
+    def factors(self, stage: Stage) -> Factors:
+        steps = stage.steps
+        return lambda step: self(step / steps, steps)
 
-def rate_factor(schedule: Schedule | None, step: int, steps: int) -> float:
-    """The factor for step number `step`, from 0, in a run of `steps`."""
-    if schedule is None:
-        return 1.0
-    factor = schedule(step / steps, steps) if isinstance(schedule, OneCycle) else schedule(step / steps)
-    return non_negative("Trainer", "the schedule's factor", factor)
+
+@dataclass(frozen=True, kw_only=True)
+class Plateau(Staged):
+    """Multiplies the rate by `factor` after more than `patience` epochs in a row that beat no earlier one.
+
+    It follows `monitor`: by default `val_loss`, or `loss` where there is no validation.
+    """
+
+    factor: float = 0.1
+    patience: int = 10
+    monitor: str | None = None
+    min_delta: float = 0.0
+    mode: str | None = None
+    least: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("factor", "least"):
+            fraction("Plateau", name, getattr(self, name))
+        whole("Plateau", "patience", self.patience, least=0)
+        Best("Plateau", self.monitor or "loss", self.mode, self.min_delta)
+
+    def factors(self, stage: Stage) -> Factors:
+        usual = "val_loss" if any("val_loss" in row for row in stage.history) else "loss"
+        best, waited, factor = Best("Plateau", self.monitor or usual, self.mode, self.min_delta), 0, 1.0
+        for row in stage.history:
+            waited = 0 if best.note(row) else waited + 1
+            if waited > self.patience:
+                waited, factor = 0, max(factor * self.factor, self.least)
+        return lambda step: factor

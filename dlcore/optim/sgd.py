@@ -1,11 +1,12 @@
 """Stochastic gradient descent."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 from dlcore.ir.formula import Expr, where
 from dlcore.nn.arguments import check, fraction, non_negative
-from dlcore.optim.optimizer import Group, Optimizer, Recipe
+from dlcore.optim.built_in import BuiltIn, Options
+from dlcore.optim.optimizer import Group, Recipe
 
 
 def _plain(param: Expr, grad: Expr, step: Expr, lr: Expr, decay: Expr, *unused: Expr) -> list[Expr]:
@@ -28,7 +29,7 @@ def _with_momentum(
     return [param - lr * (grad + momentum * velocity if nesterov else velocity), velocity]
 
 
-class SGD(Optimizer):
+class SGD(BuiltIn):
     """Gradient descent, with momentum, Nesterov momentum and L2 weight decay as in PyTorch."""
 
     def __init__(
@@ -39,18 +40,19 @@ class SGD(Optimizer):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"nesterov": nesterov})
+        super().__init__(params, defaults | {"nesterov": nesterov}, options)
 
-    def check_group(self, group: Group) -> None:
+    def check_own(self, group: Group) -> None:
         for name in ("lr", "momentum", "weight_decay"):
             non_negative("SGD", name, group[name])
         fraction("SGD", "dampening", group["dampening"])
         usable = not group["nesterov"] or (group["momentum"] > 0 and group["dampening"] == 0)
         check("SGD", "nesterov", True, usable, "False unless there is momentum and no dampening")
 
-    def recipe(self, group: Group, lr: float) -> Recipe:
+    def own_recipe(self, group: Group, lr: float) -> Recipe:
         numbers = lr, group["weight_decay"], group["momentum"], 1 - group["dampening"]
         if not group["momentum"]:
             return Recipe(_plain, (), numbers)

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from dlcore import ranks
 from dlcore.backends.base import Backend
-from dlcore.errors import Error
+from dlcore.errors import Error, FailedElsewhereError
 from dlcore.ir import build
-from dlcore.ir.dtypes import INT64
+from dlcore.ir.dtypes import FLOAT32, INT64
 from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
+from dlcore.ir.primitives import AllReduce
 from dlcore.program.journal import Journal
 from dlcore.program.routine import Check
 from dlcore.program.storage import Live, Storage
@@ -32,10 +34,9 @@ class Guard:
         """The writes of a step, made conditional on its checks, and the writes to the record."""
         found = tuple(record)
         for check in checks:
-            key = check.error, check.message, check.layer
-            self._checks.setdefault(key, check)
-            number = build.scalar(list(self._checks).index(key) + 1, INT64)
-            found = build.maps(_keep_first, check.failed, number, check.detail, step, *found)
+            found = self._noted(check, found, step)
+        if checks and ranks.count() > 1:
+            found = self._noted(_on_any_rank(found[0]), found, step)
         gated = dict(zip(record, found, strict=True)) if checks else {}
         # Values that are made together are gated together, so that they still fuse into one pass.
         together = defaultdict(list)
@@ -46,6 +47,12 @@ class Guard:
             gated.update(zip(targets, chosen, strict=True))
         return gated
 
+    def _noted(self, check: Check, record: tuple[Value, ...], step: Value) -> tuple[Value, ...]:
+        key = check.error, check.message, check.layer
+        self._checks.setdefault(key, check)
+        number = build.scalar(list(self._checks).index(key) + 1, INT64)
+        return build.maps(_keep_first, check.failed, number, check.detail, step, *record)
+
     def take_failure(self) -> tuple[int, Error] | None:
         """Waits for the device. If a step has failed, clears the record and gives that step and its error."""
         number = self.record[0]
@@ -54,6 +61,12 @@ class Guard:
         which, detail, step = (int(storage.to_array()) for storage in self.record)
         number.buffer = self.backend.upload(np.zeros(1, np.int64))
         return step, list(self._checks.values())[which - 1].to_error(detail)
+
+
+def _on_any_rank(failure: Value) -> Check:
+    failures = AllReduce()(build.map1(lambda number: (number != 0).to(FLOAT32), failure))
+    failed = build.map1(lambda failures: failures > 0, failures)
+    return Check(failed, build.scalar(0, INT64), FailedElsewhereError, "this step failed on another rank")
 
 
 def _keep_first(failed: Expr, *entries: Expr) -> list[Expr]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dlcore.nn.arguments import check, non_negative, whole
+from dlcore.nn.arguments import whole
 from dlcore.ops.tensor import Tensor
+from dlcore.optim.monitor import Best
 from dlcore.storage import save
 from dlcore.storage.run_dir import BEST_FILE
 
@@ -39,42 +39,20 @@ class Callback:
         vars(self).update(state)
 
 
-class _Monitor(Callback):
-    """Follows the best value of one entry of the history. One that is not finite is never the best."""
-
-    def __init__(self, monitor: str, mode: str | None, min_delta: float = 0.0) -> None:
-        name = type(self).__name__
-        check(name, "monitor", monitor, isinstance(monitor, str), "a key of the history")
-        check(name, "mode", mode, mode in (None, "min", "max"), '"min" or "max"')
-        self.monitor, self.mode = monitor, mode or ("max" if monitor.endswith("accuracy") else "min")
-        self.min_delta = non_negative(name, "min_delta", min_delta)
-        self.best: float | None = None
-
-    def _note(self, metrics: dict[str, float]) -> bool:
-        """Whether this epoch is the new best."""
-        expected = f"one of {', '.join(metrics)} (those that start with val_ need validation data)"
-        check(type(self).__name__, "monitor", self.monitor, self.monitor in metrics, expected)
-        value, sign = float(metrics[self.monitor]), 1 if self.mode == "max" else -1
-        is_best = math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta)
-        if is_best:
-            self.best = value
-        return is_best
-
-
-class EarlyStopping(_Monitor):
+class EarlyStopping(Callback, Best):
     """Ends a `fit` after `patience` epochs in a row that do not beat its best by more than `min_delta`."""
 
     def __init__(
         self, patience: int = 5, *, monitor: str = "val_loss", min_delta: float = 0.0, mode: str | None = None
     ) -> None:
-        super().__init__(monitor, mode, min_delta)
+        super().__init__(type(self).__name__, monitor, mode, min_delta)
         self.patience, self.waited = whole("EarlyStopping", "patience", patience), 0
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         self.best, self.waited = None, 0
 
     def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        self.waited = 0 if self._note(metrics) else self.waited + 1
+        self.waited = 0 if self.note(metrics) else self.waited + 1
         if self.waited >= self.patience:
             trainer.stop()
 
@@ -82,14 +60,14 @@ class EarlyStopping(_Monitor):
         return {"best": self.best, "waited": self.waited}
 
 
-class BestWeights(_Monitor):
+class BestWeights(Callback, Best):
     """Keeps the weights of the best epoch of any `fit`, also as `best.safetensors` in a run's folder.
 
     With `restore`, the model has them when a `fit` ends, whether or not it stopped early.
     """
 
     def __init__(self, *, monitor: str = "val_loss", mode: str | None = None, restore: bool = True) -> None:
-        super().__init__(monitor, mode)
+        super().__init__(type(self).__name__, monitor, mode)
         self.restore = restore
         self.epoch: int | None = None
         self.weights: dict[str, np.ndarray] = {}
@@ -99,7 +77,7 @@ class BestWeights(_Monitor):
             self.best, self.epoch, self.weights = None, None, {}
 
     def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        if self._note(metrics):
+        if self.note(metrics):
             self.epoch, self.weights = len(trainer.history), trainer.model.state_dict()
             if trainer.run_dir is not None:
                 save(trainer.model, trainer.run_dir / BEST_FILE)

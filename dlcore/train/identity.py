@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlcore.data.batches import Source
@@ -25,13 +25,13 @@ class Identity(NamedTuple):
 
 
 def argument_facts(data: Source, validation: Source | float | None, epochs: int, shuffle: bool) -> Facts:
-    facts = _data_facts("training", data) | {"epochs": str(epochs), "shuffle": str(bool(shuffle))}
+    facts = data_facts("training", data) | {"epochs": str(epochs), "shuffle": str(bool(shuffle))}
     if isinstance(validation, Source):
-        return facts | {"validation": "data"} | _data_facts("validation", validation)
+        return facts | {"validation": "data"} | data_facts("validation", validation)
     return facts | {"validation": str(validation)}
 
 
-def _data_facts(role: str, source: Source) -> Facts:
+def data_facts(role: str, source: Source) -> Facts:
     names = [f"input {place}" for place in range(source.input_count)]
     lines = fingerprint(source)
     names += [f"target {place}" for place in range(len(lines) - len(names))]
@@ -64,6 +64,10 @@ def identify(trainer: Trainer, arguments: Facts, batch_size: int) -> Identity:
         "batch_size": str(batch_size),
         LOSS: _described(trainer.loss),
         "the schedule": _described(trainer.schedule),
+        "the augmentation": repr(trainer.augment),
+        "precision": trainer.precision,
+        "micro_batch_size": str(trainer.micro_batch_size),
+        "the list of metrics": str(list(trainer.metrics)),
         "clip_norm": str(trainer.clip_norm),
         "clip_value": str(trainer.clip_value),
         FROZEN: str([name for param, name in names.items() if not param.requires_grad]),
@@ -77,7 +81,10 @@ def identify(trainer: Trainer, arguments: Facts, batch_size: int) -> Identity:
 def _described(value: Any) -> str:
     if isinstance(value, Module):
         return value.locate(value)[1]
-    return "a function" if callable(value) and not is_dataclass(value) else str(value)
+    if is_dataclass(value) and not isinstance(value, type):  # Its `repr` may hold a function's address.
+        settings = (f"{f.name}={_described(getattr(value, f.name))}" for f in fields(value) if f.repr)
+        return f"{type(value).__qualname__}({', '.join(settings)})"
+    return "a function" if callable(value) else str(value)
 
 
 def differences(given: Facts, began: Facts, saved: Facts) -> dict[str, str]:

@@ -4,20 +4,20 @@ import numpy as np
 
 from dlcore.data.batches import Source
 from dlcore.errors import UsageError
-from dlcore.nn.loss import CrossEntropyLoss
+from dlcore.nn.loss import CrossEntropyLoss, NLLLoss
 from dlcore.ops.rules.losses import bad_label_message
 from dlcore.ops.tensor import Tensor
 
 
 def labels_at_hand(loss_function: object, sources: list[Source]) -> list[np.ndarray]:
     """The class labels of the sources that keep them in an array."""
-    if type(loss_function) is not CrossEntropyLoss:  # A subclass may read labels in its own way.
+    if type(loss_function) not in (CrossEntropyLoss, NLLLoss):  # A subclass may read labels in its own way.
         return []
     targets = (source.first_target_at_hand() for source in sources)
     return [labels for labels in targets if labels is not None and labels.dtype.kind in "iu"]
 
 
-def check_labels(loss_function: CrossEntropyLoss, labels: np.ndarray, logits: Tensor) -> None:
+def check_labels(loss_function: CrossEntropyLoss | NLLLoss, labels: np.ndarray, logits: Tensor) -> None:
     """Raises what the loss would raise on one batch with all these labels."""
     classes = logits.shape[min(logits.ndim - 1, 1)]
     bad = labels[((labels < 0) | (labels >= classes)) & (labels != loss_function.ignore_index)]

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 import time
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from dlcore import ranks
 from dlcore.data.batches import Source
 from dlcore.data.splits import batch_bounds
 from dlcore.errors import DivergenceError
 from dlcore.nn.normalization import BatchNorm
 from dlcore.ops import random
-from dlcore.optim.schedules import rate_factor
+from dlcore.optim.schedules import Factors, Stage, rate_factors
 from dlcore.train.interrupts import Interruptions
 from dlcore.train.progress import Progress, announce
 from dlcore.train.run import Position, Run
+from dlcore.train.steps import Form
 from dlcore.train.trail import Epoch
 
 if TYPE_CHECKING:
@@ -29,6 +32,19 @@ class Course(NamedTuple):
     epochs: int
     shuffle: bool
     checkpoint_seconds: float
+
+
+class _Batch(NamedTuple):
+    start: int  # in the epoch's order
+    stop: int
+    picks: np.ndarray  # the samples that this rank runs
+    form: Form
+
+
+def _epoch_for_trail(source: Source, batches: list[_Batch], first_step: int) -> Epoch:
+    edges = accumulate((len(batch.picks) for batch in batches), initial=0)
+    order = np.concatenate([np.arange(0), *(batch.picks for batch in batches)])
+    return Epoch(source, order, dict(enumerate(pairwise(edges), first_step)))
 
 
 class Loop:
@@ -50,13 +66,12 @@ class Loop:
         self._next_save = math.inf if run is None else 0.0
         self._saved_step = trainer._steps.done
         self._epoch_began = 0.0
-        self._begun: dict[int, tuple[int, int]] = {}  # the bounds of this epoch's batches, by step
+        self._begun: dict[int, _Batch] = {}  # this epoch's, by step
 
     def finish(self) -> None:
         position = self.position
         try:
-            while position.epoch < self.epochs and not (position.is_stopping and not position.samples):
-                self.interruptions.deliver()
+            while position.epoch < self.epochs and not self._has_stopped():
                 self._epoch()
             self.interruptions.deliver()
         except BaseException as error:
@@ -65,6 +80,10 @@ class Loop:
         self._call("on_fit_end")
         position.is_finished = True
         self._save()
+
+    def _has_stopped(self) -> bool:
+        self.interruptions.deliver()
+        return self._is_stopping() and not self.position.samples
 
     def _call(self, hook: str, *arguments: Any) -> None:
         """An error waits until every callback has had its turn, so that a checkpoint is whole."""
@@ -81,22 +100,24 @@ class Loop:
         progress = Progress(number, number - 1 + self.epochs - position.epoch, self._batches_in_epoch)
         if not position.samples:
             trainer._current_steps().training_totals.clear()
-        source, order, trail = self.training.seeded(trainer.seed, number), self._order(), trainer._steps.trail
-        trail.epoch = Epoch(source, order, self._begun)
+        source, trail = self.training.seeded(trainer.seed, number), trainer._steps.trail
+        batches = self._batches()
+        trail.epoch = _epoch_for_trail(source, batches, trainer._steps.done)
         try:
             try:
-                self._steps(source, order, progress)
+                self._steps(source, batches, progress)
             finally:
                 trainer._steps.raise_failure()
         finally:
             trail.epoch = None
             progress.close()
-        row = trainer._steps.training_totals.read()
+        row = self._scores()
         if self.held_out is not None:
-            row |= {f"val_{k}": x for k, x in trainer._evaluate(self.held_out, position.batch_size).items()}
+            scores = trainer._evaluate(self.held_out, position.batch_size)
+            row |= {f"val_{name}": score for name, score in scores.items() if isinstance(score, float)}
         if "lr" in trainer.optimizer.param_groups[0]:
             row["lr"] = trainer.optimizer.param_groups[0]["lr"] * position.rate_factor
-        row["seconds"] = time.monotonic() - self._epoch_began
+        row["seconds"] = ranks.on_first(lambda: time.monotonic() - self._epoch_began)
         trainer.history.append(row)
         position.epoch, position.samples, position.shuffle, position.seconds = (
             position.epoch + 1,
@@ -127,20 +148,42 @@ class Loop:
         bounds = batch_bounds(count - first, size, join_lone_sample=self._has_batch_norm)
         return [(first + start, first + stop) for start, stop in bounds]
 
-    def _steps(self, source: Source, order: np.ndarray, progress: Progress) -> None:
+    def _batches(self) -> list[_Batch]:
+        """Those that remain of this epoch."""
+        order, bounds = self._order(), self._bounds_from(self.position.samples)
+        forms = {size: self.trainer._form(self.training, size) for size in {b - a for a, b in bounds}}
+        return [_Batch(a, b, forms[b - a].own(order[a:b]), forms[b - a]) for a, b in bounds]
+
+    def _scores(self) -> dict[str, float]:
+        steps = self.trainer._steps
+        return steps.training_totals.read(steps.training_metrics)
+
+    def _is_stopping(self) -> bool:
+        """A callback may have asked on one rank alone."""
+        self.position.is_stopping = ranks.on_any(self.position.is_stopping)
+        return self.position.is_stopping
+
+    def _rate_factors(self) -> Factors:
+        history = self.trainer.history
+        stage = Stage(self.epochs, self._batches_in_epoch, history[len(history) - self.position.epoch :])
+        return rate_factors(self.trainer.schedule, stage)
+
+    def _steps(self, source: Source, batches: list[_Batch], progress: Progress) -> None:
         trainer, position, interruptions = self.trainer, self.position, self.interruptions
-        bounds, steps = self._bounds_from(position.samples), trainer._steps
-        first, total = self._batches_in_epoch * position.epoch, self._batches_in_epoch * self.epochs
-        for done, (start, stop) in enumerate(bounds, self._batches_in_epoch - len(bounds)):
-            if position.is_stopping:
+        steps, first = trainer._steps, self._batches_in_epoch * position.epoch
+        schedule, factors = trainer.schedule, self._rate_factors()
+        for done, batch in enumerate(batches, self._batches_in_epoch - len(batches)):
+            if self._is_stopping():
                 break
-            factor = rate_factor(trainer.schedule, first + done, total)
-            self._begun[steps.done] = start, stop
-            loss = trainer._train(source.batch(order[start:stop]), source, factor)
-            position.samples, position.rate_factor = stop, factor
+            if trainer.schedule is not schedule:  # A callback has changed it.
+                schedule, factors = trainer.schedule, self._rate_factors()
+            factor = factors(first + done)
+            self._begun[steps.done] = batch
+            loss = trainer._train(source.batch(batch.picks), batch.form, factor)
+            position.samples, position.rate_factor = batch.stop, factor
             if trainer.callbacks:
                 self._call("on_step_end", trainer._as_loss(loss))
-            progress.update(done + 1, steps.training_totals.read)
+            progress.update(done + 1, self._scores)
             interruptions.deliver()
             if time.monotonic() >= self._next_save:
                 self._save()
@@ -151,7 +194,7 @@ class Loop:
         steps, position = self.trainer._steps, self.position
         steps.raise_failure()
         if steps.done in self._begun:  # That step failed, and the device skipped those queued after it.
-            position.samples = self._begun[steps.done][0]
+            position.samples = self._begun[steps.done].start
         if position.samples:
             position.seconds = time.monotonic() - self._epoch_began
         self.run.save(position)

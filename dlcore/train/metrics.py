@@ -1,114 +1,312 @@
-"""Loss and accuracy over many batches, summed on the device."""
+"""Scores of a model's outputs. Each is a few sums over the samples, which a step adds up on the device."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import nan
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from dlcore.backends.base import Backend
 from dlcore.ir import build
-from dlcore.ir.dtypes import FLOATS, INT64
+from dlcore.ir.dtypes import FLOAT64, FLOATS, INT64
 from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
-from dlcore.ir.primitives import Reduce
-from dlcore.nn.loss import CrossEntropyLoss, MSELoss
-from dlcore.ops.autograd import no_grad
-from dlcore.ops.core import apply
+from dlcore.ir.layout import Shape
+from dlcore.ir.primitives import Reduce, ScatterAdd
+from dlcore.nn.arguments import check, whole
+from dlcore.nn.loss_functions import USUALLY_IGNORED
+from dlcore.ops.core import apply, as_array
 from dlcore.ops.functions import tensor
-from dlcore.ops.rules import Result
-from dlcore.ops.rules.losses import label_weights
-from dlcore.ops.tensor import Tensor
-
-_USUALLY_IGNORED = -100
+from dlcore.ops.rules import Result, expect
+from dlcore.ops.share import batch_sums
 
 
-def _add_compensated(total: Expr, lost: Expr, term: Expr) -> tuple[Expr, Expr]:
-    """Kahan's sum, which keeps float32 totals accurate over millions of batches."""
-    term = term.to(total.dtype) + lost
-    new_total = total + term
-    return new_total, where(abs(new_total) < float("inf"), term - (new_total - total), 0.0)
+class Reading(NamedTuple):
+    """What a loss takes the output for. `answers` is as in `nn.loss`, or None for a user's function."""
+
+    answers: str | None = None
+    ignore_index: int = USUALLY_IGNORED
+
+    @staticmethod
+    def of(loss_function: Any) -> "Reading":
+        answers = getattr(loss_function, "answers", None)
+        return Reading(answers, loss_function.ignore_index) if answers == "classes" else Reading(answers)
 
 
-def _tally(
-    sums: Value,
-    lost: Value,
-    counts: Value,
-    loss: Value,
-    output: Value | None,
-    target: Value | None,
-    class_weight: Value | None,
-    samples: int,
-    ignore_index: int,
-    is_cross_entropy: bool,
-    is_sum: bool,
-) -> Result:
-    """Adds one batch to `sums` (loss, weight) and to `counts` (right answers, answers)."""
-    weight, is_first = build.scalar(samples, loss.dtype), build.constant(np.array([True, False]))
-    if output is not None and target is not None and output.ndim >= 2 and output.shape[1] > 1:
-        labels = None
-        if target.dtype not in FLOATS and target.shape == output.shape[:1] + output.shape[2:]:
-            labels = build.reshape(target, (output.shape[0], 1, *output.shape[2:]))
-            if is_cross_entropy:  # Its mean is weighted, so batches count by their weights.
-                weight = build.total(label_weights(labels, class_weight, ignore_index, loss.dtype))
-        elif is_cross_entropy and target.shape == output.shape:
-            labels = Reduce("argmax", (1,))(target)
-        if labels is not None:
-            right, asked = build.maps(
-                lambda guess, label, ignored: ((guess == label) & (label != ignored), label != ignored),
-                *(Reduce("argmax", (1,))(output), labels, build.scalar(ignore_index, INT64)),
-            )
-            counts = build.map1(
-                lambda n, first, a, b: n + where(first, a, b),
-                counts,
-                is_first,
-                build.total(right),
-                build.total(asked),
-            )
-    sums, lost = build.maps(
-        lambda total, lost, first, loss, w: _add_compensated(
-            total, lost, where(first, loss if is_sum else loss * w, w)
-        ),
-        *(sums, lost, is_first, build.view(loss, ()), weight),
-    )
-    return Result(sums, extras=[lost, counts])
+class Batch(NamedTuple):
+    output: Value
+    target: Value
+    reading: Reading
+
+    @property
+    def has_class_labels(self) -> bool:
+        shape = self.output.shape
+        is_integer = self.target.dtype not in FLOATS
+        return len(shape) > 1 and shape[1] > 1 and is_integer and self.target.shape == shape[:1] + shape[2:]
+
+    @property
+    def is_yes_or_no(self) -> bool:
+        """Whether each output is a decision of its own."""
+        return self.reading.answers in ("logits", "probabilities") and self.output.size == self.target.size
+
+    @property
+    def is_one_of_many(self) -> bool:
+        output, answers = self.output, self.reading.answers
+        is_soft = answers == "classes" and output.ndim > 1 and self.target.shape == output.shape
+        return is_soft or (answers != "numbers" and self.has_class_labels)
+
+    def mismatch(self) -> str:
+        return (
+            f"an output of shape {self.output.shape} and a target of {self.target.dtype} {self.target.shape}"
+        )
+
+    def labels(self) -> tuple[Value, Value]:
+        """The true class, with size 1 along the classes, and whether it counts."""
+        expect(self.is_one_of_many, "scores of shape (N, classes, ...) and class labels", self.mismatch())
+        shape = self.output.shape
+        if self.has_class_labels:
+            labels = build.reshape(self.target, (shape[0], 1, *shape[2:]))
+        else:
+            labels = Reduce("argmax", (1,))(build.cast(self.target, self.output.dtype))
+        ignored = build.scalar(self.reading.ignore_index, INT64)
+        return labels, build.map1(lambda label, ignored: label != ignored, labels, ignored)
+
+    def decisions(self) -> tuple[Value, Value]:
+        """Whether each output says yes, and whether its target does."""
+        threshold = 0.5 if self.reading.answers == "probabilities" else 0.0
+        target = build.reshape(self.target, self.output.shape)
+        return build.map1(lambda y: y > threshold, self.output), build.map1(lambda t: t > 0.5, target)
+
+    def columns(self) -> tuple[Value, Value]:
+        """The output and the target as matrices of floats, with a row for each sample."""
+        output = self.output
+        same = output.size == self.target.size and output.shape[:1] == self.target.shape[:1]
+        expect(same and output.size, "an output and a target with the same values", self.mismatch())
+        shape = output.shape[:1] or (1,)
+        shape += (output.size // shape[0],)
+        return build.reshape(output, shape), build.reshape(build.cast(self.target, output.dtype), shape)
+
+    def how_many(self, condition: Callable[..., Expr], *inputs: Value) -> Value:
+        return build.total(build.map1(lambda *x: condition(*x).to(self.output.dtype), *inputs))
 
 
-class Totals:
-    """Running totals. `add` is part of a recorded step; nothing waits for the device until `read`."""
+def _ratio(part: np.ndarray, total: np.ndarray) -> float:
+    return float(part / total) if total else nan
 
-    def __init__(self, backend: Backend, floats: str) -> None:
-        self._state = [tensor(np.zeros(2), dtype, backend) for dtype in (floats, floats, INT64)]
 
-    def add(self, loss_function: Any, loss: Tensor, output: Any, target: Any, samples: int) -> None:
-        known = isinstance(loss_function, CrossEntropyLoss)
-        operands: tuple[Tensor | None, ...] = None, None, None
-        if (
-            isinstance(output, Tensor)
-            and isinstance(target, Tensor)
-            and not isinstance(loss_function, MSELoss)
-        ):
-            operands = output, target, loss_function.weight if known else None
-        is_sum = getattr(loss_function, "reduction", "mean") == "sum"
-        settings = samples, loss_function.ignore_index if known else _USUALLY_IGNORED, known, is_sum
-        with no_grad():
-            updated = apply(_tally, (*self._state, loss, *operands), settings)
-        for state, new in zip(self._state, updated, strict=True):
-            state._store(new._storage)
+class Metric:
+    """Call one on outputs and targets to score them on the host, in float64."""
 
-    def state(self) -> list[np.ndarray]:
-        return [state.numpy() for state in self._state]
+    name: str
+    is_one_number: ClassVar[bool] = True
 
-    def load(self, arrays: list[np.ndarray]) -> None:
-        # In the same storage, which recorded steps go on writing to.
-        for state, array in zip(self._state, arrays, strict=True):
-            storage = state._storage
-            storage.buffer = storage.backend.upload(array.astype(storage.spec.dtype))
+    def shapes(self, output: Shape) -> list[Shape]:
+        """The shape of each sum."""
+        return [(), ()]
 
-    def clear(self) -> None:
-        self.load([np.zeros(2)] * len(self._state))
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        """What this batch adds to each sum."""
+        raise NotImplementedError
 
-    def read(self) -> dict[str, float]:
-        """The mean loss so far and, for a classifier, the accuracy."""
-        sums, lost, (right, asked) = (array.astype(np.float64) for array in self.state())
-        loss, weight = sums + lost
-        metrics = {"loss": float(loss / weight) if weight else 0.0}
-        return metrics | ({"accuracy": float(right / asked)} if asked else {})
+    def value(self, *sums: np.ndarray) -> Any:
+        return _ratio(*sums)
+
+    def __call__(self, output: Any, target: Any) -> Any:
+        output, target = as_array(output, FLOAT64), as_array(target, floats=FLOAT64)
+        arrays = output, target, *map(np.zeros, self.shapes(output.shape))
+        reading = Reading("logits" if output.size == target.size else None)
+        sums = apply(_on_its_own, [tensor(array, array.dtype, "numpy") for array in arrays], (self, reading))
+        return self.value(*(part.numpy() for part in sums[1:]))
+
+
+def _on_its_own(output: Value, target: Value, *others: Any) -> Result:
+    *so_far, metric, reading = others
+    return Result(output, extras=metric.sums(Batch(output, target, reading), so_far))
+
+
+def right_and_asked(batch: Batch) -> list[Value]:
+    if batch.is_yes_or_no:
+        right = batch.how_many(lambda said, wanted: said == wanted, *batch.decisions())
+        return [right, build.scalar(batch.output.size, right.dtype)]
+    (labels, counts), guesses = batch.labels(), Reduce("argmax", (1,))(batch.output)
+    right = batch.how_many(lambda guess, label, counts: counts & (guess == label), guesses, labels, counts)
+    return [right, batch.how_many(lambda counts: counts, counts)]
+
+
+@dataclass(frozen=True)
+class Accuracy(Metric):
+    """The share of right classes, or of right yes-or-no decisions. A trainer reports it unasked."""
+
+    name = "accuracy"
+
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        return batch_sums(*right_and_asked(batch))
+
+
+@dataclass(frozen=True)
+class TopK(Metric):
+    """The share of samples whose class is among the `k` highest scores. A tie goes to the first."""
+
+    k: int = 5
+
+    def __post_init__(self) -> None:
+        whole("TopK", "k", self.k)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"top{self.k}_accuracy"
+
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        (labels, counts), scores = batch.labels(), batch.output
+        classes = build.positions(scores.shape, 1)
+        picked = build.map1(lambda y, here, label: where(here == label, y, 0.0), scores, classes, labels)
+        own = build.reduce("sum", picked, (1,))
+        is_ahead = build.map1(
+            lambda y, own, here, label: ((y > own) | ((y == own) & (here < label))).to(y.dtype),
+            *(scores, own, classes, labels),
+        )
+        ahead, k = build.reduce("sum", is_ahead, (1,)), build.scalar(self.k, scores.dtype)
+        right = batch.how_many(
+            lambda ahead, k, own, counts: counts & (ahead < k) & (own == own), ahead, k, own, counts
+        )
+        return batch_sums(right, batch.how_many(lambda counts: counts, counts))
+
+
+@dataclass(frozen=True)
+class ConfusionMatrix(Metric):
+    """Counts by true class (rows) and predicted class (columns). Only `evaluate` reports it."""
+
+    name = "confusion_matrix"
+    is_one_number = False
+
+    def shapes(self, output: Shape) -> list[Shape]:
+        return [(max((*output[1:2], 2)),) * 2]
+
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        classes, dtype = so_far[0].shape[0], batch.output.dtype
+        if batch.is_yes_or_no:
+            expect(batch.output.size == batch.output.shape[0], "one label a sample", batch.mismatch())
+            (guesses, labels), counts = batch.decisions(), build.scalar(1, dtype)
+        else:
+            (labels, counts), guesses = batch.labels(), Reduce("argmax", (1,))(batch.output)
+        cells = build.map1(
+            lambda label, guess, n: label * n + guess, labels, guesses, build.scalar(classes, INT64)
+        )
+        ones = build.view(build.expand(build.cast(counts, dtype), cells.shape), (cells.size, 1))
+        counted = ScatterAdd(classes * classes)(ones, build.view(cells, (cells.size,)))
+        return batch_sums(build.view(counted, (classes, classes)))
+
+    def value(self, *sums: np.ndarray) -> np.ndarray:
+        return sums[0].round().astype(np.int64)
+
+
+@dataclass(frozen=True)
+class F1(Metric):
+    """The harmonic mean of precision and recall, over all yes-or-no decisions together."""
+
+    name = "f1"
+
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        expected = "yes-or-no outputs, with a loss such as BCEWithLogitsLoss"
+        expect(batch.is_yes_or_no, expected, batch.mismatch())
+        said, wanted = batch.decisions()
+        return batch_sums(*(batch.how_many(both, said, wanted) for both in (Expr.__and__, Expr.__ne__)))
+
+    def value(self, *sums: np.ndarray) -> float:
+        found, wrong = sums
+        return _ratio(2 * found, 2 * found + wrong)
+
+
+def _mean_error(batch: Batch, size_of: Callable[[Expr], Expr]) -> list[Value]:
+    sizes = build.map1(lambda y, t: size_of(y - t), *batch.columns())
+    return batch_sums(build.total(sizes), build.scalar(sizes.size, sizes.dtype))
+
+
+@dataclass(frozen=True)
+class MAE(Metric):
+    """The mean absolute error."""
+
+    name = "mae"
+
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        return _mean_error(batch, abs)
+
+
+@dataclass(frozen=True)
+class RMSE(Metric):
+    """The root of the mean squared error."""
+
+    name = "rmse"
+
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        return _mean_error(batch, lambda error: error * error)
+
+    def value(self, *sums: np.ndarray) -> float:
+        return _ratio(*sums) ** 0.5
+
+
+@dataclass(frozen=True)
+class R2(Metric):
+    """The share of the target's variance that the output explains, averaged over the target's columns."""
+
+    name = "r2"
+
+    def shapes(self, output: Shape) -> list[Shape]:
+        return [(), *[(1, int(np.prod(output[1:])))] * 3]
+
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        output, target = batch.columns()
+        count, total = batch_sums(
+            build.scalar(target.shape[0], target.dtype), build.reduce("sum", target, (0,))
+        )
+        squares = build.maps(
+            lambda y, t, total, n: ((t - total / n) * (t - total / n), (y - t) * (y - t)),
+            *(output, target, total, count),
+            sum_axes=(0,),
+        )
+        spread, errors = batch_sums(*squares)
+        return count, total, build.map1(_added_spread, spread, total, count, so_far[1], so_far[0]), errors
+
+    def value(self, *sums: np.ndarray) -> float:
+        *_, spread, errors = sums
+        return float(np.mean(1 - errors / spread)) if spread.all() else nan
+
+
+def _added_spread(spread: Expr, total: Expr, count: Expr, old_total: Expr, old_count: Expr) -> Expr:
+    """Chan's update, since plain squares would lose a small spread round a large mean."""
+    shift = total / count - old_total / old_count
+    return spread + where(old_count == 0, 0.0, shift * shift * (count * old_count / (count + old_count)))
+
+
+@dataclass(frozen=True)
+class Mean(Metric):
+    """A user's function of (output, target), whose result for each batch takes the output's place here."""
+
+    name: str
+
+    def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
+        mean, dtype = batch.output, so_far[0].dtype
+        expect(
+            mean.size == 1, f"the metric {self.name} to be one number, the batch mean", f"shape {mean.shape}"
+        )
+        count = build.scalar(batch.target.shape[0], dtype)
+        return batch_sums(build.map1(lambda mean, n: mean.to(dtype) * n, build.view(mean, ()), count), count)
+
+
+def by_name(metrics: Any) -> dict[str, Callable[[Any, Any], Any]]:
+    """`Trainer(metrics=)`: a list of metrics and functions, or a dict that names them."""
+    check("Trainer", "metrics", metrics, isinstance(metrics, list | tuple | dict | None), "a list or a dict")
+    given = list(metrics.values() if isinstance(metrics, dict) else metrics or ())
+    for metric in given:
+        expected = "instances such as dlcore.metrics.TopK(5), or functions of (output, target)"
+        check("Trainer", "metrics", metric, callable(metric) and not isinstance(metric, type), expected)
+    names = list(metrics) if isinstance(metrics, dict) else [_name_of(metric) for metric in given]
+    for name, metric in zip(names, given, strict=True):
+        taken = ("loss", "lr", "seconds", "<lambda>", *["accuracy"] * (metric != Accuracy()))
+        is_free = isinstance(name, str) and name not in taken and names.count(name) == 1
+        check("Trainer", "a metric's name", name, is_free, "new in the history: name metrics with a dict")
+    return {name: metric for name, metric in zip(names, given, strict=True) if name != "accuracy"}
+
+
+def _name_of(metric: Any) -> str:
+    return metric.name if isinstance(metric, Metric) else getattr(metric, "__name__", type(metric).__name__)

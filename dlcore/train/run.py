@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dlcore import ranks
 from dlcore.data.fingerprint import UNREPEATABLE
 from dlcore.errors import DamagedFileError, FileError, UsageError
 from dlcore.storage import save
-from dlcore.storage.run_dir import MODEL_FILE, RunDir
+from dlcore.storage.run_dir import MODEL_FILE, RunDir, locked
 from dlcore.train import snapshot
 from dlcore.train.identity import SEED, Facts, Identity, differences, identify, listed, named_callbacks
 from dlcore.train.progress import announce
@@ -40,6 +44,13 @@ class Visit(NamedTuple):
     finished_as: Identity | None
 
 
+@contextmanager
+def shared_folder(path: Path) -> Iterator[RunDir]:
+    """Rank 0 holds the lock, and alone touches the folder: other machines need not see it."""
+    with ExitStack() as stack:
+        yield ranks.on_first(lambda: stack.enter_context(locked(path)))
+
+
 class Run:
     def __init__(self, trainer: Trainer, folder: RunDir, arguments: Facts) -> None:
         self.trainer, self.folder, self._arguments = trainer, folder, arguments
@@ -49,15 +60,16 @@ class Run:
 
     def enter(self, resume: bool, batch_size: int | None, fresh: Position) -> Position:
         """Where this call starts. If that is at a checkpoint, the trainer now has its state."""
-        path, last_call = self.folder.path, self.folder.last_call()
+        path = self.folder.path
+        last_call, holds_a_run = ranks.on_first(lambda: (self.folder.last_call(), self.folder.holds_a_run()))
         visit = self.trainer._visits.get(path) if last_call else None
         if visit is not None:
             self._call = visit.call if resume and visit.finished_as is None else visit.call + 1
         is_on_disk = self._call <= last_call
-        if (is_on_disk and not resume) or (not last_call and self.folder.holds_a_run()):
+        if (is_on_disk and not resume) or (not last_call and holds_a_run):
             advice = "pass resume=True to go on with it, or " if last_call else ""
             raise FileError(f"{path} already holds a run: {advice}give another run_dir")
-        if is_on_disk and (state := self._newest(last_call)) is not None:
+        if is_on_disk and (state := ranks.on_first(lambda: self._newest(last_call))) is not None:
             return self._resume(state, batch_size)
         if self._call < last_call:
             announce(f"skipping fit {self._call} of the run in {path}: a later one has begun")
@@ -93,7 +105,8 @@ class Run:
             conflicts.pop(SEED, None)
         if conflicts:
             raise UsageError(f"cannot resume the run in {path}: {listed(list(conflicts.values()))}")
-        adjusted = differences(given.adjustable, began.adjustable, saved.adjustable)
+        known = {name: fact for name, fact in given.adjustable.items() if name in saved.adjustable}
+        adjusted = differences(known, began.adjustable, saved.adjustable)
         self._began = Identity(began.fixed, began.adjustable | {k: given.adjustable[k] for k in adjusted})
         if not position.is_finished:
             self._report_inexact(list(adjusted.values()))
@@ -102,7 +115,7 @@ class Run:
         self._remember(position)
         if position.is_finished:
             announce(f"this fit has already finished in {path}")
-            if not (path / MODEL_FILE).exists():
+            if not ranks.on_first((path / MODEL_FILE).exists):
                 save(self.trainer.model, path / MODEL_FILE)
         else:
             announce(f"resuming the run in {path} after step {state['random']['steps']}")
@@ -122,6 +135,14 @@ class Run:
                 warnings.warn(f"this resume is not exact: the callback {name} is missing", stacklevel=2)
 
     def save(self, position: Position) -> None:
+        """Every rank has the whole state, so rank 0 can write it at any time. All wait only for the last."""
+        if position.is_finished:
+            ranks.on_first(lambda: self._write(position))
+        elif ranks.is_first():
+            self._write(position)
+        self._remember(position)
+
+    def _write(self, position: Position) -> None:
         assert self._began is not None  # Set for every call that trains.
         state = snapshot.capture(self.trainer) | {
             "position": asdict(position),
@@ -132,7 +153,6 @@ class Run:
             save(self.trainer.model, self.folder.path / MODEL_FILE)
         self.folder.add(self._call, state)
         self.folder.write_history(self.trainer.history)
-        self._remember(position)
 
     def _remember(self, position: Position) -> None:
         finished_as = self._identity(position.batch_size) if position.is_finished else None

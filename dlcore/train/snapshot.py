@@ -70,7 +70,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
             "shuffles": trainer._shuffles,
             "steps": steps.done,
         },
-        "totals": steps.training_totals.state(),
+        **steps.training_totals.state(),
         "history": trainer.history,
         "callbacks": {
             name: kept
@@ -96,7 +96,7 @@ def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) 
         trainer._own_seed = draws["seed"]
     trainer._split_seed, trainer._shuffles = draws["split_seed"], draws["shuffles"]
     steps.count.value = draws["steps"]
-    steps.training_totals.load(state["totals"])
+    steps.training_totals.load(state)
     trainer.history[:] = state["history"]
 
 

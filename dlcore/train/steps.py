@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlcore import ranks
+from dlcore.augment import Compose
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, UsageError
 from dlcore.nn.module import Module
@@ -14,17 +16,21 @@ from dlcore.ops import random
 from dlcore.ops.autograd import enable_grad, no_grad
 from dlcore.ops.core import apply
 from dlcore.ops.rules import expect
+from dlcore.ops.share import sharing
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.program.guard import Guard
 from dlcore.program.replay import Recorded, changes
 from dlcore.program.storage import Live, Storage
+from dlcore.train.division import Division, Pooled
 from dlcore.train.gradients import checked_and_clipped
 from dlcore.train.labels import check_labels, labels_at_hand
-from dlcore.train.metrics import Totals
+from dlcore.train.metrics import Metric
+from dlcore.train.totals import Metrics, Totals, sums_its_samples
 from dlcore.train.trail import Trail
 
 Loss = Callable[[Any, Any], Tensor]
+Grads = dict[Tensor, Tensor]
 
 
 class Update(NamedTuple):
@@ -37,15 +43,27 @@ class Update(NamedTuple):
     clip_norm: float | None
 
 
-class Steps:
-    """A model's recorded steps on the device where it now is, with the totals and guard that they write.
+class Form(NamedTuple):
+    """How to read the arrays of a batch."""
 
-    A batch is a list of arrays, and the `Source` that it came from says which of them are inputs.
-    """
+    input_count: int
+    target_is_tuple: bool
+    division: Division | None
+
+    def own(self, picks: np.ndarray) -> np.ndarray:
+        """Those of a batch's samples that this rank runs."""
+        return picks if self.division is None else self.division.own(picks)
+
+
+class Steps:
+    """A model's recorded steps on the device where it now is, with the totals and guard that they write."""
 
     def __init__(self, model: Module, count: Live, precision: str) -> None:
         self.model, self.count = model, count
         self.loss_function: Any = None
+        self.augment = Compose()
+        self.metrics: Metrics = {}
+        self.training_metrics: Metrics = {}
         self.runner = Runner(precision)
         self.placement = backend, floats = model.placement()
         self.guard = Guard(backend, count)
@@ -65,60 +83,71 @@ class Steps:
         self.loss_function = loss_function
         changes.note()
 
+    def use_augment(self, augment: Compose) -> None:
+        self.augment = augment
+        changes.note()
+
     def screen_labels(self, sources: list[Source]) -> None:
         """Has the next step, which learns how many classes there are, refuse any bad label in `sources`."""
         self._unchecked_labels = labels_at_hand(self.loss_function, sources)
         if self._unchecked_labels:
             changes.note()  # A replay would not look.
 
-    def train(self, arrays: Sequence[np.ndarray], source: Source, update: Update) -> Storage:
+    def use_metrics(self, metrics: Metrics) -> None:
+        self.metrics = metrics
+        # Only numbers have a place in the history.
+        self.training_metrics = {k: m for k, m in metrics.items() if getattr(m, "is_one_number", True)}
+        changes.note()
+
+    def train(self, arrays: Sequence[np.ndarray], form: Form, update: Update) -> Storage:
         """One update. Returns the loss."""
         optimizer, rate_factor, self._seed.value, clip_value, clip_norm = update
         batch = self.runner.host_arrays(self.model, arrays)
-        self.trail.begin(self.done, batch, source.input_count)
+        self.trail.begin(self.done, batch, form.input_count)
         self._clip_value.value, self._clip_norm.value = float(clip_value or 0), float(clip_norm or 0)
         if optimizer.has_own_step:
-            return self._train_with_own_step(batch, source, update)
-        layout = source.input_count, source.target_is_tuple
-        key = layout, optimizer.refresh(rate_factor), clip_value is None, clip_norm is None
+            return self._train_with_own_step(batch, form, update)
+        key = form, optimizer.refresh(rate_factor), clip_value is None, clip_norm is None
         results = self.runner.replayer.replay(batch, key)
         if results is None:
 
             def step(tensors: list[Tensor]) -> Recorded:
-                loss = self._loss(tensors, source, self.training_totals)
-                return Recorded([loss], lambda: optimizer.record_update(self._gradients(loss, update)))
+                loss, backward = self._forward(tensors, form, update)
+                return Recorded([loss], lambda: optimizer.record_update(backward()))
 
             with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
-                results = self._record(step, batch, source, key)
+                results = self._record(step, batch, form, key)
         self.count.value += 1
         return results[0]
 
-    def _train_with_own_step(self, batch: list[np.ndarray], source: Source, update: Update) -> Storage:
+    def _train_with_own_step(self, batch: list[np.ndarray], form: Form, update: Update) -> Storage:
         """The user's `step` may keep any state, so it is called only once the gradients have passed."""
         grads: dict[Tensor, Tensor] = {}
 
         def step(tensors: list[Tensor]) -> Recorded:
-            loss = self._loss(tensors, source, self.training_totals)
-            grads.update(self._gradients(loss, update))
+            loss, backward = self._forward(tensors, form, update)
+            grads.update(backward())
             return Recorded([loss])
 
         with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
-            (loss,) = self.runner.record(self.model, step, batch, source.input_count, None, False, self.guard)
+            (loss,) = self.runner.record(self.model, step, batch, form.input_count, None, False, self.guard)
         self.raise_failure()
         update.optimizer.step_with(grads, update.rate_factor)
         self.count.value += 1
         return loss
 
-    def evaluate(self, arrays: Sequence[np.ndarray], source: Source) -> None:
-        batch, key = self.runner.host_arrays(self.model, arrays), (source.input_count, source.target_is_tuple)
+    def evaluate(self, arrays: Sequence[np.ndarray], form: Form) -> None:
+        batch = self.runner.host_arrays(self.model, arrays)
 
         def step(tensors: list[Tensor]) -> Recorded:
-            self._loss(tensors, source, self.evaluation_totals)
+            for part, share in form.division.cut(tensors) if form.division else [(tensors, None)]:
+                with sharing(share):
+                    self._loss(part, form, is_training=False)
             return Recorded([])
 
-        if self.runner.replayer.replay(batch, key) is None:
+        if self.runner.replayer.replay(batch, form) is None:
             with evaluating():
-                self._record(step, batch, source, key)
+                self._record(step, batch, form, form)
 
     def raise_failure(self) -> None:
         """Waits for the device, and raises the error of the first step that failed. No later step counted."""
@@ -126,20 +155,43 @@ class Steps:
             if (failure := self.guard.take_failure()) is not None:
                 self.count.value, error = failure
                 if isinstance(error, DivergenceError):
-                    raise self.trail.explained(failure[0], error, self.model, self.runner.host_arrays)
+                    with ranks.alone():  # Each rank looks at its own samples.
+                        error = self.trail.explained(failure[0], error, self.model, self.runner.host_arrays)
                 raise error
         finally:
             self.trail.clear()
 
     def _record(
-        self, step: Callable[[list[Tensor]], Recorded], batch: list[np.ndarray], source: Source, key: Hashable
+        self, step: Callable[[list[Tensor]], Recorded], batch: list[np.ndarray], form: Form, key: Hashable
     ) -> list[Storage]:
-        is_fixed = is_built_in(self.model) and is_built_in(self.loss_function)
-        return self.runner.record(self.model, step, batch, source.input_count, key, is_fixed, self.guard)
+        is_fixed = all(map(is_built_in, (self.model, self.loss_function, self.augment)))
+        is_fixed = is_fixed and all(isinstance(metric, Metric) for metric in self.metrics.values())
+        return self.runner.record(self.model, step, batch, form.input_count, key, is_fixed, self.guard)
 
-    def _loss(self, tensors: list[Tensor], source: Source, totals: Totals) -> Tensor:
-        inputs, targets = tensors[: source.input_count], tensors[source.input_count :]
-        target = tuple(targets) if source.target_is_tuple else targets[0]
+    def _forward(
+        self, tensors: list[Tensor], form: Form, update: Update
+    ) -> tuple[Tensor, Callable[[], Grads]]:
+        """The batch's loss, and a function that records the rest of the way to its gradients."""
+        division = form.division
+        if division is None:
+            loss, _ = self._loss(tensors, form, is_training=True)
+            return loss, lambda: self._checked(loss, _gradients_of(loss), update)
+        pooled = Pooled(sums_its_samples(self.loss_function))
+        for part, share in division.cut(tensors):
+            pooled.run_backward()
+            with sharing(share):
+                own, weighing = self._loss(part, form, is_training=True)
+            pooled.add(own, *weighing)
+        loss = pooled.loss()
+        shared = [p for p in update.optimizer.parameters() if p.requires_grad] if division.has_ranks else []
+        return loss, lambda: self._checked(loss, pooled.gradients(shared), update)
+
+    def _loss(self, tensors: list[Tensor], form: Form, is_training: bool) -> tuple[Tensor, list[Tensor]]:
+        """The loss, and what `Totals.add` gives."""
+        inputs, targets = tensors[: form.input_count], tensors[form.input_count :]
+        if is_training:
+            inputs, targets = self.augment.batch(inputs, targets)
+        target = tuple(targets) if form.target_is_tuple else targets[0]
         output = self.model(*inputs)
         loss = self.loss_function(output, target)
         expect(isinstance(loss, Tensor), "the loss function to return a tensor", type(loss).__name__)
@@ -147,12 +199,14 @@ class Steps:
             raise UsageError(f"expected the loss to be one number, the batch mean, got shape {loss.shape}")
         while self._unchecked_labels:
             check_labels(self.loss_function, self._unchecked_labels.pop(0), output)
-        totals.add(self.loss_function, loss, output, target, samples=len(inputs[0]))
-        return loss
+        totals = self.training_totals if is_training else self.evaluation_totals
+        metrics = self.training_metrics if is_training else self.metrics
+        totals.add_metrics(metrics, self.loss_function, output, target, inputs[0])
+        is_part = is_training and form.division is not None
+        return loss, totals.add(self.loss_function, loss, output, target, len(inputs[0]), is_part)
 
-    def _gradients(self, loss: Tensor, update: Update) -> dict[Tensor, Tensor]:
+    def _checked(self, loss: Tensor, found: Grads, update: Update) -> Grads:
         """The gradient of each parameter that the optimizer has and the loss uses, checked and clipped."""
-        found = loss._leaf_grads() if loss.requires_grad else {}
         params = [param for param in update.optimizer.parameters() if param in found]
         if not params:
             raise UsageError(
@@ -161,11 +215,11 @@ class Steps:
             )
         clip_value = None if update.clip_value is None else self._clip_value
         clip_norm = None if update.clip_norm is None else self._clip_norm
-        operands = loss, clip_value, clip_norm, *(Tensor(found.pop(param)) for param in params)
+        operands = loss, clip_value, clip_norm, *map(found.pop, params)
         self._warn_of_missing([leaf for leaf in found if leaf.is_parameter])
         for leaf, grad in found.items():
             if not leaf.is_parameter:
-                leaf._add_grad(grad)
+                leaf._add_grad(grad._storage)
         with no_grad():
             _, *grads = apply(checked_and_clipped, operands)
         return dict(zip(params, grads, strict=True))
@@ -180,3 +234,7 @@ class Steps:
                 f"{', '.join(listed)}. Give them to it, or freeze them",
                 stacklevel=2,
             )
+
+
+def _gradients_of(loss: Tensor) -> Grads:
+    return {leaf: Tensor(grad) for leaf, grad in loss._leaf_grads().items()} if loss.requires_grad else {}

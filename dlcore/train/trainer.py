@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dlcore import ranks
+from dlcore.augment import Compose
 from dlcore.data.batches import Arrays, Source, Subset, open_source
 from dlcore.data.splits import split_indices
 from dlcore.errors import UsageError
@@ -20,17 +22,20 @@ from dlcore.ops.functions import tensor
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
-from dlcore.optim.schedules import Schedule
+from dlcore.optim.schedules import Schedule, check_schedule
 from dlcore.program.storage import Live, Storage
-from dlcore.storage.run_dir import locked
+from dlcore.train.agreement import agree, weight_facts
 from dlcore.train.callbacks import Callback
-from dlcore.train.identity import argument_facts
+from dlcore.train.division import divide
+from dlcore.train.identity import Facts, argument_facts, data_facts, identify
 from dlcore.train.interrupts import deferred_signals
 from dlcore.train.loop import Course, Loop
+from dlcore.train.metrics import by_name
 from dlcore.train.progress import announce
-from dlcore.train.run import Position, Run, Visit
+from dlcore.train.run import Position, Run, Visit, shared_folder
 from dlcore.train.standardizing import empty_layers, fit_statistics
-from dlcore.train.steps import Loss, Steps, Update
+from dlcore.train.steps import Form, Loss, Steps, Update
+from dlcore.train.totals import Metrics
 
 # On a GPU, how many steps may be queued before the host looks whether one has failed.
 _STEPS_BETWEEN_CHECKS = 256
@@ -43,6 +48,7 @@ class Trainer:
 
     `loss` is any callable of (output, target) that returns the batch mean. `schedule` takes the progress
     of a `fit`, from 0 to 1, and gives a factor on each group's rate. With `device`, the model moves there.
+    With `micro_batch_size`, a batch runs in parts of at most so many samples, whose gradients add up.
     A step that fails, on a bad label or a loss that is not finite, changes nothing.
     """
 
@@ -55,35 +61,37 @@ class Trainer:
         device: Device = None,
         seed: int | None = None,
         schedule: Schedule | None = None,
-        augment: Sequence[Any] = (),
-        metrics: None = None,
+        augment: Sequence[Any] | Compose = (),
+        metrics: Any = None,
         clip_norm: float | None = None,
         clip_value: float | None = None,
         precision: str = "float32",
         callbacks: Sequence[Callback] = (),
+        micro_batch_size: int | None = None,
     ) -> None:
         check("Trainer", "model", model, isinstance(model, Module), "a dlcore.nn.Module")
         is_function = callable(loss) and not isinstance(loss, type)
         check("Trainer", "loss", loss, is_function, "a function, or an instance such as nn.MSELoss()")
         check("Trainer", "optimizer", optimizer, isinstance(optimizer, Optimizer), "from dlcore.optim")
-        is_function = callable(schedule) and not isinstance(schedule, type)
-        check("Trainer", "schedule", schedule, schedule is None or is_function, "a function, or OneCycle()")
+        check_schedule("Trainer", "schedule", schedule)
         for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             check("Trainer", name, limit, limit is None or (is_number(limit) and limit > 0), "above 0")
         check("Trainer", "precision", precision, precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
-        for name, given in (("augment", augment), ("metrics", metrics)):
-            check("Trainer", name, given, not given, "left out, as this version does not support it")
+        if micro_batch_size is not None:
+            whole("Trainer", "micro_batch_size", micro_batch_size)
         are_callbacks = isinstance(callbacks, Sequence) and all(isinstance(c, Callback) for c in callbacks)
         check(
             "Trainer", "callbacks", callbacks, are_callbacks, "a list of dlcore.callbacks.Callback instances"
         )
-        self.callbacks = list(callbacks)
+        self.callbacks, self.augment = list(callbacks), augment
         self.model, self.loss, self.optimizer, self.schedule = model, loss, optimizer, schedule
         self.clip_norm, self.clip_value = clip_norm, clip_value
+        self.metrics, self.micro_batch_size = metrics, micro_batch_size
         self.history: list[dict[str, float]] = []
         self._own_seed = None if seed is None else random.checked_seed(seed)
         self._split_seed: int | None = None
         self._shuffles = 0
+        self._has_stepped = False
         self._visits: dict[Path, Visit] = {}
         # Those of the `fit` that is running.
         self.run_dir: Path | None = None
@@ -102,9 +110,26 @@ class Trainer:
         return random.initial_seed() if self._own_seed is None else self._own_seed
 
     @property
+    def augment(self) -> Compose:
+        return self._augment
+
+    @augment.setter
+    def augment(self, augment: Sequence[Any] | Compose) -> None:
+        self._augment = Compose.of(augment)
+
+    @property
     def precision(self) -> str:
         """The precision that was asked for. A device that lacks it computes in float32."""
         return self._precision
+
+    @property
+    def metrics(self) -> Metrics:
+        """By their names in the history. To change them, assign a new list."""
+        return dict(self._metrics)
+
+    @metrics.setter
+    def metrics(self, metrics: Any) -> None:
+        self._metrics = by_name(metrics)
 
     def _new_steps(self, count: Live) -> Steps:
         backend = self.model.placement()[0]
@@ -121,12 +146,28 @@ class Trainer:
             steps = self._steps = self._new_steps(steps.count)
         if steps.loss_function is not self.loss:
             steps.use_loss(self.loss)
+        if steps.augment is not self._augment:
+            steps.use_augment(self._augment)
+        if steps.metrics is not self._metrics:
+            steps.use_metrics(self._metrics)
         return steps
 
-    def _train(self, arrays: Sequence[np.ndarray], source: Source, factor: float) -> Storage:
+    def _form(self, source: Source, samples: int) -> Form:
+        job = ranks.job()
+        place = (job.rank, job.count) if job else (0, 1)
+        return Form(
+            source.input_count, source.target_is_tuple, divide(samples, self.micro_batch_size, *place)
+        )
+
+    def _agree(self, call: str, arguments: Facts, batch_size: int) -> None:
+        fixed, adjustable = identify(self, arguments, batch_size)
+        place = {"the kind of device": self.device.partition(":")[0], "the step": str(self._steps.done)}
+        agree(call, fixed | adjustable | place | weight_facts(self.model))
+
+    def _train(self, arrays: Sequence[np.ndarray], form: Form, factor: float) -> Storage:
         steps = self._current_steps()
         update = Update(self.optimizer, factor, self.seed, self.clip_value, self.clip_norm)
-        loss = steps.train(arrays, source, update)
+        loss = steps.train(arrays, form, update)
         is_cheap = not loss.backend.is_asynchronous or steps.trail.is_split
         if is_cheap or steps.count.value % _STEPS_BETWEEN_CHECKS == 0:
             steps.raise_failure()
@@ -139,26 +180,42 @@ class Trainer:
         """
         batch = Arrays(x, y)
         expect(len(batch), "a batch with at least one sample", "none")
-        return self._as_loss(self._train(batch.arrays, batch, 1.0))
+        form = self._form(batch, len(batch))
+        if ranks.job() is None:
+            return self._as_loss(self._train(batch.arrays, form, 1.0))
+        with ranks.together():
+            if self._has_stepped:  # Checksums of the weights would take longer than the step.
+                agree("step", {"the batch": str([array.shape for array in batch.arrays])})
+            else:
+                self._agree("step", data_facts("batch's", batch), len(batch))
+            self._has_stepped = True
+            return self._as_loss(self._train(batch.batch(form.own(np.arange(len(batch)))), form, 1.0))
 
     def _as_loss(self, loss: Storage) -> Tensor:
         return _QueuedLoss(loss, self._steps) if loss.backend.is_asynchronous else Tensor(loss)
 
-    def evaluate(self, data: Any, batch_size: int = _DEFAULT_BATCH) -> dict[str, float]:
-        """The mean `loss` over all samples, in evaluation mode, and for a classifier the `accuracy`."""
+    def evaluate(self, data: Any, batch_size: int = _DEFAULT_BATCH) -> dict[str, Any]:
+        """In evaluation mode: the mean `loss`, a classifier's `accuracy`, and the `metrics`."""
         check_batch_size(batch_size)
-        return self._evaluate(_not_empty(data), batch_size)
+        with ranks.together():
+            source = _not_empty(data)
+            if ranks.job():
+                self._agree("evaluate", data_facts("evaluation", source), batch_size)
+            return self._evaluate(source, batch_size)
 
-    def _evaluate(self, source: Source, batch_size: int) -> dict[str, float]:
+    def _evaluate(self, source: Source, batch_size: int) -> dict[str, Any]:
+        batch_size = min(batch_size, self.micro_batch_size or batch_size)
         steps = self._current_steps()
         steps.raise_failure()
         steps.evaluation_totals.clear()
         try:
             for start in range(0, len(source), batch_size):
-                steps.evaluate(source.batch(slice(start, start + batch_size)), source)
+                picks = np.arange(start, min(start + batch_size, len(source)))
+                form = self._form(source, len(picks))
+                steps.evaluate(source.batch(form.own(picks)), form)
         finally:
             steps.raise_failure()
-        return steps.evaluation_totals.read()
+        return steps.evaluation_totals.read(steps.metrics)
 
     def fit(
         self,
@@ -189,12 +246,17 @@ class Trainer:
         source, validation = _not_empty(data), _checked_validation(validation)
         self._current_steps().raise_failure()
         with ExitStack() as stack:
+            stack.enter_context(ranks.together())
             stack.enter_context(self._fitting())
+            is_identified = run_dir is not None or ranks.job()
+            arguments = argument_facts(source, validation, epochs, shuffle) if is_identified else {}
+            if ranks.job():
+                place = {"run_dir": str(run_dir is not None), "resume": str(bool(resume))}
+                self._agree("fit", arguments | place, position.batch_size)
             run = None
             if run_dir is not None:
-                self.run_dir = Path(run_dir).expanduser().resolve()
-                folder = stack.enter_context(locked(self.run_dir))
-                run = Run(self, folder, argument_facts(source, validation, epochs, shuffle))
+                self.run_dir = ranks.on_first(Path(run_dir).expanduser().resolve)
+                run = Run(self, stack.enter_context(shared_folder(self.run_dir)), arguments)
                 with deferred_signals(with_termination=False):
                     position = run.enter(resume, batch_size, position)
             self._position = position
@@ -237,7 +299,7 @@ class Trainer:
         first_step, unfitted = steps.count.value, empty_layers(self.model)
         try:
             fit_statistics(self.model, training)
-            if held_out is not None and _form(held_out) != _form(training):
+            if held_out is not None and _sample_form(held_out) != _sample_form(training):
                 self._evaluate(Subset(held_out, np.arange(min(len(held_out), 2))), 2)
             steps.screen_labels([part for part in (source, held_out) if part is not None])
             yield
@@ -265,7 +327,7 @@ def _checked_validation(validation: Any) -> Source | float | None:
     return float(validation) or None
 
 
-def _form(source: Source) -> list[tuple[tuple[int, ...], str]]:
+def _sample_form(source: Source) -> list[tuple[tuple[int, ...], str]]:
     """The shape of each part of a sample, and its kind of number."""
     return [(array.shape, array.dtype.kind) for array in source.batch(slice(0, 1))]
 

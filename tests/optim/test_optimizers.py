@@ -6,7 +6,6 @@ import pytest
 import dlcore as dl
 from dlcore import nn
 from dlcore.errors import UsageError
-from dlcore.optim.schedules import rate_factor
 from tests.pytorch import as_numpy, as_tensor, assert_close, assert_identical, cases, normal, torch
 
 SHAPES = [(3, 4), (2, 3, 2, 2), ()]
@@ -24,6 +23,10 @@ OPTIMIZERS = {
     "AdamW, groups": lambda optim, p: optim.AdamW(
         [{"params": p[0], "lr": 0.3, "betas": (0.7, 0.8)}, {"params": p[1:], "weight_decay": 0}], 0.1
     ),
+    "RMSprop": lambda optim, p: optim.RMSprop(p),
+    "RMSprop, momentum": lambda optim, p: optim.RMSprop(p, 0.1, 0.8, 1e-3, 0.2, momentum=0.7),
+    "RMSprop, centered": lambda optim, p: optim.RMSprop(p, 0.1, 0.9, centered=True),
+    "RMSprop, both": lambda optim, p: optim.RMSprop(p, 0.1, 0.9, momentum=0.5, centered=True),
     "SGD, groups": lambda optim, p: optim.SGD([{"params": p[:1], "momentum": 0.9}, {"params": p[1:]}], 0.1),
 }
 
@@ -72,6 +75,52 @@ def test_a_run_goes_on_from_pytorchs_state(name, device):
     assert_close(distance_moved(ours), distance_moved(theirs))
 
 
+@pytest.mark.parametrize("name", ["momentum", "Adam", "RMSprop, both"])
+def test_penalties_are_those_added_to_the_loss(name, device):
+    (ours, our_optimizer), (theirs, their_optimizer) = (start(lib, OPTIMIZERS[name]) for lib in (dl, torch))
+    for step, (l1, l2) in enumerate([(0, 0), (0.3, 0), (0.3, 0.2), (0, 0.1), (0, 0), (0.1, 0)]):
+        our_optimizer.param_groups[0].update(l1=l1, l2=l2)
+        for our, their in zip(ours, theirs, strict=True):
+            grad = normal(*our.shape, seed=step + 1)
+            our.grad, their.grad = as_tensor(dl, grad), as_tensor(torch, grad)
+            (l1 * their.abs().sum() + l2 * their.square().sum()).backward()
+        our_optimizer.step()
+        their_optimizer.step()
+    assert_close(distance_moved(ours), distance_moved(theirs))
+
+
+def test_a_penalty_belongs_to_its_group_and_leaves_zero_alone(device):
+    weight, bias = nn.Parameter([2.0, 0.0, -2.0]), nn.Parameter([2.0])
+    optimizer = dl.optim.SGD([{"params": [weight], "l1": 1, "l2": 0.25}, {"params": [bias]}], lr=0.5)
+    weight.grad, bias.grad = dl.zeros(3), dl.zeros(1)
+    optimizer.step()
+    assert (weight.tolist(), bias.tolist()) == ([1, 0, -1], [2])
+
+
+def test_the_moving_average_weighs_each_step_by_its_age(device):
+    weight = nn.Parameter(normal(5))
+    optimizer, visited = dl.optim.Adam([weight], 0.3, ema_decay=0.8), []
+    for step in range(7):
+        weight.grad = dl.tensor(normal(5, seed=step + 1))
+        optimizer.step()
+        visited.append(weight.numpy())
+    with optimizer.averaged():
+        assert_close(weight.numpy(), np.average(visited, 0, 0.8 ** np.arange(7)[::-1]))
+        with pytest.raises(UsageError, match="leave `averaged"):
+            optimizer.step()
+    assert_identical(weight.numpy(), visited[-1])
+
+
+def test_an_average_that_begins_late_begins_at_the_weights(device):
+    weight = nn.Parameter([100.0])
+    optimizer, weight.grad = dl.optim.SGD([weight], 1.0), dl.ones(1)
+    for step in range(40):
+        optimizer.param_groups[0]["ema_decay"] = 0.5 * (step == 39)
+        optimizer.step()
+    with optimizer.averaged():
+        assert weight.item() == pytest.approx(60.5)
+
+
 def test_a_frozen_weight_does_not_change_by_one_bit(device):
     params, optimizer = start(dl, OPTIMIZERS["momentum"])
     advance(dl, params, optimizer, range(2))
@@ -95,18 +144,6 @@ def test_step_calls_a_closure_and_zero_grad_can_keep_zeros(device):
     assert (weight.tolist(), weight.grad.tolist()) == ([0.5], [0])
 
 
-@pytest.mark.parametrize("steps", [1, 2, 7, 50])
-@pytest.mark.parametrize("options", [{}, {"pct_start": 0.15, "div_factor": 10, "final_div_factor": 5}])
-def test_one_cycle_gives_the_rates_of_pytorch(steps, options):
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    theirs = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, steps, **options)
-    for step in range(steps):
-        expected = theirs.get_last_lr()[0]
-        assert rate_factor(dl.optim.OneCycle(**options), step, steps) == pytest.approx(expected, rel=1e-9)
-        optimizer.step()
-        theirs.step()
-
-
 MISTAKES = {
     "SGD: expected lr to be a finite number of at least 0, got -1": lambda p: dl.optim.SGD(p, -1),
     "SGD: expected nesterov to be False unless": lambda p: dl.optim.SGD(p, nesterov=True),
@@ -117,7 +154,11 @@ MISTAKES = {
     "expected each parameter to be a leaf tensor": lambda p: dl.optim.SGD([torch.ones(1)]),
     "twice": lambda p: dl.optim.SGD(p + p),
     "got 'learning_rate'": lambda p: dl.optim.SGD([{"params": p, "learning_rate": 1}]),
-    "OneCycle: expected pct_start": lambda p: dl.optim.OneCycle(30),
+    "RMSprop: expected alpha to be between 0 and 1": lambda p: dl.optim.RMSprop(p, alpha=2),
+    "SGD: expected l1 to be a finite number": lambda p: dl.optim.SGD([{"params": p, "l1": -1}]),
+    "expected ema_decay to be at least 0 and below 1": lambda p: dl.optim.Adam(p, ema_decay=1),
+    "expected an option to be l1 or l2 or ema_decay, got 'foreach'": lambda p: dl.optim.SGD(p, foreach=True),
+    "for there to be an average": lambda p: dl.optim.SGD(p).averaged().__enter__(),
     "expected amsgrad to be False": lambda p: dl.optim.Adam(p).load_state_dict(
         torch.optim.Adam([torch.ones(1)], amsgrad=True).state_dict()
     ),

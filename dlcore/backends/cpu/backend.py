@@ -7,15 +7,17 @@ import numpy as np
 from dlcore.backends.base import Backend, Buffer, Executable
 from dlcore.backends.cpu import library, target
 from dlcore.backends.cpu.buffers import Borrowed, Memory
+from dlcore.backends.cpu.collectives import ExchangingExecutable
 from dlcore.backends.cpu.executable import CpuExecutable
-from dlcore.backends.cpu.jobs import jobs_for
+from dlcore.backends.cpu.jobs import Job, jobs_for
 from dlcore.backends.cpu.lowering import lower, repeat_cheap_ops
 from dlcore.backends.cpu.plans import copies, pointwise, pooling, reductions, resampling  # noqa: F401  (they register)
 from dlcore.backends.cpu.pool import Pool
-from dlcore.backends.cpu.schedule import schedule
+from dlcore.backends.cpu.schedule import Stage, schedule
 from dlcore.backends.threads import get_num_threads
 from dlcore.ir import layout
 from dlcore.ir.graph import Program, Spec, Value, View
+from dlcore.ir.primitives import AllReduce
 
 _MAX_FUSED_SUMS = 2**14  # Each piece keeps its own copy of them.
 
@@ -55,14 +57,23 @@ class CpuBackend(Backend):
                 for value in values
             ]
 
-        jobs = [
-            job
-            for op in program.ops
-            if not isinstance(op.primitive, View) and any(value.size for value in op.outputs)
-            for job in jobs_for(op.primitive, *placed(op.inputs), *placed(op.outputs))
-            if job.units
-        ]
-        return CpuExecutable(program, schedule(jobs), self.pool)
+        jobs: list[Job] = []
+        stages: list[Stage] = []
+        exchanges: dict[int, Value] = {}
+        for op in program.ops:
+            if not isinstance(op.primitive, View) and any(value.size for value in op.outputs):
+                jobs += [
+                    job
+                    for job in jobs_for(op.primitive, *placed(op.inputs), *placed(op.outputs))
+                    if job.units
+                ]
+                if isinstance(op.primitive, AllReduce):
+                    stages, jobs = stages + schedule(jobs), []
+                    exchanges[len(stages)] = op.outputs[0]
+        stages += schedule(jobs)
+        if exchanges:
+            return ExchangingExecutable(program, stages, self.pool, exchanges)
+        return CpuExecutable(program, stages, self.pool)
 
     def bytes_needed(self, program: Program, executable: CpuExecutable) -> int:
         scratch = get_num_threads() * executable.scratch_bytes

@@ -35,7 +35,10 @@ _HEAD = len(Run._fields)
 class CpuExecutable:
     """A whole program behind one native call."""
 
-    def __init__(self, program: Program, stages: list[Stage], pool: Pool) -> None:
+    def __init__(
+        self, program: Program, stages: list[Stage], pool: Pool, exchanged: Sequence[Value] = ()
+    ) -> None:
+        """`exchanged` are the values whose places the host will need."""
         self.pool, self.stages = pool, stages
         self.output_bytes = [value.spec.nbytes for value in program.outputs]
         self.is_parallel = any(stage.pieces > 1 for stage in stages)
@@ -48,6 +51,7 @@ class CpuExecutable:
         for position, number in enumerate(program.numbers, _HEAD + len(outside)):
             places[number] = Word(FRAME_BASE, position * NUMBER_BYTES, 0)
         layout = _Layout(stages, places)
+        self.exchanged = [layout.places[value] for value in exchanged]
         self.arena_bytes, self.scratch_bytes = layout.arena_bytes, layout.scratch_bytes
         self._tables: list[np.ndarray] = []
         words = [word for stage in stages for job in stage.jobs for word in (job.kernel, *job.words)]
@@ -60,8 +64,11 @@ class CpuExecutable:
         pool = self.pool
         with pool.lock:
             self._pack(self._frame, 0, *pool.head_for(self), *addresses, *numbers)
-            pool.run(self.frame_address)
+            self._run()
         return outputs
+
+    def _run(self) -> None:
+        self.pool.run(self.frame_address)
 
     def _keep(self, rows: Any) -> int:
         self._tables.append(np.ascontiguousarray(rows))

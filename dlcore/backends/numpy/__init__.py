@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from dlcore.backends.base import Backend, Buffer, Executable
-from dlcore.backends.numpy import arrays, convolution, pooling, recurrent, resampling  # noqa: F401  (they register)
+from dlcore.backends.numpy import (  # noqa: F401  (they register)
+    arrays,
+    collectives,
+    convolution,
+    pooling,
+    recurrent,
+    resampling,
+)
 from dlcore.backends.numpy.arrays import compute
 from dlcore.ir.graph import Program, Spec, Value
 from dlcore.ir.layout import from_memory, to_memory

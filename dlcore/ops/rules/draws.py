@@ -20,7 +20,7 @@ def draw(shape: Shape, seed: Value, step: Value, ordinal: Value) -> Value:
     if share is None or not share.samples or not shape or shape[0] % share.samples:
         return Random(shape)(seed, step, ordinal)
     each = prod(shape) // share.samples
-    check_size((share.total, each))
+    check_size((sum(share.counts), each))
     return Random(shape, share.first * each)(seed, step, ordinal)
 
 

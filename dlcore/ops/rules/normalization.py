@@ -1,10 +1,13 @@
 """Batch normalisation, and standardising by fixed statistics."""
 
+import numpy as np
+
 from dlcore.ir import build
 from dlcore.ir.formula import Expr, sqrt, where
 from dlcore.ir.graph import Op, Value
-from dlcore.ir.primitives import Moments, reduced
+from dlcore.ir.primitives import Moments, Slice, Unslice, reduced
 from dlcore.ops.rules import Result, expect, expect_floats
+from dlcore.ops.share import SHARE, Share, if_counted, summed_over_ranks
 
 
 def _channels_fastest(x: Value) -> Value:
@@ -36,6 +39,24 @@ def _running(
     return old_mean * (1 - rate) + mean * rate, old_variance * (1 - rate) + unbiased * rate
 
 
+def _of_whole_batch(mean: Value, variance: Value, share: Share) -> tuple[Value, Value]:
+    """Each rank fills its own row of a table, so that one sum gives all ranks all the rows."""
+    table, start = (len(share.counts), mean.size), (share.rank, 0)
+    rows = (Unslice(start, (1, 1), table)(build.view(own, (1, mean.size))) for own in (mean, variance))
+    means, variances = summed_over_ranks(*rows)
+    parts = build.constant(np.array(share.counts, mean.dtype)[:, None] / sum(share.counts))
+    # From the first rank's mean, so that a large one costs no digits.
+    first = Slice((0, 0), (1, 1), (1, mean.size))(means)
+    (shift,) = build.maps(lambda m, first, part: (m - first) * part, means, first, parts, sum_axes=(0,))
+    middle = build.map1(lambda first, shift: first + shift, first, shift)
+    (spread,) = build.maps(
+        lambda m, v, middle, part: (v + (m - middle) * (m - middle)) * part,
+        *(means, variances, middle, parts),
+        sum_axes=(0,),
+    )
+    return build.view(middle, mean.shape), build.view(spread, mean.shape)
+
+
 def batch_norm(
     input: Value,
     running_mean: Value | None,
@@ -59,10 +80,15 @@ def batch_norm(
     axes, channels = (0, *range(2, x.ndim)), x.shape[1:2]
     gain, shift = _per_channel(weight, x, input, 1.0), _per_channel(bias, x, input)
     mean, variance = _per_channel(running_mean, x, input), _per_channel(running_var, x, input)
-    count, extras = build.scalar(x.size // max(x.shape[1], 1), x.dtype), []
+    values, share, extras = x.size // max(x.shape[1], 1), SHARE.get() if training else None, []
+    if share is not None:
+        values = values * sum(share.counts) // max(share.samples, 1)
+    count = build.scalar(values, x.dtype)
     if training:
-        expect(x.size > x.shape[1], "more than one value per channel in training", f"shape {input.shape}")
+        expect(values > 1, "more than one value per channel in training", f"shape {input.shape}")
         old, (mean, variance) = (mean, variance), Op(Moments(), [x]).outputs
+        if share is not None:
+            mean, variance = _of_whole_batch(mean, variance, share)
         if batches is not None:
             batches = build.map1(lambda n: n + 1, batches)
             momentum = build.map1(lambda m, n: where(m < 0, 1 / n.to(m.dtype), m), momentum, batches)
@@ -77,14 +103,16 @@ def batch_norm(
     def backward(grad: Value) -> list[Value | None]:
         grad = build.reshape(grad, x.shape)
         total, moment = build.maps(lambda g, x, mean: (g, g * (x - mean)), grad, x, mean, sum_axes=axes)
+        # The parameters' gradients stay this rank's own: all of those are added up later.
+        of_batch = (total, moment) if share is None else summed_over_ranks(total, moment)
         gain_grad, offset, slope = build.maps(
-            lambda total, moment, r, n: (moment * r, total / n, moment * r * r / n),
-            *(total, moment, inverse_deviation, count),
+            lambda own, total, moment, r, n: (own * r, total / n, moment * r * r / n),
+            *(moment, *of_batch, inverse_deviation, count),
         )
         if training:
             x_grad = build.map1(
                 lambda g, x, mean, offset, slope, scale: (g - offset - (x - mean) * slope) * scale,
-                *(grad, x, mean, offset, slope, scale),
+                *(grad, x, mean, offset, slope, if_counted(scale)),
             )
         else:
             x_grad = build.map1(lambda g, scale: g * scale, grad, scale)
