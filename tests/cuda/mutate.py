@@ -34,6 +34,7 @@ _TESTS = {
     "pool.cu": ["backends/test_pooling.py"],
     "random.cu": ["backends/test_random.py"],
     "reduce.cu": ["backends/test_reductions.py", "backends/test_map.py::test_fused_sums"],
+    "resample.cu": ["backends/test_resampling.py"],
     "softmax.cu": ["backends/test_softmax.py"],
 }
 

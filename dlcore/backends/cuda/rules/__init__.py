@@ -8,6 +8,7 @@ from dlcore.backends.cuda.rules import (  # noqa: F401  (they register themselve
     pooling,
     products,
     reductions,
+    resampling,
     softmax,
 )
 from dlcore.backends.cuda.rules.registry import schedule
