@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from dlcore.backends.cpu.jobs import CACHED_BYTES, Job, jobs_for
-from dlcore.backends.cpu.plans import direct, folding, matmul, winograd
+from dlcore.backends.cpu.plans import direct, folding, matmul, recurrent, winograd
 from dlcore.backends.cpu.plans.products import CACHED_FLOATS, Algorithm
 from dlcore.backends.cpu.plans.tiling import Tiling
 from dlcore.ir import build
@@ -14,6 +14,7 @@ from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.formula import exp, log
 from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
+from dlcore.ir.recurrent import Lstm, Recurrence
 from dlcore.ir.rewrite import rewrite
 
 _CHEAP_FORMULA = 12
@@ -59,6 +60,8 @@ def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | 
     if isinstance(primitive, p.Softmax | p.SoftmaxGrad):
         decompose: Any = _softmax if isinstance(primitive, p.Softmax) else _softmax_grad
         return [decompose(*inputs, (primitive.axis,), primitive.log) if output.size else inputs[0]]
+    if isinstance(primitive, Recurrence):
+        return _recurrence(op, inputs, inference)
     if not isinstance(primitive, p.MatMul | p.Conv | p.ConvInputGrad | p.ConvWeightGrad):
         return None
     a, b = inputs
@@ -69,10 +72,23 @@ def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | 
     return [_convolved(primitive, a, b)]
 
 
+def _prepared(algorithm: Algorithm, b: Value) -> Value:
+    return Prepare(algorithm, (type(algorithm), algorithm.prepared_form))(b) if algorithm.prepared_size else b
+
+
 def _applied(algorithm: Algorithm, a: Value, b: Value, output: Spec) -> Value:
-    if algorithm.prepared_size:
-        b = Prepare(algorithm, (type(algorithm), algorithm.prepared_form))(b)
-    return Apply(algorithm, output)(a, b)
+    return Apply(algorithm, output)(a, _prepared(algorithm, b))
+
+
+def _recurrence(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value]:
+    projection, place = None, 3
+    if isinstance(op.primitive, Lstm):
+        projection, place = recurrent.projection(inputs[0], inputs[1], inference), 2
+        inputs[1] = _prepared(projection, inputs[1])
+    form = recurrent.HiddenWeight.suiting(op.primitive, inputs[place], samples=inputs[0].shape[0])
+    inputs[place] = _prepared(form, inputs[place])
+    specs = tuple(value.spec for value in op.outputs)
+    return Op(recurrent.Prepared(op.primitive, form, projection, specs), inputs).outputs
 
 
 def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Value) -> Value:

@@ -55,7 +55,7 @@ def pack_block(b: Panels, source: Any, first: int, depth: int, width: int, targe
 
 
 @inlined
-def _locate(b: Panels, panel: int) -> tuple[int, int, int, Any]:
+def locate(b: Panels, panel: int) -> tuple[int, int, int, Any]:
     """A panel's group, its first column, its width and its data."""
     group, place = divmod(panel, b.per_group)
     data = b.data + (group * b.group_stride + place * b.panel_stride)
@@ -67,7 +67,7 @@ def pack(span: Span, job: Pack) -> None:
     b = job.b
     for unit in range(span.first, span.last):
         panel, place = divmod(unit, (b.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
-        first, (_, _, width, source) = place * DEPTH_BLOCK, _locate(b, panel)
+        first, (_, _, width, source) = place * DEPTH_BLOCK, locate(b, panel)
         target = job.packed + (panel * b.depth + first) * b.width
         pack_block(b, source, first, min(b.depth - first, DEPTH_BLOCK), width, target)
 
@@ -86,7 +86,7 @@ def _block(span: Span, job: Multiply, rows: Any, panels: Any, depths: Any, adds:
             expand(job.a.rows, row, count, a_rows)
             expand(job.c.rows, row, count, c_rows)
             for panel in range(panels[0], panels[1]):
-                group, column, width, source = _locate(b, panel)
+                group, column, width, source = locate(b, panel)
                 if job.packs and (row == rows[0] or panels[1] - panels[0] > 1):
                     pack_block(b, source, first, depth, width, job.packed)
                 a = job.a.data + (group * job.a.group_stride + (column if job.per_lane else 0))
