@@ -1,0 +1,129 @@
+"""Records a model's `forward` in evaluation mode, without running it and without changing the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from typing import Any, NamedTuple
+
+from dlcore.errors import Error
+from dlcore.ir.dtypes import FLOATS, INT64, UINT8
+from dlcore.ir.graph import Spec, Value, check_size
+from dlcore.nn.arguments import check, whole
+from dlcore.nn.module import Module
+from dlcore.nn.runner import evaluating
+from dlcore.ops import random
+from dlcore.ops.core import dtype_name
+from dlcore.ops.tensor import Tensor
+from dlcore.program.plan import PlanCache
+from dlcore.program.replay import changes
+from dlcore.program.splice import Spliced, splice
+from dlcore.program.storage import Live, Storage
+from dlcore.program.tape import Tape
+
+_MOST_GUESSED_INPUTS = 5  # Each one doubles the ways to choose between floats and integers.
+
+
+class DryTape(Tape):
+    """A tape whose inputs are promises too, so that a batch of any size takes no memory."""
+
+    def __init__(self, model: Module) -> None:
+        backend, self.floats = model.placement()
+        names = {id(module): (path, type(module).__name__) for path, module in model.named_modules()}
+        super().__init__(backend, PlanCache(), describe=lambda owner: names.get(id(owner), ("", "")))
+        self.model, self.progress = model, 0
+        self.given: list[Storage] = []
+        self.changed: list[Storage] = []  # what `forward` would have overwritten
+
+    def record(self, samples: Sequence[Spec], batch: int, then: Callable[[Any], Any]) -> Any:
+        """Calls the model, and returns what `then` makes of its output while the tape still holds it."""
+        with self, evaluating():
+            for shape, dtype in samples:
+                check_size((batch, *shape))
+                self.given.append(
+                    Storage(self.backend, Spec((batch, *shape), dtype), None, self, ~len(self.given))
+                )
+                self.inputs[self.given[-1]] = self.given[-1].slot
+            tensors = map(Tensor, self.given)
+            output = self.model(*(x.to(dtype=self.floats) if x.dtype == UINT8 else x for x in tensors))
+            self.changed += self.writes.values()
+            return then(output)
+
+    def __exit__(self, *failure: Any) -> None:
+        self.progress = len(self.calls)
+        super().__exit__(Exception)  # As a step that failed, it leaves no trace.
+
+    def graph(self) -> tuple[dict[Value, Storage], Spliced]:
+        """The inputs and the operations of what has been recorded, unfused."""
+        inputs = {Value(storage.spec): storage for storage in self.inputs}
+        return inputs, splice(list(inputs), self._described_calls(), len(self.calls))
+
+
+@contextmanager
+def leaving_unchanged(model: Module) -> Iterator[None]:
+    """Puts back the attributes that `forward` sets, and keeps its draws off the global counter."""
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    containers = [(v, v.copy()) for _, held in before for v in held.values() if type(v) in (list, dict)]
+    try:
+        with random.drawing_from(random.Stream(Live(0), Live(0))):
+            yield
+    finally:
+        for now, old in (*before, *containers):
+            if _identities(now) != _identities(old):
+                now.clear()
+                (now.update if isinstance(now, dict) else now.extend)(old)
+                changes.note()
+
+
+def _identities(container: Any) -> list[int]:
+    return [*map(id, container), *(map(id, container.values()) if isinstance(container, dict) else ())]
+
+
+class Samples(NamedTuple):
+    """One sample of each input. A dtype of None is still to be found."""
+
+    shapes: list[tuple[int, ...]]
+    dtypes: list[str | None]
+
+    @staticmethod
+    def parse(owner: str, model: Module, input_shape: Any, dtypes: Any) -> "Samples":
+        check(owner, "model", type(model), isinstance(model, Module), "a dlcore.nn.Module")
+        expected = "the shape of one sample, or a list with one for each input"
+        check(owner, "input_shape", input_shape, isinstance(input_shape, tuple | list), expected)
+        is_several = input_shape and all(isinstance(shape, tuple | list) for shape in input_shape)
+        shapes = [
+            tuple(whole(owner, "each size in input_shape", size) for size in shape)
+            for shape in (input_shape if is_several else [input_shape])
+        ]
+        listed = dtypes if isinstance(dtypes, tuple | list) else [dtypes] * len(shapes)
+        check(owner, "dtypes", dtypes, len(listed) == len(shapes), f"one for each of {len(shapes)} inputs")
+        return Samples(shapes, [None if dtype is None else dtype_name(dtype) for dtype in listed])
+
+    def first_that_fits(
+        self, new_tape: Callable[[], DryTape], batch: int, then: Callable[[Any, Any], Any]
+    ) -> tuple[list[Spec], Any]:
+        """Records with floats or, where the model refuses those, integers. `then` gets tape and output."""
+        floats = new_tape().floats
+        guesses = (floats, INT64) if self.dtypes.count(None) <= _MOST_GUESSED_INPUTS else (floats,)
+        choices = product(*([dtype] if dtype else guesses for dtype in self.dtypes))
+        failures = []
+        for dtypes in sorted(choices, key=lambda dtypes: sum(dtype not in FLOATS for dtype in dtypes)):
+            specs, tape = list(map(Spec, self.shapes, dtypes)), new_tape()
+            try:
+                return specs, tape.record(specs, batch, lambda output: then(tape, output))  # noqa: B023
+            except Error as error:
+                failures.append((tape.progress, error))
+        raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def tensors_in(output: Any) -> dict[str, Tensor]:
+    """The tensors in what a `forward` returned, under names such as "", "_1_0" or "_logits"."""
+    if isinstance(output, Tensor):
+        return {"": output}
+    parts = (
+        output.items()
+        if isinstance(output, dict)
+        else enumerate(output)
+        if isinstance(output, tuple | list)
+        else ()
+    )
+    return {f"_{key}{rest}": tensor for key, part in parts for rest, tensor in tensors_in(part).items()}

@@ -1,0 +1,74 @@
+"""ONNX export: record `forward`, translate its unfused program, and free the batch dimension."""
+
+from contextlib import suppress
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from dlcore.errors import Error
+from dlcore.export.dry_run import Samples, leaving_unchanged
+from dlcore.export.onnx.free_batch import FIRST_BATCH, Dims, free_batch
+from dlcore.export.onnx.translation import StaticTape, Translation, translate_recording
+from dlcore.export.onnx.writing import build_model
+from dlcore.extras import require
+from dlcore.ir.dtypes import INT64
+from dlcore.ir.graph import Spec
+from dlcore.nn.arguments import whole
+from dlcore.nn.module import Module
+from dlcore.storage.atomic import write_atomically
+
+
+def export_onnx(
+    model: Module,
+    path: str | PathLike[str],
+    input_shape: Any = None,
+    *,
+    dtypes: Any = None,
+    batch_size: int | None = None,
+) -> None:
+    """Writes what `model.predict` computes as an ONNX file. If it fails, an earlier file stays intact.
+
+    `input_shape` and `dtypes` are as in `summary`. The batch dimension is free unless `batch_size` fixes it.
+    """
+    from dlcore import __version__
+
+    samples = Samples.parse("export_onnx", model, input_shape, dtypes)
+    batch = FIRST_BATCH if batch_size is None else whole("export_onnx", "batch_size", batch_size)
+    onnx = require("onnx", "onnx", "Exporting to ONNX")
+
+    def translate_at(batch: int) -> Translation:
+        tape = StaticTape(model)
+        return tape.record(specs, batch, partial(translate_recording, tape))
+
+    with leaving_unchanged(model):
+        specs, first = _first_translation(model, samples, batch)
+        fixed: list[Dims] = [list(spec.shape) for spec in first.specs]
+        dims = fixed if batch_size else free_batch(first, translate_at)
+    inputs = {
+        f"input_{place}" if len(specs) > 1 else "input": (
+            spec.dtype,
+            ["batch" if batch_size is None else batch, *spec.shape],
+        )
+        for place, spec in enumerate(specs)
+    }
+    outputs = {
+        f"output{name}": (spec.dtype, sizes)
+        for name, spec, sizes in zip(first.outputs, first.specs, dims, strict=True)
+    }
+    proto = build_model(onnx, inputs, outputs, list(first.outputs.values()))
+    proto.producer_name, proto.producer_version = "dlcore", __version__
+    write_atomically(Path(path), proto.SerializeToString())
+
+
+def _first_translation(model: Module, samples: Samples, batch: int) -> tuple[list[Spec], Translation]:
+    """An `Embedding` takes whole floats too, but its input in the file should be int64."""
+    new_tape = partial(StaticTape, model)
+    specs, first = samples.first_that_fits(new_tape, batch, translate_recording)
+    if first.whole_inputs:
+        dtypes = [
+            d or (INT64 if place in first.whole_inputs else None) for place, d in enumerate(samples.dtypes)
+        ]
+        with suppress(Error):
+            return samples._replace(dtypes=dtypes).first_that_fits(new_tape, batch, translate_recording)
+    return specs, first

@@ -1,0 +1,116 @@
+"""A model's forward pass at one batch size, as ONNX nodes."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from dlcore.errors import Error, UsageError
+from dlcore.export.dry_run import DryTape, tensors_in
+from dlcore.export.onnx.nodes import INPUT, WEIGHT, Builder, Node, Wire, constant
+from dlcore.export.onnx.primitives import translate
+from dlcore.ir.dtypes import FLOAT32, INT64
+from dlcore.ir.formula import Formula
+from dlcore.ir.graph import Op, Program, Spec, Value, View, ops_behind
+from dlcore.ir.primitives import Copy, Map, Permute, Reduce, Reshape
+from dlcore.nn.module import Module
+from dlcore.ops.rules import expect
+from dlcore.program.routine import Check
+from dlcore.program.storage import Live, values_of
+
+_TO_INTEGERS = Formula.trace(lambda x: x.to(INT64), [FLOAT32])
+
+
+class StaticTape(DryTape):
+    def __init__(self, model: Module) -> None:
+        super().__init__(model)
+        self.keys = {tensor._storage: key for key, _, tensor in reversed(list(model._state()))}
+
+    def flush(self) -> NoReturn:
+        raise UsageError(
+            "cannot export a forward that reads a tensor's value (by if, item(), float(), numpy(), print or "
+            "a bool mask), since the graph would hold one outcome only: use tensor operations such as "
+            "dlcore.where"
+        )
+
+
+class Translation(NamedTuple):
+    batch: int
+    outputs: dict[str, Wire]
+    specs: list[Spec]  # of the outputs
+    values: list[Spec]  # of everything that is computed
+    # What it computes, leaving out the moves and sums that an axis of size 1 does without.
+    outline: list[Hashable]
+    numbers: list[Any]
+    whole_inputs: set[int]  # floating inputs that are only valid as whole numbers, such as indices
+
+
+def translate_recording(tape: DryTape, output: Any) -> Translation:
+    tensors = tensors_in(output)
+    expect(tensors, "forward to return a tensor, or a tuple or dict of tensors", type(output).__name__)
+    slots = [tape.slot_of(tensor._storage) for tensor in tensors.values()]
+    inputs, (values, numbers, checks, layers) = tape.graph()
+    results = [values[slot] for slot in slots]
+    program = Program(list(inputs), list(numbers), [*results, *(check.failed for check in checks)])
+    graph = Builder(program.users(), program.outputs)
+    weights = []
+    for value, storage in inputs.items():
+        if storage in tape.given:
+            graph.put(value, Wire(Node(INPUT, data=tape.given.index(storage))))
+        elif storage in tape.changed and graph.uses(value):
+            state = repr(tape.keys[storage]) if storage in tape.keys else "a tensor"
+            raise UsageError(
+                f"cannot export a forward that changes {state} and reads it: ONNX keeps no state"
+            )
+        elif storage.stamp < tape.born:
+            graph.put(value, Wire(Node(WEIGHT, data=storage, layer=(tape.keys.get(storage, ""), ""))))
+            weights.append(storage)
+        else:
+            graph.put(value, constant(storage.to_array()))
+    with np.errstate(over="ignore"):
+        for value, number in zip(numbers, values_of(list(numbers.values())), strict=True):
+            graph.put(value, constant(number, value.dtype))
+    for op in program.ops:
+        graph.layer = layers.get(op, graph.layer)
+        try:
+            translate(op.primitive, op, graph)
+        except Error as error:
+            error.layer_path, error.layer = graph.layer
+            raise
+    graph.layer = "", ""
+    wires = [graph.get(value) for value in results]
+    for check in checks:
+        wires = _failing_with(check, wires, graph)
+    return Translation(
+        tape.given[0].spec.shape[0],
+        dict(zip(tensors, wires, strict=True)),
+        [value.spec for value in results],
+        [*(value.spec for value in inputs), *(value.spec for op in program.ops for value in op.outputs)],
+        [*weights, *filter(None, map(_work, program.ops))],
+        [n for value, n in numbers.items() if graph.uses(value) and not isinstance(n, Live)],
+        {tape.given.index(inputs[x]) for x in _checked_as_integers(checks) if inputs.get(x) in tape.given},
+    )
+
+
+def _checked_as_integers(checks: list[Check]) -> Iterator[Value]:
+    for op in ops_behind(check.failed for check in checks):
+        if isinstance(op.primitive, Map) and op.primitive.formula == _TO_INTEGERS:
+            (value,) = op.inputs
+            while value.producer and isinstance(value.producer.primitive, View | Reshape | Permute):
+                (value,) = value.producer.inputs
+            yield value
+
+
+def _work(op: Op) -> Hashable:
+    if isinstance(op.primitive, Map):
+        return op.primitive.formula if op.primitive.formula.cost else None
+    return None if isinstance(op.primitive, View | Copy | Reduce) else type(op.primitive)
+
+
+def _failing_with(check: Check, wires: list[Wire], graph: Builder) -> list[Wire]:
+    """ONNX cannot assert. So a failed check reads past the end of a table, in a node named by its message."""
+    zero = graph.add("Gather", [0], graph.cast(graph.get(check.failed), INT64))
+    zero.node.layer = f"{check.layer[0]}: {check.message.format('?')}", check.layer[1]
+    return [
+        graph.add("Reshape", w, graph.add("Add", graph.add("Shape", w), zero), allowzero=1) for w in wires
+    ]

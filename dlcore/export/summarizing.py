@@ -1,0 +1,160 @@
+"""Each layer's output shape, parameters and FLOPs, counted from the recorded program."""
+
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from dlcore.export.dry_run import DryTape, Samples, leaving_unchanged, tensors_in
+from dlcore.ir.graph import Op
+from dlcore.ir.layout import Shape
+from dlcore.ir.primitives import Conv, MatMul
+from dlcore.ir.recurrent import Lstm
+from dlcore.nn.module import Module, watching_outputs
+from dlcore.nn.normalization import observer
+from dlcore.program.routine import Routine
+from dlcore.program.storage import Number, Storage
+
+_BATCH = 2  # A batch of 1 is special to `squeeze` and to batch norm.
+
+
+@dataclass
+class Layer:
+    """A module's own share: what its children hold and compute is in their rows."""
+
+    name: str
+    kind: str
+    # None stands for the batch. Several outputs give a tuple of shapes, and a module never called None.
+    output_shape: Any
+    parameters: int = 0
+    flops: int = 0
+    calls: int = 0
+
+
+@dataclass(repr=False)
+class Summary:
+    """FLOPs are for one sample: two for each multiply-add in products, convolutions and LSTMs."""
+
+    layers: list[Layer]
+    parameters: int
+    trainable_parameters: int
+    flops: int
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        rows = [("Layer", "Kind", "Output shape", "Parameters", "FLOPs")]
+        for layer in self.layers:
+            kind = layer.kind + (f" x{layer.calls}" if layer.calls > 1 else "")
+            shape = str(layer.output_shape).replace("None", "N") if layer.calls else "not called"
+            rows.append((layer.name or "(model)", kind, shape, f"{layer.parameters:,}", f"{layer.flops:,}"))
+        rows.append(("Total", "", "", f"{self.parameters:,}", f"{self.flops:,}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        head, *body, total = (
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>", widths, strict=True))
+            for row in rows
+        )
+        note = f"{self.trainable_parameters:,} parameters are trainable. FLOPs are for one sample."
+        return "\n".join([head, "-" * len(head), *body, "-" * len(head), total, note])
+
+
+def _flops(op: Op) -> int:
+    primitive = op.primitive
+    if isinstance(primitive, Conv):
+        return 2 * op.outputs[0].size * prod(primitive.conv.weight[1:])
+    if isinstance(primitive, MatMul):
+        return 2 * op.outputs[0].size * op.inputs[0].shape[-2 if primitive.transpose_a else -1]
+    if isinstance(primitive, Lstm):
+        x, input_weight, hidden_weight = op.inputs[:3]
+        return 2 * prod(x.shape[:2]) * (input_weight.size + hidden_weight.size)
+    return 0
+
+
+class _CountingTape(DryTape):
+    def __init__(self, model: Module) -> None:
+        super().__init__(model)
+        self._flops = Counter[Module]()  # of the calls that have not returned yet
+        self.returns: list[tuple[Module, list[Shape], int]] = []
+
+    def record(self, *arguments: Any) -> Any:
+        """An empty `Standardize` gets statistics, which the tape takes back at its end."""
+        outer, observer.see = observer.see, lambda layer, x: layer.set_statistics(0, 1)
+        try:
+            with watching_outputs(self._note):
+                super().record(*arguments)
+        finally:
+            observer.see = outer
+        return self.returns
+
+    def append(self, routine: Routine, inputs: list[Storage], numbers: list[Number]) -> list[Storage]:
+        self._flops[self.owner] += sum(map(_flops, routine.program.ops))
+        return super().append(routine, inputs, numbers)
+
+    def _note(self, module: Module, output: Any) -> Any:
+        shapes = [tensor.shape for tensor in tensors_in(output).values()]
+        self.returns.append((module, shapes, self._flops.pop(module, 0)))
+        return output
+
+    def flush(self) -> None:
+        """`forward` wants a value, so what leads to it runs after all. Ones suit indices and lengths too."""
+        for storage in self.given:
+            if storage.tape is self:
+                storage.buffer = self.backend.upload(np.ones(storage.spec.size, storage.spec.dtype))
+        super().flush()
+        for storage in self.given:
+            storage.tape = None
+
+
+def summary(model: Module, input_shape: Any = None, *, dtypes: Any = None) -> Summary:
+    """What `forward` does in evaluation mode, layer by layer. It changes nothing.
+
+    `input_shape` leaves out the batch; several inputs take a list of shapes. It defaults to that of the
+    model's preparation. Inputs are floats, or integers where the model needs those, unless `dtypes` says.
+    """
+    samples = Samples.parse("summary", model, input_shape, dtypes)
+    with leaving_unchanged(model):
+        specs, returns = samples.first_that_fits(lambda: _CountingTape(model), _BATCH, lambda *_: None)
+    with leaving_unchanged(model):
+        larger = _CountingTape(model).record(specs, _BATCH + 1, lambda _: None)
+    paths = {module: path for path, module in model.named_modules()}
+    rows = _rows(returns, larger, paths)
+    called = {module for module, _ in rows}
+    rows += [(m, Layer(path, type(m).__name__, None)) for m, path in paths.items() if m not in called]
+    uncounted = set(model.parameters())
+    for module, layer in rows:
+        own = uncounted.intersection(module.parameters(recurse=False))
+        uncounted -= own
+        layer.parameters = sum(parameter.numel() for parameter in own)
+    layers = [
+        layer
+        for module, layer in rows
+        if layer.parameters or layer.flops or (layer.calls and next(module.children(), None) is None)
+    ]
+    return Summary(
+        layers,
+        sum(layer.parameters for layer in layers),
+        sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+        sum(layer.flops for layer in layers),
+    )
+
+
+def _rows(returns: list[Any], larger: list[Any], paths: dict[Module, str]) -> list[tuple[Module, Layer]]:
+    """One for each module and shape of its output. The larger batch shows which sizes are the batch."""
+    others = defaultdict(list)
+    for module, shapes, _ in reversed(larger):
+        others[module].append(shapes)
+    rows: dict[tuple[Module, Any], Layer] = {}
+    for module, shapes, flops in returns:
+        grown = others[module].pop() if others[module] else shapes
+        free = [
+            tuple(a if a == b else None for a, b in zip(*pair, strict=False))
+            for pair in zip(shapes, grown, strict=False)
+        ]
+        shape = free[0] if len(free) == 1 else tuple(free)
+        layer = rows.setdefault((module, shape), Layer(paths.get(module, "?"), type(module).__name__, shape))
+        layer.calls += 1
+        layer.flops += flops // _BATCH
+    return [(module, layer) for (module, _), layer in rows.items()]
