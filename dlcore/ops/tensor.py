@@ -79,6 +79,8 @@ class Tensor(TensorCore):
     __sub__, __rsub__ = _binary(pointwise.subtract), _binary(pointwise.subtract, swap=True)
     __mul__, __rmul__ = _binary(pointwise.multiply), _binary(pointwise.multiply, swap=True)
     __truediv__, __rtruediv__ = _binary(pointwise.divide), _binary(pointwise.divide, swap=True)
+    __floordiv__, __rfloordiv__ = _binary(pointwise.floor_divide), _binary(pointwise.floor_divide, swap=True)
+    __mod__, __rmod__ = _binary(pointwise.remainder), _binary(pointwise.remainder, swap=True)
     __matmul__, __rmatmul__ = _binary(products.matmul), _binary(products.matmul, swap=True)
     __rpow__ = _binary(pointwise.power, swap=True)
     __lt__, __gt__ = _binary(pointwise.less), _binary(pointwise.less, swap=True)
@@ -88,21 +90,22 @@ class Tensor(TensorCore):
     __neg__, __invert__ = _unary(pointwise.negate), _unary(pointwise.logical_not)
     __iadd__, __isub__ = _in_place(pointwise.add), _in_place(pointwise.subtract)
     __imul__, __itruediv__ = _in_place(pointwise.multiply), _in_place(pointwise.divide)
+    __ifloordiv__, __imod__ = _in_place(pointwise.floor_divide), _in_place(pointwise.remainder)
     mul_, div_, matmul, eq = __imul__, __itruediv__, __matmul__, __eq__
     add, sub, mul, div, mm = __add__, __sub__, __mul__, __truediv__, __matmul__
     copy_ = fill_ = _in_place(pointwise.fill)
     abs = __abs__ = _unary(pointwise.absolute)
     exp, log, sqrt = _unary(pointwise.exp), _unary(pointwise.log), _unary(pointwise.sqrt)
     relu, sigmoid, tanh = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(pointwise.tanh)
-    square = _unary(pointwise.square)
+    square, expm1, log1p = _unary(pointwise.square), _unary(pointwise.expm1), _unary(pointwise.log1p)
     maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
 
     def __pow__(self, power: Any) -> Tensor:
-        if type(power) is int and self._storage.spec.dtype not in FLOATS:
+        if type(power) is int and self.dtype.kind != "f":
             expect(power >= 0, "a power of at least 0 for a tensor of integers", power)
             half = self.square() ** (power // 2) if power > 1 else apply(pointwise.ones_like, (self,))
             return half * self if power % 2 else half
-        if type(power) in (int, float) and power in _PRODUCTS and self._storage.spec.dtype in FLOATS:
+        if type(power) in (int, float) and power in _PRODUCTS and self.dtype.kind == "f":
             return apply(_PRODUCTS[power], (self,))
         return apply(pointwise.power, (self, power))
 
