@@ -27,6 +27,12 @@ class _PaperDevice:
     def bytes_free(self) -> int:
         return 2**60
 
+    def addresses(self, arrays: list[Slot]) -> list[int]:
+        return list(map(id, arrays))
+
+    def bytes_to_send(self, nbytes: int) -> int:
+        return 0
+
     def read(self, source: Slot) -> np.ndarray:
         return np.zeros(source.size, source.dtype)
 
@@ -39,9 +45,9 @@ class _PaperBackend(CudaBackend):
         super().__init__(_PaperDevice())
         self.programs: list[Program] = []
 
-    def bind(self, program: Program, *arguments: Any) -> Any:
+    def bind(self, program: Program) -> Any:
         self.programs.append(program)
-        return super().bind(program, *arguments)
+        return super().bind(program)
 
 
 class Traffic(NamedTuple):

@@ -8,6 +8,8 @@ import numpy as np
 
 from dlcore.backends.host_memory import host_bytes_free
 from dlcore.backends.memory import peak_live_bytes
+from dlcore.backends.rows import Table
+from dlcore.errors import OutOfMemoryError
 from dlcore.ir.graph import Program, Spec
 from dlcore.ir.layout import Shape
 
@@ -17,6 +19,23 @@ Buffer = Any
 # (a buffer for each input, a Python number for each number) -> a new buffer for each output.
 # It may be called from any thread, and may return before the device has finished.
 Executable = Callable[[Sequence[Buffer], Sequence[float]], list[Buffer]]
+
+
+def shown(nbytes: int) -> str:
+    if nbytes >= 2**30:
+        return f"{nbytes / 2**30:,.1f} GiB"
+    return f"{nbytes / 2**20:,.0f} MiB" if nbytes >= 2**24 else f"{nbytes:,} bytes"
+
+
+class Shortage(OutOfMemoryError):
+    """An allocation failed before anything was changed. A run that it stopped adds what it `needed`."""
+
+    needed: int | None = None
+    state_bytes = 0  # of all that the run updates
+
+    @classmethod
+    def of(cls, device: str, needed: int, free: int) -> "Shortage":
+        return cls(f"{device} is out of memory: {shown(needed)} more are needed, and {shown(free)} are free")
 
 
 class Backend(ABC):
@@ -31,8 +50,18 @@ class Backend(ABC):
         """A copy of a C-contiguous array's bytes."""
 
     def borrow(self, array: np.ndarray) -> Buffer:
-        """Like `upload`, but free to share memory: nothing changes either side while the buffer is in use."""
+        """Like `upload`, but free to share memory: nothing changes either side while the buffer is in use.
+
+        Borrowed buffers serve only as a program's first inputs. `Rows` of a table it keeps are arrays too.
+        """
         return self.upload(array)
+
+    def overwrite(self, buffer: Buffer, array: np.ndarray) -> Buffer:
+        """Like `upload`, but free to reuse `buffer`, which is as large and which nothing else needs."""
+        return self.upload(array)
+
+    def keep(self, tables: Sequence[Table]) -> None:  # noqa: B027
+        """Copies these to the device, if batches are better cut there and there is room to spare."""
 
     @abstractmethod
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
@@ -45,6 +74,10 @@ class Backend(ABC):
     def bytes_needed(self, program: Program, executable: Any) -> int:
         """What a run of a bound program takes beyond its inputs. By default, each value while it is live."""
         return peak_live_bytes(program)
+
+    def bytes_to_fetch(self, buffer: Buffer) -> int:
+        """What a run takes for an input that is not on the device yet."""
+        return 0
 
     def bytes_free(self) -> int:
         """What a run can take, counting working memory that the backend holds and would use again."""

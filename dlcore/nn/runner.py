@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlcore.backends.base import Backend
+from dlcore.backends.rows import Rows
 from dlcore.data.batches import Source, open_source
 from dlcore.errors import UsageError
 from dlcore.ir.dtypes import INT64, UINT8
@@ -101,15 +102,21 @@ class Runner:
             known = self._placement = changes.version, model.placement()
         return known[1]
 
-    def host_arrays(self, model: Module, batch: Sequence[Any]) -> list[np.ndarray]:
-        """Contiguous arrays in the model's floating type. Integers and bytes stay as they are."""
-        floats = self.placement(model)[1]
+    def host_arrays(self, model: Module, batch: Sequence[Any]) -> list[Any]:
+        """Contiguous arrays in the model's floating type. Integers and bytes stay as they are.
+
+        So do `Rows` that the model's device can cut for itself.
+        """
+        backend, floats = self.placement(model)
         usual = floats, INT64, UINT8
         return [
             array
-            if type(array) is np.ndarray
-            and DTYPE_NAMES.get(array.dtype) in usual
-            and array.flags.c_contiguous
+            if (
+                type(array) is np.ndarray
+                and DTYPE_NAMES.get(array.dtype) in usual
+                and array.flags.c_contiguous
+            )
+            or (type(array) is Rows and array.table.backend is backend)
             else np.asarray(as_array(array, floats=floats), order="C")
             for array in batch
         ]

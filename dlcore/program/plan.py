@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from dlcore.backends.base import Backend, Buffer
+from dlcore.backends.base import Backend, Buffer, Shortage
 from dlcore.program.compile import Compiled
 from dlcore.program.journal import Anatomy, Executed, Journal
 from dlcore.program.routine import Check, raise_failed
@@ -34,7 +34,11 @@ class Plan:
         for position in self.written:
             inputs[position].prepare_for_write()
         values = values_of(numbers + self.more_numbers)
-        outputs = self.compiled(inputs, values)
+        try:
+            outputs = self.compiled(inputs, values)
+        except Shortage as shortage:
+            shortage.state_bytes = sum(inputs[position].spec.nbytes for position in self.written)
+            raise
         if self.journal is not None:
             self.journal.append(Executed(self.anatomy, inputs, values, outputs))
         if self.checks:

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlcore.backends.base import Backend, Shortage
+from dlcore.errors import OutOfMemoryError
 from dlcore.ir.graph import Spec, check_size
+from dlcore.program.footprint import too_large
 from dlcore.program.plan import Plan, PlanCache
 from dlcore.program.storage import DTYPE_NAMES, Number, Storage, next_stamp
 from dlcore.program.tape import Holder, Tape
@@ -40,6 +43,13 @@ def _signature(batch: Sequence[np.ndarray], key: Hashable) -> Hashable:
     return key, *[(array.shape, array.dtype) for array in batch]
 
 
+def _with_advice(shortage: Shortage, backend: Backend, batch: Sequence[np.ndarray]) -> OutOfMemoryError:
+    """No batch size helps where it was not a run that failed, but making the optimizer's state, say."""
+    if shortage.needed is None:
+        return shortage
+    return too_large(backend, shortage.needed, shortage.state_bytes, len(batch[0]))
+
+
 class Replayer:
     """Records a function of a batch, and runs it. A function that is known to be fixed is recorded once."""
 
@@ -62,7 +72,10 @@ class Replayer:
         inputs = [
             Storage(backend, spec, backend.borrow(array)) for spec, array in zip(specs, batch, strict=True)
         ]
-        outputs = plan.run(inputs + others, numbers)
+        try:
+            outputs = plan.run(inputs + others, numbers)
+        except Shortage as shortage:
+            raise _with_advice(shortage, backend, batch) from None
         return [Storage(backend, spec, outputs[place]) for place, spec in results]
 
     def record(
@@ -84,10 +97,13 @@ class Replayer:
             ]
             for storage in inputs:
                 tape.slot_of(storage)
-            results, tail = function(inputs)
-            storages = [result._storage for result in results]
-            is_fixed = is_fixed and tape.repeatable and all(storage.tape is tape for storage in storages)
-            run = tape.finish(tail, key)
+            try:
+                results, tail = function(inputs)
+                storages = [result._storage for result in results]
+                is_fixed = is_fixed and tape.repeatable and all(storage.tape is tape for storage in storages)
+                run = tape.finish(tail, key)
+            except Shortage as shortage:
+                raise _with_advice(shortage, backend, batch) from None
         if is_fixed:
             known_at, shortcuts = self._shortcuts
             if known_at != version or len(shortcuts) >= self.MAX_SHORTCUTS:

@@ -31,7 +31,7 @@ class Recorder(Protocol):
 class Storage:
     """A buffer with its shape and type, or the promise of one while a step is being recorded.
 
-    Contents never change, with one exception: a recorded step overwrites state in place, and gives it a
+    Contents never change, with one exception: state is overwritten in place, and gets a
     new `stamp`. A `shared` buffer is copied first.
     """
 
@@ -73,6 +73,11 @@ class Storage:
         other = Storage(self.backend, spec, self.ready())
         self.shared = other.shared = True
         return other
+
+    def overwrite(self, array: np.ndarray) -> None:
+        """New contents, given in memory order, for state that recorded steps go on writing to."""
+        self.prepare_for_write()
+        self.buffer = self.backend.overwrite(self.buffer, np.ascontiguousarray(array, self.spec.dtype))
 
     def prepare_for_write(self) -> None:
         if self.shared:

@@ -62,6 +62,7 @@ class Trail:
             f"at step {step + 1}, {told}. The weights are as the step before left them. {advice}"
         )
         explained.layer_path = finding.layer_path if finding else ""
+        explained.is_from_elsewhere = finding is None
         return explained
 
     def _investigate(self, step: int, model: Module, convert: Convert) -> Finding | None:
@@ -75,4 +76,4 @@ class Trail:
             return None
         indices = epoch.source.original_indices(picks) if epoch and picks is not None else None
         names = {value._storage: key for key, value in (*model.named_parameters(), *model.named_buffers())}
-        return investigate(parts, Batch(arrays, input_count, indices), names)
+        return investigate(parts, Batch(list(map(np.asarray, arrays)), input_count, indices), names)

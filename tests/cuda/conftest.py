@@ -20,7 +20,8 @@ class Recorder:
 
     def __getattr__(self, method: str):
         def record(*arguments):
-            self.requests.append(Request(method, arguments))
+            # Holding an output would keep its memory from being used again.
+            self.requests.append(Request(method, () if method in ("copy", "read") else arguments))
             return getattr(self._device, method)(*arguments)
 
         return record

@@ -107,7 +107,7 @@ def test_running_out_of_memory_changes_nothing():
     require_harness()
     from tests.cuda.harness.device import HostDevice
 
-    backend = CudaBackend(HostDevice(largest_allocation=2 << 20))
+    backend = CudaBackend(HostDevice(capacity=2 << 20))
     check(backend, softmax_thrice, sample((4, 10)))
     state = Value(Spec((), "float32"))
     stepped = build.map1(lambda x: x + 1, state)

@@ -5,23 +5,28 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from dlcore import backends
 from dlcore.backends import cuda
 from dlcore.backends.cuda import cublas
 from dlcore.errors import DeviceError
 from tests.backends import test_convolution, test_copies, test_programs, test_reductions
 from tests.backends.oracle import sample
+from tests.cuda import test_feeding, test_graphs
 from tests.cuda.opening import require_harness
+from tests.pytorch import assert_identical
+from tests.tools import require_module
+from tests.train.runs import X, Y, everything, new_trainer
 
 pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture
-def driver(monkeypatch):
+def driver(request, monkeypatch):
     require_harness()
     from tests.cuda.harness.driver import host_driver
 
     monkeypatch.setattr(cuda, "driver_version", lambda: (13, 0))
-    with host_driver() as driver:
+    with host_driver(is_side_stream_eager=getattr(request, "param", False)) as driver:
         yield driver
 
 
@@ -38,20 +43,98 @@ def test_programs_run(driver):
 
 def test_a_large_upload_is_not_pinned_and_may_be_changed_at_once(driver):
     backend, source = cuda.open_cuda(0), sample((100,))
-    with mock.patch("dlcore.backends.cuda.gpu._MOST_PINNED_BYTES", 64):
-        with mock.patch("cupy.cuda.alloc_pinned_memory", side_effect=AssertionError):
-            buffer = backend.upload(source)
+    with mock.patch("dlcore.backends.cuda.uploads.BUFFER_BYTES", 64):
+        buffer = backend.upload(source)
         source[:] = 0
+    assert driver.calls["pageable upload"] == 1
     np.testing.assert_array_equal(backend.download(buffer, None), sample((100,)))
+
+
+def on_both(monkeypatch, story):
+    """What the story gives on the harness's own device, and then through the class for real GPUs."""
+    monkeypatch.setenv("DLCORE_DEVICE", "cuda")
+    expected = story()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(backends._opened, "cuda", cuda.open_cuda(0))
+        return story(), expected
+
+
+def test_a_steady_step_asks_the_driver_for_one_graph_and_never_waits(driver, monkeypatch):
+    def story():
+        trainer = new_trainer()
+        for number in range(25):
+            if number == 5:
+                driver.calls.clear()
+            loss = trainer.step(X, Y)
+        calls.append(dict(driver.calls))
+        return everything(trainer) | {"loss": float(loss)}
+
+    calls = []
+    assert_identical(*on_both(monkeypatch, story))
+    assert calls[1] == {"upload": 20, "graph": 20, "copy": 20}
+
+
+@pytest.mark.parametrize("driver", [False, True], indirect=True, ids=["late copies", "early copies"])
+@pytest.mark.parametrize(("room", "overlap"), [(512, 1), (5000, 1), (5000, 10**6)])
+def test_queued_steps_keep_their_batches_while_the_host_runs_ahead(driver, monkeypatch, room, overlap):
+    def story():
+        trainer = new_trainer()
+        losses = test_graphs.steps(trainer, 20)
+        test_graphs.load_weights(trainer)
+        return everything(trainer) | {"losses": losses + test_graphs.steps(trainer, 8, size=6)}
+
+    monkeypatch.setattr("dlcore.backends.cuda.uploads.BUFFER_BYTES", room)
+    monkeypatch.setattr("dlcore.backends.cuda.uploads.OVERLAP_BYTES", overlap)
+    assert_identical(*on_both(monkeypatch, story))
+    assert driver.calls["graph"] > 20
+
+
+def test_a_fit_with_its_data_on_the_device(driver, monkeypatch):
+    assert_identical(
+        *on_both(monkeypatch, lambda: test_feeding.fitted(test_feeding.samples(), validation=0.2))
+    )
+    assert driver.calls["graph"]
+
+
+def test_a_capture_that_fails_is_ended(driver):
+    device = cuda.open_cuda(0).device
+    with device.current():
+        with pytest.raises(DeviceError, match=r"could not be captured.*cudaErrorStreamCaptureUnsupported"):
+            device.capture([device.synchronize])
+        device.synchronize()
+
+
+def test_cupy_has_what_the_stand_in_for_the_driver_offers():
+    """They cannot be called without a driver, but their signatures can be read."""
+    cuda = require_module("cupy").cuda
+    for function, parameters in [
+        (cuda.Event.__init__, "self, block=False, disable_timing=False"),
+        (cuda.Event.synchronize, "self)"),
+        (cuda.Stream.__init__, "self, null=False, non_blocking=False"),
+        (cuda.Stream.record, "self, event=None)"),
+        (cuda.Stream.wait_event, "self, event)"),
+        (cuda.Stream.begin_capture, "self, mode=None)"),
+        (cuda.Stream.end_capture, "self)"),
+        (cuda.Graph.launch, "self, stream=None)"),
+        (cuda.Graph.upload, "self, stream=None)"),
+        (cuda.PinnedMemory.__init__, "self, size_t size, unsigned int flags=0)"),
+        (cuda.MemoryPool.free_all_blocks, "self, stream=None)"),
+        (cuda.MemoryPool.get_limit, "self)"),
+        (cuda.MemoryPool.used_bytes, "self)"),
+        (cuda.MemoryPool.free_bytes, "self)"),
+        (cuda.runtime.memsetAsync, "intptr_t ptr, int value, size_t size, intptr_t stream)"),
+        (cuda.runtime.memcpyAsync, "intptr_t dst, intptr_t src, size_t size, int kind, intptr_t stream)"),
+    ]:
+        assert f"({parameters}" in function.__doc__.splitlines()[0]
 
 
 def test_cublas_keeps_its_stream_and_workspace(driver):
     assert cuda.open_cuda(0).describe()["cublas"] == "13.1.0"
-    assert driver.cublas.stream == driver.ptr and driver.cublas.workspace[1] == cublas.WORKSPACE_BYTES
+    assert driver.cublas.stream == driver.main.ptr and driver.cublas.workspace[1] == cublas.WORKSPACE_BYTES
 
 
 def test_running_out_of_memory_is_a_device_error(driver):
-    with pytest.raises(DeviceError, match=r"cuda:0 is out of memory.*2,147,483,648 bytes"):
+    with pytest.raises(DeviceError, match=r"cuda:0 is out of memory: 2.0 GiB more are needed"):
         cuda.open_cuda(0).upload(np.broadcast_to(np.uint8(0), (2**31,)))
 
 

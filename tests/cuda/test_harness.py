@@ -5,6 +5,7 @@ import pytest
 
 from dlcore.backends.cuda.device import Gemm, Grid, Matrix
 from dlcore.backends.cuda.kernel import Parameter, make_kernel
+from dlcore.errors import DeviceError
 from tests.cuda.opening import require_harness
 
 pytestmark = pytest.mark.cuda
@@ -76,3 +77,36 @@ def test_a_matrix_that_does_not_fit_is_refused(host, a):
     host.gemm(Gemm(1, 2, 3, 4, Matrix(3, 0), Matrix(4, 0), Matrix(4, 0)), *arrays)
     with pytest.raises(AssertionError, match="cuBLAS would refuse"):
         host.gemm(Gemm(1, 2, 3, 4, a, Matrix(4, 0), Matrix(4, 0)), *arrays)
+
+
+def doubling(host):
+    """Two arrays, and a call that sets the second to twice the first. It has run once."""
+    arrays = [host.allocate(4, "float32") for _ in range(2)]
+    kernel = make_kernel("test", PARAMETERS, "", "y[i] = 2 * x[i];", False)
+    host.launch(kernel, 4, arrays)
+    return arrays, lambda: host.launch(kernel, 4, arrays)
+
+
+def test_a_graph_runs_only_when_replayed_and_on_the_addresses_that_it_captured(host):
+    arrays, call = doubling(host)
+    x, y = arrays
+    host.write(x, np.ones(4, "float32"))
+    graph = host.capture([call])
+    assert np.isnan(host.read(y)).all()
+    arrays[0] = host.allocate(4, "float32")
+    host.replay(graph)
+    assert host.read(y).tolist() == [2] * 4
+    del x
+    with pytest.raises(AssertionError, match="has been freed"):
+        host.replay(graph)
+
+
+@pytest.mark.parametrize("method", ["allocate", "read", "write", "synchronize", "launch"])
+def test_a_capture_refuses_memory_copies_waits_and_new_kernels(host, method):
+    (x, y), call = doubling(host)
+    new_kernel = make_kernel("test", PARAMETERS, "", "y[i] = x[i];", False)
+    arguments = {"allocate": (4, "uint8"), "read": (x,), "write": (x, np.ones(4, "float32"))}
+    arguments |= {"synchronize": (), "launch": (new_kernel, 4, [x, y])}
+    with pytest.raises(DeviceError, match="could not be captured"):
+        host.capture([call, lambda: getattr(host, method)(*arguments[method])])
+    host.synchronize()

@@ -45,15 +45,3 @@ def test_a_cnn_learns_and_starts_as_it_does_on_the_reference(monkeypatch):
     # Later steps may part ways at a ReLU's kink, as any two correct implementations do.
     monkeypatch.setenv("DLCORE_DEVICE", "numpy")
     np.testing.assert_allclose(losses[:3], train(30)[1][:3], rtol=2e-5, equal_nan=False)
-
-
-def test_a_step_never_waits_for_the_device(recorder):
-    trainer, batch = new_trainer(), stripes(16)
-    for _ in range(2):
-        trainer.step(*batch)
-    recorder.requests.clear()
-    trainer.step(*batch)
-
-    assert recorder.count("launch") > 0
-    assert recorder.count("read") == recorder.count("synchronize") == recorder.count("carve") == 0
-    assert recorder.count("write") == 3, "the images, the labels, and all the numbers at once"

@@ -1,24 +1,34 @@
 """The CUDA backend: turns a program into launches, and queues them on a device."""
 
-import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.backends.base import Backend, Buffer, Executable, Shortage
 from dlcore.backends.cuda import lowering
 from dlcore.backends.cuda.device import Device
-from dlcore.backends.cuda.executable import Arena, BoundProgram, upload
+from dlcore.backends.cuda.executable import BoundProgram
+from dlcore.backends.cuda.intake import word_of
+from dlcore.backends.cuda.queue import Queue
 from dlcore.backends.cuda.rules import plan_program
-from dlcore.errors import DeviceError
-from dlcore.ir.graph import Program, Spec
+from dlcore.backends.rows import Rows, Table
+from dlcore.ir.dtypes import ITEMSIZE
+from dlcore.ir.graph import MAX_ELEMENTS, Program, Spec
 from dlcore.ir.layout import Shape, adjacent_runs
+
+# Of the free memory. A step that needs more than the rest still gets it, but other processes would not.
+_SHARE_FOR_DATA = 0.5
+# Data is converted in pieces of this size, so that a memory map is never in the host's memory whole.
+_CHUNK_BYTES = 64 << 20
 
 
 class CudaBackend(Backend):
-    """A buffer is a flat device array of its own type, in memory order."""
+    """A buffer is a flat device array of its own type, in memory order.
+
+    A borrowed one is the host's array itself, which the program that takes it sends along with its numbers.
+    """
 
     is_asynchronous = True
     precisions = lowering.PRECISIONS
@@ -26,50 +36,68 @@ class CudaBackend(Backend):
     def __init__(self, device: Device) -> None:
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
         self.device = device
-        self._arena = Arena(device)
-        self._lock = threading.RLock()
-        self._process = os.getpid()
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """Keeps other threads' work out of the queue, since programs share the arena."""
-        # Before the lock, which another thread may have held at the fork.
-        if os.getpid() != self._process:
-            raise DeviceError(
-                f"{self.name} was opened before this process was forked, and CUDA does not survive a fork: "
-                'start workers with multiprocessing\'s "spawn" method, or give them the device "cpu"'
-            )
-        with self._lock, self.device.current():
-            yield
+        self._queue = Queue(self.name, device)
 
     def upload(self, array: np.ndarray) -> Buffer:
-        with self._exclusive():
-            return upload(self.device, array)
+        return self._queue.upload(array)
+
+    def borrow(self, array: Any) -> Buffer:
+        return array
+
+    def overwrite(self, buffer: Buffer, array: np.ndarray) -> Buffer:
+        """Graphs that froze the buffer's address stay valid."""
+        self._queue.run(self.device.write, buffer, array.reshape(-1))
+        return buffer
 
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
-        with self._exclusive():
-            return self.device.read(buffer)
+        if isinstance(buffer, np.ndarray | Rows):
+            return np.asarray(buffer).flatten()
+        return self._queue.run(self.device.read, buffer)
+
+    def keep(self, tables: Sequence[Table]) -> None:
+        for table in tables:
+            if len(table.array) <= MAX_ELEMENTS:  # Rows are counted in 32 bits, and their elements in 64.
+                with suppress(Shortage):
+                    self._queue.run(self._keep, table)
+
+    def _keep(self, table: Table) -> None:
+        memory, table.buffer = table.buffer, None  # One that is kept already is filled again where it lies.
+        word, rows = word_of(table), max(1, _CHUNK_BYTES // table.row_bytes)
+        if memory is None:
+            if table.nbytes > _SHARE_FOR_DATA * self.device.bytes_free():
+                return
+            memory = self.device.allocate(table.nbytes // ITEMSIZE[word], word)
+        for first in range(0, len(table.array), rows):
+            chunk = table.convert(table.array[first : first + rows]).reshape(-1).view(word)
+            self.device.write(self.device.carve(memory, first * table.row_bytes, chunk.size, word), chunk)
+        table.backend, table.buffer = self, memory
+        self._queue.tables.add(table)
 
     def lower(self, program: Program, inference: bool) -> Program:
         return lowering.lower(program, inference)
 
     def bind(self, program: Program) -> Executable:
-        return BoundProgram(program, plan_program(program), self.device, self._arena, self._exclusive)
+        return BoundProgram(program, plan_program(program), self._queue)
 
     def bytes_needed(self, program: Program, executable: BoundProgram) -> int:
         return executable.bytes_needed
 
+    def bytes_to_fetch(self, buffer: Buffer) -> int:
+        """A table may have to give way, so its rows count as if they came from the host."""
+        if not isinstance(buffer, np.ndarray | Rows):
+            return 0
+        nbytes = buffer.size * buffer.dtype.itemsize
+        return nbytes + self.device.bytes_to_send(nbytes)
+
     def bytes_free(self) -> int:
-        with self._exclusive():
-            return self.device.bytes_free() + self._arena.nbytes
+        kept = sum(table.nbytes for table in self._queue.tables if table.buffer is not None)
+        return self._queue.run(self.device.bytes_free) + self._queue.arena.nbytes + kept
 
     def fuses_sum(self, shape: Shape, axes: Shape) -> bool:
         return len(adjacent_runs(shape, axes)) == 1
 
     def synchronize(self) -> None:
-        with self._exclusive():
-            self.device.synchronize()
+        self._queue.run(self.device.synchronize)
 
     def describe(self) -> dict[str, str]:
-        with self._exclusive():
-            return self.device.describe()
+        return self._queue.run(self.device.describe)

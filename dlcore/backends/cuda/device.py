@@ -1,7 +1,7 @@
 """The seam between the CUDA backend and the hardware: memory, copies, launches and matrix products."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -57,11 +57,19 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, size: int, dtype: str) -> Array:
-        """An array of garbage. It may be dropped while queued work still uses it."""
+        """An array of garbage, or a `Shortage`. It may be dropped while queued work still uses it."""
 
     @abstractmethod
     def bytes_free(self) -> int:
         """How much more `allocate` can give."""
+
+    @abstractmethod
+    def release_unused(self) -> None:
+        """Gives back the memory that is held only to be used again."""
+
+    @abstractmethod
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        """Where the arrays start."""
 
     @abstractmethod
     def carve(self, memory: Array, offset: int, size: int, dtype: str) -> Array:
@@ -70,6 +78,24 @@ class Device(ABC):
     @abstractmethod
     def write(self, target: Array, source: np.ndarray) -> None:
         """Queues a copy of a flat array like `target`. The caller may change `source` at once."""
+
+    @abstractmethod
+    def send(self, target: Array, offsets: Sequence[int], pieces: Sequence[np.ndarray]) -> None:
+        """Like `write`, for contiguous arrays at these offsets in `target`'s bytes. The rest is garbage.
+
+        The copy may run beside earlier work, and takes `bytes_to_send` for that.
+        """
+
+    def bytes_to_send(self, nbytes: int) -> int:
+        return 2 * nbytes
+
+    @abstractmethod
+    def copy(self, target: Array, source: Array) -> None:
+        """Queues a copy between two arrays of one size and type."""
+
+    @abstractmethod
+    def scramble(self, target: Array) -> None:
+        """Queues setting every bit, which makes floats NaN."""
 
     @abstractmethod
     def read(self, source: Array) -> np.ndarray:
@@ -82,6 +108,17 @@ class Device(ABC):
     @abstractmethod
     def gemm(self, gemm: Gemm, a: Array, b: Array, c: Array) -> None:
         """Queues matrix products."""
+
+    @abstractmethod
+    def capture(self, calls: Sequence[Callable[[], None]]) -> Any:
+        """A graph of the launches and products that `calls` would queue, or a `DeviceError`. None is run.
+
+        Each kernel must have been launched before. The graph keeps no array alive.
+        """
+
+    @abstractmethod
+    def replay(self, graph: Any) -> None:
+        """Queues a graph, with the very addresses and scalars that it captured."""
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -1,144 +1,185 @@
 """A plan with its memory laid out: a flat list of ready launches over one shared arena."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial, singledispatch
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dlcore.backends.cuda.device import Array, Device, Gemm
+from dlcore.backends.base import Shortage
+from dlcore.backends.cuda.arena import ALIGNMENT, Layout
+from dlcore.backends.cuda.device import Array, Device
+from dlcore.backends.cuda.graphs import Graph, Patience, Piece, Transit
+from dlcore.backends.cuda.intake import Intake, Part, split_batch
 from dlcore.backends.cuda.plan import Launch, Plan, Product, Slot
-from dlcore.backends.memory import NUMBER_BYTES, Lifetime, number_packer, plan_arena, round_up
-from dlcore.ir.dtypes import UINT8
+from dlcore.backends.cuda.queue import Queue
+from dlcore.backends.memory import Lifetime, number_packer, plan_arena
+from dlcore.backends.rows import Rows
+from dlcore.errors import DeviceError
 from dlcore.ir.graph import Program
 
-_ALIGNMENT = 256  # As cudaMalloc gives: cuBLAS chooses its kernels by alignment.
-_GROWTH_BYTES = 1 << 20
+_MOST_ROUTES = 4
+# A replay copies each output and each input that keeps moving, which pays if it saves this many launches.
+_LAUNCHES_PER_COPY = 2
 
 
-class Layout:
-    """Where a program's scratch arrays lie in the arena, in bytes."""
+@singledispatch
+def caller(step: Any, device: Device) -> Callable[[list[Any]], None]:
+    """What queues a kind of step, given the values of its `arguments`.
 
-    def __init__(self, offsets: dict[Slot, int], nbytes: int) -> None:
-        self.offsets, self.nbytes = offsets, nbytes
+    Kinds other than launches and products may involve other processes. So they stay outside graphs and are
+    left out when a graph is checked, which means that they must work in place.
+    """
+    raise NotImplementedError(type(step).__name__)
 
 
-class Arena:
-    """The scratch memory of every program on a device. They run one after another, so all can use it."""
+@caller.register
+def _launch(step: Launch, device: Device) -> Callable[[list[Any]], None]:
+    return partial(device.launch, step.kernel, step.extent)
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._memory: Array | None = None
-        self._carved: WeakKeyDictionary[Layout, list[Array]] = WeakKeyDictionary()
 
-    @property
-    def nbytes(self) -> int:
-        return 0 if self._memory is None else self._memory.size
-
-    def arrays(self, layout: Layout) -> list[Array]:
-        """The layout's arrays. They stay the same until a larger layout makes the arena grow."""
-        if not layout.offsets:
-            return []
-        if layout not in self._carved:
-            if self._memory is None or self._memory.size < layout.nbytes:
-                # Let go first, so that the old and the new arena need not fit together.
-                self._carved.clear()
-                self._memory = None
-                self._memory = self._device.allocate(round_up(layout.nbytes, _GROWTH_BYTES), UINT8)
-            self._carved[layout] = [
-                self._device.carve(self._memory, offset, slot.size, slot.dtype)
-                for slot, offset in layout.offsets.items()
-            ]
-        return self._carved[layout]
+@caller.register
+def _product(step: Product, device: Device) -> Callable[[list[Any]], None]:
+    return lambda arrays: device.gemm(step.gemm, *arrays)
 
 
 class _Call(NamedTuple):
     function: Callable[[list[Any]], None]
-    operands: list[int]  # places in the run's list of operands
+    arguments: list[Slot | np.generic]
+    can_capture: bool
+
+    def on(self, arrays: dict[Slot, Array]) -> Piece:
+        values = [arrays[given] if isinstance(given, Slot) else given for given in self.arguments]
+        return Piece(partial(self.function, values), self.can_capture)
+
+
+def _calls(steps: Sequence[Any], device: Device) -> list[_Call]:
+    return [_Call(caller(step, device), step.arguments, isinstance(step, Launch | Product)) for step in steps]
+
+
+class _Route:
+    """The program for one origin of its batch: the host, or certain tables."""
+
+    def __init__(self, layout: Layout, intake: Intake, calls: list[_Call], held: list[Slot]) -> None:
+        self.layout, self.intake, self.calls = layout, intake, calls
+        self.held = held  # the inputs that are on the device already
+        self.patience = Patience()
 
 
 class BoundProgram:
-    """A run lists its operands (inputs, outputs, scratch, tables, scalars), and each call picks its own."""
+    """Runs as plain launches. With a batch from the host it is a step, and once it repeats, a graph."""
 
-    def __init__(
-        self,
-        program: Program,
-        plan: Plan,
-        device: Device,
-        arena: Arena,
-        exclusive: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self._device, self._arena, self._exclusive = device, arena, exclusive
-        self._packer = number_packer(program.numbers)
-        self._outputs = [plan.slot(value) for value in program.outputs]
-        inputs = [plan.slot(value) for value in program.inputs]
-        numbers = [plan.slot(value) for value in program.numbers]
-        self._layout = _lay_out(plan, numbers, placed={*inputs, *self._outputs, *plan.tables})
-
-        slots = [*inputs, *self._outputs, *self._layout.offsets, *plan.tables]
-        places = {slot: place for place, slot in enumerate(slots)}
-        with exclusive():
-            self._constants: list[Any] = [upload(device, table) for table in plan.tables.values()]
-
-        def place_of(argument: Slot | np.generic) -> int:
-            if isinstance(argument, Slot):
-                return places[argument]
-            self._constants.append(argument)
-            return len(slots) - len(plan.tables) + len(self._constants) - 1
-
-        self._calls = [
-            _Call(_caller(device, step), list(map(place_of, step.arguments))) for step in plan.steps
-        ]
+    def __init__(self, program: Program, plan: Plan, queue: Queue) -> None:
+        self._queue, self._packer = queue, number_packer(program.numbers)
+        self._inputs, self._numbers, self._outputs = (
+            [plan.slot(value) for value in values]
+            for values in (program.inputs, program.numbers, program.outputs)
+        )
+        self._written = {plan.slot(value) for value in program.writes}
+        self._layout = _lay_out(plan, {*self._inputs, *self._numbers, *self._outputs, *plan.tables})
+        self._constants = {slot: queue.upload(table) for slot, table in plan.tables.items()}
+        self._calls = _calls(plan.steps, queue.device)
+        self._routes: dict[Hashable, _Route] = {}
 
     @property
     def bytes_needed(self) -> int:
         return self._layout.nbytes + sum(slot.nbytes for slot in self._outputs)
 
-    def __call__(self, inputs: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
-        packed = np.frombuffer(self._packer.pack(*numbers), UINT8)
-        with self._exclusive():
-            # All memory is found before the first launch, so running out of it changes no input.
-            scratch = self._arena.arrays(self._layout)
-            outputs = [self._device.allocate(slot.size, slot.dtype) for slot in self._outputs]
-            if packed.size:
-                self._device.write(scratch[0], packed)
-            operands = [*inputs, *outputs, *scratch, *self._constants]
-            for function, places in self._calls:
-                function([operands[place] for place in places])
+    def __call__(self, inputs: Sequence[Any], numbers: Sequence[float]) -> list[Array]:
+        return self._queue.run(self._run, inputs, self._packer.pack(*numbers))
+
+    def _run(self, inputs: Sequence[Any], numbers: bytes) -> list[Array]:
+        """All memory is found before the first launch, so running out of it changes no input."""
+        device, arena = self._queue.device, self._queue.arena
+        batch, held = split_batch(inputs)
+        route = self._route(batch)
+        try:
+            if batch:
+                addresses, graph = device.addresses(held), arena.graphs.get(route)
+                if graph is not None and graph.fits(addresses):
+                    route.patience.note_replay()
+                    return graph.run(numbers, batch, held)
+                moving = route.patience.note_plain_run(addresses)
+                if moving is not None and (graph := self._capture(route, moving, numbers, batch, held)):
+                    return graph.run(numbers, batch, held)
+            arrays = self._arrays(route, route.layout, batch, held)
+            outputs = [device.allocate(slot.size, slot.dtype) for slot in self._outputs]
+            route.intake.send(device, arrays, numbers, batch)
+        except Shortage as shortage:
+            shortage.needed = route.layout.nbytes + sum(slot.nbytes for slot in self._outputs)
+            shortage.needed += sum(
+                device.bytes_to_send(part.nbytes) for part in batch if isinstance(part, np.ndarray)
+            )
+            raise
+        arrays.update(zip(self._outputs, outputs, strict=True))
+        for function, arguments, _ in route.calls:
+            function([arrays[given] if type(given) is Slot else given for given in arguments])
         return outputs
 
+    def _route(self, batch: list[Part]) -> _Route:
+        device = self._queue.device
+        key = tuple(
+            (*device.addresses([part.table.buffer]), part.table.nbytes, len(part))
+            if type(part) is Rows
+            else None
+            for part in batch
+        )
+        if key not in self._routes:
+            if len(self._routes) >= _MOST_ROUTES:
+                del self._routes[next(iter(self._routes))]
+            layout = self._layout.copy()
+            intake = Intake(layout, self._numbers, self._inputs, batch)
+            calls = _calls(intake.steps, device) + self._calls
+            self._routes[key] = _Route(layout, intake, calls, self._inputs[len(batch) :])
+        return self._routes[key]
 
-def upload(device: Device, array: np.ndarray) -> Array:
-    target = device.allocate(array.size, array.dtype.name)
-    device.write(target, array.reshape(-1))
-    return target
+    def _arrays(
+        self, route: _Route, layout: Layout, batch: list[Part], held: Sequence[Array]
+    ) -> dict[Slot, Array]:
+        scratch = self._queue.arena.arrays(layout)  # First: it may fail, and tables must then be free to go.
+        tables = (part.table.buffer for part in batch if isinstance(part, Rows))
+        given = dict(zip([*route.intake.tables, *route.held], [*tables, *held], strict=True))
+        return given | self._constants | scratch
+
+    def _capture(
+        self, route: _Route, moving: list[int], numbers: bytes, batch: list[Part], held: Sequence[Array]
+    ) -> Graph | None:
+        """A checked graph, in which the outputs and the `moving` inputs have places in the arena."""
+        queue, layout = self._queue, route.layout.copy()
+        if _LAUNCHES_PER_COPY * (len(moving) + len(self._outputs)) > len(route.calls):
+            return None
+        for slot in (*self._outputs, *(route.held[place] for place in moving)):
+            layout.append(slot)
+        whole = layout.span(0)
+        try:
+            with suppress(Shortage):  # Plain launches need less.
+                arrays = self._arrays(route, layout, batch, held)
+                scratch = queue.arena.arrays(layout)
+                transits = [
+                    Transit(place, arrays[route.held[place]], route.held[place] in self._written)
+                    for place in moving
+                ]
+                outputs = {slot: arrays[slot] for slot in self._outputs}
+                send = partial(route.intake.send, queue.device, scratch)
+                graph = Graph(queue.device, queue.device.addresses(held), send, transits, outputs)
+                state = [array for slot, array in zip(route.held, held, strict=True) if slot in self._written]
+                pieces = [call.on(arrays) for call in route.calls]
+                graph.capture(pieces, (numbers, batch, held), state, scratch[whole])
+                queue.arena.keep_graph(route, graph)
+                return graph
+        except DeviceError as error:
+            route.patience.give_up()
+            queue.report_lost_graph(error)
+        return None
 
 
-def _lay_out(plan: Plan, numbers: list[Slot], placed: set[Slot]) -> Layout:
-    """Places every other slot. If there are numbers, the first slot is the bytes that hold them all."""
+def _lay_out(plan: Plan, placed: set[Slot]) -> Layout:
+    """Places every other slot."""
     lifetimes: dict[Slot, Lifetime] = {}
-    block = Slot(len(numbers) * NUMBER_BYTES, UINT8)
-    if numbers:
-        lifetimes[block] = Lifetime(block.nbytes, 0, len(plan.steps))
-    placed = placed.union(numbers)
     for now, step in enumerate(plan.steps):
         for slot in step.arguments:
             if isinstance(slot, Slot) and slot not in placed:
                 born = lifetimes[slot].first if slot in lifetimes else now
                 lifetimes[slot] = Lifetime(slot.nbytes, born, now)
-    packed, nbytes = plan_arena(lifetimes, _ALIGNMENT)
-    offsets = {slot: packed[slot] for slot in lifetimes}
-    offsets |= {slot: packed[block] + place * NUMBER_BYTES for place, slot in enumerate(numbers)}
-    return Layout(offsets, nbytes)
-
-
-def _multiply(device: Device, gemm: Gemm, arrays: list[Array]) -> None:
-    device.gemm(gemm, *arrays)
-
-
-def _caller(device: Device, step: Launch | Product) -> Callable[[list[Any]], None]:
-    if isinstance(step, Product):
-        return partial(_multiply, device, step.gemm)
-    return partial(device.launch, step.kernel, step.extent)
+    return Layout(*plan_arena(lifetimes, ALIGNMENT))

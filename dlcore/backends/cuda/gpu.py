@@ -1,7 +1,6 @@
-"""The seam on a real GPU. This is the only module that imports CuPy."""
+"""The seam on a real GPU. Only this module and `uploads` import CuPy."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -10,14 +9,13 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from dlcore.backends.cuda import cublas, install_fix
+from dlcore.backends.base import Shortage
+from dlcore.backends.cuda import cublas, install_fix, uploads
 from dlcore.backends.cuda.device import Array, Device, Gemm, Grid
 from dlcore.backends.cuda.kernel import Kernel, Parameter, make_kernel, page_of
 from dlcore.errors import DeviceError
-from dlcore.ir.dtypes import INT32, UINT8
+from dlcore.ir.dtypes import INT32, ITEMSIZE, UINT8
 
-# CuPy keeps pinned memory for ever, so anything larger, such as a data set, is copied without it.
-_MOST_PINNED_BYTES = 64 << 20
 _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _PROBE = make_kernel("probe", (Parameter("out", INT32, "output"),), "", "out[i] = 0;", False)
 
@@ -48,10 +46,10 @@ class Gpu(Device):
         _check_index(index)
         self.index = index
         self._device = cupy.cuda.Device(index)
-        self._uploads: deque[tuple[Any, Any]] = deque()  # (event, the pinned memory that it is waiting on)
         with _explained(index), self._device:
             self._stream = cupy.cuda.Stream(non_blocking=True)
         with self.current():
+            self._uploads = uploads.Uploads(self._stream, self.allocate)
             self._workspace = self.allocate(cublas.WORKSPACE_BYTES, UINT8)
             probed = self.allocate(1, INT32)
         # CuPy installs and imports without NVRTC or cuBLAS, and fails in many ways when it first needs them.
@@ -70,26 +68,44 @@ class Gpu(Device):
             yield
 
     def allocate(self, size: int, dtype: str) -> Array:
-        return cupy.ndarray((size,), dtype)
+        try:
+            return cupy.ndarray((size,), dtype)
+        except cupy.cuda.memory.OutOfMemoryError:
+            raise Shortage.of(f"cuda:{self.index}", size * ITEMSIZE[dtype], self.bytes_free()) from None
 
     def bytes_free(self) -> int:
-        return runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+        pool = cupy.get_default_memory_pool()
+        free, limit = runtime.memGetInfo()[0] + pool.free_bytes(), pool.get_limit()
+        return min(free, limit - pool.used_bytes()) if limit else free
+
+    def release_unused(self) -> None:
+        self._uploads.release()
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [array.data.ptr for array in arrays]
 
     def carve(self, memory: Array, offset: int, size: int, dtype: str) -> Array:
         return cupy.ndarray((size,), dtype, memory.data + offset)
 
     def write(self, target: Array, source: np.ndarray) -> None:
-        if source.nbytes > _MOST_PINNED_BYTES:
+        if source.nbytes > uploads.BUFFER_BYTES:  # Not worth pinning: unlike a batch, it comes only once.
             self._copy(target.data.ptr, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
             self.synchronize()
         elif source.nbytes:
-            # A copy from ordinary memory may wait for the stream. One from pinned memory never does.
-            while self._uploads and self._uploads[0][0].done:
-                self._uploads.popleft()
-            pinned = cupy.cuda.alloc_pinned_memory(source.nbytes)
-            np.frombuffer(pinned, source.dtype, source.size)[:] = source
-            self._copy(target.data.ptr, pinned.ptr, source.nbytes, runtime.memcpyHostToDevice)
-            self._uploads.append((self._stream.record(), pinned))
+            self._uploads.send(target.data.ptr, source.nbytes, [0], [source], overlap=False)
+
+    def send(self, target: Array, offsets: Sequence[int], pieces: Sequence[np.ndarray]) -> None:
+        self._uploads.send(
+            target.data.ptr, target.size, offsets, pieces, target.size >= uploads.OVERLAP_BYTES
+        )
+
+    def copy(self, target: Array, source: Array) -> None:
+        if source.size:
+            self._copy(target.data.ptr, source.data.ptr, source.nbytes, runtime.memcpyDeviceToDevice)
+
+    def scramble(self, target: Array) -> None:
+        runtime.memsetAsync(target.data.ptr, 0xFF, target.nbytes, self._stream.ptr)
 
     def read(self, source: Array) -> np.ndarray:
         result = np.empty(source.size, source.dtype)
@@ -112,6 +128,25 @@ class Gpu(Device):
 
     def gemm(self, gemm: Gemm, a: Array, b: Array, c: Array) -> None:
         self._cublas.gemm(gemm, a.data.ptr, b.data.ptr, c.data.ptr)
+
+    def capture(self, calls: Sequence[Callable[[], None]]) -> Any:
+        try:
+            self._stream.begin_capture()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph = self._stream.end_capture()  # After an error too, or the stream stays unusable.
+            graph.upload(self._stream)
+        except Exception as error:
+            raise DeviceError(f"it could not be captured ({error.__context__ or error})") from error
+        return graph
+
+    def replay(self, graph: Any) -> None:
+        try:
+            graph.launch(self._stream)
+        except runtime.CUDARuntimeError as error:
+            raise DeviceError(f"cuda:{self.index} could not launch a graph ({error})") from error
 
     def synchronize(self) -> None:
         self._stream.synchronize()
@@ -145,7 +180,5 @@ def _check_index(index: int) -> None:
 def _explained(index: int) -> Iterator[None]:
     try:
         yield
-    except cupy.cuda.memory.OutOfMemoryError as error:
-        raise DeviceError(f"cuda:{index} is out of memory: use a smaller batch or model ({error})") from error
     except _CUDA_ERRORS as error:
         raise DeviceError(f"cuda:{index} failed ({error})") from error
