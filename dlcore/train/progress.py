@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from dlcore import ranks
 from dlcore.text import number, printable_lines
 
 _SECONDS_BETWEEN_DRAWS, _SECONDS_BETWEEN_LINES = 0.2, 30.0
@@ -26,7 +27,7 @@ def quiet() -> Iterator[None]:
 
 
 def _is_shown() -> bool:
-    return sys.stderr is not None and not _is_quiet.get()
+    return sys.stderr is not None and not _is_quiet.get() and ranks.is_first()
 
 
 def _can_redraw() -> bool:
