@@ -22,7 +22,8 @@ from dlcore.ir.layout import Shape
 _FORMS = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}", "abs": "fabsf({})",
     "pow": "powf({}, {})", "sqrt": "sqrtf({})", "exp": "expf({})", "expm1": "expm1f({})", "log": "logf({})",
-    "tanh": "tanhf({})", "cos": "cosf({})", "floor": "floorf({})",
+    "tanh": "tanhf({})", "cos": "cosf({})", "floor": "floorf({})", "rem": "fmodf({}, {})",
+    "quot": "{} / {}",
     "lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}",
     "and": "{} && {}", "or": "{} || {}", "not": "!{}", "where": "{} ? {} : {}", "cast": "{}",
 }  # fmt: skip

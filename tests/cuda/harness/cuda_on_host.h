@@ -25,7 +25,7 @@ extern "C" void wait_at_barrier(int line);
 #define __syncthreads() wait_at_barrier(__LINE__)
 
 extern "C" {
-float cosf(float), expf(float), expm1f(float), fabsf(float), floorf(float), logf(float);
+float cosf(float), expf(float), expm1f(float), fabsf(float), floorf(float), fmodf(float, float), logf(float);
 float powf(float, float), sqrtf(float), tanhf(float);
 double floor(double);
 }
