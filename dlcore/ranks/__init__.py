@@ -16,7 +16,7 @@ from dlcore.extras import require
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from dlcore.ranks.job import Job
+    from dlcore.ranks.mpi import Job
 
 __all__ = ["alone", "count", "is_first", "on_first", "rank"]
 
@@ -48,7 +48,7 @@ def join() -> None:
         return
     try:
         require("mpi4py", "mpi", "a job of several ranks")
-        from dlcore.ranks.job import Job
+        from dlcore.ranks.mpi import Job
 
         _job = Job(int(os.environ.get(_LAUNCHERS[name], 0)))
     except (Error, ImportError, RuntimeError) as error:  # Going on would train a copy on each rank.
