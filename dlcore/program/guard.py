@@ -59,7 +59,7 @@ class Guard:
         if not self.backend.download(number.buffer, number.spec)[0]:
             return None
         which, detail, step = (int(storage.to_array()) for storage in self.record)
-        number.buffer = self.backend.upload(np.zeros(1, np.int64))
+        number.overwrite(np.zeros(1))
         return step, list(self._checks.values())[which - 1].to_error(detail)
 
 

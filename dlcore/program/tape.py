@@ -227,7 +227,8 @@ class Tape:
         compiled = Compiled(program, self.backend, steady - writes.keys())
         if self.samples:
             state_bytes = sum(target.spec.nbytes for target in writes)
-            check_fits(self.backend, compiled.working_bytes, state_bytes, self.samples)
+            fetched = sum(self.backend.bytes_to_fetch(storage.buffer) for storage in self.inputs)
+            check_fits(self.backend, compiled.working_bytes + fetched, state_bytes, self.samples)
         plan = Plan(
             self.backend,
             compiled,

@@ -166,5 +166,4 @@ def _store(state: Sequence[Tensor], updated: Sequence[Tensor]) -> None:
 def _overwrite(parts: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
     """In the same storage, which recorded steps go on writing to."""
     for part, array in zip(parts, arrays, strict=True):
-        storage = part._storage
-        storage.buffer = storage.backend.upload(array.astype(storage.spec.dtype))
+        part._storage.overwrite(array)

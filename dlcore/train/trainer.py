@@ -27,6 +27,7 @@ from dlcore.program.storage import Live, Storage
 from dlcore.train.agreement import agree, weight_facts
 from dlcore.train.callbacks import Callback
 from dlcore.train.division import divide
+from dlcore.train.feeding import kept_on_device
 from dlcore.train.identity import Facts, argument_facts, data_facts, identify
 from dlcore.train.interrupts import deferred_signals
 from dlcore.train.loop import Course, Loop
@@ -269,6 +270,10 @@ class Trainer:
                 run.restore_callbacks()
             if not position.is_finished:
                 interruptions = stack.enter_context(deferred_signals(with_termination=run is not None))
+                may_change = not all(type(c).__module__.startswith("dlcore.") for c in self.callbacks)
+                training, held_out = stack.enter_context(
+                    kept_on_device(self.model, self._current_steps().runner, training, held_out, may_change)
+                )
                 course = Course(training, held_out, epochs, shuffle, checkpoint_seconds)
                 Loop(self, course, position, run, interruptions).finish()
         return list(self.history)
