@@ -9,6 +9,7 @@ from dlcore import augment, callbacks, data, metrics, models, nn, optim, ranks
 from dlcore.backends import available_devices
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.errors import Error
+from dlcore.export import export_onnx, summary
 from dlcore.ops.autograd import enable_grad, no_grad, set_grad_enabled
 from dlcore.ops.functions import (
     arange,
@@ -29,6 +30,7 @@ from dlcore.ops.functions import (
     zeros,
     zeros_like,
 )
+from dlcore.ops.interchange import from_dlpack
 from dlcore.ops.random import manual_seed
 from dlcore.ops.tensor import Tensor
 from dlcore.storage import load, save
@@ -76,6 +78,8 @@ __all__ = [
     "cat",
     "data",
     "enable_grad",
+    "export_onnx",
+    "from_dlpack",
     "from_numpy",
     "full",
     "get_num_threads",
@@ -99,6 +103,7 @@ __all__ = [
     "set_grad_enabled",
     "set_num_threads",
     "stack",
+    "summary",
     "tensor",
     "where",
     "zeros",

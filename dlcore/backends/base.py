@@ -44,6 +44,7 @@ class Backend(ABC):
     precisions: tuple[str, ...] = ("float32",)  # those of `Program.precision` that make a difference
     # Whether reading a result waits for queued work, so that it is worth putting off.
     is_asynchronous = False
+    gpu_index: int | None = None  # None where buffers lie in the host's memory
 
     @abstractmethod
     def upload(self, array: np.ndarray) -> Buffer:
@@ -66,6 +67,14 @@ class Backend(ABC):
     @abstractmethod
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         """A flat copy of the buffer, in memory order."""
+
+    def lend(self, buffer: Buffer, spec: Spec) -> Any:
+        """On a GPU: a finished copy for another library, as an array that has `__dlpack__`."""
+        raise NotImplementedError
+
+    def take(self, foreign: Any, dtype_for: Callable[[np.dtype], str]) -> tuple[Buffer, Spec]:
+        """On a GPU: a finished, row-major copy of another library's array there."""
+        raise NotImplementedError
 
     @abstractmethod
     def bind(self, program: Program) -> Executable:

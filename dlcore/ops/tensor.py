@@ -16,6 +16,7 @@ from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from dlcore.ops import random, subscripts
 from dlcore.ops.autograd import Transfer, mode
 from dlcore.ops.core import TensorCore, apply, dtype_name
+from dlcore.ops.interchange import Interchange
 from dlcore.ops.rules import Result, axis_of, draws, expect, pointwise, products, reductions, shapes
 from dlcore.program.storage import Storage
 
@@ -65,7 +66,7 @@ def _in_place(rule: Callable[..., Result]) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: self._write(apply(rule, (self, other)))
 
 
-class Tensor(TensorCore):
+class Tensor(Interchange):
     """An array on a device, with gradients. Make one with `dlcore.tensor`.
 
     Tensors are values. Four-dimensional ones lie channels-last in memory, which never shows.

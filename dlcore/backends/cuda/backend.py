@@ -1,6 +1,6 @@
 """The CUDA backend: turns a program into launches, and queues them on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +35,7 @@ class CudaBackend(Backend):
 
     def __init__(self, device: Device) -> None:
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
-        self.device = device
+        self.device, self.gpu_index = device, device.index
         self._queue = Queue(self.name, device)
 
     def upload(self, array: np.ndarray) -> Buffer:
@@ -53,6 +53,16 @@ class CudaBackend(Backend):
         if isinstance(buffer, np.ndarray | Rows):
             return np.asarray(buffer).flatten()
         return self._queue.run(self.device.read, buffer)
+
+    def lend(self, buffer: Buffer, spec: Spec) -> Any:
+        from dlcore.backends.cuda import exchange
+
+        return self._queue.run(exchange.lend, self.device, buffer, spec)
+
+    def take(self, foreign: Any, dtype_for: Callable[[np.dtype], str]) -> tuple[Buffer, Spec]:
+        from dlcore.backends.cuda import exchange
+
+        return self._queue.run(exchange.take, self.device, foreign, dtype_for)
 
     def keep(self, tables: Sequence[Table]) -> None:
         for table in tables:

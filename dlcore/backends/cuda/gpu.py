@@ -1,4 +1,4 @@
-"""The seam on a real GPU. Only this module and `uploads` import CuPy."""
+"""The seam on a real GPU. Only this module, `uploads` and `exchange` import CuPy."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,0 +1,95 @@
+"""Tensors to and from other libraries, by DLPack and the CUDA array interface.
+
+Both directions copy. Tensors are values and steps write in place, while PyTorch and CuPy ignore DLPack's
+read-only flag: shared memory could change under either side.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from dlcore.backends import get_backend
+from dlcore.errors import Error, UsageError
+from dlcore.ir.graph import Spec
+from dlcore.ir.layout import from_memory
+from dlcore.ops.core import Device, TensorCore, apply, as_array, choose_backend
+from dlcore.ops.rules import expect, shapes
+from dlcore.program.storage import Storage
+
+_HOST = 1, 0  # DLPack's kind of device, and its index
+_CUDA, _CUDA_MANAGED = 2, 13
+_NO_STREAM = -1  # A copy is complete when it is handed over, so no stream needs to wait.
+
+
+class Interchange(TensorCore):
+    __slots__ = ("_lent",)
+    _lent: tuple[int, Any]  # a copy that another library may be reading, after the stamp of its source
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        index = self._storage.backend.gpu_index
+        return _HOST if index is None else (_CUDA, index)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """A copy that belongs to the consumer, in the tensor's shape and with its strides."""
+        if copy is False:
+            raise BufferError("a dlcore tensor never shares its memory: allow a copy")
+        storage, own = self._storage, self.__dlpack_device__()
+        wanted = own if dl_device is None else tuple(dl_device)
+        if wanted == _HOST:
+            flat = storage.backend.download(storage.ready(), storage.spec)
+            return from_memory(flat, self.shape).__dlpack__(max_version=max_version)
+        if wanted != own:
+            raise BufferError(f"a tensor on {self.device} cannot go to DLPack's device {wanted}: use to()")
+        lent = storage.backend.lend(storage.ready(), storage.spec)
+        return lent.__dlpack__(stream=_NO_STREAM, max_version=max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Describes a copy. This protocol cannot hand memory over, so the tensor keeps it alive."""
+        storage = self._storage
+        if storage.backend.gpu_index is None:
+            raise AttributeError(f'a tensor on "{self.device}" has no CUDA array interface: use to("cuda")')
+        if not hasattr(self, "_lent"):
+            self._lent = storage.stamp, storage.backend.lend(storage.ready(), storage.spec)
+        stamp, lent = self._lent
+        if stamp != storage.stamp:
+            raise UsageError(
+                "this tensor has changed since it last gave its CUDA array interface, and another library "
+                "may still hold that value: pass tensor.detach(), or use from_dlpack"
+            )
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (lent.data.ptr, False),
+            "strides": None if lent.flags.c_contiguous else lent.strides,
+            "stream": None,
+        }
+
+
+def from_dlpack(ext_tensor: Any, *, device: Device = None) -> Any:
+    """A copy of another library's array, with the dtype that `dlcore.tensor` would give it.
+
+    Unless `device` says otherwise, an array on a GPU stays there, and any other goes to the default device.
+    """
+    expected = "an array with __dlpack__, from NumPy, PyTorch, JAX, CuPy or the like"
+    expect(hasattr(ext_tensor, "__dlpack_device__"), expected, type(ext_tensor).__name__)
+    kind, index = ext_tensor.__dlpack_device__()
+    try:
+        if kind in (_CUDA, _CUDA_MANAGED):
+            return _from_gpu(ext_tensor, f"cuda:{index}").to(device)
+        array = np.from_dlpack(ext_tensor)
+    except (BufferError, RuntimeError) as error:
+        if isinstance(error, Error):
+            raise
+        raise UsageError(f"cannot take this {type(ext_tensor).__name__} by DLPack: {error}") from None
+    return TensorCore.plain_type(Storage.from_array(as_array(array), choose_backend(device)))
+
+
+def _from_gpu(array: Any, device: str) -> Any:
+    backend = get_backend(device)
+    buffer, spec = backend.take(array, lambda dtype: as_array(np.empty(0, dtype)).dtype.name)
+    flat = TensorCore.plain_type(Storage(backend, Spec((spec.size,), spec.dtype), buffer))
+    return apply(shapes.batch_input, (flat,), spec)
