@@ -2,6 +2,23 @@
 
 from dlcore.data.dataset import Dataset
 from dlcore.data.idx import read_idx
-from dlcore.data.loading import load
+from dlcore.data.image_folders import image_folder
+from dlcore.data.images import read_image
+from dlcore.data.inputs import read_inputs
+from dlcore.data.loading import NAMES, load
+from dlcore.data.notes import DataWarning
+from dlcore.data.preparation import Preparation
+from dlcore.data.tables import read_table
 
-__all__ = ["Dataset", "load", "read_idx"]
+__all__ = [
+    "NAMES",
+    "DataWarning",
+    "Dataset",
+    "Preparation",
+    "image_folder",
+    "load",
+    "read_idx",
+    "read_image",
+    "read_inputs",
+    "read_table",
+]

@@ -1,12 +1,14 @@
 """Cutting batches from whatever the user calls data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from copy import copy
 from typing import Any
 
 import numpy as np
 
+from dlcore.data import streams
+from dlcore.data.preparation import Preparation
 from dlcore.data.seeding import read_seeded
 from dlcore.errors import UsageError
 from dlcore.ops.rules import expect
@@ -19,6 +21,7 @@ class Source(ABC):
 
     input_count: int
     target_is_tuple: bool
+    origin: Any = None  # the `Dataset` with these samples, if they come from one
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -27,12 +30,28 @@ class Source(ABC):
     def batch(self, picks: Picks) -> list[np.ndarray]:
         """An array for each input, then for each target."""
 
+    def batches(self, picks: Iterable[Picks]) -> Generator[list[np.ndarray], None, None]:
+        """The `batch` for each of `picks`. Data on disk is read ahead, until the generator is closed."""
+        return (self.batch(part) for part in picks)
+
     def inputs(self, picks: Picks) -> list[np.ndarray]:
         return self.batch(picks)[: self.input_count]
 
     def seeded(self, seed: int, epoch: int) -> "Source":
         """The same samples, with this epoch's draws for a dataset that makes any."""
         return self
+
+    @property
+    def preparation(self) -> Preparation | None:
+        return None if self.origin is None else self.origin.preparation
+
+    def fitted_preparation(self, picks: Picks = slice(None)) -> Preparation:
+        """`preparation`, fitted on these samples alone."""
+        return self.origin.fitted_preparation(picks)
+
+    def encoded_as(self, preparation: Preparation) -> "Source":
+        encoded = self.origin.encoded_as(preparation)
+        return self if encoded is self.origin else encoded.as_source()
 
     def original_indices(self, picks: np.ndarray) -> np.ndarray:
         """Where these samples are in the data that the user gave."""
@@ -53,6 +72,10 @@ class Source(ABC):
 def as_parts(value: Any) -> list[Any]:
     """The members of a tuple; anything else is one member."""
     return list(value) if isinstance(value, tuple) else [value]
+
+
+def _is_mapped(array: Any) -> bool:
+    return isinstance(array, np.memmap) or (isinstance(array, np.ndarray) and _is_mapped(array.base))
 
 
 class Arrays(Source):
@@ -79,6 +102,11 @@ class Arrays(Source):
             array.take(picks, 0) if array.flags.c_contiguous and type(picks) is not slice else array[picks]
             for array in self.arrays
         ]
+
+    def batches(self, picks: Iterable[Picks]) -> Generator[list[np.ndarray], None, None]:
+        if any(_is_mapped(array) and not streams.fits_in_memory(array.nbytes) for array in self.arrays):
+            return streams.ahead(self.batch, picks, 2)
+        return super().batches(picks)
 
     def first_target(self) -> np.ndarray:
         expect(len(self.arrays) > self.input_count, "at least one target", "an empty tuple")
@@ -139,6 +167,19 @@ class Subset(Source):
     def batch(self, picks: Picks) -> list[np.ndarray]:
         return self.source.batch(self.indices[picks])
 
+    def batches(self, picks: Iterable[Picks]) -> Generator[list[np.ndarray], None, None]:
+        return self.source.batches(self.indices[part] for part in picks)
+
+    @property
+    def preparation(self) -> Preparation | None:
+        return self.source.preparation
+
+    def fitted_preparation(self, picks: Picks = slice(None)) -> Preparation:
+        return self.source.fitted_preparation(self.indices[picks])
+
+    def encoded_as(self, preparation: Preparation) -> Source:
+        return Subset(self.source.encoded_as(preparation), self.indices)
+
     def seeded(self, seed: int, epoch: int) -> Source:
         return Subset(self.source.seeded(seed, epoch), self.indices)
 
@@ -148,8 +189,9 @@ class Subset(Source):
 
 def open_source(data: Any, labelled: bool = True) -> Source:
     """A pair of arrays `(x, y)` or a dataset; or, if not `labelled`, the inputs alone."""
-    if hasattr(data, "arrays") and callable(data.arrays):  # dlcore's own datasets
-        return Arrays(*data.arrays())
+    if hasattr(type(data), "as_source"):  # dlcore's own datasets
+        expect(not labelled or data.targets is not None, "data with targets", "inputs alone")
+        return data.as_source()
     is_array = hasattr(data, "__array__")
     if not labelled and (is_array or isinstance(data, tuple | list)):
         return Arrays(data)

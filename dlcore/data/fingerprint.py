@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from dlcore.data.batches import Arrays, Source
+from dlcore.data.streams import Stream
 
 UNREPEATABLE = "other values on each read"
 _BYTES_READ_IN_FULL = 2**28
@@ -15,6 +17,8 @@ _SAMPLES = 128
 
 def fingerprint(source: Source) -> list[str]:
     """A line for each input and target: a sample's shape and type, and a digest of the values."""
+    if (dataset := source.origin) is not None:
+        return [_line(part, _digest(blocks)) for part, blocks in _dataset_blocks(source, dataset)]
     if isinstance(source, Arrays):
         return [_line(array, _digest(_blocks(array))) for array in source.arrays]
     # A dataset with a random generator of its own can be known only by the parts that stay the same.
@@ -23,6 +27,12 @@ def fingerprint(source: Source) -> list[str]:
         _line(part, digest if digest == second else UNREPEATABLE)
         for part, digest, second in zip(source.batch(slice(0, 1)), first, again, strict=True)
     ]
+
+
+def _dataset_blocks(source: Source, dataset: Any) -> Iterable[tuple[np.ndarray, Iterable[np.ndarray]]]:
+    """The same whether the inputs are in memory or streamed. Photos are known by their files' checksums."""
+    inputs = dataset.inputs if dataset.checksums is None else dataset.checksums
+    return zip(source.batch(slice(0, 1)), map(_blocks, (inputs, dataset.targets)), strict=True)
 
 
 def _line(array: np.ndarray, values: str) -> str:
@@ -41,10 +51,11 @@ def _spread(count: int, most: int) -> list[int]:
     return list(range(count)) if count <= most else [(count - 1) * i // (most - 1) for i in range(most)]
 
 
-def _blocks(array: np.ndarray) -> Iterable[np.ndarray]:
-    rows = max(1, _BLOCK_BYTES // max(1, array[:1].nbytes))
+def _blocks(array: np.ndarray | Stream) -> Iterable[np.ndarray]:
+    row_bytes = array[:1].nbytes
+    rows = max(1, _BLOCK_BYTES // max(1, row_bytes))
     count = -(-len(array) // rows)
-    picks = range(count) if array.nbytes <= _BYTES_READ_IN_FULL else _spread(count, _BLOCKS)
+    picks = range(count) if len(array) * row_bytes <= _BYTES_READ_IN_FULL else _spread(count, _BLOCKS)
     return (array[pick * rows : (pick + 1) * rows] for pick in picks)
 
 

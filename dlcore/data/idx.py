@@ -9,11 +9,12 @@ from os import PathLike
 
 import numpy as np
 
+from dlcore.backends.host_memory import host_bytes_free
 from dlcore.errors import FileError
 
 _DTYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MAGIC = b"\x1f\x8b"
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES, _ALWAYS_ALLOWED_BYTES = 2**20, 2**24
 
 
 def read_idx(path: str | PathLike[str]) -> np.ndarray:
@@ -34,7 +35,10 @@ def _parse(stream: BufferedIOBase) -> np.ndarray:
     dtype, dimensions = np.dtype(_DTYPES[magic[2]]), magic[3]
     shape = struct.unpack(f">{dimensions}I", _read(stream, 4 * dimensions, "the list of sizes"))
     declared = f"the declared {dtype.name} array of shape {shape}"
-    data = _read(stream, prod(shape) * dtype.itemsize, declared)
+    size = prod(shape) * dtype.itemsize
+    if size > _ALWAYS_ALLOWED_BYTES and size > host_bytes_free() // 2:
+        raise ValueError(f"{declared} needs {size:,} bytes, and the limit is half of the free memory")
+    data = _read(stream, size, declared)
     if stream.read(1):  # Reading to the end also makes gzip verify its checksum.
         raise ValueError(f"it has more data after {declared}")
     return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)

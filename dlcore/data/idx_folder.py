@@ -8,7 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dlcore.data.dataset import Dataset
+from dlcore.data.folders import entries
 from dlcore.data.idx import read_idx
+from dlcore.data.preparation import MOST_CHANNELS
+from dlcore.data.targets import MOST_CLASSES
 from dlcore.errors import FileError
 
 _NAME = re.compile(
@@ -16,8 +19,6 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _DEEPEST_SUBFOLDER = 2  # As in torchvision's `FashionMNIST/raw/`.
-_MOST_CHANNELS = 4
-_MOST_CLASSES = 2**16
 
 
 class _File(NamedTuple):
@@ -29,17 +30,25 @@ class _File(NamedTuple):
 
 
 def _search(folder: Path, depth: int) -> Iterator[_File]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX")):
-            continue
-        if path.is_dir():
-            if depth > 0:
-                yield from _search(path, depth - 1)
-        elif match := _NAME.fullmatch(path.name):
+    folders, files = entries(folder)
+    for inner in folders if depth else ():
+        yield from _search(inner, depth - 1)
+    for path in files:
+        if match := _NAME.fullmatch(path.name):
             # Some unzippers put each file in a folder that has the archive's name.
             home = folder.parent if _NAME.fullmatch(folder.name) else folder
             split = "train" if match["split"].lower() == "train" else "test"
             yield _File(path, home, match["prefix"].lower(), split, match["content"].lower())
+
+
+def is_idx_name(path: Path) -> bool:
+    return bool(
+        _NAME.fullmatch(path.name) or re.search(r"[-_.]idx\d?([-_.]u?byte)?(\.gz)?$", path.name.lower())
+    )
+
+
+def holds_idx(folder: Path) -> bool:
+    return any(_search(folder, _DEEPEST_SUBFOLDER))
 
 
 def _choose(folder: Path, files: Sequence[_File], split: str, content: str) -> Path:
@@ -60,11 +69,11 @@ def _read_images(path: Path) -> np.ndarray:
     images = read_idx(path)
     if images.ndim == 3:
         images = images[:, None]
-    elif images.ndim == 4 and images.shape[3] <= _MOST_CHANNELS < images.shape[1]:
+    elif images.ndim == 4 and images.shape[3] <= MOST_CHANNELS < images.shape[1]:
         images = images.transpose(0, 3, 1, 2)
-    if images.ndim != 4 or images.shape[1] > _MOST_CHANNELS or not images.size:
+    if images.ndim != 4 or images.shape[1] > MOST_CHANNELS or not images.size:
         raise FileError(
-            f"expected images in {path}, of shape (N, H, W) or with 1 to {_MOST_CHANNELS} channels "
+            f"expected images in {path}, of shape (N, H, W) or with 1 to {MOST_CHANNELS} channels "
             f"before or after H and W, got shape {images.shape}"
         )
     return np.ascontiguousarray(images, np.uint8 if images.dtype == np.uint8 else np.float32)
@@ -78,9 +87,9 @@ def _read_split(folder: Path, files: Sequence[_File], split: str) -> tuple[np.nd
             f"expected one label in {labels_path} for each of {len(images)} images in {images_path.name}, "
             f"got shape {labels.shape}"
         )
-    wrong = labels[~np.isin(labels, np.arange(_MOST_CLASSES))]
+    wrong = labels[~np.isin(labels, np.arange(MOST_CLASSES))]
     if wrong.size:
-        raise FileError(f"expected labels from 0 to {_MOST_CLASSES - 1} in {labels_path}, got {wrong[0]}")
+        raise FileError(f"expected labels from 0 to {MOST_CLASSES - 1} in {labels_path}, got {wrong[0]}")
     return images, labels.reshape(-1).astype(np.int64)
 
 
@@ -91,7 +100,7 @@ def read_idx_folder(folder: Path, classes: Sequence[str] | None = None) -> tuple
     x, y = _read_split(folder, files, "train")
     classes = classes or [str(label) for label in range(y.max() + 1)]
     if all(file.split == "train" for file in files):
-        return Dataset(x, y, classes), None
+        return Dataset(x, y, classes, prefix="train sample "), None
     test_x, test_y = _read_split(folder, files, "test")
     if test_x.shape[1:] != x.shape[1:] or test_x.dtype != x.dtype:
         raise FileError(
@@ -102,4 +111,6 @@ def read_idx_folder(folder: Path, classes: Sequence[str] | None = None) -> tuple
         raise FileError(
             f"the test labels in {folder} include {unseen[0]}, a class that no training image has"
         )
-    return Dataset(x, y, classes), Dataset(test_x, test_y, classes)
+    return Dataset(x, y, classes, prefix="train sample "), Dataset(
+        test_x, test_y, classes, prefix="test sample "
+    )

@@ -1,0 +1,64 @@
+"""Where downloads, unpacked archives and decoded photos are kept."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+
+def cache_root() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("DLCORE_CACHE_DIR") or platformdirs.user_cache_dir("dlcore", appauthor=False))
+
+
+def _digest(facts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for fact in facts:
+        digest.update(ascii(fact).encode())
+    return digest.hexdigest()[:24]
+
+
+def _state(file: Path) -> object:
+    try:
+        status = file.stat()
+    except OSError:
+        return file, None
+    return file, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Entry:
+    """A folder that is made from some files. It is made anew, in place of the old, when any has changed."""
+
+    def __init__(self, kind: str, purpose: Iterable[object], files: Iterable[Path]) -> None:
+        self.path = cache_root() / kind / _digest(purpose) / _digest(_state(f.absolute()) for f in files)
+
+    def make_room(self, size: int) -> bool:
+        """Drops older versions, and says whether `size` bytes take at most half of the free disk."""
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for other in self.path.parent.iterdir():
+                if other != self.path:
+                    shutil.rmtree(other, ignore_errors=True)
+            return (
+                os.access(self.path.parent, os.W_OK) and size <= shutil.disk_usage(self.path.parent).free // 2
+            )
+        except OSError:
+            return False
+
+    def fill(self, write: Callable[[Path], None]) -> None:
+        """The folder appears whole, or not at all."""
+        with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
+            (draft := Path(scratch, "draft")).mkdir()
+            write(draft)
+            draft.rename(self.path)
+
+    def locked(self) -> AbstractContextManager[object]:
+        """Lets one process make the folder while others wait."""
+        from filelock import FileLock
+
+        self.path.parent.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.path.parent.with_suffix(".lock"))

@@ -1,0 +1,63 @@
+"""Folders as people and their systems leave them."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dlcore.errors import FileError
+
+_SYSTEM_ENTRIES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
+_SPLIT = re.compile(
+    r"(.*[-_. ])?((?P<train>train(ing)?)|(?P<test>test(ing)?)|(?P<validation>val(id|idation)?))"
+    r"([-_ ]?(set|data|images))?",
+    re.IGNORECASE,
+)
+
+
+def is_system_entry(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_ENTRIES
+
+
+def entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The folders and the files in it, by name. A broken link counts as a file, and a pipe as neither."""
+    try:
+        with os.scandir(folder) as listing:
+            found = sorted((e for e in listing if not is_system_entry(e.name)), key=lambda e: e.name)
+        files = (e for e in found if e.is_file() or (e.is_symlink() and not os.path.exists(e)))
+        return [folder / e.name for e in found if e.is_dir()], [folder / e.name for e in files]
+    except OSError as error:
+        raise FileError(f"cannot read the folder {folder} ({error.strerror})") from None
+
+
+def files_under(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+    """At any depth. Links are followed, to each folder once."""
+    seen = {folder.resolve().parent} if seen is None else seen
+    if (real := folder.resolve()) not in seen:
+        seen.add(real)
+        folders, files = entries(folder)
+        yield from files
+        for inner in folders:
+            yield from files_under(inner, seen)
+
+
+def by_split(paths: Iterable[Path]) -> dict[str, Path]:
+    """Those named as a "train", "test" or "validation" part."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        if match := _SPLIT.fullmatch(path.name if path.is_dir() else stem(path)):
+            split = next(name for name, text in match.groupdict().items() if text)
+            if found.setdefault(split, path) != path:
+                raise FileError(
+                    f"both {found[split]} and {path} look like the {split} data: give one of them"
+                )
+    return found
+
+
+def suffix(path: Path) -> str:
+    """In lower case, and looking through `.gz`."""
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+
+
+def stem(path: Path) -> str:
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[0]

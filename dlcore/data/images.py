@@ -1,0 +1,160 @@
+"""Decoding one photo: upright, opaque, 8 bits a channel, and resized once."""
+
+from dataclasses import replace
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from dlcore.data.preparation import Preparation, resolve_like
+from dlcore.errors import FileError
+from dlcore.ops.rules import expect
+
+MOST_PIXELS = 2**27
+Size = int | tuple[int, int]
+
+# Not every format of Pillow's: some start other programs, such as Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+# A JPEG is decoded at a fraction of its size while this many times the wanted pixels remain on each side.
+_DRAFT_MARGIN = 2
+
+
+class Unreadable(Exception):
+    """Its message is the reason, without the file's name."""
+
+
+@cache
+def _formats() -> list[str]:
+    from PIL import Image
+
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def open_image(file: Path | IO[bytes]) -> Any:
+    """Reads the header alone."""
+    from PIL import Image
+
+    limit = f"it has more pixels than the limit of {MOST_PIXELS:,}"
+    try:
+        image = Image.open(file, formats=_formats())
+    except Image.UnidentifiedImageError:
+        raise Unreadable(f"it is damaged, or in none of the formats {', '.join(_formats())}") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise Unreadable(limit) from None
+    except Exception as error:
+        raise _unreadable(error) from None
+    if image.width * image.height > MOST_PIXELS:
+        image.close()
+        raise Unreadable(limit)
+    return image
+
+
+def _unreadable(error: Exception) -> Exception:
+    """Pillow's decoders raise errors of many kinds on damaged files."""
+    if isinstance(error, MemoryError | Unreadable):
+        return error
+    return Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+
+
+def decode(file: Path | IO[bytes], channels: int, preparation: Preparation | None) -> np.ndarray:
+    """uint8 pixels (C, H, W), at the image's own size if there is no `preparation`."""
+    from PIL import ImageOps
+
+    with open_image(file) as image:
+        try:
+            size = image.size[:: -1 if image.getexif().get(_ORIENTATION) in _SIDEWAYS else 1]
+            if preparation is not None:
+                scale = _DRAFT_MARGIN * _scale(size, preparation)
+                image.draft(None, (max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+            ImageOps.exif_transpose(image, in_place=True)
+            plain = _in_mode(image, _MODES[channels])
+            return _as_array(plain if preparation is None else _fitted(plain, preparation))
+        except Exception as error:
+            raise _unreadable(error) from None
+
+
+def resized(pixels: np.ndarray, preparation: Preparation) -> np.ndarray:
+    """An image that is already an array (C, H, W), as if it had been read from a file."""
+    from PIL import Image
+
+    image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+    return _as_array(_fitted(_in_mode(image, _MODES[preparation.input_shape[0]]), preparation))
+
+
+def _as_array(image: Any) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _in_mode(image: Any, mode: str) -> Any:
+    from PIL import Image
+
+    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255.
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise Unreadable("its 32-bit pixels have no standard range: save it with 8 or 16 bits")
+        grey = ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
+        grey[values == image.info.get("transparency", -1)] = 255
+        image = Image.fromarray(grey)
+    if image.has_transparency_data and not mode.endswith("A"):
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _scale(size: tuple[int, int], preparation: Preparation) -> float:
+    _, height, width = preparation.input_shape
+    return max(int(width / preparation.crop) / size[0], int(height / preparation.crop) / size[1])
+
+
+def _fitted(image: Any, preparation: Preparation) -> Any:
+    """A resize and then a centre crop, rounded as in torchvision, of which only the crop is computed."""
+    from PIL import Image
+
+    wanted, scale = preparation.input_shape[:0:-1], _scale(image.size, preparation)
+    starts, stops = [], []
+    for side, part in zip(image.size, wanted, strict=True):
+        scaled = int(side * scale + 1e-6)
+        start = round((scaled - part) / 2)
+        starts.append(start * side / scaled)
+        stops.append((start + part) * side / scaled)
+    return image.resize(wanted, Image.Resampling[preparation.interpolation.upper()], (*starts, *stops))
+
+
+def as_size(size: Any) -> tuple[int, int]:
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    is_valid = len(sides) == 2 and all(isinstance(side, int | np.integer) and side > 0 for side in sides)
+    expect(is_valid, "a side, or (height, width), as size", repr(size))
+    return int(sides[0]), int(sides[1])
+
+
+def image_preparation(size: Size | None, channels: int | None, like: Any) -> Preparation | None:
+    """What a reader's arguments ask for. None leaves the size open."""
+    expect(channels in (None, 1, 3), "1 or 3 channels", repr(channels))
+    given = resolve_like(like)
+    if given is None:
+        expect(like is None or size is not None, "a size, as this model has no preparation", "none")
+        return None if size is None else Preparation("image", (channels or 3, *as_size(size)))
+    expect(given.kind == "image", f"{given.kind}s, like those that were learned from", "image files")
+    asked = (channels or given.input_shape[0], *(given.input_shape[1:] if size is None else as_size(size)))
+    is_allowed = asked == given.input_shape or not given.is_settled
+    expect(is_allowed, f"the shape {given.input_shape} that like brings", asked)
+    return replace(given, input_shape=asked)
+
+
+def read_image(
+    path: str | PathLike[str], size: Size | None = None, *, channels: int | None = None, like: Any = None
+) -> np.ndarray:
+    """uint8 pixels (3, H, W), upright, with white behind what is transparent.
+
+    With `size`, or `like` a model or a dataset, it is resized and cropped as in `image_folder`.
+    """
+    preparation = image_preparation(size, channels, like)
+    channels = (channels or 3) if preparation is None else preparation.input_shape[0]
+    try:
+        return decode(Path(path).expanduser(), channels, preparation).copy()
+    except Unreadable as reason:
+        raise FileError(f"cannot read the image {path}: {reason}") from None

@@ -1,0 +1,57 @@
+"""Samples that stay on disk, and reading them ahead of their use."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from dlcore.backends.host_memory import host_bytes_free
+from dlcore.backends.threads import get_num_threads
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+
+
+def fits_in_memory(size: int) -> bool:
+    """A quarter of what is free, which leaves room for a split's copy and for training."""
+    return size < 2**24 or size <= host_bytes_free() // 4
+
+
+def ahead(read: Callable[[Item], Result], items: Iterable[Item], depth: int) -> Generator[Result, None, None]:
+    """`read` of each item, in order. Threads work on up to `depth` of those that come next."""
+    pool = ThreadPoolExecutor(min(depth, get_num_threads()), "dlcore-reader")
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(read, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Some `rows` of data that is too large for memory. `read` gives an array for an array of rows."""
+
+    read: Callable[[np.ndarray], np.ndarray]
+    rows: np.ndarray
+    sample_shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.sample_shape
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, picks: slice | np.ndarray) -> np.ndarray:
+        return self.read(self.rows[picks])
+
+    def subset(self, picks: np.ndarray) -> "Stream":
+        return replace(self, rows=self.rows[picks])
