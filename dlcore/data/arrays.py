@@ -25,7 +25,7 @@ def _channels_first(x: np.ndarray) -> np.ndarray:
 
 
 def _laid_out(x: np.ndarray, wanted: Preparation | None, where: str, notes: Notes) -> np.ndarray:
-    """Bytes in two or three dimensions are images. Other samples keep their shape, but for a channel's place."""
+    """Bytes in two or three dimensions are images. Channels come first."""
     if x.dtype.kind not in "biuf" or not x.ndim or not x.size:
         raise FileError(f"expected samples of numbers in {where}, got {x.dtype} of shape {x.shape}")
     if wanted is not None:

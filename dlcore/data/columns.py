@@ -142,7 +142,8 @@ class Interpreter:
         cell, one, other = differing[0]
         meanings = f"{one:g} or {other:g}" if kind == "number" else "day first or month first"
         raise FileError(
-            f"in {self.where(place)}, {self._cell(text, cell)} is ambiguous: it may be {meanings}. {_ADVICE[kind]}"
+            f"in {self.where(place)}, {self._cell(text, cell)} is ambiguous: it may be {meanings}. "
+            f"{_ADVICE[kind]}"
         )
 
     def _cell(self, text: np.ndarray, cell: str) -> str:
@@ -163,8 +164,8 @@ class Interpreter:
         if not count:
             return "it is empty"
         if values.kind == "category":
-            distinct = len(set(present))
-            is_unique = distinct > max(20, count / 2) or (distinct == count and (count > 9 or has_id_name))
+            kinds = len(set(present))
+            is_unique = kinds > max(20, count / 2) or (kinds == count and (count > 9 or has_id_name))
             return "most of its values occur once, like names or IDs" if is_unique else None
         if values.kind == "date" or count < 3 or (present != np.floor(present)).any():
             return None

@@ -80,9 +80,8 @@ class Dataset:
         picks, part = np.asarray(indices), copy(self)
         vars(part).pop("names", None)
         part.inputs = self.inputs.subset(picks) if isinstance(self.inputs, Stream) else self.inputs[picks]
-        part.targets, part._places, part.checksums = (
-            None if array is None else array[picks] for array in (self.targets, self._places, self.checksums)
-        )
+        part.targets, part.checksums = (a if a is None else a[picks] for a in (self.targets, self.checksums))
+        part._places = self._places[picks]
         return part
 
     def split(self, fraction: float, seed: int | None = None) -> tuple[Self, Self]:

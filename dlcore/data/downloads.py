@@ -107,7 +107,7 @@ def fetch(name: str) -> Path:
                     break
         if problems[-1]:
             raise FileError(
-                f"cannot download {file.name} for {name}: {'; '.join(problems)}. On a machine that is online, "
+                f"cannot download {file.name} for {name}: {'; '.join(problems)}. On another machine, "
                 f"fetch {', '.join(file.name for file in files)} from {mirrors[0]}, and put "
                 f"{'them' if len(files) > 1 else 'it'} in {folder}. DLCORE_CACHE_DIR moves that folder"
             )

@@ -77,7 +77,8 @@ def _labelled_files(folder: Path, notes: Notes) -> tuple[list[Path], list[str]]:
     class_folders, loose = entries(folder)
     files: list[Path] = []
     names: list[str] = []
-    others, empty = [], []
+    others: list[Path] = []
+    empty = []
     for class_folder in class_folders:
         before = len(files)
         for file in files_under(class_folder):

@@ -31,7 +31,7 @@ AnyPath = str | PathLike[str]
 
 
 def read_inputs(paths: AnyPath | Sequence[AnyPath], *, like: Any) -> Dataset:
-    """Images, folders of them, tables or arrays, for `like.predict`. The result's `names` say which is which."""
+    """Images, folders of them, tables or arrays, for `like.predict`. Its `names` say which is which."""
     preparation = resolve_like(like)
     paths = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | PathLike) else paths)]
     expect(paths, "at least one file or folder", "none")

@@ -144,9 +144,9 @@ def _load_images(splits: dict[str, Path], request: _Request) -> Parts:
     for split in sorted(splits.keys() - {"train"}):
         if not folders.entries(splits[split])[0]:
             notes.warn(f"Left out {splits.pop(split)}, which has no class folders.")
-    split = _held_out(splits, notes)
+    held = _held_out(splits, notes)
     train.notes += notes
-    return train, None if split is None else image_folder(splits[split], like=train)
+    return train, None if held is None else image_folder(splits[held], like=train)
 
 
 def _load_tables(splits: dict[str, Path], request: _Request) -> Parts:

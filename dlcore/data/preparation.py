@@ -88,7 +88,7 @@ class Preparation:
         if self.kind == "image":
             expect(
                 is_image_shape(shape),
-                f"images of shape (C, H, W), with up to {MOST_CHANNELS} channels and sides up to {LONGEST_SIDE}",
+                f"images (C, H, W) with up to {MOST_CHANNELS} channels and sides up to {LONGEST_SIDE}",
                 shape,
             )
 

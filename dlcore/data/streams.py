@@ -11,7 +11,8 @@ import numpy as np
 from dlcore.backends.host_memory import host_bytes_free
 from dlcore.backends.threads import get_num_threads
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def fits_in_memory(size: int) -> bool:

@@ -151,7 +151,7 @@ class _Reader(Interpreter):
                 f"{some(classes, 3)}: too many to be classes. Is it the right target?"
             )
         self._check_spelling(place, classes)
-        lone = [classes[label] for label in np.flatnonzero(np.bincount(labels) == 1)]
+        lone = [classes[label] for label in np.flatnonzero(np.bincount(labels) == 1).tolist()]
         if lone and len(labels) >= 20:
             self.notes.warn(f"Only one row has the class {some(lone)} in {self.where(place)}.")
 
@@ -214,13 +214,13 @@ class _Reader(Interpreter):
                     else "training did not have"
                 )
                 self.notes.warn(
-                    f"In {counted(len(other), 'row')} of {self.grid.path}, the column {column.name!r} has values "
-                    f"that {why}, which count as 'other': {some(sorted(set(other)))}."
+                    f"In {counted(len(other), 'row')} of {self.grid.path}, the column {column.name!r} has "
+                    f"values that {why}, which count as 'other': {some(sorted(set(other)))}."
                 )
         if names := [name for name, count in gaps.items() if count]:
             self.notes.append(
-                f"Filled {counted(sum(gaps.values()), 'missing cell')} of {self.grid.path} with the median of "
-                f"the training rows, in {some(names)}."
+                f"Filled {counted(sum(gaps.values()), 'missing cell')} of {self.grid.path} with the "
+                f"median of the training rows, in {some(names)}."
             )
 
     def table(

@@ -1,6 +1,7 @@
 """Fits a model's empty `Standardize` layers to the data that reaches them."""
 
 from collections import defaultdict
+from contextlib import closing
 
 import numpy as np
 
@@ -69,10 +70,11 @@ def _observe(model: Module, source: Source) -> dict[Standardize, _Moments]:
     step = max(2, _BATCH_ELEMENTS // max(1, sum(part.size for part in source.inputs(slice(0, 1)))))
     observer.see = see
     try:
-        with evaluating():
-            for start in range(0, len(source), step):
+        starts = range(0, len(source), step)
+        with evaluating(), closing(source.batches(slice(first, first + step) for first in starts)) as batches:
+            for start, batch in zip(starts, batches, strict=True):  # noqa: B007 (`see` reads it)
                 try:
-                    model(*source.inputs(slice(start, start + step)))
+                    model(*batch[: source.input_count])
                 except _Seen:
                     continue
                 break  # `forward` does not use the empty layers.
