@@ -1,11 +1,14 @@
 """What all tests share: the `device` fixture, the markers, and how missing tools are reported."""
 
+import os
 from collections.abc import Iterator
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.cuda.opening import cuda_device
+
+os.environ["DLCORE_OFFLINE"] = "1"  # No test, example or child process downloads a dataset.
 
 # Examples are seeded, so a run repeats. `device` holds no state, so examples may share it.
 settings.register_profile(

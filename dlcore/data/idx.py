@@ -37,7 +37,9 @@ def _parse(stream: BufferedIOBase) -> np.ndarray:
     declared = f"the declared {dtype.name} array of shape {shape}"
     size = prod(shape) * dtype.itemsize
     if size > _ALWAYS_ALLOWED_BYTES and size > host_bytes_free() // 2:
-        raise ValueError(f"{declared} needs {size:,} bytes, and the limit is half of the free memory")
+        raise ValueError(
+            f"it is cut short or too large: {declared} needs {size:,} bytes, over half of the free memory"
+        )
     data = _read(stream, size, declared)
     if stream.read(1):  # Reading to the end also makes gzip verify its checksum.
         raise ValueError(f"it has more data after {declared}")

@@ -133,10 +133,11 @@ class PreparationSlot:
         return preparation if _head(model) is head else preparation.inputs_only()
 
     def __set__(self, model: Any, value: Any) -> None:
-        vars(model).pop("_preparation", None)
+        for name in ("_preparation", "preparation"):
+            vars(model).pop(name, None)
         if isinstance(value, Preparation):
             vars(model)["_preparation"] = value, _head(model)
-        else:  # None, or a layer of the user's own that has this name.
+        elif value is not None:  # A layer of the user's own that has this name.
             vars(model)["preparation"] = value
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dlcore.backends.base import Backend
+from dlcore.data.preparation import PreparationSlot
 from dlcore.errors import Error, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, UINT8
 from dlcore.nn.parameter import Parameter, zero_grads
@@ -59,6 +60,7 @@ class Module:
     _frozen = False
     _takes_any_input = False  # whether it only passes its input on
     _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
+    preparation: Any = PreparationSlot()  # How its data is read. `fit` sets it.
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")

@@ -12,6 +12,7 @@ import numpy as np
 from dlcore.backends.base import Backend
 from dlcore.backends.rows import Rows
 from dlcore.data.batches import Source, open_source
+from dlcore.data.matching import for_model
 from dlcore.errors import UsageError
 from dlcore.ir.dtypes import INT64, UINT8
 from dlcore.ops.autograd import no_grad
@@ -157,7 +158,8 @@ class Runner:
         if type(x) is np.ndarray and x.ndim and len(x) <= batch_size:
             outputs = self._predict_batch(model, [x])
         else:
-            outputs = self._predict_all(model, open_source(x, labelled=False), batch_size)
+            source = for_model(model, open_source(x, labelled=False), labelled=False)
+            outputs = self._predict_all(model, source, batch_size)
         return tuple(outputs) if self._returns_tuple[len(outputs)] else outputs[0]
 
     def _predict_all(self, model: Module, source: Source, batch_size: int) -> list[np.ndarray]:

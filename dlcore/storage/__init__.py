@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from dlcore import ranks
 from dlcore.backends import get_backend
 from dlcore.data.preparation import Preparation, attach, preparation_of
 from dlcore.errors import FileError, UsageError
@@ -21,7 +22,7 @@ def save(model: Module, path: str | PathLike[str]) -> None:
     description = architecture.describe(model)
     if preparation := preparation_of(model):
         description["preparation"] = preparation.to_json()
-    container.write(Path(path), model.state_dict(), description)
+    ranks.write_once(path, lambda: container.write(Path(path), model.state_dict(), description))
 
 
 def _preparation_in(description: Any) -> Preparation | None:

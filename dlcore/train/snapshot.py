@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlcore.data.preparation import Preparation, attach, preparation_of
 from dlcore.errors import DivergenceError
 from dlcore.nn.module import Module
 from dlcore.ops import random
@@ -61,6 +62,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
             }
             for path, module in model.named_modules()
         },
+        "preparation": (preparation := preparation_of(model)) and preparation.to_json(),
         "fixed": [key for key, param in model.named_parameters() if not param.requires_grad],
         "optimizer": trainer.optimizer.state_dict(),
         "random": {
@@ -108,6 +110,8 @@ def _restore_model(model: Module, state: dict[str, Any], keeps_frozen: bool) -> 
         else:  # A buffer that `forward` makes on first use.
             path, _, name = key.rpartition(".")
             modules[path].register_buffer(name, tensor(array, array.dtype, model.placement()[0]))
+    if state.get("preparation"):
+        attach(model, Preparation.from_json(state["preparation"]))
     for path, module in modules.items():
         saved = state["modules"][path]
         module.training = saved["training"]

@@ -11,6 +11,8 @@ import numpy as np
 from dlcore import ranks
 from dlcore.augment import Compose
 from dlcore.data.batches import Arrays, Source, Subset, open_source
+from dlcore.data.matching import for_fit, for_model
+from dlcore.data.preparation import attach, preparation_of
 from dlcore.data.splits import split_indices
 from dlcore.errors import UsageError
 from dlcore.nn.arguments import check, is_number, non_negative, whole
@@ -199,7 +201,7 @@ class Trainer:
         """In evaluation mode: the mean `loss`, a classifier's `accuracy`, and the `metrics`."""
         check_batch_size(batch_size)
         with ranks.together():
-            source = _not_empty(data)
+            source = for_model(self.model, _not_empty(data))
             if ranks.job():
                 self._agree("evaluate", data_facts("evaluation", source), batch_size)
             return self._evaluate(source, batch_size)
@@ -262,8 +264,7 @@ class Trainer:
                     position = run.enter(resume, batch_size, position)
             self._position = position
             if not position.is_finished:
-                training, held_out = self._split(source, validation)
-                stack.enter_context(self._prepared(source, training, held_out))
+                training, held_out = stack.enter_context(self._prepared(source, validation))
                 for callback in self.callbacks:
                     callback.on_fit_begin(self)
             if run is not None:
@@ -298,18 +299,23 @@ class Trainer:
                 module.training = was_training
 
     @contextmanager
-    def _prepared(self, source: Source, training: Source, held_out: Source | None) -> Iterator[None]:
+    def _prepared(
+        self, source: Source, validation: Source | float | None
+    ) -> Iterator[tuple[Source, Source | None]]:
         """Gets the model ready for a `fit`, and refuses what would only fail after some weights changed."""
         steps = self._current_steps()
         first_step, unfitted = steps.count.value, empty_layers(self.model)
+        preparation = preparation_of(self.model)
         try:
+            training, held_out = for_fit(self.model, *self._split(source, validation))
             fit_statistics(self.model, training)
             if held_out is not None and _sample_form(held_out) != _sample_form(training):
                 self._evaluate(Subset(held_out, np.arange(min(len(held_out), 2))), 2)
             steps.screen_labels([part for part in (source, held_out) if part is not None])
-            yield
+            yield training, held_out
         except BaseException:
             if steps.count.value == first_step:  # Statistics of refused data would spoil the next attempt.
+                attach(self.model, preparation)
                 for layer in unfitted:
                     layer.clear_statistics()
             raise

@@ -81,9 +81,9 @@ def test_files_that_do_not_belong_together_are_named(tmp_path, name, array, mess
 
 
 def test_missing_things_are_named(tmp_path):
-    with pytest.raises(FileError, match=r'expected "fashion-mini" or a folder .* does not exist'):
+    with pytest.raises(FileError, match=r"expected one of fashion-mini, mnist, .* does not exist"):
         dl.data.load(tmp_path / "absent")
-    with pytest.raises(FileError, match=r"no train images .* train-images-idx3-ubyte"):
+    with pytest.raises(FileError, match=r"expected a folder of images or of IDX files"):
         dl.data.load(tmp_path)
     lone_file = write_idx(write_split(tmp_path, "train") / "t10k-images-idx3-ubyte", IMAGES)
     with pytest.raises(FileError, match=r"no test labels .* t10k-labels-idx1-ubyte"):
