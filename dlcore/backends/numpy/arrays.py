@@ -18,7 +18,8 @@ Arrays = Sequence[Array]
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,
     "div": np.divide, "pow": np.power, "sqrt": np.sqrt, "exp": np.exp, "expm1": np.expm1, "log": np.log,
-    "tanh": np.tanh, "cos": np.cos, "floor": np.floor,
+    "tanh": np.tanh, "cos": np.cos, "floor": np.floor, "rem": np.fmod,
+    "quot": lambda a, b: (a - np.fmod(a, b)) // b,
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal,
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "where": np.where,
 }  # fmt: skip
