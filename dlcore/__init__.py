@@ -5,7 +5,7 @@ import typing as _typing
 
 import numpy as _np
 
-from dlcore import augment, callbacks, data, metrics, models, nn, optim, ranks
+from dlcore import augment, callbacks, data, filters, metrics, models, nn, optim, ranks
 from dlcore.backends import available_devices
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.errors import Error
@@ -79,6 +79,7 @@ __all__ = [
     "data",
     "enable_grad",
     "export_onnx",
+    "filters",
     "from_dlpack",
     "from_numpy",
     "full",

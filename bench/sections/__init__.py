@@ -1,6 +1,6 @@
 """The parts of the benchmark. Each takes the options, and yields its tables."""
 
-from bench.sections import launches, races, whole_runs
+from bench.sections import augmentation, launches, races, techniques, whole_runs
 
 SECTIONS = {
     "step": races.step,
@@ -15,4 +15,6 @@ SECTIONS = {
     "drift": whole_runs.drift,
     "threads": races.threads,
     "launches": launches.launches,
+    "augment": augmentation.augment,
+    "techniques": techniques.techniques,
 }
