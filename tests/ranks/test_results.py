@@ -1,0 +1,60 @@
+"""The number of ranks changes no result."""
+
+import numpy as np
+import pytest
+
+from dlcore.backends.threads import usable_cores
+from tests.pytorch import assert_close, assert_identical
+from tests.ranks import scenes
+from tests.ranks.launching import results
+
+NAMES = [scene.__name__ for scene in scenes.SAME_AS_ONE_PROCESS]
+
+
+def assert_same_outcome(found, expected):
+    assert found.keys() == expected.keys()
+    for key, value in expected.items():
+        assert_close(np.asarray(found[key], float), np.asarray(value, float), key)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_ranks_train_as_one_process_does(count, device, tmp_path):
+    alone = {scene.__name__: scene(tmp_path) for scene in scenes.SAME_AS_ONE_PROCESS}
+    first, *others = results(count, tmp_path, *NAMES, "failed_steps", device=device)
+    for name in NAMES:
+        assert_same_outcome(first[name], alone[name])
+        for other in others:
+            for key, value in first[name].items():
+                assert_identical(np.asarray(other[name][key]), np.asarray(value))
+    assert first["fit"]["confusion_matrix"].sum(1).tolist() == np.bincount(scenes.Y).tolist()
+
+    # Every rank learns the cause, changes nothing, and goes on.
+    next_loss = scenes.failed_steps(tmp_path)["next loss"]
+    for failed in (rank["failed_steps"] for rank in (first, *others)):
+        label, divergence = failed["errors"]
+        assert label.startswith("UsageError") and "got label 9" in label
+        assert divergence.startswith("DivergenceError") and "has NaN in input 0, at [1, 2, 3]" in divergence
+        assert failed["is_unchanged"] and failed["next loss"] == pytest.approx(next_loss, rel=2e-5)
+
+
+def test_ranks_that_differ_are_refused_and_one_rank_keeps_the_house(tmp_path):
+    found = results(3, tmp_path, "disagreements", "housekeeping")
+    expected = {
+        "weights": "the checksum of '5.bias' is",
+        "layers": "layer '1' is Dropout(p=0.0) on rank 0, and Dropout on rank 2",
+        "data": "input 0 of the training data is",
+        "batch": "batch_size is 8 on rank 0, and 9 on rank 2",
+        "calls": "rank 0 called evaluate while rank 2 called step",
+        "branches": "to use the same parameters on every rank, but 4 were used on only some",
+    }
+    for rank, returned in enumerate(found):
+        for name, text in expected.items():
+            assert text in returned["disagreements"][name]
+        assert "already holds a run" in returned["housekeeping"].pop("taken folder")
+        assert returned["housekeeping"] == {
+            "epochs": 1,
+            "writes": [] if rank else ["first.safetensors", "all.safetensors"],
+            "loads": True,
+            "threads": max(1, usable_cores() // 3),
+            "ranks in a child": "1",
+        }
