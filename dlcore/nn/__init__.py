@@ -1,8 +1,22 @@
 """Layers and losses, with the names, signatures and numerics of `torch.nn`."""
 
-from dlcore.nn import functional, init
-from dlcore.nn.activation import Dropout, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
+from dlcore.nn import functional, init, utils
+from dlcore.nn.activation import (
+    ELU,
+    GELU,
+    LeakyReLU,
+    LogSoftmax,
+    Pointwise,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Softsign,
+    Tanh,
+)
 from dlcore.nn.containers import Flatten, Identity, ModuleList, Sequential
+from dlcore.nn.dropout import Dropout, Dropout1d, Dropout2d
 from dlcore.nn.embedding import Embedding
 from dlcore.nn.linear import Conv1d, Conv2d, Linear
 from dlcore.nn.loss import (
@@ -22,9 +36,12 @@ from dlcore.nn.parameter import Parameter
 from dlcore.nn.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
 from dlcore.nn.pooling_1d import AdaptiveAvgPool1d, AdaptiveMaxPool1d, AvgPool1d, MaxPool1d
 from dlcore.nn.recurrent import LSTM
+from dlcore.nn.sample_norms import GroupNorm, LayerNorm
 from dlcore.nn.unstandardize import Unstandardize
 
 __all__ = [
+    "ELU",
+    "GELU",
     "LSTM",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -40,11 +57,16 @@ __all__ = [
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
+    "Dropout1d",
+    "Dropout2d",
     "Embedding",
     "Flatten",
+    "GroupNorm",
     "HuberLoss",
     "Identity",
     "L1Loss",
+    "LayerNorm",
+    "LeakyReLU",
     "Linear",
     "LogSoftmax",
     "MSELoss",
@@ -55,14 +77,19 @@ __all__ = [
     "NLLLoss",
     "Parameter",
     "PerceptronLoss",
+    "Pointwise",
     "ReLU",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "SmoothL1Loss",
     "Softmax",
+    "Softplus",
+    "Softsign",
     "Standardize",
     "Tanh",
     "Unstandardize",
     "functional",
     "init",
+    "utils",
 ]

@@ -4,7 +4,22 @@
 
 from typing import Any
 
+from dlcore.nn.activation import (
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    softsign,
+    tanh,
+)
 from dlcore.nn.arguments import check, conv_padding, fraction, non_negative, pair, whole
+from dlcore.nn.dropout import dropout, dropout1d, dropout2d
+from dlcore.nn.encoding import one_hot, pad
 from dlcore.nn.loss_functions import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -16,6 +31,7 @@ from dlcore.nn.loss_functions import (
     perceptron_loss,
     smooth_l1_loss,
 )
+from dlcore.nn.sample_norms import group_norm, layer_norm
 from dlcore.nn.sequence_functions import (
     adaptive_avg_pool1d,
     adaptive_max_pool1d,
@@ -24,16 +40,12 @@ from dlcore.nn.sequence_functions import (
     embedding,
     max_pool1d,
 )
-from dlcore.ops import random
 from dlcore.ops.core import apply
 from dlcore.ops.rules import (
     convolution,
-    draws,
     normalization,
-    pointwise,
     pooling,
     products,
-    reductions,
 )
 from dlcore.ops.tensor import Tensor
 
@@ -65,10 +77,10 @@ def conv2d(
 
 def pool_window(owner: str, kernel_size: Size, stride: Size | None, padding: Size) -> tuple[Any, ...]:
     """The three as pairs. The stride is the kernel's size unless it is given."""
-    kernel, pad = pair(owner, "kernel_size", kernel_size), pair(owner, "padding", padding, 0)
-    fits = 2 * pad[0] <= kernel[0] and 2 * pad[1] <= kernel[1]
+    kernel, cells = pair(owner, "kernel_size", kernel_size), pair(owner, "padding", padding, 0)
+    fits = 2 * cells[0] <= kernel[0] and 2 * cells[1] <= kernel[1]
     check(owner, "padding", padding, fits, "at most half the kernel size")
-    return kernel, kernel if stride is None else pair(owner, "stride", stride), pad
+    return kernel, kernel if stride is None else pair(owner, "stride", stride), cells
 
 
 def _with_indices(result: Any) -> Any:
@@ -143,49 +155,3 @@ def batch_norm(
     for state, new in zip(states, result[1:], strict=True):
         state._store(new._storage)
     return result[0]
-
-
-def _result(input: Tensor, output: Tensor, inplace: bool) -> Tensor:
-    """In place, `input` takes the new value. The tensor that a view came from keeps its own."""
-    if not inplace or not isinstance(input, Tensor):
-        return output
-    if input._base is not None and input._base[1] is None:
-        input._base = None
-    return input._write(output)
-
-
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Zeroes each element with probability `p`, and divides the others by `1 - p`."""
-    p = fraction("dropout", "p", p)
-    if not training:
-        return input
-    draw = random.next_draw()  # Also when `p` is 0, so that other layers' masks do not depend on it.
-    if not p:
-        return input
-    return _result(input, apply(draws.dropout, (*draw, input, p, 1 / (1 - p) if p < 1 else 0.0)), inplace)
-
-
-def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _result(input, apply(pointwise.relu, (input,)), inplace)
-
-
-def sigmoid(input: Tensor) -> Tensor:
-    return apply(pointwise.sigmoid, (input,))
-
-
-def tanh(input: Tensor) -> Tensor:
-    return apply(pointwise.tanh, (input,))
-
-
-def _softmax(input: Tensor, dim: int | None, log: bool) -> Tensor:
-    if dim is None:  # PyTorch's choice.
-        dim = 0 if input.ndim in (0, 1, 3) else 1
-    return apply(reductions.softmax, (input,), (dim, log))
-
-
-def softmax(input: Tensor, dim: int | None = None) -> Tensor:
-    return _softmax(input, dim, False)
-
-
-def log_softmax(input: Tensor, dim: int | None = None) -> Tensor:
-    return _softmax(input, dim, True)

@@ -2,8 +2,11 @@
 
 from math import prod, sqrt
 
-from dlcore.nn.arguments import check
+import numpy as np
+
+from dlcore.nn.arguments import check, finite
 from dlcore.ops.autograd import no_grad
+from dlcore.ops.functions import randn
 from dlcore.ops.tensor import Tensor
 
 _GAINS = {
@@ -90,3 +93,14 @@ def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     return normal_(tensor, 0.0, _xavier_std(tensor, gain))
+
+
+@no_grad()
+def orthogonal_(tensor: Tensor, gain: float = 1) -> Tensor:
+    """Orthonormal rows or, if there are fewer of those, columns. Dimensions after the first count as one."""
+    gain, columns = finite("init", "gain", gain), _fans(tensor)["fan_in"]
+    # Drawn and factored on the host, so that every device gets the same bits.
+    draws = randn(sorted((len(tensor), columns), reverse=True), device="numpy").numpy().astype(np.float64)
+    q, r = np.linalg.qr(draws)
+    q *= np.where(r.diagonal() < 0, -gain, gain)  # QR's own signs would favour some matrices.
+    return tensor.copy_((q.T if len(tensor) < columns else q).reshape(tensor.shape))

@@ -18,7 +18,7 @@ from dlcore.ir.dtypes import FLOAT32, FLOATS, UINT8
 from dlcore.nn.parameter import Parameter, zero_grads
 from dlcore.nn.runner import Runner, evaluation, has_built_in_forward
 from dlcore.ops.autograd import no_grad
-from dlcore.ops.core import as_array, choose_backend
+from dlcore.ops.core import StandIn, as_array, choose_backend
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor, device_and_dtype
@@ -90,7 +90,7 @@ class Module:
         """Arrays become tensors. What else a `forward` of the user's own takes is its own business."""
         if isinstance(value, np.ndarray):
             return self._from_array(value)
-        if isinstance(value, Tensor) or self._takes_any_input or not has_built_in_forward(self):
+        if isinstance(value, Tensor | StandIn) or self._takes_any_input or not has_built_in_forward(self):
             return value
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         got = None if value is None else f"a {kind}"

@@ -8,16 +8,17 @@ import numpy as np
 
 from dlcore.errors import UsageError
 from dlcore.nn import functional as F
+from dlcore.nn import init
 from dlcore.nn.arguments import check, fraction, non_negative, whole
 from dlcore.nn.module import Module
-from dlcore.nn.parameter import Parameter
+from dlcore.nn.sample_norms import Affine
 from dlcore.ops.core import Device, apply
 from dlcore.ops.functions import ones, tensor, zeros
 from dlcore.ops.rules import expect, normalization
 from dlcore.ops.tensor import Tensor
 
 
-class BatchNorm(Module):
+class BatchNorm(Affine):
     """Normalises by the batch's statistics in training, and by their running averages otherwise."""
 
     input_shapes: ClassVar[dict[int, str]]
@@ -40,12 +41,20 @@ class BatchNorm(Module):
         self.eps = non_negative(name, "eps", eps)
         self.momentum = None if momentum is None else fraction(name, "momentum", momentum)
         self.affine, self.track_running_stats = affine, track_running_stats
-        self.weight = Parameter(ones(size, **place)) if affine else None
-        self.bias = Parameter(zeros(size, **place)) if affine else None
+        super().__init__((size,), affine, True, device, dtype)
         tracked = track_running_stats
         self.register_buffer("running_mean", zeros(size, **place) if tracked else None)
         self.register_buffer("running_var", ones(size, **place) if tracked else None)
         self.register_buffer("num_batches_tracked", tensor(0, device=device) if tracked else None)
+
+    def reset_running_stats(self) -> None:
+        for state, start in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
+            if state is not None:
+                init.constant_(state, start)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        super().reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim not in self.input_shapes or input.shape[1] != self.num_features:

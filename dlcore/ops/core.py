@@ -244,6 +244,13 @@ class TensorCore:
             self._node, self._requires_grad = None, False
 
 
+class StandIn:
+    """Takes a tensor's place in a function that is being traced, and receives the rules applied to it."""
+
+    def take(self, rule: Any, operands: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+
 def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[Hashable, ...] = ()) -> Any:
     """Applies a rule to tensors, numbers and arrays. Returns a tensor, or a list if the rule has extras."""
     signature: list[Any] = []
@@ -270,6 +277,8 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
         elif kind is Live:
             signature.append(float if type(operand.value) is float else INT64)
             numbers.append(operand)
+        elif isinstance(operand, StandIn):
+            return operand.take(rule, operands)
         else:
             return apply(rule, _from_numpy(operands), settings)
     if backend is None:
@@ -310,7 +319,7 @@ def _from_numpy(operands: Sequence[Any]) -> list[Any]:
     floats = beside.spec.dtype if beside and beside.spec.dtype in FLOATS else FLOAT32
 
     def converted(operand: Any) -> Any:
-        if operand is None or isinstance(operand, TensorCore | Live):
+        if operand is None or isinstance(operand, TensorCore | Live | StandIn):
             return operand
         if isinstance(operand, np.generic | int | float):
             return as_array(operand, floats="float64").item()

@@ -28,6 +28,15 @@ POINTWISE = {
     "exp": (lambda lib, x: x.exp(), M),
     "log and sqrt": (lambda lib, x: (lib.log(x), x.sqrt()), positive(*M)),
     "activations": (lambda lib, x: (x.relu(), x.sigmoid(), x.tanh()), M),
+    "expm1 and log1p": (
+        lambda lib, x: (x.expm1(), x.log1p(), (x * 1e-6).log1p(), (x * -1e-3).log1p()),
+        positive(*M),
+    ),
+    "remainder": (lambda lib, a, b: (a % b, a % -0.75, 5 % b.detach(), a.detach() // b.detach()), M, M),
+    "integer division": (
+        lambda lib, a: (a // 3, a % 3, a // -4, a % -4, (a * 2**53 + 1) // -1, 7 // (a * a + 1)),
+        INTS,
+    ),
     "saturated activations": (lambda lib, x: ((x * 100).sigmoid() + x, (x * 100).tanh() + x), positive(*M)),
     "clamp": (lambda lib, x: (x.clamp(-0.5, 0.5), x.clamp(min=0), x.clamp(max=0.1)), M),
     "maximum and minimum": (lambda lib, a, b: (lib.maximum(a, b), lib.min(a, b)), M, M),
@@ -151,3 +160,12 @@ def test_nan_is_not_hidden():
     assert_identical(x.clamp(0, 1).numpy(), np.array([np.nan, 0, 1]))
     assert np.isnan([x.max().item(), x.min().item(), x.sum().item(), dl.maximum(x[1], x[0]).item()]).all()
     assert x.argmax().item() == 0
+
+
+def test_floor_division_is_pythons():
+    a, b = np.meshgrid(*[np.float32([1, -1, 0.1, -0.1, 0, 7.5, 1e10, np.inf, np.nan])] * 2)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose([dl.tensor(a) // b, dl.tensor(a) % b], np.divmod(a, b), rtol=2e-7)
+    assert (dl.tensor(BYTES) // 2).dtype == np.uint8
+    with pytest.raises(dl.Error, match="divisors other than 0"):
+        dl.tensor(INTS) % dl.tensor(INTS)

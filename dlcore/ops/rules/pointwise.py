@@ -15,8 +15,6 @@ from dlcore.ir.graph import Value
 from dlcore.ops.rules import Result, expect, special
 from dlcore.program.routine import Check
 
-Rule = Callable[..., Result]
-
 
 def _result_type(computed: str, operands: tuple[Value, ...]) -> str:
     """As in PyTorch, a scalar does not widen an array of its own kind: bytes plus 1 are bytes."""
@@ -116,7 +114,7 @@ select = PointwiseRule(
 )
 
 
-def _sharing_ties(wins: Callable[[Expr, Expr], Expr]) -> Rule:
+def _sharing_ties(wins: Callable[[Expr, Expr], Expr]) -> PointwiseRule:
     def gradient(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
         share = where(a == b, g / 2, g)
         return where(wins(b, a), 0.0, share), where(wins(a, b), 0.0, share)
@@ -139,23 +137,21 @@ def _floor_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return where(too_far, whole - 1, whole).to(dtype), where(too_far, left + b, left).to(dtype)
 
 
-def _refusing_zero(rule: Rule) -> Rule:
-    """Integers have no infinity or NaN to answer a division by 0 with."""
+class _Division(PointwiseRule):
+    """Refuses to divide integers by 0, since they have no infinity or NaN to answer with."""
 
-    def checked(a: Value, b: Value) -> Result:
-        result = rule(a, b)
+    def __call__(self, *operands: Value) -> Result:
+        result = super().__call__(*operands)
         if result.output.dtype in FLOATS:
             return result
-        failed = build.map1(lambda zeros: zeros > 0, build.total(build.map1(lambda b: b == 0, b)))
+        failed = build.map1(lambda zeros: zeros > 0, build.total(build.map1(lambda b: b == 0, operands[1])))
         message = "expected integer divisors other than 0, got {}"
         return result._replace(checks=[Check(failed, build.scalar(0, INT64), UsageError, message)])
 
-    return checked
 
-
-floor_divide = _refusing_zero(PointwiseRule(lambda a, b: _floor_divmod(a, b)[0]))
-remainder = _refusing_zero(
-    PointwiseRule(lambda a, b: _floor_divmod(a, b)[1], lambda g, y, a, b: (g, -g * _floor_divmod(a, b)[0]))
+floor_divide = _Division(lambda a, b: _floor_divmod(a, b)[0])
+remainder = _Division(
+    lambda a, b: _floor_divmod(a, b)[1], lambda g, y, a, b: (g, -g * _floor_divmod(a, b)[0])
 )
 
 

@@ -1,0 +1,160 @@
+"""Turns a user's pointwise function of tensors into one rule, with a gradient derived from its steps.
+
+The function runs on symbols at every call, which only lists its steps. Every number that it uses becomes an
+operand, so the same rule and the same kernels serve when a number changes, and none goes stale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dlcore.errors import UsageError
+from dlcore.ir.formula import Expr
+from dlcore.ops.core import StandIn, apply
+from dlcore.ops.rules import expect, expect_floats
+from dlcore.ops.rules.pointwise import PointwiseRule
+from dlcore.ops.tensor import Tensor
+
+# All of it becomes one kernel, whose arguments are limited.
+MOST_STEPS, MOST_OPERANDS = 100, 40
+_OPERATORS = "add sub mul truediv floordiv mod pow"
+_METHODS = (
+    "abs add clamp div eq exp expm1 isnan log log1p maximum minimum mul pow relu sigmoid sqrt square sub tanh"
+)
+_INSTEAD = "for anything else, write the forward method of a Module"
+
+# A rule and the places of its operands: steps count up from 0, and operands count down from -1.
+Steps = tuple[tuple[PointwiseRule, tuple[int, ...]], ...]
+
+_detached = PointwiseRule(lambda x: x)
+
+
+class _Listing:
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+        self.steps: list[tuple[PointwiseRule, tuple[int, ...]]] = []
+        self.operands: list[Any] = []
+
+    def place_of(self, operand: Any) -> int:
+        if isinstance(operand, Symbol):
+            expect(operand.listing is self, "values of this call of the function", "one kept from another")
+            return operand.place
+        self.operands.append(operand)
+        return -len(self.operands)
+
+
+class Symbol(StandIn):
+    """One element of a tensor, of no particular value. It has the tensor's pointwise methods."""
+
+    __array_priority__ = 1.0  # Makes `np.float32(2) * symbol` a symbol.
+    __hash__ = object.__hash__
+
+    def __init__(self, listing: _Listing, place: int) -> None:
+        self.listing, self.place, self.dtype = listing, place, listing.dtype
+
+    def take(self, rule: Any, operands: Sequence[Any]) -> Symbol:
+        expect(isinstance(rule, PointwiseRule), f"pointwise operations only ({_INSTEAD})", "another kind")
+        listing = self.listing
+        listing.steps.append((rule, tuple(map(listing.place_of, operands))))
+        if len(listing.steps) > MOST_STEPS or len(listing.operands) > MOST_OPERANDS:
+            limits = f"{MOST_STEPS} operations on {MOST_OPERANDS} tensors and numbers"
+            raise UsageError(f"expected a function of at most {limits}: {_INSTEAD}")
+        return Symbol(listing, len(listing.steps) - 1)
+
+    def detach(self) -> Symbol:
+        return self.take(_detached, [self])
+
+    def __bool__(self) -> NoReturn:
+        raise UsageError(
+            "a pointwise function runs once for all elements, so it cannot use Python's if, and, or, max or "
+            "min on its input: use dl.where(condition, a, b), &, |, dl.maximum or x.clamp"
+        )
+
+    def __float__(self, *unused: Any, **options: Any) -> NoReturn:
+        raise UsageError(
+            "a pointwise function's input is no number or array, so math and NumPy cannot take it: "
+            "use dlcore's own functions, as in x.exp() or dl.exp(x)"
+        )
+
+    __int__ = __index__ = __array__ = __float__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise UsageError(f"expected one of the pointwise methods {_METHODS}, got '{name}': {_INSTEAD}")
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise UsageError(f"a pointwise function cannot index its input: {_INSTEAD}")
+
+    def float(self) -> Symbol:
+        return Tensor.mul(self, 1.0)  # type: ignore[arg-type, return-value]
+
+
+for _name in (
+    *_METHODS.split(),
+    *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")),
+    *(f"__{name}__" for name in ("abs", "neg", "invert", "and", "or", "lt", "le", "gt", "ge", "eq", "ne")),
+):
+    setattr(Symbol, _name, vars(Tensor)[_name])
+
+
+def _values(steps: Steps, operands: Sequence[Expr]) -> dict[int, Expr]:
+    values = {~position: operand for position, operand in enumerate(operands)}
+    for place, (rule, sources) in enumerate(steps):
+        arguments = [values[source] for source in sources]
+        rule.accept(*arguments)
+        values[place] = rule.value(*arguments)
+    return values
+
+
+def _slope(steps: Steps, result: int, grad: Expr, operands: Sequence[Expr], position: int) -> Expr:
+    """The chain rule, from one operand forwards. That way a `where` drops the NaN of a branch not taken."""
+    values, slopes = _values(steps, operands), {~position: grad}
+    for place, (rule, sources) in enumerate(steps):
+        arguments = [values[place], *(values[source] for source in sources)]
+        terms = [
+            rule.gradient_term(which, slopes[source], *arguments)
+            for which, source in enumerate(sources)
+            if source in slopes and rule.gradient is not None
+        ]
+        if terms:
+            slopes[place] = sum(terms[1:], terms[0])
+    return slopes.get(result, grad * 0)
+
+
+class _Slopes:
+    """A gradient term for each operand, derived when it is asked for."""
+
+    def __init__(self, steps: Steps, result: int, grad: Expr, output: Expr, *operands: Expr) -> None:
+        self.derive = partial(_slope, steps, result, grad, operands)
+
+    def __getitem__(self, position: int) -> Expr:
+        return self.derive(position)
+
+
+@lru_cache(maxsize=256)
+def _rule(steps: Steps, result: int) -> PointwiseRule:
+    return PointwiseRule(
+        lambda *operands: _values(steps, operands)[result],
+        partial(_Slopes, steps, result),
+        lambda first, *others: expect_floats(input=first),
+    )
+
+
+def apply_function(function: Callable[..., Any], *inputs: Any) -> Any:
+    """`function(*inputs)` as one operation. The first input is a tensor; the others may be anything."""
+    if any(isinstance(x, Symbol) for x in inputs):  # Inside another such function, it adds to that one.
+        return function(*inputs)
+    expect(inputs and isinstance(inputs[0], Tensor), "a tensor as the first input", repr(inputs[:1]))
+    listing = _Listing(inputs[0].dtype)
+    result = function(*(Symbol(listing, listing.place_of(x)) if isinstance(x, Tensor) else x for x in inputs))
+    expect(
+        isinstance(result, Symbol),
+        "the function to return one value made from its input",
+        type(result).__name__,
+    )
+    return apply(_rule(tuple(listing.steps), listing.place_of(result)), listing.operands)
