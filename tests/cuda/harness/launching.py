@@ -11,7 +11,7 @@ import numpy as np
 
 from dlcore.backends.cuda.device import Grid
 from dlcore.backends.cuda.gpu import cupy_kernel
-from dlcore.backends.cuda.kernel import Kernel
+from dlcore.backends.cuda.kernel import Kernel, page_of
 from tests.cuda.harness import build
 
 _ELEMENTWISE_BLOCK = 128  # CuPy's default
@@ -86,9 +86,13 @@ def _words(kernel: Kernel, argument: HostArray | np.generic) -> list[int]:
 
 
 def run_kernel(kernel: Kernel, extent: int | Grid, arguments: Sequence) -> None:
+    named = len(kernel.parameters) if kernel.takes_page else len(arguments)
+    arguments, page = arguments[:named], arguments[named:]
     _check_arguments(kernel, arguments)
     assert isinstance(extent, Grid) == kernel.cooperative
     fields = [_words(kernel, argument) for argument in arguments]
+    if kernel.takes_page:
+        fields.append(page_of([array.address for array in page])["addresses"][0].tolist())
     if not isinstance(extent, Grid):
         fields.append([extent, extent, 0])  # A `CIndexer` is a size, a shape and an index.
         extent = Grid(-(-extent // _ELEMENTWISE_BLOCK), (min(extent, _ELEMENTWISE_BLOCK), 1, 1))
@@ -105,6 +109,7 @@ def run_kernel(kernel: Kernel, extent: int | Grid, arguments: Sequence) -> None:
         ]
         for role in ("output", "input")
     )
+    outputs += [array.span for array in page]
     ranges = np.array(
         [*outputs, *inputs, HostArray(words).span, HostArray(addresses).span, constants], np.uint64
     )
