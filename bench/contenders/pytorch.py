@@ -18,7 +18,9 @@ def _compiled(function: Any, mode: str | None) -> Any:
     return torch.compile(function, mode=mode)
 
 
-def prepare(job: Job, channels_last: bool = False, compile_mode: str | None = None) -> tuple[Any, list[Any]]:
+def prepare(
+    job: Job, channels_last: bool = False, compile_mode: str | None = None, distributed: bool = False
+) -> tuple[Any, list[Any]]:
     # With one cache, code that was generated for AVX2 gets reused for AVX-512, and corrupts the heap.
     cache = ROOT / "build" / f"inductor-{torch.backends.cpu.get_cpu_capability()}"
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
@@ -39,6 +41,10 @@ def prepare(job: Job, channels_last: bool = False, compile_mode: str | None = No
     if case.task == "predict":
         return torch.inference_mode()(_compiled(model.eval(), compile_mode)), [(x,) for x, _ in batches]
 
+    if distributed:
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        rank, count = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        batches = [(x.chunk(count)[rank], y.chunk(count)[rank]) for x, y in batches]
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
     loss_of = _compiled(lambda x, y: torch.nn.functional.cross_entropy(model(x), y), compile_mode)
 
