@@ -8,7 +8,7 @@ import torch
 
 import dlcore as dl
 from bench.workloads import cnn
-from dlcore.cli import recipe
+from dlcore.workflow.recipes import Recipe
 
 
 def test_accuracy(folder: str, epochs: int) -> float:
@@ -22,18 +22,18 @@ def test_accuracy(folder: str, epochs: int) -> float:
         return model(((images - mean) / deviation).contiguous(memory_format=torch.channels_last))
 
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    steps = epochs * math.ceil(len(x) / recipe.BATCH_SIZE)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, recipe.PEAK_RATE, steps)
-    criterion = torch.nn.CrossEntropyLoss(label_smoothing=recipe.LABEL_SMOOTHING)
+    steps = epochs * math.ceil(len(x) / Recipe.batch_size)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, Recipe.lr, steps)
+    criterion = torch.nn.CrossEntropyLoss(label_smoothing=Recipe.label_smoothing)
     for _ in range(epochs):
-        for picks in torch.randperm(len(x)).split(recipe.BATCH_SIZE):
+        for picks in torch.randperm(len(x)).split(Recipe.batch_size):
             optimizer.zero_grad()
             criterion(logits(x[picks]), y[picks]).backward()
             optimizer.step()
             schedule.step()
     model.eval()
     with torch.inference_mode():
-        guesses = torch.cat([logits(images).argmax(1) for images in test_x.split(recipe.BATCH_SIZE)])
+        guesses = torch.cat([logits(images).argmax(1) for images in test_x.split(Recipe.batch_size)])
     return float((guesses == test_y).float().mean())
 
 

@@ -13,20 +13,24 @@ import dlcore as dl
 from dlcore import nn
 from dlcore.backends import get_backend
 from dlcore.backends.base import Backend
-from dlcore.cli import recipe
-from dlcore.cli.model_source import ModelSource
+from dlcore.cli.arguments import count
 from dlcore.cli.outcome import Outcome
-from dlcore.cli.run_folder import MODEL_FILE
-from dlcore.cli.train import build_model, positive, recipe_trainer
+from dlcore.data.batches import open_source
 from dlcore.data.loading import FASHION_MINI
 from dlcore.errors import FileError, UsageError
 from dlcore.parity.check import REFERENCE, backends_to_try, try_on
 from dlcore.parity.record import Case, Record
 from dlcore.parity.report import Report
-from dlcore.storage import container
+from dlcore.storage.run_dir import MODEL_FILE
+from dlcore.workflow import SavedRun, reading
+from dlcore.workflow.building import build_model, build_trainer
+from dlcore.workflow.model_source import ModelSource
+from dlcore.workflow.outputs import Output, expect_replaceable
+from dlcore.workflow.recipes import Recipe
+from dlcore.workflow.run_folder import Settings
 
 # With no model named, all are checked, and the float64 reference would spend minutes on these at full size.
-_SMALLER_BATCHES = {"resnet9": 8, "resnet18": 8}
+_SMALLER_BATCHES = {"resnet9": 8, "resnet18": 8, "resnet50": 2}
 _SAVED = "saved model"  # A folder's own name may differ between two machines.
 
 
@@ -34,23 +38,26 @@ class _Subject(NamedTuple):
     """A model to check: code, a file, or a file that needs code."""
 
     source: ModelSource | None
-    file: Path | None = None
-    batch_size: int = recipe.BATCH_SIZE
+    run: SavedRun | None = None
+    batch_size: int = Recipe.batch_size
 
     @property
     def name(self) -> str:
-        return self.source.name if self.source and not self.file else _SAVED
+        return self.source.name if self.source and not self.run else _SAVED
+
+    def data(self, given: str | None) -> dl.data.Dataset:
+        """By default, what a run was trained on."""
+        if self.run is None:
+            return reading.load(given or FASHION_MINI)[0]
+        usual = self.run.settings.data if self.run.settings else FASHION_MINI
+        return reading.load(given or usual, like=self.run.model)[0]
 
     def model(self, data: dl.data.Dataset) -> nn.Module:
         dl.manual_seed(0)
-        if self.source is not None:
-            model = build_model(self.source, data)
-            return model if self.file is None else dl.load(self.file, into=model)
-        assert self.file is not None
-        _, description = container.read(self.file)
-        if description is None or "own_code" in description:
-            raise UsageError(f"{self.file} needs its model's code: add --model file.py:function")
-        return dl.load(self.file)
+        if self.run is not None:
+            return self.run.model
+        assert self.source is not None
+        return build_model(self.source, Settings(model=self.source.name, data=""), data)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,9 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode("--against", type=Path, metavar="FILE", help="compare this device with a record")
     add("--require", metavar="D", help="fail unless this device, such as cuda, is present and is checked")
     add("--model", metavar="file.py:function", help="the code that builds the model")
-    add("--data", default=FASHION_MINI, metavar="NAME_OR_PATH", help="gives the batch (default: %(default)s)")
-    count = positive(int, "whole number")
-    add("--batch-size", type=count, metavar="N", help=f"samples in the batch (default: {recipe.BATCH_SIZE})")
+    add("--data", metavar="NAME_OR_PATH", help=f"gives the batch (default: a run's own, or {FASHION_MINI})")
+    add("--batch-size", type=count, metavar="N", help=f"samples in the batch (default: {Recipe.batch_size})")
 
 
 def _subjects(target: str | None, code: str | None) -> list[_Subject]:
@@ -74,11 +80,11 @@ def _subjects(target: str | None, code: str | None) -> list[_Subject]:
     if target is None:
         if source is not None:
             return [_Subject(source)]
-        sizes = dict.fromkeys(dl.models.BY_NAME, recipe.BATCH_SIZE) | _SMALLER_BATCHES
+        sizes = {name: _SMALLER_BATCHES.get(name, Recipe.batch_size) for name in dl.models.BY_NAME}
         return [_Subject(ModelSource(name), None, size) for name, size in sizes.items()]
     file = Path(target, MODEL_FILE)
     if file.is_file():
-        return [_Subject(source, file)]
+        return [_Subject(source, SavedRun(file, code))]
     if target not in dl.models.BY_NAME and ".py:" not in target:
         raise FileError(
             f"expected a folder with a {MODEL_FILE}, {', '.join(dl.models.BY_NAME)} or file.py:function, "
@@ -119,13 +125,13 @@ def _reports(
 ) -> dict[str, Report]:
     # Models are built on the reference, and so are the tensors that a user's own code makes.
     os.environ["DLCORE_DEVICE"] = REFERENCE
-    data, _ = dl.data.load(arguments.data)
     reports = {}
     for subject in subjects:
-        x, y = (array[: arguments.batch_size or subject.batch_size] for array in data.arrays())
-        print(f"checking {subject.name} on a batch of {len(x)}", file=sys.stderr)
         with subject.source.explaining_errors() if subject.source else nullcontext():
-            trainer = recipe_trainer(subject.model(data), recipe.PEAK_RATE)
+            data = subject.data(arguments.data)
+            x, y = open_source(data).batch(slice(0, arguments.batch_size or subject.batch_size))
+            print(f"checking {subject.name} on a batch of {len(x)}", file=sys.stderr)
+            trainer = build_trainer(subject.model(data), Recipe(), data.preparation.task)
             reports[subject.name] = check(subject.name, Case(trainer, x, y))
     return reports
 
@@ -144,7 +150,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         record = _record_to_compare(arguments.against, subjects)
         return _outcome(_reports(arguments, subjects, partial(record.compare, backend=backends[0])), [])
     if arguments.record:
-        _expect_writable(arguments.record)
+        expect_replaceable(arguments.record, Output("parity record", _is_record))
         record = Record.start(backends[0])
         reports = _reports(arguments, subjects, partial(record.add, backend=backends[0]))
         record.write(arguments.record)
@@ -152,14 +158,9 @@ def run(arguments: argparse.Namespace) -> Outcome:
     return _outcome(_reports(arguments, subjects, partial(_between_devices, backends=backends)), [])
 
 
-def _expect_writable(path: Path) -> None:
-    """Refuses before the long part, and replaces nothing but an earlier record."""
-    if not path.parent.is_dir():
-        raise FileError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and path.stat().st_size:
-        try:
-            Record.read(path)
-        except FileError:
-            raise FileError(
-                f"{path} exists, and is no parity record: remove it, or name another file"
-            ) from None
+def _is_record(path: Path) -> bool:
+    try:
+        Record.read(path)
+    except FileError:
+        return False
+    return True

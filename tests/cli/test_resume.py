@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-import dlcore as dl
+from tests.cli.files import write_houses
 from tests.cli.test_train import USERS_FILE
 from tests.data.files import IMAGES, LABELS, write_split
 
@@ -12,24 +12,10 @@ FLAGS = ("--data", "data", "--epochs", "2", "--batch-size", "8", "--seed", "3", 
 
 
 @pytest.fixture
-def interrupt(command, monkeypatch, tmp_path):
-    """Runs `dlcore train --out run`, with a Ctrl-C after the given number of steps."""
+def interrupt(interrupted, tmp_path):
     write_split(tmp_path / "data", "train")
     (tmp_path / "net.py").write_text(USERS_FILE)
-    train = dl.Trainer._train
-
-    def run(model, steps=5):
-        def until_ctrl_c(trainer, *arguments):
-            if trainer._steps.count.value == steps:
-                raise KeyboardInterrupt
-            return train(trainer, *arguments)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(dl.Trainer, "_train", until_ctrl_c)
-            status, _, err = command("train", model, *FLAGS, "--out", "run")
-        assert status == 130 and "dlcore resume run" in err
-
-    return run
+    return lambda model, steps=5: interrupted(steps, "train", model, *FLAGS)
 
 
 @pytest.mark.parametrize("steps", [0, 2, 5])
@@ -59,20 +45,29 @@ def test_another_batch_size_is_reported(command, interrupt):
     assert status == 0 and "not exact: batch_size was 8, and is now 4" in err
 
 
-def test_mistakes_give_one_message(command, interrupt):
-    def message(*arguments):
-        status, out, err = command(*arguments)
-        assert (status, out) == (1, "")
-        return err.splitlines()[-1]
-
+def test_mistakes_give_one_message(refusal, interrupt):
     interrupt("mlp")
     write_split(Path("other"), "train", IMAGES[::-1], LABELS)
-    assert "input 0 of the training data was" in message("resume", "run", "--data", "other")
-    assert "dlcore resume run" in message("train", *FLAGS, "--out", "run")
-    assert "holds no run" in message("resume", "absent")
+    assert "input 0 of the training data was" in refusal("resume", "run", "--data", "other")
+    assert "dlcore resume run" in refusal("train", *FLAGS, "--out", "run")
+    assert "has not finished: run `dlcore resume run`" in refusal("evaluate", "run")
+    assert "holds no run" in refusal("resume", "absent")
     Path("run/run.json").write_text('{"format": 2}')
-    assert "needs a newer dlcore" in message("resume", "run")
+    assert "needs a newer dlcore" in refusal("resume", "run")
     Path("run/run.json").write_text('{"format": 1')
-    assert "is damaged" in message("resume", "run")
+    assert "is damaged" in refusal("resume", "run")
+    Path("run/run.json").write_text('{"format": 1, "model": "mlp", "data": "data", "lr": "high"}')
+    assert "is damaged" in refusal("resume", "run")
     Path("run/run.json").unlink()
-    assert "resume=True" in message("resume", "run")
+    assert "resume=True" in refusal("resume", "run")
+
+
+def test_a_table_resumes_with_its_options_even_from_the_search_for_a_decay(result, interrupted):
+    write_houses("houses.csv", 70)
+    flags = "train", "--data", "houses.csv", "--target", "price", "--ignore", "town", "--epochs", "2"
+    result(*flags, "--out", "unbroken")
+    interrupted(2, *flags)
+    assert json.loads(Path("run/run.json").read_text())["weight_decay"] is None
+    result("resume", "run")
+    for name in ("model.safetensors", "run.json", "scores.json"):
+        assert Path("run", name).read_bytes() == Path("unbroken", name).read_bytes()

@@ -8,6 +8,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.workflow import recipes
 from tests.data.files import IMAGES, LABELS, write_split
 
 QUICK = ("--data", "data", "--epochs", "1")
@@ -63,18 +64,24 @@ def test_the_default_recipe_learns_fashion_mini(command):
     assert json.loads(command("train", "--device", "cpu", "--json")[1])["accuracy"] >= 0.88
 
 
+def test_fashion_mini_gets_the_benchmarks_recipe():
+    data = dl.data.load("fashion-mini")[0]
+    assert recipes.choose("cnn", recipes.kind_of(data), len(data)) == recipes.Recipe()
+
+
 def test_holds_out_a_part_when_there_is_no_test_split(command):
     status, out, err = command("train", *QUICK)
     assert status == 0
-    assert "training cnn on 27 images" in err
-    assert out.startswith("validation accuracy")
+    assert "training cnn on 24 images" in err
+    assert out.splitlines()[1].startswith("validation accuracy")
 
 
 def test_each_flag_takes_effect_and_each_run_gets_its_own_folder(command):
     variations = [(), (), ("--seed", "1"), ("--lr", "0.1"), ("--batch-size", "8"), ("--epochs", "2")]
+    variations += [("--weight-decay", "0"), ("--augment", "flip")]
     for flags in variations:
         command("train", "lenet", *QUICK, *flags)
-    first, again, *others = (Path(f"runs/lenet-{n}/model.safetensors").read_bytes() for n in range(1, 7))
+    first, again, *others = (Path(f"runs/lenet-{n}/model.safetensors").read_bytes() for n in range(1, 9))
     assert first == again
     assert first not in others
 
@@ -105,7 +112,7 @@ def test_a_model_that_standardizes_is_not_wrapped(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["vgg"], "expected MODEL to be mlp, lenet, cnn, resnet9, resnet18 or file.py:function"),
+        (["vgg"], f"expected MODEL to be {', '.join(dl.models.BY_NAME)} or file.py:function"),
         (["absent.py:f"], "absent.py does not exist"),
         (["net.py:absent"], "no function or class called 'absent'"),
         (["broken.py:f"], "broken.py, line 1: invalid syntax"),
@@ -127,7 +134,9 @@ def test_a_mistake_gives_one_message_and_leaves_no_run(command, arguments, messa
     assert not list(Path().glob("runs/*"))
 
 
-@pytest.mark.parametrize(("flag", "value"), [("--epochs", "0"), ("--lr", "nan"), ("--batch-size", "1.5")])
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--epochs", "0"), ("--lr", "nan"), ("--batch-size", "1.5"), ("--out", "")]
+)
 def test_numbers_are_checked(command, flag, value):
     status, _, err = command("train", flag, value)
     assert status == 2
@@ -148,6 +157,17 @@ def test_the_numpy_device_trains_with_numba_absent(tmp_path):
     program = (
         "import runpy, sys; sys.modules['numba'] = None; runpy.run_module('dlcore', run_name='__main__')"
     )
-    flags = ["train", "--data", data, "--device", "numpy", "--out", tmp_path / "out", "--json"]
+    flags = [
+        "train",
+        "--data",
+        data,
+        "--device",
+        "numpy",
+        "--epochs",
+        "5",
+        "--out",
+        tmp_path / "out",
+        "--json",
+    ]
     done = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, check=True)
     assert len(json.loads(done.stdout)["history"]) == 5

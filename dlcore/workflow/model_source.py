@@ -24,18 +24,18 @@ class ModelSource:
         if self.file is not None and not self.file.is_file():
             raise FileError(f"the model's file {file} does not exist")
 
-    def build(self, num_classes: int, input_shape: tuple[int, ...]) -> nn.Module:
-        """Calls the function with those of the two arguments that it takes."""
+    def build(self, offered: dict[str, Any], **options: Any) -> nn.Module:
+        """Calls the function with `options`, and with those of the `offered` arguments that it takes."""
         function = models.BY_NAME[self.name] if self.file is None else _import(self.file, self.name)
         signature = inspect.signature(function)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        offered = {"num_classes": num_classes, "input_shape": input_shape}
         given = {name: value for name, value in offered.items() if takes_any or name in signature.parameters}
         try:
             signature.bind(**given)
         except TypeError as error:
-            raise UsageError(f"{self.name} can be given only num_classes and input_shape: {error}") from None
-        model = function(**given)
+            known = " and ".join(offered) or "its defaults, as the saved model describes no data"
+            raise UsageError(f"{self.name} can be given only {known}: {error}") from None
+        model = function(**given, **options)
         if not isinstance(model, nn.Module):
             kind = type(model)
             raise UsageError(

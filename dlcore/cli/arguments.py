@@ -1,0 +1,60 @@
+"""The arguments that several commands share."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dlcore.workflow import SavedRun
+from dlcore.workflow.training import default_device
+
+
+def _above(floor: float, kind: type[float], noun: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not floor < value < math.inf:
+            raise argparse.ArgumentTypeError(f"expected {noun}, got {text!r}")
+        return value
+
+    return parse
+
+
+count, rate = _above(0, int, "a whole number above 0"), _above(0, float, "a number above 0")
+amount = _above(-math.ulp(0), float, "a number of at least 0")
+
+
+def path(text: str) -> Path:
+    """An empty one, as from a shell variable that is not set, would mean the working folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("expected a path, got an empty one")
+    return Path(text).expanduser()
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(int(count(size)) for size in text.replace("x", ",").split(","))
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    choices = "auto, cuda, cuda:N, cpu or numpy (default: DLCORE_DEVICE, or auto)"
+    parser.add_argument("--device", metavar="D", help=choices)
+
+
+def add_run(parser: argparse.ArgumentParser, what: str = "a run's folder, or a saved model") -> None:
+    parser.add_argument("folder", type=path, metavar="DIR", help=what)
+    parser.add_argument("--model", metavar="FILE.py:FUNCTION", help="needed for a model of your own")
+
+
+def add_input_shape(parser: argparse.ArgumentParser) -> None:
+    meaning = "of one sample, as in 3,224,224 (default: that of the training data)"
+    parser.add_argument("--input-shape", type=_shape, metavar="C,H,W", help=meaning)
+
+
+@contextmanager
+def opened_run(arguments: argparse.Namespace) -> Iterator[SavedRun]:
+    run = SavedRun(arguments.folder, arguments.model)
+    with default_device(arguments.device), run.explaining_errors():
+        yield run

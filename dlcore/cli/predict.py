@@ -1,0 +1,45 @@
+"""Print a saved model's answers for images, folders of images, tables or arrays."""
+
+import argparse
+
+from dlcore import workflow
+from dlcore.cli import tables
+from dlcore.cli.arguments import add_device, add_run, opened_run, path
+from dlcore.cli.outcome import Outcome
+from dlcore.text import printable
+from dlcore.workflow.outputs import expect_replaceable
+
+_SHOWN_CLASSES, _LEAST_SHOWN = 3, 0.01
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("files", nargs="+", type=path, metavar="FILE", help="raw, as the training data was")
+    parser.add_argument("--csv", type=path, metavar="FILE", help="write the answers there, for a spreadsheet")
+    add_device(parser)
+
+
+def _text(found: workflow.Predictions) -> str:
+    if not found.classes:
+        rows = ([name, *values] for name, values in zip(found.names, found.values.tolist(), strict=True))
+        return tables.table(["name", *found.value_names()], rows, "<" + ">" * found.values.shape[1])
+    rows = (
+        [name, best, f"{chance:.3f}", ", ".join(f"{other} {p:.3f}" for other, p in rest if p >= _LEAST_SHOWN)]
+        for name, ((best, chance), *rest) in zip(found.names, found.likeliest(_SHOWN_CLASSES), strict=True)
+    )
+    return tables.table(("name", "class", "probability", "otherwise"), rows, "<<><")
+
+
+def run(arguments: argparse.Namespace) -> Outcome:
+    if arguments.csv:
+        expect_replaceable(arguments.csv)  # Not even earlier answers, which someone may have corrected.
+    with opened_run(arguments) as saved:
+        found = workflow.predict(saved.model, arguments.files)
+    if arguments.csv:
+        found.write_csv(arguments.csv)
+    # Only the form that is printed is made, since there may be millions of rows.
+    if arguments.json:
+        return Outcome({"classes": found.classes, "predictions": found.records(), "notes": found.notes}, "")
+    if arguments.csv:
+        return Outcome({}, f"wrote {len(found.names):,} predictions to {printable(arguments.csv)}")
+    return Outcome({}, _text(found))

@@ -1,0 +1,58 @@
+"""The sections on what the model has learned, and how its gradients flow."""
+
+from math import prod
+
+import numpy as np
+
+from dlcore import nn
+from dlcore.data.preparation import Preparation
+from dlcore.report import charts
+from dlcore.report.markup import Html, picture, section, tag
+
+_MOST_FILTERS, _MOST_INPUTS = 64, 20
+
+
+def _as_picture(weights: np.ndarray) -> np.ndarray:
+    """Zero is mid-grey, and each filter has its own scale."""
+    weights = weights if len(weights) in (1, 3) else weights.mean(0, keepdims=True)
+    return np.round(127.5 + 127.5 * weights / (np.abs(weights).max() or 1)).astype(np.uint8)
+
+
+def _filters(name: str, weights: np.ndarray) -> Html:
+    shown = [picture(_as_picture(each), f"filter {n}") for n, each in enumerate(weights[:_MOST_FILTERS])]
+    caption = f"{len(shown)} of the {len(weights):,} in layer {name}. Grey is zero, and light is positive."
+    return section("First-layer filters", caption, tag("div", *shown, kind="filters"))
+
+
+def _input_weights(name: str, weights: np.ndarray, names: list[str]) -> Html:
+    sizes = np.linalg.norm(weights, axis=0)
+    order = np.argsort(-sizes, kind="stable")[:_MOST_INPUTS]
+    chart = charts.bars("Norm of the weights on each input", [names[place] for place in order], sizes[order])
+    caption = (
+        f"The inputs that layer {name} weighs most: a hint of what the model uses, and no proof of a cause."
+    )
+    return section("First-layer weights", caption, chart)
+
+
+def _input_names(preparation: Preparation) -> list[str]:
+    names = []
+    for column in preparation.columns:
+        names += [f"{column.name} = {value or '(empty)'}" for value in column.categories] or [column.name]
+    return names or [f"input {place}" for place in range(preparation.input_shape[0])]
+
+
+def first_layer(model: nn.Module) -> Html | None:
+    """Filters as pictures; for a table, how much weight each column gets."""
+    layers = ((n, m) for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear))
+    name, layer = next(layers, ("", None))
+    if layer is None:
+        return None
+    weights, preparation = layer.weight.numpy(), model.preparation
+    shape = () if preparation is None else tuple(preparation.input_shape)
+    if weights.ndim == 4:
+        return _filters(name, weights)
+    if len(shape) == 3 and prod(shape) == weights.shape[1]:
+        return _filters(name, weights.reshape(-1, *shape))
+    if preparation is None or shape != weights.shape[1:]:
+        return None
+    return _input_weights(name, weights, _input_names(preparation))

@@ -1,0 +1,107 @@
+"""Which sections a run gets, and the page round them."""
+
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+
+from dlcore.errors import Error, MissingExtraError
+from dlcore.report import charts, insides, results
+from dlcore.report.markup import Html, tag
+from dlcore.storage.atomic import write_atomically
+from dlcore.train.progress import announce
+from dlcore.workflow.outputs import expect_replaceable, marked
+from dlcore.workflow.runs import SavedRun, Scored
+
+REPORT_FILE = "report.html"
+_GENERATOR = tag("meta", name="generator", content="dlcore report")
+# The page needs nothing from outside, and runs no script.
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def _left_out(what: str, reason: object) -> Html:
+    announce(f"note: the report lacks {what}: {reason}")
+    return tag("p", f"This page lacks {what}: {reason}", kind="note")
+
+
+def _facts(run: SavedRun) -> dict[str, object]:
+    facts: dict[str, object] = {}
+    if (settings := run.settings) is not None:
+        facts |= {"Model": Path(settings.model).name, "Data": Path(settings.data).name}
+        if settings.pretrained:
+            origin = "ImageNet" if settings.pretrained is True else Path(settings.pretrained).name
+            facts["Pretrained"] = origin + (", frozen" if settings.freeze else "")
+        facts |= {"Batch size": settings.batch_size, "Peak rate": f"{settings.lr:g}"}
+        facts |= {
+            "Weight decay": f"{settings.weight_decay or 0:.3g}",
+            "Label smoothing": settings.label_smoothing,
+        }
+        facts |= {"Augmentation": settings.augment, "Precision": settings.precision, "Seed": settings.seed}
+    if run.history:
+        facts["Epochs"] = len(run.history)
+        facts["Time in epochs"] = f"{sum(row.get('seconds', 0) for row in run.history):,.1f} s"
+    if run.file.exists():
+        facts["Parameters"] = f"{sum(parameter.numel() for parameter in run.model.parameters()):,}"
+        if run.model.preparation is not None:
+            facts["Input shape"] = " x ".join(map(str, run.input_shape()))
+    return facts
+
+
+def _score(run: SavedRun, data: str | PathLike[str] | None) -> tuple[Scored | None, list[Html]]:
+    """Data that was named must be readable. The run's own may have moved, which leaves the saved scores."""
+    try:
+        scored = run.score(data, only_unseen=True)
+    except (Error, OSError) as error:
+        if data is not None or isinstance(error, MissingExtraError):
+            raise
+        advice = "" if "--data" in str(error) else ". Give its place with --data"
+        return None, [_left_out("the parts that need the data", f"{error}{advice}")]
+    return scored, [tag("p", note, kind="note") for note in scored.scores["notes"]]
+
+
+def _sections(run: SavedRun, data: str | PathLike[str] | None) -> Iterator[Html | None]:
+    if not run.file.exists() and run.history:
+        yield _left_out("all but the curves", "the run has not finished")
+        yield results.learning_curves(run.history, None)
+        return
+    model = run.model
+    scored, notes = _score(run, data)
+    scores = scored.scores if scored else run.scores
+    yield from notes
+    yield results.headlines(scores) if scores else None
+    yield results.learning_curves(run.history, run.scores) if run.history else None
+    if scores and scores["task"] == "classify":
+        yield from (results.confusion(scores), results.each_class(scores))
+    elif scored:
+        yield results.regression_fit(scored)
+    yield results.worst_mistakes(scored) if scored else None
+    yield insides.first_layer(model)
+
+
+def write_report(
+    run: SavedRun | str | PathLike[str],
+    path: str | PathLike[str] | None = None,
+    data: str | PathLike[str] | None = None,
+) -> Path:
+    """Writes the page, by default as report.html beside the model, and returns its path.
+
+    It scores what the run held out. `data` is the same data in a new place, or other data to score.
+    """
+    run = run if isinstance(run, SavedRun) else SavedRun(run)
+    charts.matplotlib("figure")  # If it is missing, that is said before the long part.
+    page = run.file.with_name(REPORT_FILE) if path is None else Path(path).expanduser()
+    expect_replaceable(page, marked("report", _GENERATOR.encode()))
+    title = run.file.name if run.folder is None else run.folder.resolve().name
+    sections = [part for part in _sections(run, data) if part is not None]
+    facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(run).items())
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        _GENERATOR,
+        tag("meta", **{"http-equiv": "Content-Security-Policy", "content": _POLICY}),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{title}: dlcore report"),
+        tag("style", Html(Path(__file__).with_name("style.css").read_text(encoding="utf-8"))),
+    )
+    body = tag("body", tag("header", tag("h1", title), tag("dl", *facts)), *sections)
+    write_atomically(page, f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n".encode())
+    return page

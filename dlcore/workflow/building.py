@@ -1,0 +1,102 @@
+"""The model and the trainer that a run's settings describe."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from dlcore import augment, metrics, models, nn, optim
+from dlcore.data.dataset import Dataset
+from dlcore.data.preparation import Preparation
+from dlcore.errors import UsageError
+from dlcore.ops.tensor import Tensor
+from dlcore.train.trainer import Trainer
+from dlcore.workflow.model_source import ModelSource
+from dlcore.workflow.recipes import Recipe
+from dlcore.workflow.run_folder import Settings
+
+
+class ScaledMSELoss(nn.MSELoss):
+    """The mean squared error in units of each target's deviation, so that one recipe suits any unit."""
+
+    std: Tensor
+
+    def __init__(self, std: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("std", std)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return super().forward(input / self.std, target.reshape(input.shape) / self.std)
+
+
+def sizes(preparation: Preparation, targets: int = 1) -> dict[str, Any]:
+    """What a model's function is offered. For regression, `num_classes` is the number of targets."""
+    return {"num_classes": len(preparation.classes) or targets, "input_shape": tuple(preparation.input_shape)}
+
+
+def last_layer(model: nn.Module) -> nn.Module:
+    return last_layer(model[-1]) if type(model) is nn.Sequential and len(model) else model
+
+
+def wrapped(network: nn.Module, scale: nn.Unstandardize | None) -> nn.Module:
+    """The network with a `Standardize` before it and `scale` after it, unless it has its own."""
+    has_own = any(isinstance(module, nn.Standardize) for module in network.modules())
+    before = [] if has_own else [nn.Standardize()]
+    after = [] if scale is None or isinstance(last_layer(network), nn.Unstandardize) else [scale]
+    return nn.Sequential(*before, network, *after) if before or after else network
+
+
+def target_scale(data: Dataset) -> nn.Unstandardize | None:
+    if data.preparation.task != "regress":
+        return None
+    targets = data.targets.reshape(len(data), -1)
+    deviation = targets.std(0)
+    return nn.Unstandardize(targets.mean(0), np.where(np.ptp(targets, 0) > 0, deviation, 1.0))
+
+
+def expect_pretrained(source: ModelSource) -> None:
+    able = [name for name, f in models.BY_NAME.items() if "pretrained" in inspect.signature(f).parameters]
+    if source.file is not None or source.name not in able:
+        raise UsageError(f"there are pretrained weights for {' and '.join(able)}, but not for {source.name}")
+
+
+def build_model(
+    source: ModelSource, settings: Settings, data: Dataset, is_resumed: bool = False
+) -> nn.Module:
+    """The whole model, from raw inputs to logits or to the targets' units."""
+    scale = target_scale(data)
+    offered = sizes(data.preparation, 1 if scale is None else scale.mean.numel())
+    if not settings.pretrained:
+        network = source.build(offered, **(settings.options if source.file is None else {}))
+    elif is_resumed:  # The checkpoint has the weights, which this machine may have no way to fetch.
+        layers = dict(source.build(offered).named_children())
+        network = nn.Sequential({"standardize": nn.Standardize(), **layers})
+    else:
+        network = source.build(offered, pretrained=settings.pretrained)
+        network.preparation = None  # That of the weights' own data, which `data` now replaces.
+    if settings.freeze:
+        heads = [module for module in network.modules() if list(module.parameters(recurse=False))]
+        network.freeze()
+        for head in heads[-1:]:
+            head.unfreeze()
+    return wrapped(network, scale)
+
+
+def build_loss(model: nn.Module, task: str | None, label_smoothing: float) -> nn.Module:
+    if task != "regress":
+        return nn.CrossEntropyLoss(label_smoothing=label_smoothing)
+    last = last_layer(model)
+    return ScaledMSELoss(last.std) if isinstance(last, nn.Unstandardize) else nn.MSELoss()
+
+
+def build_trainer(model: nn.Module, recipe: Recipe, task: str | None, precision: str = "float32") -> Trainer:
+    assert recipe.weight_decay is not None  # It has been tuned by now.
+    return Trainer(
+        model,
+        build_loss(model, task, recipe.label_smoothing),
+        optim.AdamW(model.parameters(), lr=recipe.lr, weight_decay=recipe.weight_decay),
+        schedule=optim.OneCycle(),
+        augment=augment.parse(recipe.augment),
+        metrics=[metrics.RMSE()] if task == "regress" else None,
+        precision=precision,
+    )

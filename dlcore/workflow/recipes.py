@@ -1,0 +1,77 @@
+"""How to train, unless the user says otherwise: by model, by kind of data, and by how much there is."""
+
+from dataclasses import dataclass, field, replace
+from math import ceil, log2, sqrt
+from typing import Any
+
+from dlcore.data.dataset import Dataset
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """AdamW under a one-cycle schedule. The defaults are those for small images, such as Fashion-MNIST."""
+
+    epochs: int = 5
+    batch_size: int = 128
+    lr: float = 3e-3
+    weight_decay: float | None = 0.01  # None is for `tuning` to find.
+    label_smoothing: float = 0.1
+    augment: str = "none"
+    options: dict[str, Any] = field(default_factory=dict)  # for a built-in model's function
+
+
+IMAGES, PHOTOS, TABLE, REGRESSION = "images", "photos", "table", "regression table"
+FINE_TUNING, FROZEN = "fine-tuning", "frozen"
+
+_TABLE = Recipe(epochs=30, batch_size=256, label_smoothing=0.0)
+_TABLE_MLP = replace(_TABLE, weight_decay=None, options={"batch_norm": False, "dropout": 0.2})
+# A model's own row comes before the row for any model, None.
+RECIPES: dict[tuple[str | None, str], Recipe] = {
+    (None, IMAGES): Recipe(),
+    (None, PHOTOS): Recipe(epochs=15, batch_size=64, lr=2e-3, weight_decay=0.05),
+    (None, TABLE): _TABLE,
+    (None, REGRESSION): _TABLE,
+    ("mlp", TABLE): _TABLE_MLP,
+    ("mlp", REGRESSION): replace(_TABLE_MLP, options={"batch_norm": False, "dropout": 0.0}),
+    (None, FINE_TUNING): Recipe(batch_size=32, lr=1e-3, label_smoothing=0.0),
+    (None, FROZEN): Recipe(epochs=30, batch_size=64, lr=1e-2, label_smoothing=0.0),
+}
+# The fewest and the most steps that a run should have. Small data gets more epochs, and large data fewer.
+_STEPS = {IMAGES: (200, None), PHOTOS: (400, None), TABLE: (600, 12_000), REGRESSION: (600, 12_000)}
+_LARGEST_SMALL_SIDE = 32
+_LEAST_EPOCHS, _MOST_EPOCHS = 5, 80
+_LEAST_BATCHES, _LEAST_BATCH_SIZE = 12, 16
+
+
+def kind_of(data: Dataset, is_pretrained: bool = False, is_frozen: bool = False) -> str:
+    if is_frozen or is_pretrained:
+        return FROZEN if is_frozen else FINE_TUNING
+    preparation = data.preparation
+    if len(preparation.input_shape) == 3:
+        return PHOTOS if max(preparation.input_shape[1:]) > _LARGEST_SMALL_SIDE else IMAGES
+    return REGRESSION if preparation.task == "regress" else TABLE
+
+
+def default_model(kind: str) -> str:
+    return {IMAGES: "cnn", PHOTOS: "cnn", TABLE: "mlp", REGRESSION: "mlp"}.get(kind, "resnet18")
+
+
+def held_out_share(samples: int) -> float:
+    """For data with no test split. A tenth of a few hundred samples would say too little."""
+    return 0.2 if samples < 2000 else 0.1
+
+
+def choose(model: str, kind: str, samples: int) -> Recipe:
+    recipe = RECIPES.get((model, kind)) or RECIPES[None, kind]
+    fitting = 2 ** int(log2(max(samples / _LEAST_BATCHES, _LEAST_BATCH_SIZE)))
+    batch_size = min(recipe.batch_size, fitting)
+    batches, (fewest, most) = ceil(samples / batch_size), _STEPS.get(kind, (0, None))
+    epochs = max(recipe.epochs, min(ceil(fewest / batches), _MOST_EPOCHS))
+    if most is not None:
+        epochs = min(epochs, max(most // batches, _LEAST_EPOCHS))
+    return replace(recipe, epochs=epochs, batch_size=batch_size)
+
+
+def usual_decay(samples: int) -> float:
+    """Where the search for a table's weight decay starts. The fewer the rows, the more it takes."""
+    return min(3.0, 60 / sqrt(samples))

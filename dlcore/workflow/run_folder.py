@@ -1,0 +1,126 @@
+"""The folder of a run that `train` began, with the settings and the scores that it keeps there."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from types import GenericAlias
+from typing import Any, get_type_hints
+
+from dlcore import ranks
+from dlcore.errors import DamagedFileError, FileError, UsageError
+from dlcore.storage.atomic import write_atomically
+from dlcore.storage.container import FORMAT, check_format
+from dlcore.storage.run_dir import LOCK_FILE, RunDir, locked
+from dlcore.workflow.recipes import Recipe
+
+SETTINGS_FILE, SCORES_FILE = "run.json", "scores.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Recipe):
+    """All that it takes to train the same run again, with every default spelt out."""
+
+    model: str
+    data: str
+    seed: int = 0
+    target: str | None = None
+    task: str | None = None
+    size: int | None = None
+    columns: list[str] = field(default_factory=list)
+    ignore: list[str] = field(default_factory=list)
+    held_out: float = 0.1  # of data that has no test split
+    pretrained: bool | str = False
+    image_input: dict[str, Any] = field(default_factory=dict)  # what pretrained weights expect of a photo
+    freeze: bool = False
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Settings).items():
+            value, kind = getattr(self, name), hint.__origin__ if isinstance(hint, GenericAlias) else hint
+            if not isinstance(value, kind) and not (isinstance(value, int) and isinstance(0.0, kind)):
+                raise UsageError(f"expected {name} to be {getattr(hint, '__name__', hint)}, got {value!r}")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    ranks.on_first(lambda: write_atomically(path, json.dumps({"format": FORMAT} | content).encode()))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content.pop("format"))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedFileError(f"{path} is damaged ({error!r})") from None
+    check_format(path, version)
+    return content
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    write_json(folder / SETTINGS_FILE, asdict(settings))
+
+
+def read_settings(folder: Path) -> Settings:
+    path = folder / SETTINGS_FILE
+    if not path.exists():
+        if RunDir(folder).last_call():
+            raise FileError(f"a script began the run in {folder}: run it again, with fit(..., resume=True)")
+        raise FileError(f"{folder} holds no run to resume")
+    try:
+        return Settings(**read_json(path))
+    except (TypeError, UsageError) as error:
+        raise DamagedFileError(f"{path} is damaged ({error})") from None
+
+
+def _fresh_folder(name: str) -> Path:
+    runs = Path("runs")
+    numbers = itertools.count(1)
+    while True:
+        folder = runs / f"{name}-{next(numbers)}"
+        try:
+            folder.mkdir(parents=True)  # Creating it is the test, so two runs never pick the same one.
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise FileError(
+                f"cannot write in the folder {runs} ({error.strerror}): give another with --out"
+            ) from None
+        return folder
+
+
+def _claim(out: Path | None, name: str, settings: Settings) -> tuple[Path, bool]:
+    """The folder, and whether it is new."""
+    is_new = out is None or not out.exists()
+    folder = out or _fresh_folder(name)
+    with locked(folder) as run_dir:
+        if run_dir.holds_a_run() or (folder / SETTINGS_FILE).exists():
+            raise FileError(
+                f"{folder} already holds a run: go on with `dlcore resume {folder}`, or give another --out"
+            )
+        write_settings(folder, settings)
+    return folder, is_new
+
+
+@contextmanager
+def new_run(out: Path | None, name: str, settings: Settings) -> Iterator[Path]:
+    """Claims a folder. A run that fails before its first checkpoint leaves nothing behind."""
+    folder, is_new = ranks.on_first(lambda: _claim(out, name, settings))
+    try:
+        yield folder
+    except Exception:
+        if ranks.is_first():
+            with suppress(OSError, FileError):  # Someone else has taken the folder, or put a file there.
+                _remove_if_unused(folder, is_new)
+        raise
+
+
+def _remove_if_unused(folder: Path, is_new: bool) -> None:
+    with locked(folder) as run_dir:
+        if run_dir.holds_a_run():
+            return
+        (folder / SETTINGS_FILE).unlink()
+    if is_new:
+        (folder / LOCK_FILE).unlink(missing_ok=True)
+        folder.rmdir()

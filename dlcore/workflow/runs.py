@@ -1,0 +1,135 @@
+"""A run that is on disk."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlcore import nn
+from dlcore.data.dataset import Dataset
+from dlcore.errors import FileError, UsageError
+from dlcore.storage import container, load, read_preparation
+from dlcore.storage.run_dir import MODEL_FILE, RunDir
+from dlcore.train.progress import announce
+from dlcore.workflow import reading
+from dlcore.workflow.building import sizes, wrapped
+from dlcore.workflow.model_source import ModelSource
+from dlcore.workflow.run_folder import SCORES_FILE, SETTINGS_FILE, Settings, read_json, read_settings
+from dlcore.workflow.scores import Scores, outputs_of, score, trivial_answer
+
+
+class Scored(NamedTuple):
+    data: Dataset
+    outputs: np.ndarray
+    scores: Scores
+
+
+class SavedRun:
+    """A run's folder, or a model's file alone. `code` is the `file.py:function` of a model of your own."""
+
+    def __init__(self, path: str | PathLike[str], code: str | None = None) -> None:
+        path = Path(path).expanduser()
+        if not path.exists():
+            raise FileError(f"expected a run's folder or a saved model, but {path} does not exist")
+        self.file = path / MODEL_FILE if path.is_dir() else path
+        # The files beside a model under another name are not about it.
+        self.folder = self.file.parent if self.file.name == MODEL_FILE else None
+        self.source = None if code is None else ModelSource(code)
+
+    def _has(self, name: str) -> bool:
+        return self.folder is not None and (self.folder / name).exists()
+
+    @cached_property
+    def settings(self) -> Settings | None:
+        """None for a run that a script began."""
+        return read_settings(self.file.parent) if self._has(SETTINGS_FILE) else None
+
+    @cached_property
+    def scores(self) -> Scores | None:
+        """Those that `train` gave at its end."""
+        return read_json(self.file.with_name(SCORES_FILE)) if self._has(SCORES_FILE) else None
+
+    @cached_property
+    def history(self) -> list[dict[str, float]]:
+        return [] if self.folder is None else RunDir(self.folder).read_history()
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        with nullcontext() if self.source is None else self.source.explaining_errors():
+            yield
+
+    @cached_property
+    def model(self) -> nn.Module:
+        if not self.file.exists():
+            if self._has(SETTINGS_FILE):
+                raise FileError(
+                    f"the run in {self.folder} has not finished: run `dlcore resume {self.folder}`"
+                )
+            raise FileError(f"expected a finished run in {self.folder}, but it has no {MODEL_FILE}")
+        arrays, description = container.read(self.file)
+        needs_code = description is None or "own_code" in description
+        if self.source is None and needs_code:
+            # A run's folder may come from anyone, so what it names is never imported unasked.
+            hint = f" (it was {self.settings.model})" if self.settings else ""
+            raise UsageError(f"{self.file} needs its model's code: add --model file.py:function{hint}")
+        if self.source is None or not needs_code:
+            return load(self.file)
+        preparation = read_preparation(self.file)
+        is_regression = preparation is not None and preparation.task == "regress"
+        targets = _target_count(arrays) if is_regression else 1
+        network = self.source.build({} if preparation is None else sizes(preparation, targets))
+        if network.state_dict().keys() != arrays.keys() and arrays.keys() & {"0.mean", "1.mean"}:
+            network = wrapped(
+                network, nn.Unstandardize([0] * targets, [1] * targets) if is_regression else None
+            )
+        return load(self.file, into=network)
+
+    def input_shape(self) -> tuple[int, ...]:
+        if self.model.preparation is None:
+            raise UsageError(
+                f"{self.file} does not say what input it takes: add --input-shape, as in 1,28,28"
+            )
+        return tuple(self.model.preparation.input_shape)
+
+    def _own_part(self, whole: Dataset, test: Dataset | None) -> reading.Parts | None:
+        """The run's parts of this data, if this is the data that it was trained on."""
+        if self.settings is None or self.scores is None or (test is None and len(whole) < 2):
+            return None
+        parts = reading.divide(whole, test, self.settings)
+        return parts if reading.digest(parts.held_out) == self.scores.get("digest") else None
+
+    def score(self, data: str | PathLike[str] | None = None, *, only_unseen: bool = False) -> Scored:
+        """Scores the test split of `data`, or else all of it; with no `data`, what the run held out.
+
+        With `only_unseen`, the run's own data is cut as it was in training, wherever it is now.
+        """
+        model, place = self.model, self.settings.data if data is None and self.settings else data
+        if place is None:
+            raise UsageError(f"{self.file} does not say what data it was trained on: add --data")
+        whole, test = reading.load(os.fspath(place), like=model)
+        own, notes = self._own_part(whole, test), list(whole.notes if test is None else test.notes)
+        if data is None and own is None:
+            raise FileError("the run's data is no longer what it was trained on: name data with --data")
+        part, split = (whole, "all") if test is None else (test, "test")
+        if own is not None and (data is None or only_unseen):
+            part, split = own.held_out, own.split
+        elif own is not None and test is None:
+            notes.append(
+                f"The model was trained on {len(own.training):,} of these samples, so the scores flatter it. "
+                "Leave out --data to score only the rest."
+            )
+            announce(f"note: {notes[-1]}")
+        answer: Any = self.scores["baseline"]["always"] if self.scores else trivial_answer(whole)
+        outputs, smoothing = outputs_of(model, part), self.settings.label_smoothing if self.settings else 0.0
+        scores = score(model, outputs, part, answer, smoothing) | {"split": split, "notes": notes}
+        return Scored(part, outputs, scores)
+
+
+def _target_count(arrays: dict[str, np.ndarray]) -> int:
+    """The width of the `Unstandardize` that `train` put last, or 1."""
+    return next((arrays[key].size for key in ("2.mean", "1.mean") if key in arrays), 1)

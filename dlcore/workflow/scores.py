@@ -1,0 +1,168 @@
+"""How good a model is, beside a model that has learned nothing."""
+
+from contextlib import closing
+from math import isfinite, prod
+from typing import Any
+
+import numpy as np
+
+from dlcore import metrics, nn
+from dlcore.data.dataset import Dataset
+from dlcore.errors import UsageError
+from dlcore.text import number
+from dlcore.train.progress import Meter
+from dlcore.workflow.building import last_layer
+
+Scores = dict[str, Any]
+HEADLINES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R2",
+}
+_MOST_MATRIX_CLASSES, _MOST_CONFUSIONS = 100, 20
+_BATCH_ELEMENTS, _BATCHES_A_STRETCH = 2**21, 8
+_TINY = np.finfo(np.float32).tiny
+
+
+def batch_size_for(data: Dataset) -> int:
+    """Large photos go in small batches, which bounds the memory of their activations."""
+    return int(np.clip(_BATCH_ELEMENTS // max(prod(data.preparation.input_shape), 1), 1, 256))
+
+
+def predict_all(model: nn.Module, data: Dataset) -> np.ndarray:
+    """`model.predict`, with progress."""
+    size = batch_size_for(data)
+    stretch, parts = size * _BATCHES_A_STRETCH, []
+    with closing(Meter("predicting", len(data), "sample")) as meter:
+        for start in range(0, len(data), stretch):
+            picks = np.arange(start, min(start + stretch, len(data)))
+            parts.append(model.predict(data.subset(picks), size))
+            if not isinstance(parts[-1], np.ndarray):
+                raise UsageError(f"expected a model with one output, got {len(parts[-1])}")
+            meter.update(picks[-1] + 1)
+    return np.concatenate(parts)
+
+
+def outputs_of(model: nn.Module, data: Dataset) -> np.ndarray:
+    return interpreted(predict_all(model, data), model, data)
+
+
+def interpreted(raw: np.ndarray, model: nn.Module, data: Dataset) -> np.ndarray:
+    """A row for each sample, in float64: a classifier's log-probabilities, or else the raw outputs."""
+    outputs = raw.reshape(len(data), -1).astype(np.float64)
+    if not (is_finite := np.isfinite(outputs).all(1)).all():
+        raise UsageError(f"the model's output is not finite for {data.names[int(is_finite.argmin())]}")
+    if data.preparation.task != "classify":
+        return outputs
+    classes, last = len(data.classes), last_layer(model)
+    are_probabilities = isinstance(last, nn.Softmax | nn.Sigmoid)
+    if outputs.shape[1] == 1 and classes == 2:  # One output speaks for the second class.
+        outputs = np.hstack([1 - outputs if are_probabilities else np.zeros_like(outputs), outputs])
+    if outputs.shape[1] != classes:
+        raise UsageError(f"expected an output for each of {classes} classes, got {outputs.shape[1]}")
+    logits = np.log(np.maximum(outputs, _TINY)) if are_probabilities else outputs
+    return logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+
+
+def _targets(data: Dataset, outputs: np.ndarray) -> np.ndarray:
+    targets = data.targets.reshape(len(data), -1)
+    if targets.shape != outputs.shape:
+        raise UsageError(f"expected an output for each of {targets.shape[1]} targets, got {outputs.shape[1]}")
+    return targets
+
+
+def errors_of(outputs: np.ndarray, data: Dataset) -> np.ndarray:
+    """How wrong the model is on each sample: the cross-entropy, or the squared error."""
+    if data.preparation.task == "classify":
+        return -outputs[np.arange(len(data)), data.targets]
+    return ((outputs - _targets(data, outputs)) ** 2).mean(1)
+
+
+def trivial_answer(data: Dataset) -> str | list[float]:
+    """The best that can be said without a look at the inputs: the commonest class, or each target's mean."""
+    if data.preparation.task == "classify":
+        return data.classes[np.bincount(data.targets).argmax()]
+    return data.targets.reshape(len(data), -1).mean(0).tolist()
+
+
+def baseline_words(scores: Scores) -> str:
+    answer = scores["baseline"]["always"]
+    if isinstance(answer, str):
+        return f"{answer}, the commonest class"
+    return f"{number(answer[0])}, the mean" if len(answer) == 1 else "each target's mean"
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
+
+
+def _class_scores(outputs: np.ndarray, data: Dataset, answer: Any, label_smoothing: float) -> Scores:
+    # Counts of pairs, since the whole matrix of many thousand classes would not fit in memory.
+    classes, labels, guesses = list(data.classes), data.targets, outputs.argmax(1)
+    count, is_right = len(classes), guesses == labels
+    actual, guessed, right = (np.bincount(x, minlength=count) for x in (labels, guesses, labels[is_right]))
+    pairs, times = np.unique((labels * count + guesses)[~is_right], return_counts=True)
+    losses = (1 - label_smoothing) * errors_of(outputs, data) - label_smoothing * outputs.mean(1)
+    scores: Scores = {
+        "accuracy": float(is_right.mean()),
+        "loss": float(losses.mean()),
+        "balanced_accuracy": float(np.mean(right[actual > 0] / actual[actual > 0])),
+    }
+    its_samples = actual[classes.index(answer)] if answer in classes else 0
+    scores["baseline"] = {
+        "always": answer,
+        "accuracy": float(its_samples / len(labels)),
+        "balanced_accuracy": float(bool(its_samples) / np.count_nonzero(actual)),
+    }
+    scores["per_class"] = [
+        {"class": name, "samples": int(n), "precision": _ratio(hits, calls), "recall": _ratio(hits, n)}
+        | {"f1": _ratio(2 * hits, n + calls)}
+        for name, n, calls, hits in zip(classes, actual, guessed, right, strict=True)
+    ]
+    scores["most_confused"] = [
+        {
+            "actual": classes[pairs[i] // count],
+            "predicted": classes[pairs[i] % count],
+            "samples": int(times[i]),
+        }
+        for i in np.argsort(-times, kind="stable")[:_MOST_CONFUSIONS]
+    ]
+    if count <= _MOST_MATRIX_CLASSES:
+        matrix = np.diag(right)
+        matrix.flat[pairs] = times
+        scores["confusion_matrix"] = matrix.tolist()
+    return scores
+
+
+def _regression_scores(outputs: np.ndarray, data: Dataset, answer: Any, model: nn.Module) -> Scores:
+    targets, last = _targets(data, outputs), last_layer(model)
+
+    def figures(guesses: np.ndarray) -> Scores:
+        found = {"rmse": metrics.RMSE(), "mae": metrics.MAE(), "r2": metrics.R2()}
+        values = {name: float(metric(guesses, targets)) for name, metric in found.items()}
+        return {name: value if isfinite(value) else None for name, value in values.items()}
+
+    unit = last.std.numpy() if isinstance(last, nn.Unstandardize) else 1.0
+    return figures(outputs) | {
+        "loss": float(np.mean(((outputs - targets) / unit) ** 2)),
+        "baseline": {"always": answer} | figures(np.broadcast_to(answer, targets.shape)),
+    }
+
+
+def score(
+    model: nn.Module, outputs: np.ndarray, data: Dataset, answer: Any, label_smoothing: float = 0.0
+) -> Scores:
+    heading = {"task": data.preparation.task, "samples": len(data)}
+    if data.preparation.task == "classify":
+        return heading | _class_scores(outputs, data, answer, label_smoothing)
+    return heading | _regression_scores(outputs, data, answer, model)
+
+
+def evaluate(model: nn.Module, data: Dataset, training: Dataset | None = None) -> Scores:
+    """The scores on `data`, overall and for each class, as plain data. A figure that is undefined is None.
+
+    The baseline always gives the commonest class, or the mean, of `training`, or else of `data` itself.
+    """
+    return score(model, outputs_of(model, data), data, trivial_answer(data if training is None else training))

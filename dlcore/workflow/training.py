@@ -1,0 +1,241 @@
+"""Training from files: this reads the data, picks the recipe, claims the folder, fits, and scores."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+
+from dlcore import models, nn, ranks
+from dlcore.augment import parse as parse_augment
+from dlcore.backends import get_backend
+from dlcore.data.dataset import Dataset
+from dlcore.data.loading import FASHION_MINI
+from dlcore.errors import UsageError
+from dlcore.ops.random import manual_seed
+from dlcore.storage import load, save
+from dlcore.storage.run_dir import MODEL_FILE, RunDir, locked
+from dlcore.text import printable
+from dlcore.train.progress import announce
+from dlcore.workflow import reading, recipes
+from dlcore.workflow.building import build_model, build_trainer, expect_pretrained
+from dlcore.workflow.model_source import ModelSource
+from dlcore.workflow.reading import Parts
+from dlcore.workflow.run_folder import (
+    SCORES_FILE,
+    Settings,
+    new_run,
+    read_settings,
+    write_json,
+    write_settings,
+)
+from dlcore.workflow.scores import Scores, outputs_of, predict_all, score, trivial_answer
+from dlcore.workflow.tuning import tuned_decay
+
+History = list[dict[str, float]]
+# Features are found in one pass that has no checkpoints, so this bounds the work that a crash can lose.
+_MOST_KEPT_FEATURES = 20_000
+_MOST_NAMED_CLASSES = 8
+
+
+@contextmanager
+def default_device(device: str | None) -> Iterator[None]:
+    """As the default, the device also gets the tensors that a user's own code makes."""
+    before, os.environ["DLCORE_DEVICE"] = os.environ.get("DLCORE_DEVICE", ""), get_backend(device).name
+    try:
+        yield
+    finally:
+        os.environ["DLCORE_DEVICE"] = before
+
+
+def train(
+    model: str | None = None,
+    data: str | PathLike[str] = FASHION_MINI,
+    *,
+    target: str | None = None,
+    task: str | None = None,
+    size: int | None = None,
+    columns: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    weight_decay: float | None = None,
+    augment: str | None = None,
+    pretrained: bool | str = False,
+    freeze: bool = False,
+    precision: str = "float32",
+    seed: int = 0,
+    device: str | None = None,
+    out: str | PathLike[str] | None = None,
+) -> Scores:
+    """`dlcore train`: returns the scores on the held-out part, with `run_dir` and `history`.
+
+    Whatever is left out suits the data. It calls `manual_seed(seed)`.
+    """
+    began = time.perf_counter()
+    parse_augment(augment or "none")  # A slip there shows before the data is read.
+    if out == "":
+        raise UsageError("expected a folder for --out, got an empty name")
+    source = ModelSource(model or recipes.default_model(recipes.FINE_TUNING)) if model or pretrained else None
+    if freeze and not pretrained and (source is None or source.file is None):
+        raise UsageError("--freeze would keep random weights as they are: add --pretrained")
+    settings = Settings(
+        model=model or "",
+        data=reading.lasting_name(data),
+        target=target,
+        task=task,
+        size=size,
+        columns=list(columns),
+        ignore=list(ignore),
+        freeze=freeze,
+        precision=precision,
+        seed=seed,
+    )
+    with ranks.together(), default_device(device):
+        if source is not None and pretrained:
+            settings = _with_weights(settings, source, pretrained)
+        whole, test = reading.read(settings)
+        kind = recipes.kind_of(whole, bool(pretrained), freeze)
+        settings = replace(
+            settings,
+            model=model or recipes.default_model(kind),
+            held_out=recipes.held_out_share(len(whole)),
+        )
+        source, parts = source or ModelSource(settings.model), reading.divide(whole, test, settings)
+        _describe(whole)
+        given = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "weight_decay": weight_decay}
+        chosen = {name: value for name, value in (given | {"augment": augment}).items() if value is not None}
+        recipe = recipes.choose(settings.model, kind, len(parts.training))
+        settings = replace(settings, **asdict(recipe) | chosen)
+        with new_run(None if out is None else Path(out).expanduser(), source.name, settings) as folder:
+            return _finish(source, settings, parts, folder, settings.batch_size, began)
+
+
+def resume(
+    folder: str | PathLike[str],
+    *,
+    data: str | PathLike[str] | None = None,
+    model: str | None = None,
+    batch_size: int | None = None,
+    device: str | None = None,
+) -> Scores:
+    """`dlcore resume`: finishes a run of `train`, and returns what that would have."""
+    began, folder = time.perf_counter(), Path(folder).expanduser()
+    settings = ranks.on_first(lambda: read_settings(folder))
+    if model is None and settings.model not in models.BY_NAME:
+        # A run's folder may come from anyone, so what it names is never imported unasked.
+        raise UsageError(f"this run needs your code: pass --model file.py:function (it was {settings.model})")
+    source = ModelSource(model or settings.model)
+    if data is not None:
+        settings = replace(settings, data=reading.lasting_name(data))
+    if batch_size is None and not ranks.on_first(RunDir(folder).last_call):
+        batch_size = settings.batch_size
+    with ranks.together(), default_device(device):
+        parts = reading.divide(*reading.read(settings), settings)
+        return _finish(source, settings, parts, folder, batch_size, began)
+
+
+def _with_weights(settings: Settings, source: ModelSource, origin: bool | str) -> Settings:
+    expect_pretrained(source)
+    if isinstance(origin, str) and Path(origin).expanduser().is_file():
+        origin = str(Path(origin).expanduser().resolve())
+    expected = asdict(source.build({}, pretrained=origin).preparation)
+    image_input = {name: expected[name] for name in ("input_shape", "interpolation", "crop")}
+    return replace(settings, pretrained=origin, image_input=image_input)
+
+
+def _describe(whole: Dataset) -> None:
+    """Says what is to be learned, and refuses a task that is none."""
+    preparation, classes = whole.preparation, whole.classes
+    subject = f" {preparation.target!r}" if preparation.target else ""
+    if preparation.task == "classify":
+        if len(classes) < 2:
+            raise UsageError(f"expected at least two classes to tell apart, got only {classes[0]!r}")
+        names = ", ".join(map(printable, classes[:_MOST_NAMED_CLASSES]))
+        more = ", ..." if len(classes) > _MOST_NAMED_CLASSES else ""
+        line = f"task: classify{subject} into {len(classes):,} classes ({names}{more})"
+    else:
+        line = f"task: regress{subject}, which runs from {whole.targets.min():g} to {whole.targets.max():g}"
+    announce(line)
+
+
+def _finish(
+    source: ModelSource, settings: Settings, parts: Parts, folder: Path, batch_size: int | None, began: float
+) -> Scores:
+    """Trains from the folder's last checkpoint, if any. With no `batch_size`, that one's holds."""
+    device, training = get_backend().name, parts.training
+    with source.explaining_errors():
+        try:
+            if settings.weight_decay is None:
+                decay = ranks.on_first(lambda: tuned_decay(source, settings, training))
+                settings = replace(settings, weight_decay=decay)
+                write_settings(folder, settings)
+            manual_seed(settings.seed)
+            model = build_model(source, settings, training, ranks.on_first(RunDir(folder).holds_a_run))
+            announce(f"training {source.name} on {_amount(training)}, on the device {device}")
+            if _can_keep_features(settings, parts):
+                history = ranks.on_first(lambda: _fit_head(model, settings, parts, folder, batch_size))
+            else:
+                history = _fit(model, settings, parts, folder, batch_size)
+        except (KeyboardInterrupt, SystemExit):
+            announce(f"to go on, run: dlcore resume {folder}")
+            raise
+        scores = ranks.on_first(lambda: _final_scores(model, settings, parts, folder))
+    write_settings(folder, settings)  # The data may have moved.
+    facts = {"model": source.name, "seconds": time.perf_counter() - began, "device": device}
+    return scores | facts | {"run_dir": str(folder), "history": history}
+
+
+def _final_scores(model: nn.Module, settings: Settings, parts: Parts, folder: Path) -> Scores:
+    outputs, answer = outputs_of(model, parts.held_out), trivial_answer(parts.training)
+    scores = score(model, outputs, parts.held_out, answer, settings.label_smoothing) | {"split": parts.split}
+    write_json(folder / SCORES_FILE, scores | {"digest": reading.digest(parts.held_out)})
+    return scores
+
+
+def _amount(data: Dataset) -> str:
+    shape = data.preparation.input_shape
+    if len(shape) == 3:
+        return f"{len(data):,} images of {shape[2]}x{shape[1]}"
+    return f"{len(data):,} {'rows' if data.preparation.kind == 'table' else 'samples'}"
+
+
+def _fit(model: nn.Module, settings: Settings, parts: Parts, folder: Path, batch_size: int | None) -> History:
+    # A benchmark's test split is scored once. Any other held-out part also gets a curve.
+    is_watched = parts.split == "validation" or recipes.kind_of(parts.training) != recipes.IMAGES
+    return build_trainer(model, settings, parts.training.preparation.task, settings.precision).fit(
+        parts.training,
+        epochs=settings.epochs,
+        batch_size=batch_size,
+        validation=parts.held_out if is_watched else None,
+        run_dir=folder,
+        resume=True,
+    )
+
+
+def _can_keep_features(settings: Settings, parts: Parts) -> bool:
+    is_fixed = bool(settings.pretrained) and settings.freeze and not parse_augment(settings.augment)
+    return is_fixed and len(parts.training) <= _MOST_KEPT_FEATURES
+
+
+def _fit_head(
+    model: nn.Module, settings: Settings, parts: Parts, folder: Path, batch_size: int | None
+) -> History:
+    """A frozen network gives each photo the same features in every epoch, so it runs only once."""
+    with locked(folder) as run_dir:
+        if (folder / MODEL_FILE).exists():
+            announce(f"this fit has already finished in {folder}")
+            load(folder / MODEL_FILE, into=model)
+            return [{k: x for k, x in row.items() if k != "epoch"} for row in run_dir.read_history()]
+        network, *scale = model if isinstance(model[-1], nn.Unstandardize) else [model]
+        body, head = network[:-1], nn.Sequential(network[-1], *scale)
+        training, held_out = ((predict_all(body, part), part.targets) for part in parts[:2])
+        trainer = build_trainer(head, settings, parts.training.preparation.task, settings.precision)
+        history = trainer.fit(training, epochs=settings.epochs, batch_size=batch_size, validation=held_out)
+        model.preparation = parts.training.preparation
+        run_dir.write_history(history)
+        save(model, folder / MODEL_FILE)
+    return history
