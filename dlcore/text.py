@@ -1,6 +1,7 @@
 """Names and numbers, as people read them."""
 
 import re
+from collections.abc import Sequence
 
 # Control characters, what reorders or breaks a line, and the stand-ins for undecodable bytes in a file name.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,3 +24,14 @@ def number(value: float | None) -> str:
     if 100 <= size < 1e12:
         return f"{value:,.2f}"
     return f"{value:.4f}" if 0.01 <= size < 100 or size == 0 else f"{value:.3g}"
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """The lines of a table. `sides` has "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]
