@@ -1,6 +1,6 @@
 """The parts of the benchmark. Each takes the options, and yields its tables."""
 
-from bench.sections import augmentation, launches, races, techniques, whole_runs
+from bench.sections import augmentation, launches, races, ranks, techniques, whole_runs
 
 SECTIONS = {
     "step": races.step,
@@ -14,6 +14,7 @@ SECTIONS = {
     "memory": races.memory,
     "drift": whole_runs.drift,
     "threads": races.threads,
+    "ranks": ranks.ranks,
     "launches": launches.launches,
     "augment": augmentation.augment,
     "techniques": techniques.techniques,

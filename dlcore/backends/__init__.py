@@ -37,7 +37,9 @@ def _open(name: object) -> Backend:
 
         return open_cpu()
     if name == "cuda":
-        return get_backend(f"cuda:{ranks.local_place()[0]}")
+        # A scheduler may show each rank only the GPU that is its own.
+        sees_one = "," not in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
+        return get_backend(f"cuda:{0 if sees_one else ranks.local_place()[0]}")
     if isinstance(name, str) and re.fullmatch(r"cuda:(0|[1-9][0-9]*)", name):
         from dlcore.backends.cuda import open_cuda
 

@@ -106,6 +106,11 @@ def add_up(values: np.ndarray) -> None:
         ranks.add_up(values)
 
 
+def exchange(item: T) -> list[T]:
+    """Every rank's item, in order."""
+    return ranks.exchange(item) if (ranks := job()) else [item]
+
+
 def on_any(condition: bool) -> bool:
     """Whether it holds on some rank."""
     if (ranks := job()) is None:

@@ -18,9 +18,7 @@ def weight_facts(model: Module) -> Facts:
 
 def agree(call: str, facts: Facts) -> None:
     """Every rank calls this, and all raise the same error if their facts differ."""
-    job = ranks.job()
-    assert job is not None
-    (first_call, first), *others = job.exchange((call, facts))
+    (first_call, first), *others = ranks.exchange((call, facts))
     for rank, (other_call, other) in enumerate(others, 1):
         if other_call != first_call:
             raise UsageError(

@@ -164,7 +164,8 @@ class Trainer:
 
     def _agree(self, call: str, arguments: Facts, batch_size: int) -> None:
         fixed, adjustable = identify(self, arguments, batch_size)
-        place = {"the kind of device": self.device.partition(":")[0], "the step": str(self._steps.done)}
+        kind = "the kind of device (each rank needs a GPU of its own, unless none has one)"
+        place = {kind: self.device.partition(":")[0], "the step": str(self._steps.done)}
         agree(call, fixed | adjustable | place | weight_facts(self.model))
 
     def _train(self, arrays: Sequence[np.ndarray], form: Form, factor: float) -> Storage:

@@ -3,22 +3,18 @@
 import os
 import pickle
 import subprocess
-import sys
 from pathlib import Path
 
+from bench.launcher import LOOPBACK, MPIEXEC, python_on_ranks
 from tests.tools import missing
 
 ROOT = Path(__file__).parents[2]
-MPIEXEC = Path(sys.executable).with_name("mpiexec")
-# Ranks on one machine talk through shared memory. These keep MPICH's other transports on loopback.
-LOOPBACK = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 
 def command(count, *arguments):
     if not MPIEXEC.exists():
         missing("mpiexec, from the mpich wheel")
-    options = "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-n", str(count)
-    return [MPIEXEC, *options, sys.executable, *map(str, arguments)]
+    return python_on_ranks(count, *arguments)
 
 
 def environment(device="numpy", **variables):
