@@ -1,5 +1,6 @@
 """What all optimizers share: parameter groups, state, and applying a formula to each parameter."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlcore import ranks
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
@@ -22,6 +24,11 @@ from dlcore.ops.tensor import Tensor
 from dlcore.program.plan import PlanCache
 from dlcore.program.storage import Live, Storage, next_stamp
 from dlcore.program.tape import Tape, recording
+
+_NOT_SHARED = (
+    "a hand-written loop is not shared among the ranks, so each of them runs all of it: "
+    "call Trainer.step or Trainer.fit to share the work"
+)
 
 Group = dict[str, Any]
 # (parameter, gradient, step count from 1, *state, *numbers, *switches) -> (new parameter, *new state)
@@ -111,6 +118,8 @@ class Optimizer:
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient and is not frozen."""
+        if ranks.job():
+            warnings.warn(_NOT_SHARED, stacklevel=1)  # From one place, so that it shows once.
         loss = None
         if closure is not None:
             with enable_grad():
@@ -131,7 +140,8 @@ class Optimizer:
                 param.grad = grads.get(param)
             for group, rate in scaled:
                 group["lr"] = rate * rate_factor
-            self.step()
+            with ranks.alone():  # The gradients are the whole batch's already.
+                self.step()
         finally:
             for group, rate in scaled:
                 group["lr"] = rate

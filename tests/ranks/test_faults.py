@@ -61,3 +61,9 @@ def test_a_launcher_of_another_mpi_is_refused():
 def test_ranks_can_be_asked_to_work_apart():
     job = launch(2, "-c", "import dlcore; print(dlcore.ranks.count(), end='')", DLCORE_RANKS="off")
     assert job.stdout == "11"
+
+
+def test_a_hand_written_loop_says_once_that_it_is_not_shared():
+    loop = "o = dl.optim.SGD(dl.nn.Linear(1, 1).parameters()); o.step(); o.step()"
+    job = launch(2, "-c", f"import dlcore as dl; {loop}")
+    assert job.returncode == 0 and job.stderr.count("a hand-written loop is not shared") == 1
