@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import product
 from typing import Any, NamedTuple
 
+from dlcore.data.preparation import preparation_of
 from dlcore.errors import Error
 from dlcore.ir.dtypes import FLOATS, INT64, UINT8
 from dlcore.ir.graph import Spec, Value, check_size
@@ -87,6 +88,8 @@ class Samples(NamedTuple):
     @staticmethod
     def parse(owner: str, model: Module, input_shape: Any, dtypes: Any) -> "Samples":
         check(owner, "model", type(model), isinstance(model, Module), "a dlcore.nn.Module")
+        if input_shape is None and (preparation := preparation_of(model)):
+            input_shape = preparation.input_shape
         expected = "the shape of one sample, or a list with one for each input"
         check(owner, "input_shape", input_shape, isinstance(input_shape, tuple | list), expected)
         is_several = input_shape and all(isinstance(shape, tuple | list) for shape in input_shape)

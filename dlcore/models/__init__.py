@@ -1,8 +1,8 @@
-"""Ready-made networks. None scales its input: put `nn.Standardize()` in front of one for raw images."""
+"""Ready-made networks. Only pretrained ones scale their input: put `nn.Standardize()` in front of others."""
 
 from collections.abc import Callable
 
-from dlcore.models.residual import resnet9, resnet18
+from dlcore.models.residual import resnet9, resnet18, resnet50
 from dlcore.models.simple import cnn, lenet, mlp
 from dlcore.nn import Sequential
 
@@ -12,6 +12,7 @@ BY_NAME: dict[str, Callable[..., Sequential]] = {
     "cnn": cnn,
     "resnet9": resnet9,
     "resnet18": resnet18,
+    "resnet50": resnet50,
 }
 
-__all__ = ["cnn", "lenet", "mlp", "resnet9", "resnet18"]
+__all__ = ["cnn", "lenet", "mlp", "resnet9", "resnet18", "resnet50"]

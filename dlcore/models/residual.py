@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from dlcore import nn
 from dlcore.models.parts import classifier, conv_norm_relu, image_shape
+from dlcore.models.pretrained import Pretrained, find_weights, with_weights
+from dlcore.nn.arguments import check
 from dlcore.ops.tensor import Tensor
 
 
@@ -14,8 +16,16 @@ class Residual(nn.Sequential):
         return input + super().forward(input)
 
 
+def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
+    if stride == 1 and inputs == outputs:
+        return nn.Identity()
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+
+
 class BasicBlock(nn.Module):
     """The block of ResNet-18, under torchvision's names."""
+
+    expansion = 1
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
@@ -23,15 +33,33 @@ class BasicBlock(nn.Module):
         self.relu = nn.ReLU()
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(outputs)
-        self.downsample = (
-            nn.Identity()
-            if stride == 1 and inputs == outputs
-            else nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
-        )
+        self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, input: Tensor) -> Tensor:
         hidden = self.relu(self.bn1(self.conv1(input)))
         return self.relu(self.bn2(self.conv2(hidden)) + self.downsample(input))
+
+
+class Bottleneck(nn.Module):
+    """The block of ResNet-50, under torchvision's names."""
+
+    expansion = 4
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        width = outputs // self.expansion
+        self.conv1 = nn.Conv2d(inputs, width, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.conv2 = nn.Conv2d(width, width, 3, stride, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.conv3 = nn.Conv2d(width, outputs, 1, bias=False)
+        self.bn3 = nn.BatchNorm2d(outputs)
+        self.relu = nn.ReLU()
+        self.downsample = _shortcut(inputs, outputs, stride)
+
+    def forward(self, input: Tensor) -> Tensor:
+        hidden = self.relu(self.bn1(self.conv1(input)))
+        hidden = self.relu(self.bn2(self.conv2(hidden)))
+        return self.relu(self.bn3(self.conv3(hidden)) + self.downsample(input))
 
 
 def resnet9(num_classes: int = 10, input_shape: Sequence[int] = (3, 32, 32)) -> nn.Sequential:
@@ -51,28 +79,64 @@ def resnet9(num_classes: int = 10, input_shape: Sequence[int] = (3, 32, 32)) -> 
     )
 
 
-def resnet18(num_classes: int = 1000, input_shape: Sequence[int] = (3, 224, 224)) -> nn.Sequential:
-    """ResNet-18 (He et al., 2015), with torchvision's keys and initial variances. Its head is `fc`."""
+def resnet18(
+    num_classes: int | None = None,
+    input_shape: Sequence[int] | None = None,
+    *,
+    pretrained: Pretrained = False,
+) -> nn.Sequential:
+    """ResNet-18 (He et al., 2015), with torchvision's keys and initial variances. Its head is `fc`.
 
-    def stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
-        return nn.Sequential(BasicBlock(inputs, outputs, stride), BasicBlock(outputs, outputs))
+    `pretrained` is True for ImageNet weights, a name on the Hugging Face hub, or a safetensors file or its
+    folder. The model then takes pixels from 0 to 255, and another `num_classes` gives it a new head. The
+    sizes default to those of the weights, or else to 1000 and (3, 224, 224).
+    """
+    return _resnet("resnet18", BasicBlock, (2, 2, 2, 2), num_classes, input_shape, pretrained)
 
-    channels, _, _ = image_shape("resnet18", input_shape, smallest_side=1)
-    model = nn.Sequential(
-        {
-            "conv1": nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False),
-            "bn1": nn.BatchNorm2d(64),
-            "relu": nn.ReLU(),
-            "maxpool": nn.MaxPool2d(3, stride=2, padding=1),
-            "layer1": stage(64, 64, 1),
-            "layer2": stage(64, 128, 2),
-            "layer3": stage(128, 256, 2),
-            "layer4": stage(256, 512, 2),
-            "avgpool": nn.AdaptiveAvgPool2d(1),
-            "flatten": nn.Flatten(),
-            "fc": classifier("resnet18", 512, num_classes),
-        }
-    )
+
+def resnet50(
+    num_classes: int | None = None,
+    input_shape: Sequence[int] | None = None,
+    *,
+    pretrained: Pretrained = False,
+) -> nn.Sequential:
+    """ResNet-50, with its strides in the 3x3 convolutions as in torchvision. See `resnet18` for the rest."""
+    return _resnet("resnet50", Bottleneck, (3, 4, 6, 3), num_classes, input_shape, pretrained)
+
+
+def _resnet(
+    name: str,
+    block: type[BasicBlock | Bottleneck],
+    depths: Sequence[int],
+    num_classes: int | None,
+    input_shape: Sequence[int] | None,
+    pretrained: Pretrained,
+) -> nn.Sequential:
+    weights = None if pretrained is False or pretrained is None else find_weights(name, pretrained)
+    if input_shape is None:
+        input_shape = weights.preparation.input_shape if weights else (3, 224, 224)
+    if num_classes is None:
+        num_classes = (weights.num_classes or 0) if weights else 1000
+        check(name, "num_classes", None, num_classes, "given, since these weights have no head")
+    shape = image_shape(name, input_shape, smallest_side=1)
+    layers: dict[str, nn.Module] = {
+        "conv1": nn.Conv2d(shape[0], 64, 7, stride=2, padding=3, bias=False),
+        "bn1": nn.BatchNorm2d(64),
+        "relu": nn.ReLU(),
+        "maxpool": nn.MaxPool2d(3, stride=2, padding=1),
+    }
+    inputs = 64
+    for stage, depth in enumerate(depths):
+        outputs = 64 * block.expansion * 2**stage
+        first = block(inputs, outputs, stride=2 if stage else 1)
+        layers[f"layer{stage + 1}"] = nn.Sequential(
+            first, *(block(outputs, outputs) for _ in range(depth - 1))
+        )
+        inputs = outputs
+    head = classifier(name, inputs, num_classes)
+    model = nn.Sequential(layers | {"avgpool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": head})
+    if weights:
+        return with_weights(name, model, weights, shape)
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             # Uniform, because a normal draw goes through log and cosine, which devices round differently.

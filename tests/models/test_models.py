@@ -6,6 +6,7 @@ from bench.workloads import STANDARD
 from dlcore import nn
 from dlcore.errors import UsageError
 from dlcore.nn.runner import is_built_in
+from tests.models.reference import ResNet
 from tests.tools import require_module
 
 torch = require_module("torch")
@@ -15,12 +16,7 @@ def layers(model: nn.Module) -> list[tuple[str, str]]:
     return [(path, repr(module)) for path, module in model.named_modules() if not list(module.children())]
 
 
-@pytest.fixture(autouse=True)
-def _reference_device(monkeypatch):
-    monkeypatch.setenv("DLCORE_DEVICE", "numpy")
-
-
-@pytest.mark.parametrize("name", dl.models.BY_NAME)
+@pytest.mark.parametrize("name", [name for name in dl.models.BY_NAME if name in STANDARD])
 def test_is_the_network_that_the_benchmark_gives_to_the_peers(name):
     workload = STANDARD[name]
     model, peer = dl.models.BY_NAME[name](), workload.build(torch.nn).eval()
@@ -38,14 +34,15 @@ def test_fits_other_shapes_and_classes(name):
     assert model.predict(np.ones((2, 2, 13, 19), np.float32)).shape == (2, 3)
 
 
-def test_resnet18_has_torchvisions_keys_size_and_initialisation():
-    model = dl.models.resnet18()
+@pytest.mark.parametrize(("name", "size"), [("resnet18", 11_689_512), ("resnet50", 25_557_032)])
+def test_resnets_have_torchvisions_keys_size_and_initialisation(name, size):
+    model = dl.models.BY_NAME[name]()
     state = model.state_dict()
-    assert sum(parameter.numel() for parameter in model.parameters()) == 11_689_512
-    assert len(state) == 122
-    assert state["layer2.0.downsample.0.weight"].shape == (128, 64, 1, 1)
-    assert state["fc.weight"].shape == (1000, 512)
-    assert state["layer4.0.conv1.weight"].std() == pytest.approx(np.sqrt(2 / (512 * 9)), rel=0.01)
+    assert is_built_in(model) and sum(parameter.numel() for parameter in model.parameters()) == size
+    with torch.device("meta"):
+        theirs = ResNet(name).state_dict()
+    assert [(key, x.shape) for key, x in state.items()] == [(key, x.shape) for key, x in theirs.items()]
+    assert state["layer4.0.conv2.weight"].std() == pytest.approx(np.sqrt(2 / (512 * 9)), rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """ONNX export: record `forward`, translate its unfused program, and free the batch dimension."""
 
+import json
 from contextlib import suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from dlcore.data.preparation import preparation_of
 from dlcore.errors import Error
 from dlcore.export.dry_run import Samples, leaving_unchanged
 from dlcore.export.onnx.free_batch import FIRST_BATCH, Dims, free_batch
@@ -30,6 +32,7 @@ def export_onnx(
     """Writes what `model.predict` computes as an ONNX file. If it fails, an earlier file stays intact.
 
     `input_shape` and `dtypes` are as in `summary`. The batch dimension is free unless `batch_size` fixes it.
+    The model's preparation, with its classes or columns, becomes the file's metadata.
     """
     from dlcore import __version__
 
@@ -58,7 +61,14 @@ def export_onnx(
     }
     proto = build_model(onnx, inputs, outputs, list(first.outputs.values()))
     proto.producer_name, proto.producer_version = "dlcore", __version__
+    onnx.helper.set_model_props(proto, _metadata(model))
     write_atomically(Path(path), proto.SerializeToString())
+
+
+def _metadata(model: Module) -> dict[str, str]:
+    """The fields of the model's preparation, each as JSON. The graph itself has the input's shape."""
+    fields = preparation.to_json() if (preparation := preparation_of(model)) else {}
+    return {name: json.dumps(x) for name, x in fields.items() if name not in ("input_shape", "origin")}
 
 
 def _first_translation(model: Module, samples: Samples, batch: int) -> tuple[list[Spec], Translation]:

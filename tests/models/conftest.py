@@ -1,0 +1,1 @@
+from tests.export.conftest import _reference_device  # noqa: F401
