@@ -334,6 +334,10 @@ class Module:
             found["bias"] = found["bias"] is not None
         return found
 
+    def _code_as_settings(self) -> dict[str, Any] | None:
+        """What a saved file keeps in place of the user's code in this instance. None if nothing would do."""
+        return None if "forward" in vars(self) else {}
+
     def extra_repr(self) -> str:
         defaults = _parameters_of(type(self))
         plain = {k: v for k, v in self.arguments().items() if isinstance(v, int | float | str | tuple | None)}
