@@ -1,7 +1,6 @@
 """Records a model's `forward` in evaluation mode, without running it and without changing the model."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,13 +11,11 @@ from dlcore.ir.graph import Spec, Value, check_size
 from dlcore.nn.arguments import check, whole
 from dlcore.nn.module import Module
 from dlcore.nn.runner import evaluating
-from dlcore.ops import random
 from dlcore.ops.core import dtype_name
 from dlcore.ops.tensor import Tensor
 from dlcore.program.plan import PlanCache
-from dlcore.program.replay import changes
 from dlcore.program.splice import Spliced, splice
-from dlcore.program.storage import Live, Storage
+from dlcore.program.storage import Storage
 from dlcore.program.tape import Tape
 
 _MOST_GUESSED_INPUTS = 5  # Each one doubles the ways to choose between floats and integers.
@@ -57,26 +54,6 @@ class DryTape(Tape):
         """The inputs and the operations of what has been recorded, unfused."""
         inputs = {Value(storage.spec): storage for storage in self.inputs}
         return inputs, splice(list(inputs), self._described_calls(), len(self.calls))
-
-
-@contextmanager
-def leaving_unchanged(model: Module) -> Iterator[None]:
-    """Puts back the attributes that `forward` sets, and keeps its draws off the global counter."""
-    before = [(vars(module), dict(vars(module))) for module in model.modules()]
-    containers = [(v, v.copy()) for _, held in before for v in held.values() if type(v) in (list, dict)]
-    try:
-        with random.drawing_from(random.Stream(Live(0), Live(0))):
-            yield
-    finally:
-        for now, old in (*before, *containers):
-            if _identities(now) != _identities(old):
-                now.clear()
-                (now.update if isinstance(now, dict) else now.extend)(old)
-                changes.note()
-
-
-def _identities(container: Any) -> list[int]:
-    return [*map(id, container), *(map(id, container.values()) if isinstance(container, dict) else ())]
 
 
 class Samples(NamedTuple):

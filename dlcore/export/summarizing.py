@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.export.dry_run import DryTape, Samples, leaving_unchanged, tensors_in
+from dlcore.export.dry_run import DryTape, Samples, tensors_in
 from dlcore.ir.graph import Op
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Conv, MatMul
 from dlcore.ir.recurrent import Lstm
+from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.module import Module, watching_outputs
 from dlcore.nn.normalization import observer
 from dlcore.program.routine import Routine
 from dlcore.program.storage import Number, Storage
+from dlcore.text import aligned
 
 _BATCH = 2  # A batch of 1 is special to `squeeze` and to batch norm.
 
@@ -52,11 +54,7 @@ class Summary:
             shape = str(layer.output_shape).replace("None", "N") if layer.calls else "not called"
             rows.append((layer.name or "(model)", kind, shape, f"{layer.parameters:,}", f"{layer.flops:,}"))
         rows.append(("Total", "", "", f"{self.parameters:,}", f"{self.flops:,}"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        head, *body, total = (
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>", widths, strict=True))
-            for row in rows
-        )
+        head, *body, total = aligned(rows, "<<<>>")
         note = f"{self.trainable_parameters:,} parameters are trainable. FLOPs are for one sample."
         return "\n".join([head, "-" * len(head), *body, "-" * len(head), total, note])
 

@@ -1,29 +1,32 @@
 """Networks that are one chain of layers."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 
 from dlcore import nn
 from dlcore.models.parts import classifier, conv_norm_relu, image_shape, sample_shape
+from dlcore.nn.arguments import check, whole
 
 
 def mlp(
     num_classes: int = 10,
     input_shape: Sequence[int] = (1, 28, 28),
     *,
+    hidden: Sequence[int] = (256, 128),
     batch_norm: bool = True,
     dropout: float = 0.2,
 ) -> nn.Sequential:
-    """Hidden layers of 256 and 128 units, with batch norm and dropout. Samples may have any shape."""
+    """Hidden layers of the listed widths, with batch norm and dropout. Samples may have any shape."""
 
-    def hidden(inputs: int, outputs: int) -> list[nn.Module]:
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
         norm = [nn.BatchNorm1d(outputs)] if batch_norm else []
         return [nn.Linear(inputs, outputs), *norm, nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])]
 
-    features = prod(sample_shape("mlp", input_shape))
-    return nn.Sequential(
-        nn.Flatten(), *hidden(features, 256), *hidden(256, 128), classifier("mlp", 128, num_classes)
-    )
+    check("mlp", "hidden", hidden, isinstance(hidden, tuple | list), "a list of widths")
+    widths = [prod(sample_shape("mlp", input_shape)), *(whole("mlp", "each width", n) for n in hidden)]
+    layers = [layer for inputs, outputs in pairwise(widths) for layer in block(inputs, outputs)]
+    return nn.Sequential(nn.Flatten(), *layers, classifier("mlp", widths[-1], num_classes))
 
 
 def lenet(num_classes: int = 10, input_shape: Sequence[int] = (1, 28, 28)) -> nn.Sequential:

@@ -9,7 +9,7 @@ from typing import Any
 
 from dlcore.data.preparation import preparation_of
 from dlcore.errors import Error
-from dlcore.export.dry_run import Samples, leaving_unchanged
+from dlcore.export.dry_run import Samples
 from dlcore.export.onnx.free_batch import FIRST_BATCH, Dims, free_batch
 from dlcore.export.onnx.translation import StaticTape, Translation, translate_recording
 from dlcore.export.onnx.writing import build_model
@@ -17,6 +17,7 @@ from dlcore.extras import require
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import Spec
 from dlcore.nn.arguments import whole
+from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.module import Module
 from dlcore.storage.atomic import write_atomically
 
