@@ -14,14 +14,14 @@ import numpy as np
 from dlcore import nn
 from dlcore.backends.base import Backend
 from dlcore.errors import UsageError
-from dlcore.models.residual import BasicBlock, Residual
+from dlcore.models.residual import BasicBlock, Bottleneck, Residual
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
 
 # The only classes that a file can name.
 KINDS: dict[str, type[nn.Module]] = {
     kind.__name__: kind
-    for kind in (*vars(nn).values(), BasicBlock, Residual)
+    for kind in (*vars(nn).values(), BasicBlock, Bottleneck, Residual)
     if isinstance(kind, type) and issubclass(kind, nn.Module)
 }
 # With sharing, a few lines could describe a tree too large to walk.
