@@ -1,7 +1,7 @@
 """Turns a rule into its forward and backward routines, once for each signature."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from dlcore.ir import build
@@ -13,6 +13,14 @@ from dlcore.program.routine import Routine
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
 # `int` or `float`, which take the tensors' precision, or the name of a dtype; `None` is left out.
 Signature = tuple[Any, ...]
+
+
+class Applied(Routine):
+    """A rule's forward routine. An exporter reads here which rule it is, to use an operator of that kind."""
+
+    def __init__(self, rule: Any, operands: list[Any], settings: tuple[Any, ...], *routine: Any) -> None:
+        super().__init__(*routine)
+        self.rule, self.operands, self.settings = rule, operands, settings
 
 
 class Traced(NamedTuple):
@@ -37,9 +45,10 @@ def trace(
     numbers = [value for value in operands if value is not None and value not in inputs]
     result = rule(*operands, *settings)
     outputs = [result.output, *result.extras]
+    forward = partial(Applied, rule, operands, settings, inputs, numbers)
     wanted = [place for place, entry in enumerate(signature) if isinstance(entry, tuple) and entry[1]]
     if not wanted or result.backward is None or result.output.dtype not in FLOATS:
-        return Traced(Routine(inputs, numbers, outputs, result.checks), len(outputs), None, [], [])
+        return Traced(forward(outputs, result.checks), len(outputs), None, [], [])
 
     given, backward_began = [Value(y.spec) for y in outputs[: result.with_gradient]], Op.next_serial()
     found = dict(enumerate(result.backward(*given)))
@@ -48,7 +57,7 @@ def trace(
     known = [value.root for value in (*inputs, *outputs)]
     hidden = [value for value in saved if value not in known]
     return Traced(
-        Routine(inputs, numbers, outputs + hidden, result.checks),
+        forward(outputs + hidden, result.checks),
         len(outputs),
         Routine([*saved, *given], numbers, list(grads.values())),
         [(known + hidden).index(value) for value in saved],
