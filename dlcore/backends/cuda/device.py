@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
 class Gemm(NamedTuple):
     """`stack` products (rows, depth) @ (depth, columns), put in or added to `c`. No size is 0.
 
-    The arrays hold float32, except for `a` and `b` where the precision is "bfloat16".
+    `a` and `b` hold bfloat16 if that is the precision, and `c` if it `is_narrow`. The rest is float32.
     """
 
     stack: int
@@ -44,6 +44,7 @@ class Gemm(NamedTuple):
     c: Matrix
     accumulate: bool = False
     precision: str = "float32"
+    is_narrow: bool = False
 
 
 class Device(ABC):
