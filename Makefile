@@ -1,4 +1,4 @@
-# Each target installs what it needs into a local virtual environment, the first time it runs.
+# Each target but gpu-check installs what it needs into a local virtual environment, the first time it runs.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -n 2
 # `cuda12` or `cuda13` where there is an NVIDIA driver, and nothing elsewhere.
 CUPY = $(shell $(BIN)/python -c "from dlcore.backends.cuda import cupy_extra; print(cupy_extra() or '')")
 
-.PHONY: train test test-cuda test-full lint bench
+.PHONY: train test test-cuda test-full lint bench gpu-check
 
 train: $(VENV)/.with-cupy
 	$(BIN)/python -m dlcore train $(ARGS)
@@ -28,6 +28,10 @@ lint: $(VENV)/.with-lint
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m bench $(ARGS)
+
+# It installs nothing: it uses the environment above if there is one, and otherwise $(PYTHON) as it is.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,16 +11,23 @@ from bench.workloads import Workload
 
 LEARNING_RATE = 1e-3
 CHECKED_SAMPLES = 4
+PIXEL_MEAN, PIXEL_DEVIATION = 128, 64
+
+
+class Epoch(NamedTuple):
+    seconds: float
+    loss: float
 
 
 @dataclass(frozen=True)
 class Case:
-    """One network doing one task: "step", "predict", or "eager" for a hand-written training loop."""
+    """One network doing one task: "step", "epoch", "predict", or "eager" for a hand-written loop."""
 
     network: str
     task: str
     batch: int
     device: str = "cpu"
+    precision: str = "float32"
 
     @property
     def workload(self) -> Workload:

@@ -35,13 +35,15 @@ class Result:
         return statistics.median(self.samples)
 
 
-class _Process:
-    """A `bench.worker`. It runs only while it answers, since idle thread pools spin."""
+class Process:
+    """A module that calls `bench.worker.serve`. It runs only while it answers: idle thread pools spin."""
 
-    def __init__(self, name: str, environment: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, name: str, environment: Mapping[str, str] | None, command: Sequence[str] = ("bench.worker",)
+    ) -> None:
         self.name = name
         self.process = psutil.Popen(
-            [sys.executable, "-m", "bench.worker"],
+            [sys.executable, "-m", *command],
             cwd=ROOT,
             env=child_environment(environment),
             stdin=subprocess.PIPE,
@@ -49,14 +51,16 @@ class _Process:
         )
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        self.process.resume()
-        pickle.dump((method, arguments), self.process.stdin)
-        self.process.stdin.flush()
         try:
+            self.process.resume()
+            pickle.dump((method, arguments), self.process.stdin)
+            self.process.stdin.flush()
             answer = pickle.load(self.process.stdout)
-        except EOFError:
+        except (EOFError, BrokenPipeError, psutil.NoSuchProcess):
             raise Failure(f"{self.name} stopped with status {self.process.wait()}") from None
         self.process.suspend()
+        if isinstance(answer, Failure):
+            raise answer
         return answer
 
     def close(self) -> None:
@@ -81,7 +85,7 @@ def race(
         for contender in contenders:
             print(f"{case.network}, {case.task} of {case.batch}: {contender.name}", file=sys.stderr)
             reference.translate_for(contender.library)
-            process = stack.enter_context(closing(_Process(contender.name, environment)))
+            process = stack.enter_context(closing(Process(contender.name, environment)))
             job = Job(case, folder, contender.threads or dl.get_num_threads(), reference.has_dropout)
             running.append((process, Result(contender, *process.ask("start", contender, job))))
             if contender.library != "pytorch":
@@ -92,11 +96,11 @@ def race(
         for _ in range(rounds):
             for process, result in running:
                 result.samples += process.ask("samples", seconds)
-            running = [(process, result) for process, result in running if not _is_hopeless(result, results)]
+            running = [(process, result) for process, result in running if not is_hopeless(result, results)]
         return results
 
 
-def _is_hopeless(result: Result, results: Sequence[Result]) -> bool:
+def is_hopeless(result: Result, results: Sequence[Result]) -> bool:
     peers = [other for other in results if not other.contender.is_ours]
     if result.contender.library == "pytorch":  # Some targets name it, so its best mode always stays.
         peers = [peer for peer in peers if peer.contender.library == "pytorch"]

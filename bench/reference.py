@@ -14,6 +14,8 @@ from bench.case import CHECKED_SAMPLES, Case, Job
 from bench.contenders import pytorch
 
 _SETTINGS = ("kernel_size", "stride", "padding", "groups", "eps", "momentum", "p")
+# Shares of the first loss, and of the change that one step makes to it. bfloat16 rounds to 1 part in 256.
+_ALLOWED = {"float32": (1e-4, 0.02), "tf32": (1e-3, 0.05), "bfloat16": (1e-2, 0.2)}
 
 
 class Reference:
@@ -60,12 +62,13 @@ class Reference:
         return np.array([float(step(*batches[0])) for _ in range(2)])
 
 
-def agrees(task: str, got: np.ndarray, expected: np.ndarray) -> bool:
+def agrees(task: str, got: np.ndarray, expected: np.ndarray, precision: str = "float32") -> bool:
     if task == "predict":
         return bool(np.linalg.norm(got - expected) <= 1e-4 * np.linalg.norm(expected))
     # The second loss tests the gradients and the update. Adam's first step is the sign of each gradient,
     # so rounding flips some weights outright, and only the change as a whole can be compared.
-    allowed = 1e-4 * expected[0] + np.array([0, 0.02 * abs(expected[1] - expected[0])])
+    of_loss, of_change = _ALLOWED[precision]
+    allowed = of_loss * expected[0] + np.array([0, of_change * abs(expected[1] - expected[0])])
     return bool((abs(got - expected) <= allowed).all())
 
 

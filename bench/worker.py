@@ -7,11 +7,13 @@ import os
 import pickle
 import sys
 import time
+import traceback
 from dataclasses import replace
 from typing import Any
 
 from bench.case import CHECKED_SAMPLES, Contender, Job
 from bench.memory import peak_megabytes
+from bench.processes import Failure
 
 # Calls are timed in groups about this long, so that a library which queues work may do so.
 _SAMPLE_SECONDS = 0.02
@@ -63,15 +65,18 @@ class Worker:
         return output if self.job.case.task == "predict" else float(output)
 
 
-def main() -> None:
+def serve(worker: object) -> None:
     # Libraries print, also from native code, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
-    worker = Worker()
     while sys.stdin.buffer.peek():
         method, arguments = pickle.load(sys.stdin.buffer)
-        pickle.dump(getattr(worker, method)(*arguments), answers)
+        try:
+            answer = getattr(worker, method)(*arguments)
+        except Exception:
+            answer = Failure(traceback.format_exc())
+        pickle.dump(answer, answers)
 
 
 if __name__ == "__main__":
-    main()
+    serve(Worker())

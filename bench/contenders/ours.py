@@ -1,11 +1,15 @@
 """dlcore, through its public interface."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import dlcore as dl
-from bench.case import LEARNING_RATE, Job
+from bench.case import LEARNING_RATE, PIXEL_DEVIATION, PIXEL_MEAN, Epoch, Job
 from dlcore import nn
+from dlcore.train.progress import quiet
 
 
 class UsersModel(nn.Module):
@@ -19,7 +23,7 @@ class UsersModel(nn.Module):
         return self.layers(x)
 
 
-def prepare(job: Job, device: str, subclass: bool) -> tuple[Any, list[Any]]:
+def _model(job: Job, device: str, subclass: bool) -> nn.Module:
     os.environ["DLCORE_DEVICE"] = device
     dl.set_num_threads(job.threads)
     case = job.case
@@ -27,8 +31,11 @@ def prepare(job: Job, device: str, subclass: bool) -> tuple[Any, list[Any]]:
     model: nn.Module = dl.models.BY_NAME[case.network]() if is_built_in else case.workload.build(nn)
     model.load_state_dict(job.weights())
     job.set_dropout(model)
-    if subclass:
-        model = UsersModel(model)
+    return UsersModel(model) if subclass else model
+
+
+def prepare(job: Job, device: str, subclass: bool) -> tuple[Any, list[Any]]:
+    case, model = job.case, _model(job, device, subclass)
     if case.task == "predict":
         return model.predict, [(x, case.batch) for x, _ in case.batches()]
 
@@ -44,3 +51,28 @@ def prepare(job: Job, device: str, subclass: bool) -> tuple[Any, list[Any]]:
         return loss.detach()
 
     return eager_step, [(dl.tensor(x), dl.tensor(y)) for x, y in case.batches()]
+
+
+def prepare_epochs(
+    job: Job, pixels: np.ndarray, labels: np.ndarray, device: str, subclass: bool
+) -> Callable[[int], list[Epoch]]:
+    layers = _model(job, device, subclass)
+    model = nn.Sequential(nn.Standardize(PIXEL_MEAN, PIXEL_DEVIATION), layers)
+    optimizer = dl.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
+    trainer = dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, precision=job.case.precision)
+
+    def epochs(count: int) -> list[Epoch]:
+        """The history's seconds leave out the upload, as the peer's do, and end once the GPU has finished."""
+        with quiet():
+            history = trainer.fit((pixels, labels), epochs=count, batch_size=job.case.batch)
+        return [Epoch(row["seconds"], row["loss"]) for row in history[-count:]]
+
+    return epochs
+
+
+def gpu_bytes(work: Callable[[], object]) -> int:
+    """The most that is held on the GPU by the end of `work`."""
+    import cupy
+
+    work()
+    return cupy.get_default_memory_pool().total_bytes()

@@ -1,0 +1,1 @@
+"""`make gpu-check`: everything that only a real GPU can show, in one run."""

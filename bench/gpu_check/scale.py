@@ -1,0 +1,63 @@
+"""How much each stage does: on a GPU, and in a rehearsal on the host, which is far slower."""
+
+from dataclasses import dataclass
+
+from bench.case import Case
+from bench.workloads import STANDARD
+
+
+@dataclass(frozen=True)
+class Scale:
+    is_rehearsal: bool
+    launcher: tuple[str, ...]  # a module that runs the next one, with "cuda" as a working device
+    tests: tuple[str, ...]  # pytest's arguments
+    parity: dict[str, int]  # each model's batch size
+    training: tuple[str, ...]  # the arguments of `dlcore train`
+    seeds: int
+    least_accuracy: float
+    workloads: tuple[str, ...]
+    peers: tuple[str, ...]
+    steps: dict[str, int]  # in an epoch
+    rounds: int
+    turn_seconds: float
+
+    def case(self, workload: str, precision: str) -> Case:
+        if self.is_rehearsal:
+            return Case(workload, "epoch", 8, "cpu", precision)
+        return Case(workload, "epoch", STANDARD[workload].gpu_batch, "cuda", precision)
+
+
+FULL = Scale(
+    is_rehearsal=False,
+    launcher=(),
+    tests=("tests", "--ignore=tests/ranks"),
+    parity={"mlp": 128, "lenet": 128, "cnn": 128, "resnet9": 8, "resnet18": 8},
+    training=("cnn",),
+    seeds=10,  # One run's accuracy varies by more than the gap that is looked for.
+    least_accuracy=0.88,
+    workloads=tuple(STANDARD),
+    # Those that are likeliest to fail come last.
+    peers=(
+        *("torch-eager", "torch-channels-last", "torch-compiled-channels-last", "torch-reduce-overhead"),
+        *("torch-graph", "torch-graph-channels-last", "torch-compiled-graph"),
+    ),
+    # As many as Fashion-MNIST has. The residual networks are bound by arithmetic, so a few tell as much.
+    steps={"mlp": 468, "lenet": 468, "cnn": 468, "resnet9": 10, "resnet18": 5},
+    rounds=3,
+    turn_seconds=0.25,
+)
+
+REHEARSAL = Scale(
+    is_rehearsal=True,
+    launcher=("tests.cuda.on_host",),
+    tests=("tests/cuda/test_graphs.py", "-k", "steady_step"),
+    parity={"mlp": 4},
+    training=("mlp", "--epochs", "1", "--batch-size", "8"),
+    seeds=2,
+    least_accuracy=0.0,
+    workloads=("mlp",),
+    peers=("torch-eager", "torch-channels-last"),
+    steps=dict.fromkeys(STANDARD, 2),
+    rounds=2,
+    turn_seconds=0.0,
+)
