@@ -5,6 +5,8 @@ from functools import partial
 from math import inf, isfinite, pi, radians
 from typing import Any, ClassVar
 
+import numpy as np
+
 from dlcore.augment.base import (
     Augmentation,
     Size,
@@ -88,7 +90,15 @@ class Warp:
     def __call__(self, images: Tensor, fill: float | None = None) -> Tensor:
         """With `fill`, that number replaces the augmentations' own."""
         border, number = (self.fill, 0.0) if isinstance(self.fill, str) else (None, self.fill)
-        return apply(resampling.resample, (images, *self.places, number if fill is None else fill), (border,))
+        number = number if fill is None else fill
+        if border is None and images.dtype.kind != "f":
+            expect(_holds(images.dtype, number), f"a fill that {images.dtype} can hold", f"{number:g}")
+        return apply(resampling.resample, (images, *self.places, number), (border,))
+
+
+def _holds(dtype: np.dtype, number: float) -> bool:
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return least <= number <= most and number == int(number)
 
 
 def _flipped(flipped: Expr, other: Expr, choice: Expr, p: Expr) -> list[Expr]:

@@ -19,6 +19,7 @@ from tests.parity.faults import Faulty, Twin, changing
 
 X = sample((12, 3, 8, 10))
 LABELS = np.arange(12)
+MASK = sample((12, 8, 10), "uint8")
 
 
 def everything():
@@ -144,6 +145,9 @@ def test_parity_raises_no_false_alarm(device):
         (lambda: preview([Noise()], X[:, 0, 0]), r"Noise\(std=...\)"),
         (lambda: preview([lambda x: None], X), "to return a tensor"),
         (lambda: preview(Compose([Flip()], inputs=[1]), X), "positions below 1"),
+        (lambda: preview(Compose([Rotate()], target_fill=-1), X, MASK), "uint8 can hold, got -1"),
+        (lambda: preview(Compose([Rotate()], target_fill=255), X, MASK > 0), "bool can hold, got 255"),
+        (lambda: preview(Compose([Rotate()], target_fill=0.5), X, MASK), "uint8 can hold, got 0.5"),
         (lambda: parse("flip,blur"), "from flip, rotate, .* got 'blur'"),
         (lambda: parse("rotate=much"), "a number after rotate="),
         (lambda: parse("translate=1.5"), "Translate: expected pixels to be a whole number"),

@@ -15,17 +15,22 @@ def tables_of(section, folder, *flags):
 
 
 def test_the_cost_of_augmentation(tmp_path):
-    (table,) = tables_of("augment", tmp_path, "--workloads=mlp", "--devices=numpy")
+    (table,) = tables_of("augment", tmp_path, "--workloads=mlp", "--devices=numpy", "--peers")
     assert ["Added" in row for row in table["rows"]] == [False, True, True, True]
+
+
+@pytest.mark.slow
+def test_rotation_and_filters_agree_with_the_peer_that_they_race(tmp_path):
+    _, table = tables_of("augment", tmp_path, "--workloads=mlp", "--devices=cpu")
+    assert {row["Call"] for row in table["rows"]} == {"Rotate", "3x3 filter", "9x9 filter"}
 
 
 @pytest.mark.parametrize("title", COMPARISONS)
 def test_each_trial_trains_in_its_own_way(title):
     def loss(trial):
         small = replace(trial, samples=200, epochs=min(trial.epochs // 10, 3), width=16)
-        return replace(small, pretraining_epochs=min(trial.pretraining_epochs, 1)).scores(0, "numpy")["test"][
-            "loss"
-        ]
+        small = replace(small, pretraining_epochs=min(trial.pretraining_epochs, 1))
+        return small.scores(0, "numpy")["test"]["loss"]
 
     assert len(set(map(loss, COMPARISONS[title].values()))) == len(COMPARISONS[title])
 
