@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 # Control characters, what reorders or breaks a line, and the stand-ins for undecodable bytes in a file name.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDEST_PADDING = 80  # One very long name must not push a whole column off the screen.
 
 
 def printable(text: object) -> str:
@@ -28,10 +29,6 @@ def number(value: float | None) -> str:
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     """The lines of a table. `sides` has "<" or ">" for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*rows, strict=True)]
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    return [layout.format(*row).rstrip() for row in rows]

@@ -75,7 +75,7 @@ def _peers(task: str, rows: int, seed: int) -> list[Any]:
 
 
 def contest(rows: Rows, seed: int, device: str) -> Contest:
-    """scikit-learn gets the same parts and the same encoding, with inputs and targets standardised."""
+    """scikit-learn gets the same parts and the same encoding, with numbers and targets standardised."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.preprocessing import StandardScaler
 
@@ -88,7 +88,9 @@ def contest(rows: Rows, seed: int, device: str) -> Contest:
         (x, y), (held_x, held_y) = (
             part.arrays() for part in reading.divide(*reading.read(settings), settings)[:2]
         )
-    x, held_x = map(StandardScaler().fit(x).transform, (x, held_x))
+    numbers = ~np.isin(x, (0, 1)).all(0)
+    for part in (held_x, x):
+        part[:, numbers] = StandardScaler().fit(x[:, numbers]).transform(part[:, numbers])
     if ours["task"] == "regress":
         y, held_y = map(np.ravel, map(StandardScaler().fit(y).transform, (y, held_y)))
     scores = []

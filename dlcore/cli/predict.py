@@ -24,7 +24,12 @@ def _text(found: workflow.Predictions) -> str:
         rows = ([name, *values] for name, values in zip(found.names, found.values.tolist(), strict=True))
         return tables.table(["name", *found.value_names()], rows, "<" + ">" * found.values.shape[1])
     rows = (
-        [name, best, f"{chance:.3f}", ", ".join(f"{other} {p:.3f}" for other, p in rest if p >= _LEAST_SHOWN)]
+        [
+            name,
+            best,
+            f"{chance:.3f}",
+            ", ".join(f"{other} ({p:.3f})" for other, p in rest if p >= _LEAST_SHOWN),
+        ]
         for name, ((best, chance), *rest) in zip(found.names, found.likeliest(_SHOWN_CLASSES), strict=True)
     )
     return tables.table(("name", "class", "probability", "otherwise"), rows, "<<><")

@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dlcore.text import number, printable
-from dlcore.workflow.scores import HEADLINES, Scores, baseline_words
-
-_WIDEST_PADDING = 60
+from dlcore.text import aligned, number, printable
+from dlcore.workflow.scores import Scores, baseline_words, headlines
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], align: str) -> str:
@@ -15,19 +13,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], align: str) -> s
         [number(cell) if isinstance(cell, float | None) else printable(cell) for cell in row]
         for row in (header, *rows)
     ]
-    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*lines, strict=True)]
-    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(align, widths, strict=True))
-    return "\n".join(layout.format(*line).rstrip() for line in lines)
+    return "\n".join(aligned(lines, align))
 
 
 def overall(scores: Scores) -> str:
     """Each score beside the baseline's."""
     part = "" if scores["split"] == "all" else f"{scores['split']} "
-    rows = [
-        (part + label, scores[key], scores["baseline"][key])
-        for key, label in HEADLINES.items()
-        if key in scores
-    ]
+    rows = [(part + label, *figures) for label, *figures in headlines(scores)]
     grid = table((f"{scores['samples']:,} samples", "model", "baseline"), rows, "<>>")
     return f"{grid}\nthe baseline always says {printable(baseline_words(scores))}"
 

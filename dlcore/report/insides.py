@@ -5,11 +5,16 @@ from math import prod
 import numpy as np
 
 from dlcore import nn
+from dlcore.data.batches import open_source
+from dlcore.data.dataset import Dataset
 from dlcore.data.preparation import Preparation
 from dlcore.report import charts
-from dlcore.report.markup import Html, picture, section, tag
+from dlcore.report.markup import Html, picture, section, table, tag
+from dlcore.train.gradient_flow import gradient_flow
+from dlcore.workflow.building import build_loss
+from dlcore.workflow.scores import batch_size_for
 
-_MOST_FILTERS, _MOST_INPUTS = 64, 20
+_MOST_FILTERS, _MOST_INPUTS, _MOST_SAMPLES = 64, 20, 64
 
 
 def _as_picture(weights: np.ndarray) -> np.ndarray:
@@ -56,3 +61,25 @@ def first_layer(model: nn.Module) -> Html | None:
     if preparation is None or shape != weights.shape[1:]:
         return None
     return _input_weights(name, weights, _input_names(preparation))
+
+
+def gradients(model: nn.Module, data: Dataset, label_smoothing: float) -> Html:
+    count = min(len(data), _MOST_SAMPLES, max(batch_size_for(data), 2))
+    x, y = open_source(data).batch(np.linspace(0, len(data) - 1, count).astype(np.int64))
+    loss = build_loss(model, data.preparation.task, label_smoothing)
+    layers = gradient_flow(model, loss, x, y).layers
+    active = [layer for layer in layers if layer.gradient_norm is not None]
+    lines = {
+        "gradient of the weights": [layer.gradient_norm for layer in active],
+        "error at the output": [layer.error_norm for layer in active],
+    }
+    flagged = [(layer.name, layer.kind, ", ".join(layer.flags)) for layer in layers if layer.flags]
+    caption = f"One backward pass of the saved model on {count} samples."
+    if frozen := len(layers) - len(active):
+        caption += f" {frozen} layers are frozen or unused."
+    if not flagged:
+        caption += " No layer's gradient vanishes or explodes, and none is dead."
+    views = [charts.flow([f"{layer.name} {layer.kind}" for layer in active], lines)] if active else []
+    return section(
+        "Gradient flow", caption, *views, *([table(("Layer", "Kind", "Finding"), flagged)] if flagged else [])
+    )

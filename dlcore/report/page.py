@@ -1,15 +1,17 @@
 """Which sections a run gets, and the page round them."""
 
+import os
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
-from dlcore.errors import Error, MissingExtraError
+from dlcore.errors import Error, MissingExtraError, UsageError
 from dlcore.report import charts, insides, results
 from dlcore.report.markup import Html, tag
 from dlcore.storage.atomic import write_atomically
 from dlcore.train.progress import announce
 from dlcore.workflow.outputs import expect_replaceable, marked
+from dlcore.workflow.reading import lasting_name
 from dlcore.workflow.runs import SavedRun, Scored
 
 REPORT_FILE = "report.html"
@@ -53,9 +55,12 @@ def _score(run: SavedRun, data: str | PathLike[str] | None) -> tuple[Scored | No
     except (Error, OSError) as error:
         if data is not None or isinstance(error, MissingExtraError):
             raise
-        advice = "" if "--data" in str(error) else ". Give its place with --data"
-        return None, [_left_out("the parts that need the data", f"{error}{advice}")]
-    return scored, [tag("p", note, kind="note") for note in scored.scores["notes"]]
+        announce(f"note: {error}")
+        return None, [_left_out("the parts that need the data", "give its place with --data")]
+    # The page may be passed on, so it does not tell where the files are.
+    folder = f"{Path(lasting_name(data) if data else run.trained_on()).parent}{os.sep}"
+    notes = [note.replace(folder, "") if len(folder) > 2 else note for note in scored.scores["notes"]]
+    return scored, [tag("p", note, kind="note") for note in notes]
 
 
 def _sections(run: SavedRun, data: str | PathLike[str] | None) -> Iterator[Html | None]:
@@ -67,7 +72,7 @@ def _sections(run: SavedRun, data: str | PathLike[str] | None) -> Iterator[Html 
     scored, notes = _score(run, data)
     scores = scored.scores if scored else run.scores
     yield from notes
-    yield results.headlines(scores) if scores else None
+    yield results.overall(scores) if scores else None
     yield results.learning_curves(run.history, run.scores) if run.history else None
     if scores and scores["task"] == "classify":
         yield from (results.confusion(scores), results.each_class(scores))
@@ -75,6 +80,11 @@ def _sections(run: SavedRun, data: str | PathLike[str] | None) -> Iterator[Html 
         yield results.regression_fit(scored)
     yield results.worst_mistakes(scored) if scored else None
     yield insides.first_layer(model)
+    if scored:
+        try:
+            yield insides.gradients(model, scored.data, run.settings.label_smoothing if run.settings else 0.0)
+        except UsageError as error:  # A script's model may need a loss of its own.
+            yield _left_out("the gradient flow", error)
 
 
 def write_report(

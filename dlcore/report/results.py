@@ -9,23 +9,17 @@ from dlcore.report import charts
 from dlcore.report.markup import Html, join, picture, section, table, tag
 from dlcore.text import number
 from dlcore.workflow.runs import Scored
-from dlcore.workflow.scores import HEADLINES, Scores, baseline_words, errors_of
+from dlcore.workflow.scores import Scores, baseline_words, errors_of, headlines
 
 _MOST_LABELLED_CLASSES, _MOST_LISTED_CLASSES = 25, 30
 _MOST_PICTURES, _MOST_ROWS, _MOST_COLUMNS = 24, 15, 40
 _CURVES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "RMSE"}
 
 
-def headlines(scores: Scores) -> Html:
+def overall(scores: Scores) -> Html:
     cards = (
-        tag(
-            "div",
-            tag("span", label),
-            tag("strong", number(scores[key])),
-            tag("span", f"baseline {number(scores['baseline'][key])}"),
-        )
-        for key, label in HEADLINES.items()
-        if key in scores
+        tag("div", tag("span", label), tag("strong", ours), tag("span", f"baseline {baseline}"))
+        for label, ours, baseline in headlines(scores)
     )
     part = "" if scores["split"] == "all" else f" {scores['split']}"
     caption = f"On {scores['samples']:,}{part} samples. The baseline always says {baseline_words(scores)}."

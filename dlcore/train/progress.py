@@ -12,7 +12,7 @@ from dlcore.text import number, printable_lines
 
 _SECONDS_BETWEEN_DRAWS, _SECONDS_BETWEEN_LINES = 0.2, 30.0
 # Of more epochs than this, each over within a second, only about ten get a line.
-_MOST_QUICK_LINES = 30
+_MOST_QUICK_LINES = 20
 _is_quiet = ContextVar("is_quiet", default=False)
 
 
@@ -107,4 +107,4 @@ class Progress(Meter):
 
     def report(self, row: dict[str, float]) -> None:
         if self._is_milestone or row["seconds"] >= 1:
-            announce(f"{self.label}  {_shown(row)}  {row['seconds']:.1f} s")
+            announce(f"{self.label}  {_shown(row)}  {row['seconds']:.{1 if row['seconds'] >= 1 else 2}f} s")

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from dlcore import augment, metrics, models, nn, optim
+from dlcore.data.batches import open_source
 from dlcore.data.dataset import Dataset
 from dlcore.data.preparation import Preparation
 from dlcore.errors import UsageError
 from dlcore.ops.tensor import Tensor
+from dlcore.train.standardizing import fit_statistics
 from dlcore.train.trainer import Trainer
 from dlcore.workflow.model_source import ModelSource
 from dlcore.workflow.recipes import Recipe
@@ -38,12 +40,22 @@ def last_layer(model: nn.Module) -> nn.Module:
     return last_layer(model[-1]) if type(model) is nn.Sequential and len(model) else model
 
 
-def wrapped(network: nn.Module, scale: nn.Unstandardize | None) -> nn.Module:
-    """The network with a `Standardize` before it and `scale` after it, unless it has its own."""
+def wrapped(network: nn.Module, inputs: nn.Standardize, scale: nn.Unstandardize | None) -> nn.Module:
+    """The network with `inputs` before it and `scale` after it, unless it has such layers of its own."""
     has_own = any(isinstance(module, nn.Standardize) for module in network.modules())
-    before = [] if has_own else [nn.Standardize()]
+    before = [] if has_own else [inputs]
     after = [] if scale is None or isinstance(last_layer(network), nn.Unstandardize) else [scale]
     return nn.Sequential(*before, network, *after) if before or after else network
+
+
+def input_scale(data: Dataset) -> nn.Standardize:
+    """A table's inputs of 0 and 1 are only centred. Scaled, a rare category would drown all the others."""
+    layer = nn.Standardize()
+    if data.preparation.kind == "table":
+        fit_statistics(layer, open_source(data))
+        x = data.arrays()[0]
+        layer.set_statistics(layer.mean.numpy(), np.where(((x == 0) | (x == 1)).all(0), 1, layer.std.numpy()))
+    return layer
 
 
 def target_scale(data: Dataset) -> nn.Unstandardize | None:
@@ -79,7 +91,7 @@ def build_model(
         network.freeze()
         for head in heads[-1:]:
             head.unfreeze()
-    return wrapped(network, scale)
+    return wrapped(network, input_scale(data), scale)
 
 
 def build_loss(model: nn.Module, task: str | None, label_smoothing: float) -> nn.Module:

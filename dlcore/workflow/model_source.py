@@ -31,7 +31,7 @@ class ModelSource:
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         given = {name: value for name, value in offered.items() if takes_any or name in signature.parameters}
         try:
-            signature.bind(**given)
+            signature.bind(**given, **options)
         except TypeError as error:
             known = " and ".join(offered) or "its defaults, as the saved model describes no data"
             raise UsageError(f"{self.name} can be given only {known}: {error}") from None

@@ -34,10 +34,17 @@ RECIPES: dict[tuple[str | None, str], Recipe] = {
     ("mlp", TABLE): _TABLE_MLP,
     ("mlp", REGRESSION): replace(_TABLE_MLP, options={"batch_norm": False, "dropout": 0.0}),
     (None, FINE_TUNING): Recipe(batch_size=32, lr=1e-3, label_smoothing=0.0),
-    (None, FROZEN): Recipe(epochs=30, batch_size=64, lr=1e-2, label_smoothing=0.0),
+    (None, FROZEN): Recipe(batch_size=64, lr=1e-2, label_smoothing=0.0),
 }
 # The fewest and the most steps that a run should have. Small data gets more epochs, and large data fewer.
-_STEPS = {IMAGES: (200, None), PHOTOS: (400, None), TABLE: (600, 12_000), REGRESSION: (600, 12_000)}
+_STEPS = {
+    FINE_TUNING: (60, None),
+    FROZEN: (300, None),
+    IMAGES: (200, None),
+    PHOTOS: (400, None),
+    TABLE: (600, 12_000),
+    REGRESSION: (600, 12_000),
+}
 _LARGEST_SMALL_SIDE = 32
 _LEAST_EPOCHS, _MOST_EPOCHS = 5, 80
 _LEAST_BATCHES, _LEAST_BATCH_SIZE = 12, 16

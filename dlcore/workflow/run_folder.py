@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -74,6 +75,10 @@ def read_settings(folder: Path) -> Settings:
         raise DamagedFileError(f"{path} is damaged ({error})") from None
 
 
+def resume_command(folder: Path) -> str:
+    return shlex.join(["dlcore", "resume", folder.as_posix()])
+
+
 def _fresh_folder(name: str) -> Path:
     runs = Path("runs")
     numbers = itertools.count(1)
@@ -97,7 +102,7 @@ def _claim(out: Path | None, name: str, settings: Settings) -> tuple[Path, bool]
     with locked(folder) as run_dir:
         if run_dir.holds_a_run() or (folder / SETTINGS_FILE).exists():
             raise FileError(
-                f"{folder} already holds a run: go on with `dlcore resume {folder}`, or give another --out"
+                f"{folder} already holds a run: go on with `{resume_command(folder)}`, or give another --out"
             )
         write_settings(folder, settings)
     return folder, is_new

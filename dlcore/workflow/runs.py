@@ -1,6 +1,5 @@
 """A run that is on disk."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -19,7 +18,14 @@ from dlcore.train.progress import announce
 from dlcore.workflow import reading
 from dlcore.workflow.building import sizes, wrapped
 from dlcore.workflow.model_source import ModelSource
-from dlcore.workflow.run_folder import SCORES_FILE, SETTINGS_FILE, Settings, read_json, read_settings
+from dlcore.workflow.run_folder import (
+    SCORES_FILE,
+    SETTINGS_FILE,
+    Settings,
+    read_json,
+    read_settings,
+    resume_command,
+)
 from dlcore.workflow.scores import Scores, outputs_of, score, trivial_answer
 
 
@@ -68,7 +74,7 @@ class SavedRun:
         if not self.file.exists():
             if self._has(SETTINGS_FILE):
                 raise FileError(
-                    f"the run in {self.folder} has not finished: run `dlcore resume {self.folder}`"
+                    f"the run in {self.folder} has not finished: run `{resume_command(self.file.parent)}`"
                 )
             raise FileError(f"expected a finished run in {self.folder}, but it has no {MODEL_FILE}")
         arrays, description = container.read(self.file)
@@ -84,9 +90,8 @@ class SavedRun:
         targets = _target_count(arrays) if is_regression else 1
         network = self.source.build({} if preparation is None else sizes(preparation, targets))
         if network.state_dict().keys() != arrays.keys() and arrays.keys() & {"0.mean", "1.mean"}:
-            network = wrapped(
-                network, nn.Unstandardize([0] * targets, [1] * targets) if is_regression else None
-            )
+            scale = nn.Unstandardize([0] * targets, [1] * targets) if is_regression else None
+            network = wrapped(network, nn.Standardize(), scale)
         return load(self.file, into=network)
 
     def input_shape(self) -> tuple[int, ...]:
@@ -95,6 +100,11 @@ class SavedRun:
                 f"{self.file} does not say what input it takes: add --input-shape, as in 1,28,28"
             )
         return tuple(self.model.preparation.input_shape)
+
+    def trained_on(self) -> str:
+        if self.settings is None:
+            raise UsageError(f"{self.file} does not say what data it was trained on: add --data")
+        return self.settings.data
 
     def _own_part(self, whole: Dataset, test: Dataset | None) -> reading.Parts | None:
         """The run's parts of this data, if this is the data that it was trained on."""
@@ -108,10 +118,8 @@ class SavedRun:
 
         With `only_unseen`, the run's own data is cut as it was in training, wherever it is now.
         """
-        model, place = self.model, self.settings.data if data is None and self.settings else data
-        if place is None:
-            raise UsageError(f"{self.file} does not say what data it was trained on: add --data")
-        whole, test = reading.load(os.fspath(place), like=model)
+        model, place = self.model, self.trained_on() if data is None else reading.lasting_name(data)
+        whole, test = reading.load(place, like=model)
         own, notes = self._own_part(whole, test), list(whole.notes if test is None else test.notes)
         if data is None and own is None:
             raise FileError("the run's data is no longer what it was trained on: name data with --data")

@@ -14,7 +14,7 @@ from dlcore.train.progress import Meter
 from dlcore.workflow.building import last_layer
 
 Scores = dict[str, Any]
-HEADLINES = {
+_HEADLINES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
     "rmse": "RMSE",
@@ -28,7 +28,8 @@ _TINY = np.finfo(np.float32).tiny
 
 def batch_size_for(data: Dataset) -> int:
     """Large photos go in small batches, which bounds the memory of their activations."""
-    return int(np.clip(_BATCH_ELEMENTS // max(prod(data.preparation.input_shape), 1), 1, 256))
+    shape = data.preparation.input_shape
+    return int(np.clip(_BATCH_ELEMENTS // prod(shape), 1, 2048 if len(shape) == 1 else 256))
 
 
 def predict_all(model: nn.Module, data: Dataset) -> np.ndarray:
@@ -85,6 +86,16 @@ def trivial_answer(data: Dataset) -> str | list[float]:
     if data.preparation.task == "classify":
         return data.classes[np.bincount(data.targets).argmax()]
     return data.targets.reshape(len(data), -1).mean(0).tolist()
+
+
+def headlines(scores: Scores) -> list[tuple[str, str, str]]:
+    """The name of each main score, with the model's figure and the baseline's."""
+
+    def shown(key: str, value: float | None) -> str:
+        return number(value) if value is None or key in ("rmse", "mae") else f"{value:z.4f}"
+
+    keys = [key for key in _HEADLINES if key in scores]
+    return [(_HEADLINES[key], shown(key, scores[key]), shown(key, scores["baseline"][key])) for key in keys]
 
 
 def baseline_words(scores: Scores) -> str:

@@ -1,6 +1,7 @@
 """Training from files: this reads the data, picks the recipe, claims the folder, fits, and scores."""
 
 import os
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from dlcore.backends import get_backend
 from dlcore.data.dataset import Dataset
 from dlcore.data.loading import FASHION_MINI
 from dlcore.errors import UsageError
+from dlcore.models.pretrained import find_weights
 from dlcore.ops.random import manual_seed
 from dlcore.storage import load, save
 from dlcore.storage.run_dir import MODEL_FILE, RunDir, locked
@@ -28,6 +30,7 @@ from dlcore.workflow.run_folder import (
     Settings,
     new_run,
     read_settings,
+    resume_command,
     write_json,
     write_settings,
 )
@@ -97,7 +100,8 @@ def train(
     with ranks.together(), default_device(device):
         if source is not None and pretrained:
             settings = _with_weights(settings, source, pretrained)
-        whole, test = reading.read(settings)
+        # Messages name the files as the user did.
+        whole, test = reading.read(replace(settings, data=data) if isinstance(data, str) else settings)
         kind = recipes.kind_of(whole, bool(pretrained), freeze)
         settings = replace(
             settings,
@@ -140,9 +144,9 @@ def resume(
 
 def _with_weights(settings: Settings, source: ModelSource, origin: bool | str) -> Settings:
     expect_pretrained(source)
-    if isinstance(origin, str) and Path(origin).expanduser().is_file():
+    if isinstance(origin, str) and origin and Path(origin).expanduser().exists():
         origin = str(Path(origin).expanduser().resolve())
-    expected = asdict(source.build({}, pretrained=origin).preparation)
+    expected = asdict(find_weights(source.name, origin).preparation)
     image_input = {name: expected[name] for name in ("input_shape", "interpolation", "crop")}
     return replace(settings, pretrained=origin, image_input=image_input)
 
@@ -175,13 +179,16 @@ def _finish(
                 write_settings(folder, settings)
             manual_seed(settings.seed)
             model = build_model(source, settings, training, ranks.on_first(RunDir(folder).holds_a_run))
-            announce(f"training {source.name} on {_amount(training)}, on the device {device}")
-            if _can_keep_features(settings, parts):
+            keeps_features = _can_keep_features(settings, parts)
+            company = "" if keeps_features or ranks.count() == 1 else f", on {ranks.count()} ranks"
+            announce(f"training {source.name} on {_amount(training)}, on the device {device}{company}")
+            if keeps_features:
                 history = ranks.on_first(lambda: _fit_head(model, settings, parts, folder, batch_size))
             else:
                 history = _fit(model, settings, parts, folder, batch_size)
         except (KeyboardInterrupt, SystemExit):
-            announce(f"to go on, run: dlcore resume {folder}")
+            code = "" if source.file is None else f" --model {shlex.quote(settings.model)}"
+            announce(f"to go on, run: {resume_command(folder)}{code}")
             raise
         scores = ranks.on_first(lambda: _final_scores(model, settings, parts, folder))
     write_settings(folder, settings)  # The data may have moved.

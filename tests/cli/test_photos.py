@@ -45,10 +45,38 @@ def test_photos_to_predictions(command, result):
     assert "(N, 3)" in command("summary", "run")[1]
 
 
+def test_freezing_trains_the_head_alone(result, weights):
+    trained = result(*PHOTOS, "--weights", weights, "--freeze", "--epochs", "2")
+    before, after = dl.models.resnet18(3, pretrained=weights), dl.load("run/model.safetensors")
+    changed = [
+        key for key, x in before.state_dict().items() if not np.array_equal(x, after.state_dict()[key])
+    ]
+    assert changed == ["fc.weight", "fc.bias"]
+    assert (after.preparation.interpolation, after.preparation.classes) == (
+        "bicubic",
+        ("blue", "green", "red"),
+    )
+    # The head was trained on features, and the scores come from the whole model.
+    assert trained["history"][-1]["val_loss"] == pytest.approx(trained["loss"], rel=1e-4)
+    again = result("resume", "run")
+    assert (again["loss"], again["history"]) == (trained["loss"], trained["history"])
+
+
+def test_fine_tuning_resumes_where_the_first_weights_are_missing(result, interrupted, weights):
+    shutil.copy(weights, "first.safetensors")
+    flags = *PHOTOS, "--weights", "first.safetensors", "--epochs", "2", "--freeze", "--augment", "flip"
+    expected = result(*flags, "--out", "unbroken")
+    interrupted(1, *flags)
+    Path("first.safetensors").unlink()
+    assert result("resume", "run")["loss"] == expected["loss"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--freeze"], "add --pretrained"),
+        (["cnn", "--pretrained"], "weights for resnet18 and resnet50, but not for cnn"),
+        (["--weights", "absent.safetensors"], "absent.safetensors"),
         (["--augment", "wobble"], "wobble"),
         (["--data", ""], "empty"),
         (["--data", "one"], "at least two classes"),

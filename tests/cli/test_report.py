@@ -50,14 +50,14 @@ def test_a_report_on_photos_also_once_they_have_moved(command, result):
     page, first = Page(), Path("run/report.html").read_bytes()
     assert page.words("h2") == [
         *("Scores", "Learning curves", "Confusion matrix", "Each class"),
-        *("Worst mistakes", "First-layer filters"),
+        *("Worst mistakes", "First-layer filters", "Gradient flow"),
     ]
     assert page.words("b") == ["<i>$x$"] * 2 and len(page.images("png")) == 2 + 32
     assert not {"i", "script", "link"} & {tag for tag, _ in page.elements}
     shutil.move("photos", "moved")
     status, _, err = command("report", "run")
     assert status == 0 and "--data" in err
-    assert set(page.words("h2")) - set(Page().words("h2")) == {"Worst mistakes"}
+    assert set(page.words("h2")) - set(Page().words("h2")) == {"Worst mistakes", "Gradient flow"}
     result("report", "run", "--data", "moved")
     assert Path("run/report.html").read_bytes() == first
 

@@ -148,6 +148,7 @@ def test_arrays_with_several_targets(result):
         (["evaluate", "run", "--data", "fashion-mini"], "table"),
         (["summary", "houses.csv"], "is no safetensors file"),
         (["train", "cnn", *KIND[1:5]], "(C, H, W)"),
+        (["train", "--pretrained", *KIND[1:5]], "image"),
         (["train", "--augment", "flip", *KIND[1:5]], "image"),
         (["train", "--data", "houses.csv"], "'area', 'town', 'kind', 'price'"),
     ],
