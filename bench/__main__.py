@@ -14,7 +14,7 @@ from bench.contenders import PEERS
 from bench.options import Options
 from bench.processes import ROOT, Failure
 from bench.sections import SECTIONS
-from bench.workloads import STANDARD
+from bench.workloads import NAMED
 from dlcore.backends import get_backend
 from dlcore.cli import recipe
 
@@ -26,8 +26,8 @@ def _section(name: str) -> str:
 
 
 def _network(name: str) -> str:
-    if name not in STANDARD and not name.startswith("random-"):
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(STANDARD)}, or random-SEED-NUMBER")
+    if name not in NAMED and not name.startswith("random-"):
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(NAMED)}, or random-SEED-NUMBER")
     return name
 
 
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("sections", nargs="*", type=_section, help="default: all of them")
-    add("--workloads", nargs="+", type=_network, help=f"{', '.join(STANDARD)}, or one such as random-0-3")
+    add("--workloads", nargs="+", type=_network, help=f"{', '.join(NAMED)}, or one such as random-0-3")
     add("--peers", nargs="*", choices=PEERS, metavar="PEER", help=f"none, or some of {', '.join(PEERS)}")
     add("--devices", nargs="+", choices=("cuda", "cpu", "numpy"), help="default: all that work")
     add("--rounds", type=int, default=5, help="turns for each contender (default: 5)")

@@ -4,7 +4,7 @@ import random
 from math import prod
 from typing import Any
 
-from bench.workloads import STANDARD, Workload, residual
+from bench.workloads import NAMED, Workload, residual
 
 # A layer is the name of its class and its arguments. A list of layers is a residual block.
 Layer = tuple[str, tuple[Any, ...]] | list[Any]
@@ -78,8 +78,8 @@ class _Draw:
 
 def workload_named(name: str) -> Workload:
     """A standard workload, or the network that a name such as `random-0-3` always draws."""
-    if name in STANDARD:
-        return STANDARD[name]
+    if name in NAMED:
+        return NAMED[name]
     rng = random.Random(name)
     batch = rng.choice(_BATCHES)
     draw = _Draw(rng, batch)

@@ -1,8 +1,9 @@
-"""The five standard networks. Each is a function of `nn`, which is `torch.nn` or `dlcore.nn`."""
+"""The five standard networks, and those of fine-tuning. Each is a function of `nn`, which is `torch.nn` or `dlcore.nn`."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 
@@ -63,6 +64,12 @@ def resnet9(nn: Any) -> Any:
     )
 
 
+def _shortcut(nn: Any, inputs: int, outputs: int, stride: int) -> Any:
+    if inputs == outputs:
+        return nn.Identity()
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+
+
 def resnet18(nn: Any) -> Any:
     class Block(nn.Module):
         def __init__(self, inputs: int, outputs: int, stride: int) -> None:
@@ -72,26 +79,55 @@ def resnet18(nn: Any) -> Any:
             self.relu = nn.ReLU()
             self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
             self.bn2 = nn.BatchNorm2d(outputs)
-            self.downsample = (
-                nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
-                if stride > 1
-                else nn.Identity()
-            )
+            self.downsample = _shortcut(nn, inputs, outputs, stride)
 
         def forward(self, x: Any) -> Any:
             return self.relu(self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x))))) + self.downsample(x))
 
+    return _resnet(nn, Block, (2, 2, 2, 2), 64)
+
+
+def resnet50(nn: Any) -> Any:
+    class Block(nn.Module):
+        def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+            super().__init__()
+            width = outputs // 4
+            self.conv1, self.bn1 = nn.Conv2d(inputs, width, 1, bias=False), nn.BatchNorm2d(width)
+            self.conv2, self.bn2 = nn.Conv2d(width, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)
+            self.conv3, self.bn3 = nn.Conv2d(width, outputs, 1, bias=False), nn.BatchNorm2d(outputs)
+            self.relu = nn.ReLU()
+            self.downsample = _shortcut(nn, inputs, outputs, stride)
+
+        def forward(self, x: Any) -> Any:
+            hidden = self.relu(self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x))))))
+            return self.relu(self.bn3(self.conv3(hidden)) + self.downsample(x))
+
+    return _resnet(nn, Block, (3, 4, 6, 3), 256)
+
+
+def _resnet(nn: Any, block: Any, depths: tuple[int, ...], first_width: int) -> Any:
     layers = OrderedDict(
         conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False),
         bn1=nn.BatchNorm2d(64),
         relu=nn.ReLU(),
         maxpool=nn.MaxPool2d(3, 2, 1),
     )
-    for number, (inputs, outputs) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], start=1):
-        stride = outputs // inputs
-        layers[f"layer{number}"] = nn.Sequential(Block(inputs, outputs, stride), Block(outputs, outputs, 1))
-    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
+    inputs = 64
+    for stage, depth in enumerate(depths):
+        outputs = first_width << stage
+        rest = [block(outputs, outputs, 1) for _ in range(depth - 1)]
+        layers[f"layer{stage + 1}"] = nn.Sequential(block(inputs, outputs, 2 if stage else 1), *rest)
+        inputs = outputs
+    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(inputs, 1000))
     return nn.Sequential(layers)
+
+
+def _frozen(network: Callable[[Any], Any], nn: Any) -> Any:
+    """Only a new head of 10 classes learns, and batch norm uses its running statistics."""
+    model = network(nn)
+    model = model.freeze() if hasattr(model, "freeze") else model.requires_grad_(False).eval()
+    model.fc = nn.Linear(model.fc.in_features, 10)
+    return model
 
 
 STANDARD = {
@@ -104,3 +140,12 @@ STANDARD = {
         Workload("resnet18", resnet18, (3, 224, 224), 16, 256, classes=1000),
     )
 }
+FINE_TUNING = {
+    workload.name: workload
+    for workload in (
+        Workload("resnet18-frozen", partial(_frozen, resnet18), (3, 224, 224), 16, 256),
+        Workload("resnet50-frozen", partial(_frozen, resnet50), (3, 224, 224), 8, 128),
+        Workload("resnet50", resnet50, (3, 224, 224), 8, 128, classes=1000),
+    )
+}
+NAMED = STANDARD | FINE_TUNING

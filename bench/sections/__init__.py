@@ -7,6 +7,7 @@ SECTIONS = {
     "random": races.random_networks,
     "avx2": races.avx2,
     "predict": races.predict,
+    "tuning": races.fine_tuning,
     "eager": races.eager,
     "fit": whole_runs.fit,
     "train": whole_runs.train,

@@ -17,7 +17,7 @@ from bench.race import Result
 from bench.random_networks import random_names, workload_named
 from bench.reference import step_flops
 from bench.report import Figure, Row, Table, verdict
-from bench.workloads import STANDARD
+from bench.workloads import FINE_TUNING, STANDARD
 
 _UNCOMPILED = ("torch-eager", "torch-channels-last")
 # Compiling takes most of the benchmark's time, so only `step` does it in both layouts unless asked.
@@ -178,6 +178,15 @@ def predict(options: Options) -> Iterator[Table]:
         if speedup := Target(1, "onnxruntime").speedup(results[0], results):
             row["Over ONNX Runtime"] = Figure(speedup, "{:.2f}x")
     yield Table("Prediction", rows)
+
+
+def fine_tuning(options: Options) -> Iterator[Table]:
+    """The step of a ResNet that is frozen but for its head, and the step and inference of ResNet-50."""
+    networks, peers = options.networks(FINE_TUNING), options.rivals(_UNCOMPILED, (*_TORCH, *_OTHER_LAYOUT))
+    yield Table("Fine-tuning step", _against_peers(options, list(map(_case, networks)), peers, Target(2))[0])
+    cases = [Case(name, "predict", batch) for name in networks if "frozen" not in name for batch in (1, 8)]
+    peers += options.rivals(["onnxruntime"])
+    yield Table("Prediction", _against_peers(options, cases, peers, Target(2, "torch"))[0])
 
 
 def eager(options: Options) -> Iterator[Table]:
