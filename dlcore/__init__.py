@@ -34,6 +34,8 @@ from dlcore.ops.interchange import from_dlpack
 from dlcore.ops.random import manual_seed
 from dlcore.ops.tensor import Tensor
 from dlcore.storage import load, save
+from dlcore.train.gradient_flow import gradient_flow
+from dlcore.train.pretraining import pretrain
 from dlcore.train.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -84,6 +86,7 @@ __all__ = [
     "from_numpy",
     "full",
     "get_num_threads",
+    "gradient_flow",
     "linspace",
     "load",
     "manual_seed",
@@ -94,6 +97,7 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "pretrain",
     "rand",
     "rand_like",
     "randn",

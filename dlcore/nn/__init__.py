@@ -1,20 +1,7 @@
 """Layers and losses, with the names, signatures and numerics of `torch.nn`."""
 
-from dlcore.nn import functional, init, utils
-from dlcore.nn.activation import (
-    ELU,
-    GELU,
-    LeakyReLU,
-    LogSoftmax,
-    Pointwise,
-    ReLU,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Softsign,
-    Tanh,
-)
+from dlcore.nn import activation, functional, init, utils
+from dlcore.nn.activation import *  # noqa: F403 (so that a new one is listed only there)
 from dlcore.nn.containers import Flatten, Identity, ModuleList, Sequential
 from dlcore.nn.dropout import Dropout, Dropout1d, Dropout2d
 from dlcore.nn.embedding import Embedding
@@ -33,6 +20,7 @@ from dlcore.nn.loss import (
 from dlcore.nn.module import Module
 from dlcore.nn.normalization import BatchNorm1d, BatchNorm2d, Standardize
 from dlcore.nn.parameter import Parameter
+from dlcore.nn.pointwise import Pointwise
 from dlcore.nn.pooling import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
 from dlcore.nn.pooling_1d import AdaptiveAvgPool1d, AdaptiveMaxPool1d, AvgPool1d, MaxPool1d
 from dlcore.nn.recurrent import LSTM
@@ -40,8 +28,6 @@ from dlcore.nn.sample_norms import GroupNorm, LayerNorm
 from dlcore.nn.unstandardize import Unstandardize
 
 __all__ = [
-    "ELU",
-    "GELU",
     "LSTM",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -66,9 +52,7 @@ __all__ = [
     "Identity",
     "L1Loss",
     "LayerNorm",
-    "LeakyReLU",
     "Linear",
-    "LogSoftmax",
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
@@ -78,18 +62,12 @@ __all__ = [
     "Parameter",
     "PerceptronLoss",
     "Pointwise",
-    "ReLU",
     "Sequential",
-    "SiLU",
-    "Sigmoid",
     "SmoothL1Loss",
-    "Softmax",
-    "Softplus",
-    "Softsign",
     "Standardize",
-    "Tanh",
     "Unstandardize",
     "functional",
     "init",
     "utils",
 ]
+__all__ += activation.__all__

@@ -1,10 +1,11 @@
-"""Activations, each with its formula and gradient, its function and its module. All keep NaN."""
+"""Activations, each with its formula and gradient, its function and its module. All keep NaN.
+
+A new one needs this file alone: with its names in `__all__`, every device, saving and export have it.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from math import pi, sqrt
 from numbers import Integral
-from typing import Any
 
 from dlcore.ir import formula as f
 from dlcore.ir.formula import Expr, where
@@ -13,8 +14,13 @@ from dlcore.nn.module import Module
 from dlcore.ops.core import apply
 from dlcore.ops.rules import pointwise, reductions, special
 from dlcore.ops.rules.pointwise import PointwiseRule
-from dlcore.ops.symbolic import apply_function
 from dlcore.ops.tensor import Tensor
+
+__all__ = [
+    "ELU", "GELU", "LeakyReLU", "LogSoftmax", "ReLU", "SiLU", "Sigmoid", "Softmax", "Softplus", "Softsign",
+    "Tanh", "elu", "gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "softmax", "softplus",
+    "softsign", "tanh",
+]  # fmt: skip
 
 # Past this every gate is exactly 0 or 1. Stopping there keeps an infinity from being multiplied by 0.
 _SATURATED = 1e4
@@ -27,25 +33,6 @@ def result_of(input: Tensor, output: Tensor, inplace: bool) -> Tensor:
     if input._base is not None and input._base[1] is None:
         input._base = None
     return input._write(output)
-
-
-class Pointwise(Module):
-    """An activation of your own: a function of tensors that treats each element by itself.
-
-    It becomes one kernel, and its gradient another, on any device. It may use arithmetic, comparisons,
-    `dl.where`, pointwise methods such as `x.exp()`, other activations, numbers, and tensors that broadcast.
-    The class also works as a decorator. A model that holds one is loaded with `into=`.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        is_function = callable(function) and not isinstance(function, type)
-        check("Pointwise", "function", function, is_function, "a function, such as lambda x: x * x.sigmoid()")
-        self.function = function
-        # On the instance, it counts as the user's own code, which is recorded anew at each step.
-        self.forward = partial(apply_function, function)  # type: ignore[method-assign]
-
-    def extra_repr(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
 
 
 class _InPlace(Module):
@@ -132,13 +119,12 @@ class SiLU(_InPlace):
 
 # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits where tanh is nearly -1.
 _LINEAR, _CUBIC = sqrt(8 / pi), sqrt(8 / pi) * 0.044715
-_GELUS = {
-    "none": _gated(special.normal_cdf, lambda x, gate: special.bell(x) * (1 / sqrt(2 * pi))),
-    "tanh": _gated(
-        lambda x: special.sigmoid(x * (x * x * _CUBIC + _LINEAR)),
-        lambda x, gate: gate * (1 - gate) * (x * x * (3 * _CUBIC) + _LINEAR),
-    ),
-}
+_gelu = _gated(special.normal_cdf, lambda x, gate: special.bell(x) * (1 / sqrt(2 * pi)))
+_gelu_by_tanh = _gated(
+    lambda x: special.sigmoid(x * (x * x * _CUBIC + _LINEAR)),
+    lambda x, gate: gate * (1 - gate) * (x * x * (3 * _CUBIC) + _LINEAR),
+)
+_GELUS = {"none": _gelu, "tanh": _gelu_by_tanh}
 
 
 def _approximation(owner: str, approximate: str) -> str:

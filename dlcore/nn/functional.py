@@ -4,19 +4,7 @@
 
 from typing import Any
 
-from dlcore.nn.activation import (
-    elu,
-    gelu,
-    leaky_relu,
-    log_softmax,
-    relu,
-    sigmoid,
-    silu,
-    softmax,
-    softplus,
-    softsign,
-    tanh,
-)
+from dlcore.nn.activation import *  # noqa: F403
 from dlcore.nn.arguments import check, conv_padding, fraction, non_negative, pair, whole
 from dlcore.nn.dropout import dropout, dropout1d, dropout2d
 from dlcore.nn.encoding import one_hot, pad

@@ -59,6 +59,7 @@ class Module:
     _training = True
     _frozen = False
     _takes_any_input = False  # whether it only passes its input on
+    _calls_users_code = False  # which is then recorded anew at each step
     _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
     preparation: Any = PreparationSlot()  # How its data is read. `fit` sets it.
 

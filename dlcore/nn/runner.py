@@ -47,7 +47,8 @@ def evaluating() -> Iterator[None]:
 
 
 def has_built_in_forward(module: Module) -> bool:
-    return type(module).forward.__module__.startswith("dlcore.") and "forward" not in vars(module)
+    is_ours = type(module).forward.__module__.startswith("dlcore.") and "forward" not in vars(module)
+    return is_ours and not module._calls_users_code
 
 
 def is_built_in(function: object) -> bool:

@@ -6,13 +6,17 @@ operand, so the same rule and the same kernels serve when a number changes, and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from dlcore.errors import UsageError
+from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.formula import Expr
 from dlcore.ops.core import StandIn, apply
 from dlcore.ops.rules import expect, expect_floats
@@ -30,7 +34,7 @@ _INSTEAD = "for anything else, write the forward method of a Module"
 # A rule and the places of its operands: steps count up from 0, and operands count down from -1.
 Steps = tuple[tuple[PointwiseRule, tuple[int, ...]], ...]
 
-_detached = PointwiseRule(lambda x: x)
+detached = PointwiseRule(lambda x: x)
 
 
 class _Listing:
@@ -45,6 +49,16 @@ class _Listing:
             return operand.place
         self.operands.append(operand)
         return -len(self.operands)
+
+    def symbol(self, operand: Any) -> Symbol:
+        return Symbol(self, self.place_of(operand))
+
+    def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> int:
+        """Lists the function's steps, and gives the place of its result."""
+        result = function(*inputs)
+        expected = "the function to return one value made from its input"
+        expect(isinstance(result, Symbol), expected, type(result).__name__)
+        return self.place_of(result)
 
 
 class Symbol(StandIn):
@@ -66,7 +80,7 @@ class Symbol(StandIn):
         return Symbol(listing, len(listing.steps) - 1)
 
     def detach(self) -> Symbol:
-        return self.take(_detached, [self])
+        return self.take(detached, [self])
 
     def __bool__(self) -> NoReturn:
         raise UsageError(
@@ -151,10 +165,38 @@ def apply_function(function: Callable[..., Any], *inputs: Any) -> Any:
         return function(*inputs)
     expect(inputs and isinstance(inputs[0], Tensor), "a tensor as the first input", repr(inputs[:1]))
     listing = _Listing(inputs[0].dtype)
-    result = function(*(Symbol(listing, listing.place_of(x)) if isinstance(x, Tensor) else x for x in inputs))
-    expect(
-        isinstance(result, Symbol),
-        "the function to return one value made from its input",
-        type(result).__name__,
+    result = listing.run(function, [listing.symbol(x) if isinstance(x, Tensor) else x for x in inputs])
+    return apply(_rule(tuple(listing.steps), result), listing.operands)
+
+
+def as_text(function: Callable[..., Any], rules: Mapping[str, PointwiseRule]) -> str | None:
+    """The steps of a function of one tensor and any numbers, as in "exp(x); add(#0, 1)". Otherwise None."""
+    listing, names = _Listing(np.dtype(FLOAT32)), {rule: name for name, rule in rules.items()}
+    try:
+        result = listing.run(function, [listing.symbol(None)])
+    except Exception:  # It may want further inputs. Whatever is wrong, its weights must still be saved.
+        return None
+    numbers = [x.item() if isinstance(x, np.generic) else x for x in listing.operands[1:]]
+    if not all(isinstance(x, int | float) for x in numbers) or any(r not in names for r, _ in listing.steps):
+        return None
+    words = ["x", *map(json.dumps, numbers)]
+    return "; ".join(
+        f"{names[rule]}({', '.join(f'#{source}' if source >= 0 else words[~source] for source in sources)})"
+        for rule, sources in listing.steps[: result + 1]
     )
-    return apply(_rule(tuple(listing.steps), listing.place_of(result)), listing.operands)
+
+
+def from_text(text: str, rules: Mapping[str, PointwiseRule], x: Symbol) -> Symbol:
+    """Takes `x` through the steps that `as_text` wrote. They can name nothing but `rules`."""
+    known = {"x": x}
+    try:
+        for place, step in enumerate(filter(None, text.split("; ", MOST_STEPS))):
+            ((name, words),) = re.findall(r"^(\w+)\(([-+#.\w, ]+)\)$", step)
+            operands = [known[word] if word in known else json.loads(word) for word in words.split(", ")]
+            inspect.signature(rules[name].value).bind(*operands)
+            if any(operand is None for operand in operands):
+                raise ValueError(step)
+            known[f"#{place}"] = x = x.take(rules[name], operands)
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(f"expected steps that this version of dlcore knows, got {text!r:.200}") from None
+    return x

@@ -33,7 +33,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
     own_code = {
         type(module).__name__
         for module in model.modules()
-        if KINDS.get(type(module).__name__) is not type(module) or "forward" in vars(module)
+        if KINDS.get(type(module).__name__) is not type(module) or module._code_as_settings() is None
     }
     if own_code:
         return {"own_code": sorted(own_code)}
@@ -67,7 +67,7 @@ def _record(module: nn.Module, keys: Mapping[Any, str]) -> dict[str, Any]:
     }
     return {
         "kind": type(module).__name__,
-        "settings": settings,
+        "settings": settings | (module._code_as_settings() or {}),
         "parameters": parameters,
         "buffers": buffers,
         "training": module.training,

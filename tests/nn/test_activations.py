@@ -10,6 +10,7 @@ import dlcore as dl
 from dlcore import nn
 from dlcore.errors import UsageError
 from dlcore.nn import functional as F
+from dlcore.nn.pointwise import RULES
 from dlcore.ops import symbolic
 from dlcore.program.compile import watcher
 from tests.pytorch import assert_close, assert_identical, cases, compare, normal, torch
@@ -124,14 +125,47 @@ def test_a_number_that_changes_takes_effect_in_a_replayed_step():
         weight -= 0.01 * slope
 
 
-def test_a_model_with_an_own_activation_is_copied_and_loaded_into(tmp_path):
-    model, other = (nn.Sequential(nn.Linear(4, 3), nn.Pointwise(mish)) for _ in range(2))
-    dl.save(model, tmp_path / "model.safetensors")
-    with pytest.raises(dl.Error, match="needs the code of Pointwise"):
-        dl.load(tmp_path / "model.safetensors")
-    for copy in (dl.load(tmp_path / "model.safetensors", into=other), pickle.loads(pickle.dumps(model))):
-        assert_identical(copy.predict(normal(2, 4)), model.predict(normal(2, 4)))
-    assert repr(model[1]) == "Pointwise(mish)"
+@pytest.mark.parametrize(**cases(OWN))
+def test_an_own_activation_is_saved_as_its_steps(case, tmp_path):
+    layer = original = nn.Pointwise(case(dl))
+    for _ in range(2):
+        dl.save(layer, tmp_path / "model.safetensors")
+        layer = dl.load(tmp_path / "model.safetensors")
+    points = normal(2, 3, 4, 5)
+    assert_identical(*(values_and_slopes(dl, each, points, dl.float32) for each in (layer, original)))
+
+
+def test_one_that_uses_other_tensors_is_loaded_into(tmp_path):
+    gain, path = dl.tensor([1.0, 2.0, 3.0]), tmp_path / "model.safetensors"
+    model, other = (nn.Sequential(nn.Linear(4, 3), nn.Pointwise(lambda x: x * gain)) for _ in range(2))
+    for needs_code in (nn.Pointwise(lambda x, y: x * y), model):
+        dl.save(needs_code, path)
+        with pytest.raises(dl.Error, match="needs the code of Pointwise"):
+            dl.load(path)
+    assert_identical(dl.load(path, into=other).predict(normal(2, 4)), model.predict(normal(2, 4)))
+
+
+def test_one_with_a_name_is_pickled():
+    copy = pickle.loads(pickle.dumps(nn.Pointwise(mish)))
+    assert_close(copy(normal(2, 4)), mish(dl.tensor(normal(2, 4))))
+    assert repr(copy) == "Pointwise(mish)"
+
+
+def test_the_names_in_saved_steps_stay():
+    names = """absolute add clamp_max clamp_min cube detached divide elu equal exp expm1 floor_divide fourth_power
+        gelu gelu_by_tanh leaky_relu less less_equal log log1p logical_and logical_not logical_or maximum minimum
+        multiply negate not_equal power relu remainder select sigmoid silu softplus softsign sqrt square subtract
+        tanh"""
+    assert set(names.split()) <= set(RULES)
+    assert symbolic.as_text(mish, RULES) == "softplus(x, 1.0, 20.0); tanh(#0); multiply(x, #1)"
+
+
+@pytest.mark.parametrize("steps", ["print(x)", "exp(x, x)", "exp(#0)", "add(x, null)", "x", "exp(x); " * 200])
+def test_damaged_steps_are_refused(steps):
+    layer = nn.Pointwise(mish)
+    layer.function = steps
+    with pytest.raises(UsageError, match="steps that this version of dlcore knows"):
+        layer(dl.ones(2))
 
 
 def chain(numbers, steps):
