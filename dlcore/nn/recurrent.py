@@ -1,11 +1,13 @@
 """The long short-term memory layer."""
 
 import warnings
+from dataclasses import dataclass
 from math import sqrt
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from dlcore.errors import UsageError
 from dlcore.ir.recurrent import GATES
 from dlcore.nn import functional as F
 from dlcore.nn import init
@@ -18,6 +20,20 @@ from dlcore.ops.rules import expect, recurrent
 from dlcore.ops.tensor import Tensor
 
 _PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+@dataclass(frozen=True, eq=False)
+class PackedSequence:
+    """Sequences with their lengths. They stay padded, as (N, T, ...), so a step's shapes do not vary."""
+
+    padded: Tensor
+    lengths: Tensor
+
+    @property
+    def data(self) -> NoReturn:
+        raise UsageError("a PackedSequence has no packed data: call pad_packed_sequence, and use its result")
+
+    batch_sizes = data
 
 
 class LSTM(Module):
@@ -79,18 +95,31 @@ class LSTM(Module):
         """PyTorch scripts call this to lay the weights out for cuDNN. Here there is nothing to do."""
 
     def forward(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, lengths: Any = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None, *, lengths: Any = None
+    ) -> tuple[Any, tuple[Tensor, Tensor]]:
         """With `lengths`, each sequence has its own end: after it, input is ignored and output is 0."""
-        x, count = self._batch_first(input), self._directions
-        is_batch = input.ndim == 3
-        first = None if hx is None else self._first_state(hx, x.shape[:is_batch])
+        if isinstance(input, PackedSequence):
+            expect(lengths is None, "a PackedSequence or lengths=", "both")
+            x = self._as_batch(input.padded, batch_first=True)
+            expect(input.padded.ndim == 3, "packed sequences of vectors", f"shape {input.padded.shape}")
+            x, state = self._layers(x, hx, input.lengths, is_batch=True)
+            return PackedSequence(x, input.lengths), state
+        x, is_batch = self._as_batch(input, self.batch_first), input.ndim == 3
         if lengths is not None:
             lengths = self._tensor(
                 np.asarray(lengths) if isinstance(lengths, list | tuple | int) else lengths
             )
             lengths = lengths if is_batch else lengths.reshape(-1)
-        last = []
+        x, (h, c) = self._layers(x, hx, lengths, is_batch)
+        if not is_batch:
+            return x.squeeze(0), (h.squeeze(1), c.squeeze(1))
+        return x if self.batch_first else x.permute(1, 0, 2), (h, c)
+
+    def _layers(
+        self, x: Tensor, hx: Any, lengths: Tensor | None, is_batch: bool
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        first = None if hx is None else self._first_state(hx, x.shape[:is_batch])
+        count, last = self._directions, []
         for layer in range(self.num_layers):
             x = F.dropout(x, self.dropout, self.training) if layer else x
             state = (None, None) if first is None else [s[layer * count : (layer + 1) * count] for s in first]
@@ -98,26 +127,22 @@ class LSTM(Module):
             x, *ending = apply(recurrent.lstm, (x, lengths, *state, *parameters))
             last.append(ending)
         h, c = last[0] if len(last) == 1 else map(cat, zip(*last, strict=True))
-        if not is_batch:
-            return x.squeeze(0), (h.squeeze(1), c.squeeze(1))
-        return x if self.batch_first else x.permute(1, 0, 2), (h, c)
+        return x, (h, c)
 
     def _tensor(self, value: Any) -> Tensor:
         value = self._as_input(value)
         expect(isinstance(value, Tensor), "a dlcore tensor or a NumPy array", f"a {type(value).__name__}")
         return value
 
-    def _batch_first(self, input: Tensor) -> Tensor:
+    def _as_batch(self, input: Tensor, batch_first: bool) -> Tensor:
         """Samples lie along dimension 0 inside, as dropout's draws and the kernels need."""
         shape, size = self._tensor(input).shape, self.input_size
-        fits = len(shape) in (2, 3) and shape[-1] == size and shape[-2 if self.batch_first else 0] > 0
-        axes = "N, T" if self.batch_first else "T, N"
+        fits = len(shape) in (2, 3) and shape[-1] == size and shape[-2 if batch_first else 0] > 0
+        axes = "N, T" if batch_first else "T, N"
         expect(
             fits, f"an input of shape ({axes}, {size}) or (T, {size}), with T at least 1", f"shape {shape}"
         )
-        return (
-            input.unsqueeze(0) if len(shape) == 2 else input if self.batch_first else input.permute(1, 0, 2)
-        )
+        return input.unsqueeze(0) if len(shape) == 2 else input if batch_first else input.permute(1, 0, 2)
 
     def _first_state(self, hx: Any, batch: tuple[int, ...]) -> list[Tensor]:
         is_pair = isinstance(hx, tuple | list) and len(hx) == 2

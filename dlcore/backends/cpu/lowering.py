@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from dlcore.backends.cpu.jobs import CACHED_BYTES, Job, jobs_for
-from dlcore.backends.cpu.plans import direct, folding, matmul, recurrent, winograd
+from dlcore.backends.cpu.plans import direct, folding, matmul, recurrent, widening, winograd
 from dlcore.backends.cpu.plans.products import CACHED_FLOATS, Algorithm
 from dlcore.backends.cpu.plans.tiling import Tiling
 from dlcore.ir import build
@@ -18,6 +18,7 @@ from dlcore.ir.recurrent import Lstm, Recurrence
 from dlcore.ir.rewrite import rewrite
 
 _CHEAP_FORMULA = 12
+_WIDENING_CYCLES = 5000  # to copy the filters
 _FOLDING_RISK = 1.3  # The estimate is too low by about this much where folded filters overflow the cache.
 
 
@@ -52,7 +53,14 @@ def _apply(op: Apply, a: Value, b: Value, output: Value) -> list[Job]:
 
 
 def lower(program: Program, inference: bool) -> Program:
-    return rewrite(program, lambda op, inputs: _lowered(op, inputs, inference))
+    used = {*program.users(), *program.results}
+
+    def lowered(op: Op, inputs: list[Value]) -> Sequence[Value] | None:
+        if isinstance(op.primitive, Recurrence):
+            return _recurrence(op, inputs, inference, used)
+        return _lowered(op, inputs, inference)
+
+    return rewrite(program, lowered)
 
 
 def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | None:
@@ -60,15 +68,13 @@ def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | 
     if isinstance(primitive, p.Softmax | p.SoftmaxGrad):
         decompose: Any = _softmax if isinstance(primitive, p.Softmax) else _softmax_grad
         return [decompose(*inputs, (primitive.axis,), primitive.log) if output.size else inputs[0]]
-    if isinstance(primitive, Recurrence):
-        return _recurrence(op, inputs, inference)
     if not isinstance(primitive, p.MatMul | p.Conv | p.ConvInputGrad | p.ConvWeightGrad):
         return None
     a, b = inputs
     if not (a.size and b.size and output.size):
         return [build.full(output.shape, 0, FLOAT32)]
     if isinstance(primitive, p.MatMul):
-        return [_applied(matmul.algorithm(primitive, a.shape, b.shape, inference), a, b, output.spec)]
+        return [_multiplied(primitive, a, b, inference)]
     return [_convolved(primitive, a, b)]
 
 
@@ -80,20 +86,36 @@ def _applied(algorithm: Algorithm, a: Value, b: Value, output: Spec) -> Value:
     return Apply(algorithm, output)(a, _prepared(algorithm, b))
 
 
-def _recurrence(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value]:
-    projection, place = None, 3
+def _multiplied(op: p.MatMul, a: Value, b: Value, inference: bool) -> Value:
+    swaps = matmul.is_better_transposed(op, a.shape, b.shape)
+    a, b = (b, a) if swaps else (a, b)
+    product = _applied(matmul.algorithm(op, a.shape, b.shape, inference), a, b, *op.specs(a, b))
+    return build.permute(product, (1, 0)) if swaps else product
+
+
+def _recurrence(op: Op, inputs: list[Value], inference: bool, used: set[Value]) -> Sequence[Value]:
+    projection, place, skips_edge = None, 3, op.outputs[1] not in used
     if isinstance(op.primitive, Lstm):
         projection, place = recurrent.projection(inputs[0], inputs[1], inference), 2
-        inputs[1] = _prepared(projection, inputs[1])
+        inputs[1], skips_edge = _prepared(projection, inputs[1]), _is_zero(inputs[4])
     form = recurrent.HiddenWeight.suiting(op.primitive, inputs[place], samples=inputs[0].shape[0])
     inputs[place] = _prepared(form, inputs[place])
     specs = tuple(value.spec for value in op.outputs)
-    return Op(recurrent.Prepared(op.primitive, form, projection, specs), inputs).outputs
+    return Op(recurrent.Prepared(op.primitive, form, projection, specs, skips_edge), inputs).outputs
+
+
+def _is_zero(x: Value) -> bool:
+    zeros = build.full(x.shape, 0, x.dtype).producer
+    return bool(x.producer and zeros and x.producer.primitive == zeros.primitive)
 
 
 def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Value) -> Value:
     """By the algorithm with the lowest estimate. Nothing is timed, so every run chooses alike."""
     best = min([direct.algorithm(op), *winograd.tilings(op)], key=lambda algorithm: algorithm.cycles)
+    for wide in [] if isinstance(op, p.ConvInputGrad) else widening.widenings(op.conv)[::-1]:
+        algorithm = direct.algorithm(type(op)(wide.conv))
+        if algorithm.cycles + _WIDENING_CYCLES < best.cycles:
+            return _widened(op, wide, algorithm, a, b)
     folded = folding.Folded(op.conv)
     inner = type(op)(folded.conv)
     tiling = min(winograd.tilings(inner), key=lambda algorithm: algorithm.cycles, default=None)
@@ -104,6 +126,13 @@ def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Val
     if isinstance(op, p.ConvInputGrad):
         return folded.images.undone(_applied(tiling, a, folded.filters(b), *inner.specs(a)))
     return folded.filters.undone(_applied(tiling, folded.images(a), b, *inner.specs(a)))
+
+
+def _widened(op: p.Conv | p.ConvWeightGrad, wide: widening.Widened, how: Algorithm, a: Value, b: Value) -> Value:
+    (output,) = type(op)(wide.conv).specs(a)
+    if isinstance(op, p.Conv):
+        return build.view(_applied(how, a, wide.filters(b), output), op.conv.output)
+    return wide.filters_grad(_applied(how, a, build.view(b, wide.conv.output), output))
 
 
 def _folded_cycles(folded: folding.Folded, tiling: Tiling) -> float:

@@ -113,6 +113,6 @@ def _gradients(forward: Op, *grads: Value) -> list[Value]:
     op = Op(LstmGrad(forward.primitive.reverse), [*grads, weight, gates, all_c, lengths])
     sums_grad = _rows(op.outputs[0])
     weight_grads = [MatMul(transpose_a=True)(sums_grad, _rows(operand)) for operand in (x, all_h)]
-    bias_grad = build.sum_to(sums_grad, weight.shape[:1])
+    bias_grad = build.sum_to(op.outputs[0], weight.shape[:1])
     x_grad = build.view(MatMul()(sums_grad, input_weight), x.shape)
     return [x_grad, *op.outputs[1:], *weight_grads, bias_grad, bias_grad]

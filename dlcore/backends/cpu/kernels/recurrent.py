@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import int64, types
+from numba import int64
 from numba.core import cgutils
 
 from dlcore.backends.cpu.jobs import Span
@@ -114,7 +114,7 @@ def _sweeper(cells: Any) -> Any:
                 samples, column, width = (unit, min(unit + sweep.block, span.last)), int64(0), sweep.hidden
                 panels, unit = (int64(0), b.per_group, int64(1)), samples[1]
             for phase in range(sweep.first_phase, sweep.last_phase):
-                if phase:
+                if sweep.first_product <= phase <= sweep.last_product:
                     _multiply(span, sweep, phase, samples, panels, a, c)
                 for sample in range(samples[0], samples[1]):
                     cells(sweep, arrays, phase, sample, column, width)

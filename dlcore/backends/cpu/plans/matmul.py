@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from dlcore.backends.cpu.jobs import Job, reads, writes
 from dlcore.backends.cpu.plans import products
 from dlcore.backends.cpu.plans.products import ROW_BLOCK, Algorithm, Left, Panels, Product, Target, evenly
+from dlcore.backends.cpu.target import PANEL
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import MatMul
@@ -46,8 +47,22 @@ class _Matrices(Algorithm):
             self.rows,
         )
         if 0 < self.prepared_size <= 2 * products.CACHED_FLOATS and self.rows >= ROW_BLOCK // 2:
-            return [product.by_rows(samples=self.rows)]
-        return product.by_depth_or_blocks()
+            return [product.by_rows(samples=_sequences(a) or self.rows)]
+        return product.by_depth_or_blocks(_sequences(a) if self.op.transpose_a else 0)
+
+
+def _sequences(a: Value) -> int:
+    """How many sequences a matrix holds, if its rows are their steps. These chain with what made them."""
+    whole = a.root
+    return whole.shape[0] if (a.ndim, whole.ndim) == (2, 3) and whole.shape[2] == a.shape[1] else 0
+
+
+def is_better_transposed(op: MatMul, a: Shape, b: Shape) -> bool:
+    """Whether the weight gradient of a layer with few inputs should have its outputs as columns."""
+    if len(a) != 2 or not op.transpose_a or op.transpose_b:
+        return False
+    (depth, rows), columns = a, b[1]
+    return depth >= products.DEPTH_BLOCK and columns <= PANEL // 2 and rows >= PANEL
 
 
 def algorithm(op: MatMul, a: Shape, b: Shape, inference: bool) -> Algorithm:

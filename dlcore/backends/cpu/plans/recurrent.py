@@ -65,6 +65,8 @@ class Sweep(NamedTuple):
     by_panel: int
     first_phase: int
     last_phase: int
+    first_product: int  # the first and last phases that multiply
+    last_product: int
 
 
 class ForwardSweep(NamedTuple):
@@ -113,7 +115,8 @@ class HiddenWeight(Algorithm):
         if self.prepared_size > _CACHED_WEIGHT:
             return 2 * TILE_ROWS
         tall, short, *_ = TILES[self.panels.width // LANES]
-        return tall if samples > 4 * tall else short
+        # Short tiles are slower, but few blocks of tall ones would give the threads unequal shares.
+        return tall if samples >= 16 * tall else short * max(1, samples // (8 * short))
 
 
 def projection(x: Value, weight: Value, inference: bool) -> Algorithm:
@@ -129,6 +132,7 @@ class Prepared(Primitive):
     weight: HiddenWeight
     projection: Algorithm | None
     outputs: tuple[Spec, ...]
+    skips_edge: bool  # The first h is zero or, in the gradient, no one wants its gradient.
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return self.outputs
@@ -167,10 +171,12 @@ def _sweeps(op: Prepared, weight: Value, lengths: Value, steps: int, arrays: For
         form.hidden,
         order.start,
         order.step,
-        block,
+        max(block, TILE_ROWS // 2),  # A chain may bring more samples than it was asked for.
         form.by_panel,
         0,
         steps + 1,
+        1 + (op.skips_edge and form.is_forward),
+        steps - (op.skips_edge and not form.is_forward),
     )
     name, kind, cell = (
         ("forward", ForwardSweep, CELL) if form.is_forward else ("backward", BackwardSweep, CELL_GRAD)
