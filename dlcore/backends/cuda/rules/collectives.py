@@ -1,0 +1,14 @@
+"""Sums over ranks."""
+
+from dlcore.backends.cuda.plan import Plan, SumOverRanks
+from dlcore.backends.cuda.rules.registry import schedule
+from dlcore.ir.graph import Op
+from dlcore.ir.primitives import AllReduce, Slice
+
+
+@schedule.register
+def _all_reduce(primitive: AllReduce, plan: Plan, op: Op) -> None:
+    """This rank's term, which the sum then replaces: a graph's trial runs leave the sum out."""
+    (total,) = op.outputs
+    schedule(Slice((0,), (1,), total.shape), plan, op)
+    plan.steps.append(SumOverRanks([plan.slot(total)]))
