@@ -77,8 +77,10 @@ def _traffic(program: Program, plan: Plan) -> Iterator[Traffic]:
         if isinstance(step, Product):
             yield _product_traffic(step)
         elif isinstance(step, Launch):
-            roles = (parameter.role for parameter in step.kernel.parameters)
-            uses = frozenset(use for use in zip(step.arguments, roles, strict=True) if use[1] != "scalar")
+            parts = step.parts or [step]
+            uses = frozenset(
+                (slot, k) for k, part in enumerate(parts) for slot in (*part.reads, *part.writes)
+            )
             is_later_chunk = (step.kernel, uses) in seen
             seen.add((step.kernel, uses))
             nbytes = sum(slot.nbytes for slot, _ in uses if not (is_later_chunk and slot in values))

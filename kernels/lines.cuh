@@ -1,17 +1,20 @@
 // How the threads of a cooperative kernel share the lines of an (outer, along, inner) array.
 //
-// - A block's x runs over `inner`, its y along the lines and its z over `outer`, so a warp reads neighbours.
+// - A block is MAX_THREADS threads: `across` of them run over `inner`, so that a warp reads neighbours,
+//   `down` along the lines, and the rest over `outer`. Both numbers are powers of two.
 // - A long line is split between several blocks. Their results form an (outer, splits, inner) array.
-// - blockDim.y is a power of two, and a block has at most MAX_THREADS threads.
 // - Every thread reaches every barrier: one with no line to work on has an empty share.
 // - The order of merging depends on the shape alone.
+
+#ifndef LINES_CUH
+#define LINES_CUH
 
 #include "common.cuh"
 
 constexpr int MAX_THREADS = 256;
 
 struct Lines {
-  int outer, along, inner, splits;
+  int outer, along, inner, splits, across, down;
 };
 
 // One thread's part of a line: places first, first + step, ... below stop. Unsigned, since the last
@@ -19,54 +22,64 @@ struct Lines {
 struct Share {
   unsigned first, stop, step;
   int start, stride;  // of the whole line, in the array
+  int outer, inner;   // which line it is
   int result;         // where the block's result for this line belongs
   bool leads;         // whether this thread stores that result
 
   __device__ int at(unsigned place) const { return start + place * stride; }
 };
 
-__device__ inline Share my_share(Lines lines) {
-  const int tiles = ceil_div(lines.inner, blockDim.x);
-  const int split = blockIdx.x / tiles % lines.splits;
-  const int inner = blockIdx.x % tiles * blockDim.x + threadIdx.x;
-  const int outer = blockIdx.x / tiles / lines.splits * blockDim.z + threadIdx.z;
-  if (inner >= lines.inner || outer >= lines.outer) return {};
+__device__ inline Share my_share(Lines lines, int block) {
+  const Cell thread = cell_at(threadIdx.x, lines.down, lines.across, 1);
+  const Cell tile = cell_at(block, lines.splits, ceil_div(lines.inner, lines.across), 1);
+  const int split = tile.row;
 
   Share share;
-  share.first = split * blockDim.y + threadIdx.y;
+  share.outer = tile.image * (MAX_THREADS / lines.down / lines.across) + thread.image;
+  share.inner = tile.column * lines.across + thread.column;
+  if (share.outer >= lines.outer || share.inner >= lines.inner) return {};
+  share.first = split * lines.down + thread.row;
   share.stop = lines.along;
-  share.step = lines.splits * blockDim.y;
-  share.start = outer * lines.along * lines.inner + inner;
+  share.step = lines.splits * lines.down;
+  share.start = share.outer * lines.along * lines.inner + share.inner;
   share.stride = lines.inner;
-  share.result = (outer * lines.splits + split) * lines.inner + inner;
-  share.leads = threadIdx.y == 0;
+  share.result = (share.outer * lines.splits + split) * lines.inner + share.inner;
+  share.leads = thread.row == 0;
   return share;
+}
+
+// Room for one state of each thread. All the parts of a merged kernel use the same.
+__device__ inline void* shared_states() {
+  __shared__ Pack<double, 4> states[MAX_THREADS];
+  return states;
 }
 
 // Merges the states of the block's threads that are on one line, as a tree. Each of them gets the result.
 template <typename State, typename Merge>
-__device__ State merge_line(State mine, Merge merge) {
-  __shared__ State states[MAX_THREADS];
-  const int leader = threadIdx.z * blockDim.y * blockDim.x + threadIdx.x;
-  const int me = leader + threadIdx.y * blockDim.x;
+__device__ State merge_line(Lines lines, State mine, Merge merge) {
+  static_assert(sizeof(State) <= sizeof(Pack<double, 4>), "the state is too large");
+  State* states = static_cast<State*>(shared_states());
+  const int me = threadIdx.x, row = me / lines.across % lines.down;
 
   states[me] = mine;
   __syncthreads();
-  for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
-    if (threadIdx.y < half) states[me] = merge(states[me], states[me + half * blockDim.x]);
+  ROLLED for (int half = lines.down / 2; half > 0; half /= 2) {
+    if (row < half) states[me] = merge(states[me], states[me + half * lines.across]);
     __syncthreads();
   }
-  const State merged = states[leader];
+  const State merged = states[me - row * lines.across];
   __syncthreads();  // The next call overwrites `states`.
   return merged;
 }
 
-template <typename Number>
-__device__ Number line_sum(Number mine) {
-  return merge_line(mine, [](Number a, Number b) { return a + b; });
+template <typename Numbers>
+__device__ Numbers line_sum(Lines lines, Numbers mine) {
+  return merge_line(lines, mine, [](Numbers a, Numbers b) { return add_to(a, b), a; });
 }
 
 template <typename Number>
-__device__ Number line_max(Number mine) {
-  return merge_line(mine, [](Number a, Number b) { return larger(a, b); });
+__device__ Number line_max(Lines lines, Number mine) {
+  return merge_line(lines, mine, [](Number a, Number b) { return larger(a, b); });
 }
+
+#endif

@@ -2,7 +2,8 @@
 //
 // - Windows come from tables, so fixed and adaptive pooling are one. None is empty or includes padding.
 // - A winner is row * width + column in its image. The first of equal cells wins, and so does any NaN.
-// - Gradients gather: a thread owns one input cell, and visits the windows that may hold it.
+// - Gradients gather: a thread owns a pack of one input cell's channels, and visits the windows that may
+//   hold that cell.
 
 #include "common.cuh"
 
@@ -21,74 +22,86 @@ struct Cover {
   int first, stop;
 };
 
-ELEMENTWISE void max_pool(int i, const float* x, Axis rows, Axis columns, int channels,
-                          const Window* row_windows, const Window* column_windows, float* y, int* winners) {
-  const Cell output = cell_at(i, rows.out, columns.out, channels);
-  const Window down = row_windows[output.row], across = column_windows[output.column];
-  const float* plane = x + output.image * rows.size * columns.size * channels + output.channel;
+typedef Pack<float, LANES> Floats;
 
-  int winner = down.start * columns.size + across.start;
-  float best = plane[winner * channels];
+// Python prints a pointwise formula as `cells_at`, so an activation that is only pooled never reaches memory.
+template <typename Cells>
+__device__ void max_pool(int i, Axis rows, Axis columns, int channels, const Window* row_windows,
+                         const Window* column_windows, float* y, int* winners, Cells cells_at) {
+  const Cell output = cell_at(i * LANES, rows.out, columns.out, channels);
+  const Window down = row_windows[output.row], across = column_windows[output.column];
+  const int plane = output.image * rows.size * columns.size * channels + output.channel;
+
+  Floats best = {};
+  Pack<int, LANES> winner = {};
+  bool is_first = true;
   for (int row = down.start; row < down.stop; row += rows.step) {
     for (int column = across.start; column < across.stop; column += columns.step) {
       const int pixel = row * columns.size + column;
-      const float value = plane[pixel * channels];
-      if (value > best || is_nan(value)) {
-        best = value;
-        winner = pixel;
+      const Floats cells = cells_at(plane + pixel * channels);
+      FOR_EACH(lane, LANES) {
+        if (is_first || cells.at[lane] > best.at[lane] || is_nan(cells.at[lane])) {
+          best.at[lane] = cells.at[lane];
+          winner.at[lane] = pixel;
+        }
       }
+      is_first = false;
     }
   }
-  y[i] = best;
-  winners[i] = winner;
+  store(y, i * LANES, best);
+  store(winners, i * LANES, winner);
 }
 
-ELEMENTWISE void max_pool_grad(int i, const float* grad, const int* winners, Axis rows, Axis columns,
-                               int channels, const Cover* row_covers, const Cover* column_covers,
-                               float* x_grad) {
-  const Cell cell = cell_at(i, rows.size, columns.size, channels);
+ELEMENTWISE Floats max_pool_grad(int i, const float* grad, const int* winners, Axis rows, Axis columns,
+                                 int channels, const Cover* row_covers, const Cover* column_covers) {
+  const Cell cell = cell_at(i * LANES, rows.size, columns.size, channels);
   const Cover down = row_covers[cell.row], across = column_covers[cell.column];
   const int pixel = cell.row * columns.size + cell.column;
 
-  float sum = 0;
-  for (int row = down.first; row < down.stop; ++row) {
-    for (int column = across.first; column < across.stop; ++column) {
+  Floats sum = {};
+  ROLLED for (int row = down.first; row < down.stop; ++row) {
+    ROLLED for (int column = across.first; column < across.stop; ++column) {
       const int output = ((cell.image * rows.out + row) * columns.out + column) * channels + cell.channel;
-      if (winners[output] == pixel) sum += grad[output];
+      const Pack<int, LANES> winner = load<LANES>(winners, output);
+      const Floats share = load<LANES>(grad, output);
+      FOR_EACH(lane, LANES) sum.at[lane] += winner.at[lane] == pixel ? share.at[lane] : 0.0f;
     }
   }
-  x_grad[i] = sum;
+  return sum;
 }
 
-ELEMENTWISE void avg_pool(int i, const float* x, Axis rows, Axis columns, int channels,
-                          const Window* row_windows, const Window* column_windows, float* y) {
-  const Cell output = cell_at(i, rows.out, columns.out, channels);
+ELEMENTWISE Floats avg_pool(int i, const float* x, Axis rows, Axis columns, int channels,
+                            const Window* row_windows, const Window* column_windows) {
+  const Cell output = cell_at(i * LANES, rows.out, columns.out, channels);
   const Window down = row_windows[output.row], across = column_windows[output.column];
-  const float* plane = x + output.image * rows.size * columns.size * channels + output.channel;
+  const int plane = output.image * rows.size * columns.size * channels + output.channel;
 
-  float sum = 0;
+  Floats sum = {};
   for (int row = down.start; row < down.stop; ++row) {
-    float row_sum = 0;  // Row by row, so that the average of a whole image does not drift.
+    Floats row_sum = {};  // Row by row, so that the average of a whole image does not drift.
     for (int column = across.start; column < across.stop; ++column) {
-      row_sum += plane[(row * columns.size + column) * channels];
+      add_to(row_sum, load<LANES>(x, plane + (row * columns.size + column) * channels));
     }
-    sum += row_sum;
+    add_to(sum, row_sum);
   }
-  y[i] = sum / (float(down.divisor) * across.divisor);
+  FOR_EACH(lane, LANES) sum.at[lane] /= float(down.divisor) * across.divisor;
+  return sum;
 }
 
-ELEMENTWISE void avg_pool_grad(int i, const float* grad, Axis rows, Axis columns, int channels,
-                               const Window* row_windows, const Window* column_windows,
-                               const Cover* row_covers, const Cover* column_covers, float* x_grad) {
-  const Cell cell = cell_at(i, rows.size, columns.size, channels);
+ELEMENTWISE Floats avg_pool_grad(int i, const float* grad, Axis rows, Axis columns, int channels,
+                                 const Window* row_windows, const Window* column_windows,
+                                 const Cover* row_covers, const Cover* column_covers) {
+  const Cell cell = cell_at(i * LANES, rows.size, columns.size, channels);
   const Cover down = row_covers[cell.row], across = column_covers[cell.column];
 
-  float sum = 0;
-  for (int row = down.first; row < down.stop; ++row) {
-    for (int column = across.first; column < across.stop; ++column) {
+  Floats sum = {};
+  ROLLED for (int row = down.first; row < down.stop; ++row) {
+    ROLLED for (int column = across.first; column < across.stop; ++column) {
       const int output = ((cell.image * rows.out + row) * columns.out + column) * channels + cell.channel;
-      sum += grad[output] / (float(row_windows[row].divisor) * column_windows[column].divisor);
+      const Floats share = load<LANES>(grad, output);
+      const float divisor = float(row_windows[row].divisor) * column_windows[column].divisor;
+      FOR_EACH(lane, LANES) sum.at[lane] += share.at[lane] / divisor;
     }
   }
-  x_grad[i] = sum;
+  return sum;
 }

@@ -8,13 +8,14 @@
 
 // The two ways of working on a line. They differ in how partial results are combined.
 struct Alone {
-  __device__ static float sum(float mine) { return mine; }
-  __device__ static float max(float mine) { return mine; }
+  __device__ float sum(float mine) const { return mine; }
+  __device__ float max(float mine) const { return mine; }
 };
 
 struct Together {
-  __device__ static float sum(float mine) { return line_sum(mine); }
-  __device__ static float max(float mine) { return line_max(mine); }
+  Lines lines;
+  __device__ float sum(float mine) const { return line_sum(lines, Pack<float, 1>{mine}).at[0]; }
+  __device__ float max(float mine) const { return line_max(lines, mine); }
 };
 
 __device__ inline Share whole_line(int line, int along, int inner) {
@@ -27,14 +28,14 @@ __device__ inline Share whole_line(int line, int along, int inner) {
 }
 
 template <typename Team>
-__device__ void normalize_line(Share share, const float* x, bool logarithm, float* y) {
+__device__ void normalize_line(Team team, Share share, const float* x, bool logarithm, float* y) {
   float peak = x[share.start];
   for (unsigned k = share.first; k < share.stop; k += share.step) peak = larger(peak, x[share.at(k)]);
-  peak = Team::max(peak);
+  peak = team.max(peak);
 
   float total = 0;
   for (unsigned k = share.first; k < share.stop; k += share.step) total += expf(x[share.at(k)] - peak);
-  total = Team::sum(total);
+  total = team.sum(total);
 
   const float log_total = logf(total);
   for (unsigned k = share.first; k < share.stop; k += share.step) {
@@ -44,14 +45,14 @@ __device__ void normalize_line(Share share, const float* x, bool logarithm, floa
 }
 
 template <typename Team>
-__device__ void differentiate_line(Share share, const float* grad, const float* y, bool logarithm,
+__device__ void differentiate_line(Team team, Share share, const float* grad, const float* y, bool logarithm,
                                    float* x_grad) {
   float total = 0;
   for (unsigned k = share.first; k < share.stop; k += share.step) {
     const int i = share.at(k);
     total += logarithm ? grad[i] : grad[i] * y[i];
   }
-  total = Team::sum(total);
+  total = team.sum(total);
 
   for (unsigned k = share.first; k < share.stop; k += share.step) {
     const int i = share.at(k);
@@ -60,19 +61,19 @@ __device__ void differentiate_line(Share share, const float* grad, const float* 
 }
 
 ELEMENTWISE void softmax(int i, const float* x, int along, int inner, bool logarithm, float* y) {
-  normalize_line<Alone>(whole_line(i, along, inner), x, logarithm, y);
+  normalize_line(Alone{}, whole_line(i, along, inner), x, logarithm, y);
 }
 
 ELEMENTWISE void softmax_grad(int i, const float* grad, const float* y, int along, int inner, bool logarithm,
                               float* x_grad) {
-  differentiate_line<Alone>(whole_line(i, along, inner), grad, y, logarithm, x_grad);
+  differentiate_line(Alone{}, whole_line(i, along, inner), grad, y, logarithm, x_grad);
 }
 
-COOPERATIVE void wide_softmax(const float* x, Lines lines, bool logarithm, float* y) {
-  normalize_line<Together>(my_share(lines), x, logarithm, y);
+COOPERATIVE void wide_softmax(const float* x, Lines lines, int this_block, bool logarithm, float* y) {
+  normalize_line(Together{lines}, my_share(lines, this_block), x, logarithm, y);
 }
 
-COOPERATIVE void wide_softmax_grad(const float* grad, const float* y, Lines lines, bool logarithm,
-                                   float* x_grad) {
-  differentiate_line<Together>(my_share(lines), grad, y, logarithm, x_grad);
+COOPERATIVE void wide_softmax_grad(const float* grad, const float* y, Lines lines, int this_block,
+                                   bool logarithm, float* x_grad) {
+  differentiate_line(Together{lines}, my_share(lines, this_block), grad, y, logarithm, x_grad);
 }

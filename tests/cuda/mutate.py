@@ -85,7 +85,7 @@ def _run_tests(mutant: Mutant) -> int:
             os._exit(_DID_NOT_COMPILE)
 
     kernel.read_file = lambda name: mutant.source if name == mutant.file else original(name)
-    build.run_compiler, build.compile_for_every_gpu = compile_or_exit, lambda kernel: None
+    build.run_compiler, build.compile_for_every_gpu = compile_or_exit, lambda *source: None
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     signal.alarm(_SECONDS_BEFORE_A_HANG)
     tests = [str(_ROOT / "tests" / name) for name in _TESTS[mutant.file]]

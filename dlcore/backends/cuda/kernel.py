@@ -26,6 +26,9 @@ _DTYPES = {c_type: dtype for dtype, c_type in C_TYPES.items()} | {"int64": INT64
 PAGE_ADDRESSES = 496
 _PAGE = np.dtype([("addresses", np.uint64, PAGE_ADDRESSES)])
 
+# Each part of a kernel starts with this, and would also compile alone.
+PART_MARK = "// The next part.\n"
+
 # Installed, the folder lies inside the package. In a checkout it lies beside it.
 _PACKAGE = Path(__file__).resolve().parents[2]
 KERNEL_FOLDER = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
@@ -35,6 +38,8 @@ _SIGNATURE = re.compile(r"^(ELEMENTWISE|COOPERATIVE) (void|Floats) (\w+)\(([^)]*
 _DECLARATION = re.compile(r"\s*(const )?(\w+)(\*)? (\w+)\s*")
 _INT_STRUCT = re.compile(r"^struct (\w+) \{\s*int ([\w, ]+);\s*\};", re.MULTILINE)
 _C_FORMS = {"input": "const {}*", "scalar": "{}", "output": "{}*"}
+# Parameters that Python does not pass.
+_GIVEN = {"int this_block": "blockIdx.x", "const Page& page": "page"}
 
 
 class Parameter(NamedTuple):
@@ -60,6 +65,7 @@ class Kernel:
 
     One that `takes_page` is launched with any number of further arrays, of which the first
     `PAGE_ADDRESSES` reach it as a `page_of` their addresses. `parts` define functions that it declares.
+    If all that it does is store a pack for each `i`, in its last parameter, `value` is that pack.
     """
 
     name: str
@@ -69,6 +75,7 @@ class Kernel:
     cooperative: bool
     takes_page: bool = False
     parts: tuple[str, ...] = ()
+    value: str = ""
 
     @property
     def entry(self) -> str:
@@ -95,9 +102,10 @@ def make_kernel(
     cooperative: bool,
     takes_page: bool = False,
     parts: tuple[str, ...] = (),
+    value: str = "",
 ) -> Kernel:
     """One object for each source, so that a launch finds its compiled kernel by identity."""
-    return Kernel(f"dlcore_{name}", parameters, preamble, body, cooperative, takes_page, parts)
+    return Kernel(f"dlcore_{name}", parameters, preamble, body, cooperative, takes_page, parts, value)
 
 
 def read_file(name: str) -> str:
@@ -129,7 +137,7 @@ def _struct_parameters(source: str, struct: str, argument: str) -> tuple[list[Pa
 
 
 def _arguments(
-    source: str, declarations: Sequence[str], dtypes: dict[str, str], prefix: str
+    source: str, declarations: Sequence[str], dtypes: dict[str, str]
 ) -> Iterator[tuple[list[Parameter], str]]:
     """For each parameter of a function: what the kernel receives, and what it passes to the function."""
     for declaration in declarations:
@@ -138,7 +146,7 @@ def _arguments(
             continue
         match = _DECLARATION.fullmatch(declaration)
         assert match, f"cannot read the kernel parameter {declaration!r}"
-        const, c_type, pointer, name = *match.groups()[:3], prefix + match[4]
+        const, c_type, pointer, name = match.groups()
         if pointer and c_type in dtypes:
             yield [Parameter(name, dtypes[c_type], "input" if const else "output")], f"&{name}[0]"
         elif pointer:
@@ -149,15 +157,11 @@ def _arguments(
             yield _struct_parameters(source, c_type, name)
 
 
-# Parameters that Python does not pass.
-_GIVEN = {"int this_block": "blockIdx.x", "const Page& page": "page"}
-
-
 def arguments_for(
-    source: str, declarations: Sequence[str], dtypes: dict[str, str] | None = None, prefix: str = ""
+    source: str, declarations: Sequence[str], dtypes: dict[str, str] | None = None
 ) -> tuple[list[Parameter], list[str]]:
     """What a kernel must receive in order to pass these parameters on, and the expressions that do so."""
-    found = list(_arguments(source, declarations, _DTYPES | (dtypes or {}), prefix))
+    found = list(_arguments(source, declarations, _DTYPES | (dtypes or {})))
     return [parameter for received, _ in found for parameter in received], [passed for _, passed in found]
 
 
@@ -188,5 +192,6 @@ def load_kernel(
     call = f"{function}({', '.join(index + passed)})"
     if returns:
         parameters.append(Parameter("out", FLOAT32, "output"))
-        call = f"store(&out[0], int(i) * LANES, {call})"
+        body = f"store(&out[0], int(i) * LANES, {call});"
+        return make_kernel(function, tuple(parameters), source, body, cooperative, value=call)
     return make_kernel(function, tuple(parameters), source, f"{call};", cooperative, "page" in passed)

@@ -2,20 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cuda.kernel import (
-    C_TYPES,
-    Kernel,
-    Parameter,
-    arguments_for,
-    file_source,
-    make_kernel,
-)
+from dlcore.backends.cuda.kernel import C_TYPES, Kernel, Parameter, expanded, make_kernel
+from dlcore.backends.cuda.lines import fastest_axis
 from dlcore.ir import layout
-from dlcore.ir.dtypes import FLOAT32, INT32, INT64, UINT8
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT8
 from dlcore.ir.formula import Formula, Step
 from dlcore.ir.layout import Shape
 
@@ -28,17 +22,23 @@ _FORMS = {
     "and": "{} && {}", "or": "{} || {}", "not": "!{}", "where": "{} ? {} : {}", "cast": "{}",
 }  # fmt: skip
 
+# The compiler never joins this product to a sum, so a formula rounds alike whatever it is fused with.
+_STRICT_FORMS = _FORMS | {"mul": "__fmul_rn({}, {})"}
+
 # Signed overflow is undefined, so integers wrap round as unsigned ones. The compiler drops the unused bits.
 _INTEGER_FORMS = _FORMS | {
     "add": "0ull + {} + {}", "sub": "0ull + {} - {}", "mul": "1ull * {} * {}", "neg": "0ull - {}",
     "abs": "{0} > 0 ? {0} : 0ull - {0}",
 }  # fmt: skip
 
+# A GPU would clamp a float to the range of a byte. Other devices wrap round.
+_CASTS = {UINT8: "int({})", BFLOAT16: "narrowed<Bfloat>({})"}
+
 # Patterns of three loops are given a fourth, so that few distinct kernels are compiled.
 _DEEP_NEST = 4
 
 
-class Indexing(NamedTuple):
+class _Indexing(NamedTuple):
     """How the inputs of a formula are found for `element`, and the int arguments which that code needs."""
 
     lines: list[str]
@@ -46,7 +46,7 @@ class Indexing(NamedTuple):
     sizes: dict[str, int]
 
 
-def broadcast_indexing(shape: Shape, input_shapes: Sequence[Shape]) -> Indexing:
+def _broadcast_indexing(shape: Shape, input_shapes: Sequence[Shape]) -> _Indexing:
     whole = layout.broadcast_strides(shape, len(shape))
     strides = [layout.broadcast_strides(input_shape, len(shape)) for input_shape in input_shapes]
     partial = list(dict.fromkeys(steps for steps in strides if steps != whole and any(steps)))
@@ -55,7 +55,7 @@ def broadcast_indexing(shape: Shape, input_shapes: Sequence[Shape]) -> Indexing:
         for steps in strides
     ]
     if not partial:
-        return Indexing([], places, {})
+        return _Indexing([], places, {})
 
     extents, (_, *partial) = layout.collapse(shape, [whole, *partial])
     depth = len(extents) if len(extents) <= 2 else max(len(extents), _DEEP_NEST)
@@ -69,7 +69,7 @@ def broadcast_indexing(shape: Shape, input_shapes: Sequence[Shape]) -> Indexing:
         sizes |= {f"stride{k}_{level}": step for level, step in enumerate((0,) * padding + steps)}
         terms = " + ".join(f"at{level} * stride{k}_{level}" for level in range(depth))
         lines.append(f"const int place{k} = {terms};")
-    return Indexing(lines, places, sizes)
+    return _Indexing(lines, places, sizes)
 
 
 def _literal(number: float, dtype: str) -> str:
@@ -81,56 +81,109 @@ def _literal(number: float, dtype: str) -> str:
     return f"{float(stored)!r}f" if math.isfinite(stored) else f"__int_as_float({stored.view(INT32)})"
 
 
-def _expression(step: Step, places: Sequence[str]) -> str:
-    if step.op == "input":
-        return f"in{step.value}[{places[step.value]}]"
-    if step.op == "constant":
-        return _literal(step.value, step.dtype)
-    text = (_FORMS if step.dtype == FLOAT32 else _INTEGER_FORMS)[step.op].format(
-        *(f"v{k}" for k in step.args)
-    )
-    # A GPU would clamp a float to the range of a byte. Other devices wrap round.
-    return f"int({text})" if step.op == "cast" and step.dtype == UINT8 else text
+def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dict[str, str]) -> list[str]:
+    def expression(step: Step) -> str:
+        if step.op == "input":
+            return inputs[step.value]
+        if step.op == "constant":
+            return _literal(step.value, step.dtype)
+        form = (forms if step.dtype == FLOAT32 else _INTEGER_FORMS)[step.op]
+        if step.op == "cast":
+            is_widened = formula.steps[step.args[0]].dtype == BFLOAT16
+            form = "widened({})" if is_widened else _CASTS.get(step.dtype, form)
+        return form.format(*(f"v{k}" for k in step.args))
+
+    steps = (f"const {C_TYPES[step.dtype]} v{k} = {expression(step)};" for k, step in enumerate(formula.steps))
+    return [*steps, *(f"{target.format(k)} = v{result};" for k, result in enumerate(formula.results))]
 
 
-def _statements(formula: Formula, indexing: Indexing, target: str) -> str:
-    """Every input is read before any result is stored, so a result may replace an input."""
-    steps = (
-        f"const {C_TYPES[step.dtype]} v{k} = {_expression(step, indexing.places)};"
-        for k, step in enumerate(formula.steps)
-    )
-    stores = (f"{target.format(k)} = v{result};" for k, result in enumerate(formula.results))
-    return "\n".join([*indexing.lines, *steps, *stores])
+def function_source(name: str, formula: Formula) -> str:
+    """A function from one array of floats to another. It may use fused multiply-adds."""
+    lines = _statements(formula, [f"in[{k}]" for k in range(len(formula.input_dtypes))], "out[{}]", _FORMS)
+    return "\n".join([f"__device__ inline void {name}(const float* in, float* out) {{", *lines, "}\n"])
 
 
-def _parameters(formula: Formula, indexing: Indexing, *others: Parameter) -> tuple[Parameter, ...]:
-    return (
-        *(Parameter(f"in{k}", dtype, "input") for k, dtype in enumerate(formula.input_dtypes)),
-        *(Parameter(name, INT32, "scalar") for name in indexing.sizes),
-        *others,
-        *(Parameter(f"out{k}", dtype, "output") for k, dtype in enumerate(formula.result_dtypes)),
-    )
+class Stored(NamedTuple):
+    """An input that lies in memory, as a value or a slot."""
+
+    array: Any
+    shape: Shape
 
 
-def map_kernel(formula: Formula, indexing: Indexing) -> Kernel:
+class Computed(NamedTuple):
+    """An input that never reaches memory: a kernel that returns its pack, and that kernel's arguments."""
+
+    kernel: Kernel
+    arguments: dict[str, Any]
+
+
+class Printed:
+    """A formula at the `lanes` elements from `element` on. Its `code` leaves the packs y0, y1, ...
+
+    It stores nothing, so a result may then replace an input.
+    """
+
+    def __init__(
+        self, formula: Formula, shape: Shape, lanes: int, inputs: Sequence[Stored | Computed]
+    ) -> None:
+        self.formula, self.lanes = formula, lanes
+        shapes = [x.shape if isinstance(x, Stored) else shape for x in inputs]
+        indexing, axis = _broadcast_indexing(shape, shapes), fastest_axis(shape)
+        self.arguments: dict[str, Any] = dict(indexing.sizes)
+        self._parameters = [Parameter(name, INT32, "scalar") for name in indexing.sizes]
+        self._functions: list[str] = []
+        # The arrays that are read at a new place for each neighbour in memory, and those that are not.
+        self.varying: list[Any] = []
+        self.others: list[Any] = []
+
+        lines, elements = list(indexing.lines), []
+        for k, (x, dtype, place) in enumerate(zip(inputs, formula.input_dtypes, indexing.places, strict=True)):
+            varies = axis is not None and bool(shapes[k]) and shapes[k][axis] > 1
+            if isinstance(x, Computed):
+                read = self._call(f"in{k}", x)
+            else:
+                self._parameters.append(Parameter(f"in{k}", dtype, "input"))
+                self.arguments[f"in{k}"] = x.array
+                (self.varying if varies else self.others).append(x.array)
+                read = f"load<{lanes}>(&in{k}[0], {place})" if varies and lanes > 1 else f"in{k}[{place}]"
+            lines.append(f"const auto x{k} = {read};")
+            is_pack = isinstance(x, Computed) or (varies and lanes > 1)
+            elements.append(f"x{k}.at[lane]" if is_pack else f"x{k}")
+        lines += [f"Pack<{C_TYPES[dtype]}, {lanes}> y{k};" for k, dtype in enumerate(formula.result_dtypes)]
+        steps = _statements(formula, elements, "y{}.at[lane]", _STRICT_FORMS)
+        self.code = "\n".join([*lines, f"FOR_EACH(lane, {lanes}) {{", *steps, "}"])
+
+    def _call(self, name: str, x: Computed) -> str:
+        """The kernel's file goes in a namespace, so that its names meet no others."""
+        *own, _ = x.kernel.parameters
+        declarations = ", ".join(f"{parameter.c_type} {parameter.name}" for parameter in own)
+        function = f"__device__ inline Floats pack(int i, {declarations}) {{ return {x.kernel.value}; }}"
+        self._functions.append(f"namespace {name} {{\n{x.kernel.preamble}\n{function}\n}}\n")
+        renamed = [parameter._replace(argument=f"{name}_{parameter.argument}") for parameter in own]
+        self._parameters += renamed
+        self.others += [x.arguments[p.argument] for p in own if p.role == "input"]
+        self.arguments |= {f"{name}_{argument}": given for argument, given in x.arguments.items()}
+        passed = ", ".join(p.name if p.role == "scalar" else f"&{p.name}[0]" for p in renamed)
+        return f"{name}::pack(element / {self.lanes}, {passed})"
+
+    def kernel(
+        self, name: str, source: str, others: Sequence[Parameter], body: str, cooperative: bool = False
+    ) -> Kernel:
+        """The kernel whose `body` holds this code, with the file and further parameters that it needs."""
+        preamble = "".join([source, *self._functions])
+        return make_kernel(name, (*self._parameters, *others), preamble, body, cooperative)
+
+    @property
+    def outputs(self) -> list[Parameter]:
+        """An array for each result."""
+        return [Parameter(f"out{k}", dtype, "output") for k, dtype in enumerate(self.formula.result_dtypes)]
+
+    def arguments_with(self, outputs: Sequence[Any]) -> dict[str, Any]:
+        return self.arguments | {f"out{k}": y for k, y in enumerate(outputs)}
+
+
+def map_kernel(printed: Printed) -> Kernel:
     """Stores the formula's results at every element."""
-    body = f"const int element = i;\n{_statements(formula, indexing, 'out{}[element]')}"
-    return make_kernel("map", _parameters(formula, indexing), "", body, False)
-
-
-def sum_kernel(formula: Formula, indexing: Indexing) -> Kernel:
-    """Sums the formula's results, which have one type, along `lines`."""
-    (dtype,) = set(formula.result_dtypes)
-    source = file_source("reduce.cu", dtype)
-    fields, (lines,) = arguments_for(source, ["Lines lines"])
-    count = len(formula.results)
-    totals = ", ".join(f"out{k}" for k in range(count))
-    terms = _statements(formula, indexing, "terms[{}]")
-    body = f"sum_lines<{count}>({lines}, {{{totals}}}, [=](int element, T* terms) {{\n{terms}\n}});"
-    return make_kernel("sum", _parameters(formula, indexing, *fields), source, body, True)
-
-
-def operands(inputs: Sequence[object], outputs: Sequence[object], indexing: Indexing) -> dict[str, object]:
-    """The arguments of a printed kernel, by name."""
-    arrays = {f"in{k}": x for k, x in enumerate(inputs)} | {f"out{k}": y for k, y in enumerate(outputs)}
-    return {**arrays, **indexing.sizes}
+    stores = (f"store(&out{k}[0], element, y{k});" for k in range(len(printed.outputs)))
+    body = "\n".join([f"const int element = int(i) * {printed.lanes};", printed.code, *stores])
+    return printed.kernel("map", expanded("common.cuh"), printed.outputs, body)

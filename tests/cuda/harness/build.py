@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from tests.cuda.harness.source import CUPY_INCLUDE, VERSIONS, compile_for_every_gpu, source_of
+from tests.cuda.harness.source import CUPY_INCLUDE, VERSIONS, compile_for_every_gpu, launchable, pieces_of
 
 COMPILER = "g++"
 _HERE = Path(__file__).parent
@@ -20,7 +20,7 @@ _KERNEL_FLAGS = [
     *_COMMON,
     f"-I{CUPY_INCLUDE}",
     "-O1",
-    "-fwhole-program",
+    "-fvisibility=hidden",
     "-fno-exceptions",
     "-fno-stack-protector",
     "-fno-strict-aliasing",
@@ -32,8 +32,8 @@ _KERNEL_FLAGS = [
 _ENTRY = """
 extern "C" char __ehdr_start[] __attribute__((visibility("hidden"))), __bss_start[], _end[];
 extern "C" {{
-[[gnu::externally_visible]] char* landmarks[] = {{__ehdr_start, __bss_start, _end}};
-[[gnu::externally_visible, gnu::flatten]] void run_thread(void** values) {{ call_kernel({name}, values); }}
+[[gnu::visibility("default")]] char* landmarks[] = {{__ehdr_start, __bss_start, _end}};
+[[gnu::visibility("default")]] void run_thread(void** values) {{ call_kernel({name}, values); }}
 }}
 """
 
@@ -81,14 +81,25 @@ def _precompiled_header() -> Path:
     return header
 
 
-def kernel_library(kernel) -> Path:
-    """A CuPy kernel as a host library. g++ accepts code that NVRTC rejects, so it must pass both."""
-    source = source_of(kernel) + _ENTRY.format(name=kernel.name)
+def _object(for_host: str, for_gpu: str | None, is_elementwise: bool = False) -> Path:
+    """g++ accepts code that NVRTC rejects, so it must pass both."""
 
     def make(path: Path) -> None:
-        compile_for_every_gpu(kernel)
-        compiling = [*_KERNEL_FLAGS, "-include", _precompiled_header(), "-x", "c++", "-", "-x", "none"]
-        linking = ["-shared", "-nostdlib", "-Wl,-Bsymbolic", runtime_library(), "-o", path]
-        run_compiler(*compiling, *linking, source=source)
+        if for_gpu is not None:
+            compile_for_every_gpu(for_gpu, is_elementwise)
+        flags = [*_KERNEL_FLAGS, "-include", _precompiled_header(), "-x", "c++", "-c"]
+        run_compiler(*flags, "-", "-o", path, source=for_host)
 
-    return _cached(_folder() / f"{_digest(source)}.so", make)
+    return _cached(_folder() / f"{_digest(for_host)}.o", make)
+
+
+def kernel_library(kernel) -> Path:
+    """A CuPy kernel as a host library. The parts of a merged one are built apart: programs share most."""
+    entry, *parts = pieces_of(kernel)
+    is_elementwise = not hasattr(kernel, "code")
+    objects = [_object(entry + _ENTRY.format(name=kernel.name), None if parts else entry, is_elementwise)]
+    objects += [_object(part, launchable(part)) for part in parts]
+    # CuPy's header defines a few functions in every object.
+    linking = ["-shared", "-nostdlib", "-Wl,-Bsymbolic,-z,muldefs", *objects, runtime_library()]
+    name = _digest(*(path.name for path in objects))
+    return _cached(_folder() / f"{name}.so", lambda path: run_compiler(*linking, "-o", path))

@@ -6,6 +6,7 @@
 //   memory, in the kernel's constants or on the stack. Anything else stops the launch with a message.
 // - The threads of a cooperative kernel are fibers, which take turns between barriers. Two that touch the
 //   same shared byte between two barriers, one of them storing, are a race, whatever their order here.
+//   So are two of its blocks that touch the same word of an output, one of them storing.
 
 #include <setjmp.h>
 #include <ucontext.h>
@@ -58,7 +59,14 @@ struct Touch {
   int reader, writer;
 };
 
+// Which blocks have touched a word of an output. They count from 1, so that a new record is all zeros.
+struct Claim {
+  int reader, writer;
+};
+
 const Launch* launch;
+std::vector<std::vector<Claim>> claims;  // for each output
+uint16_t last_range[1024];               // by the instruction that asks, since a launch may have hundreds
 Range stack;
 int thread;
 uint64_t interval;
@@ -88,15 +96,30 @@ void check_shared(uintptr_t address, size_t size, bool store) {
   }
 }
 
-inline void check(const void* pointer, size_t size, size_t alignment, bool store) {
+void check_output(int output, uintptr_t address, size_t size, bool store) {
+  const Range range = launch->ranges[output];
+  const int block = blockIdx.x + 1;
+  claims[output].resize((range.stop - range.start) / 4 + 1);
+  for (size_t word = 0; word < size / 4; ++word) {
+    Claim& claim = claims[output][(address - range.start) / 4 + word];
+    const bool others_read = claim.reader && claim.reader != block;
+    if ((claim.writer && claim.writer != block) || (store && others_read)) fail("a race between blocks");
+    (store ? claim.writer : claim.reader) = others_read ? SEVERAL : block;
+  }
+}
+
+[[gnu::always_inline]] inline void check(const void* pointer, size_t size, size_t alignment, bool store) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(pointer);
   if (stack.holds(address, size)) return;
   if (address % alignment) fail("a misaligned access");
-  for (int k = 0; k < (store ? launch->writable : launch->readable); ++k) {
-    if (launch->ranges[k].holds(address, size)) return;
-  }
   if (launch->shared.holds(address, size)) return check_shared(address, size, store);
-  fail(store ? "a store outside the outputs" : "a load out of bounds");
+  const int count = store ? launch->writable : launch->readable;
+  uint16_t& k = last_range[reinterpret_cast<uintptr_t>(__builtin_return_address(0)) % 1024];
+  if (k >= count || !launch->ranges[k].holds(address, size)) {
+    for (k = 0; k < count && !launch->ranges[k].holds(address, size);) ++k;
+    if (k == count) fail(store ? "a store outside the outputs" : "a load out of bounds");
+  }
+  if (launch->cooperative && k < launch->writable) check_output(k, address, size, store);
 }
 
 void pause_at(int barrier) {
@@ -160,6 +183,7 @@ const char* run_launch(const Launch* given) {
   gridDim = {launch->blocks, 1, 1};
   blockDim = launch->block;
   touches.resize(launch->shared.stop - launch->shared.start);
+  claims.assign(launch->writable, {});
   if (_setjmp(abandon)) {
     // They stopped in the middle of a kernel.
     for (Fiber* fiber : fibers) delete fiber;

@@ -3,6 +3,8 @@
 CuPy offers no public way to get either without a GPU, so the test requirements pin its version.
 """
 
+import io
+import re
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -11,6 +13,8 @@ import cupy
 import numpy as np
 from cupy._core import _carray, _kernel, _scalar, core
 from cupy.cuda import compiler
+
+from dlcore.backends.cuda.kernel import PART_MARK
 
 ARCHITECTURES = (75, 80, 90, 120)
 CUPY_INCLUDE = Path(core._get_header_dir_path())
@@ -35,8 +39,20 @@ def elementwise_source(kernel: cupy.ElementwiseKernel) -> str:
     )
 
 
-def source_of(kernel: cupy.ElementwiseKernel | cupy.RawKernel) -> str:
-    return kernel.code if isinstance(kernel, cupy.RawKernel) else elementwise_source(kernel)
+def pieces_of(kernel: cupy.ElementwiseKernel | cupy.RawKernel) -> list[str]:
+    """The source, cut into the entry and the parts of a merged kernel."""
+    return kernel.code.split(PART_MARK) if isinstance(kernel, cupy.RawKernel) else [elementwise_source(kernel)]
+
+
+def launchable(part: str) -> str:
+    """A part of a merged kernel, with an entry of its own."""
+    name = re.search(r"^namespace (dlcore_\w+)", part, re.MULTILINE)[1]
+    return f"""{part}
+extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+alone(const int* words, const Address* further, const __grid_constant__ Page page) {{
+  Arguments given = {{words, page, further}};
+  {name}::run(blockIdx.x, given);
+}}"""
 
 
 @cache
@@ -45,17 +61,23 @@ def _header_folder() -> tempfile.TemporaryDirectory:
     return tempfile.TemporaryDirectory(prefix="dlcore-nvrtc-")
 
 
-def compile_for_every_gpu(kernel: cupy.ElementwiseKernel | cupy.RawKernel) -> None:
-    """With CuPy's options. Only an `ElementwiseKernel` gets CuPy's headers."""
-    source = source_of(kernel)
+def compile_for_gpu(source: str, architecture: int, is_elementwise: bool = False) -> int:
+    """With CuPy's options. Returns the registers that a thread takes, and fails if any value is spilled."""
     options = core.add_cupy_include_dirs(
         core.add_runtime_include_dirs(core.assemble_cupy_compiler_options(()))
     )
-    options += ("-ftz=true", "--device-as-default-execution-space")
-    if isinstance(kernel, cupy.ElementwiseKernel):
+    options += ("-ftz=true", "--device-as-default-execution-space", "--ptxas-options=-v")
+    if is_elementwise:  # Only these get CuPy's headers.
         source = "".join(f"#include <{header}>\n" for header in core._cupy_header_list) + source
         options += ("--pch", f"--pch-dir={_header_folder().name}")
+    log = io.StringIO()
+    program = compiler._NVRTCProgram(source, "kernel.cu", method="cubin")
+    program.compile((*options, f"-arch=sm_{architecture}"), log)
+    spills = re.findall(r"(\d+) bytes spill", log.getvalue())
+    assert set(spills) == {"0"}, f"registers are spilled on sm_{architecture}:\n{log.getvalue()}"
+    return int(re.search(r"Used (\d+) registers", log.getvalue())[1])
+
+
+def compile_for_every_gpu(source: str, is_elementwise: bool = False) -> None:
     for architecture in ARCHITECTURES:
-        program = compiler._NVRTCProgram(source, "kernel.cu", method="cubin")
-        cubin, _ = program.compile((*options, f"-arch=sm_{architecture}"))
-        assert kernel.name.encode() in cubin
+        compile_for_gpu(source, architecture, is_elementwise)

@@ -20,7 +20,7 @@ def _copy(primitive: p.Copy, plan: Plan, op: Op) -> None:
     transfers = primitive.transfers([x.shape for x in op.inputs], output.shape)
     for x, (shape, source, target) in zip(op.inputs, transfers, strict=True):
         sizes, (source_strides, target_strides) = layout.collapse(shape, [source.strides, target.strides])
-        plan.launch(
+        plan.task(
             load_kernel("copy.cu", "strided_copy", x.dtype),
             prod(shape),
             source=x,
@@ -36,7 +36,7 @@ def _copy(primitive: p.Copy, plan: Plan, op: Op) -> None:
 def _gather(primitive: p.Gather, plan: Plan, op: Op) -> None:
     (table, index), (picked,) = op.inputs, op.outputs
     kernel, (rows, width) = load_kernel("gather.cu", "gather_rows", table.dtype), table.shape
-    plan.launch(kernel, picked.size, table=table, index=index, rows=rows, width=width, picked=picked)
+    plan.task(kernel, picked.size, table=table, index=index, rows=rows, width=width, picked=picked)
 
 
 @schedule.register

@@ -12,6 +12,6 @@ from dlcore.ir.graph import Op
 def _random(primitive: p.Random, plan: Plan, op: Op) -> None:
     (seed, step, ordinal), (draws,), first = op.inputs, op.outputs, primitive.first
     kernel, blocks = load_kernel("random.cu", "uniform"), ceil_div(first % 4 + draws.size, 4)
-    plan.launch(
+    plan.task(
         kernel, blocks, seed=seed, step=step, ordinal=ordinal, first=first, count=draws.size, draws=draws
     )

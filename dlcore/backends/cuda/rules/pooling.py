@@ -1,10 +1,22 @@
 """Max and average pooling, and their gradients."""
 
-from dlcore.backends.cuda.kernel import load_kernel
+from typing import Any
+
+from dlcore.backends.cuda.kernel import Kernel, arguments_for, file_source, load_kernel
+from dlcore.backends.cuda.lines import channel_lanes, lanes_of
 from dlcore.backends.cuda.plan import Plan, Slot
+from dlcore.backends.cuda.printing import Computed, Printed
+from dlcore.backends.cuda.rules.inlining import can_return, overlaps_little, printed_map, returning
+from dlcore.backends.cuda.rules.reductions import as_they_are
 from dlcore.backends.cuda.rules.registry import schedule
 from dlcore.ir import primitives as p
-from dlcore.ir.graph import Op, Value
+from dlcore.ir.dtypes import FLOAT32
+from dlcore.ir.graph import Op
+
+_MAX_POOL_PARAMETERS = (
+    *("Axis rows", "Axis columns", "int channels"),
+    *("const Window* row_windows", "const Window* column_windows", "float* y", "int* winners"),
+)
 
 
 def _windows(plan: Plan, pool: p.Pool) -> dict[str, Slot]:
@@ -17,33 +29,54 @@ def _covers(plan: Plan, pool: p.Pool) -> dict[str, Slot]:
     return {name: plan.table(*axis.covering()) for name, axis in axes.items()}
 
 
-def _launch(plan: Plan, function: str, op: Op, **arrays: Value | Slot) -> None:
-    """One thread for each element of the output."""
-    pool, output = op.primitive, op.outputs[0]
-    kernel = load_kernel("pool.cu", function)
-    plan.launch(kernel, output.size, rows=pool.rows, columns=pool.columns, channels=output.shape[1], **arrays)
+def _geometry(op: Op) -> dict[str, Any]:
+    return {"rows": op.primitive.rows, "columns": op.primitive.columns, "channels": op.inputs[0].shape[1]}
+
+
+def _max_pool_kernel(cells: Printed) -> Kernel:
+    source = file_source("pool.cu", FLOAT32, LANES=cells.lanes)
+    parameters, passed = arguments_for(source, _MAX_POOL_PARAMETERS)
+    body = f"max_pool(int(i), {', '.join(passed)}, [&](int element) {{\n{cells.code}\nreturn y0;\n}});"
+    return cells.kernel("max_pool", source, parameters, body)
 
 
 @schedule.register
 def _max_pool(pool: p.MaxPool, plan: Plan, op: Op) -> None:
-    y, winners = op.outputs
-    _launch(plan, "max_pool", op, x=op.inputs[0], **_windows(plan, pool), y=y, winners=winners)
+    (x,), (y, winners) = op.inputs, op.outputs
+    lanes = channel_lanes(x.shape)
+    cells = printed_map(plan, x.producer, lanes) if x.producer and x in plan.inlined else as_they_are([x], lanes)
+    arguments = cells.arguments | _geometry(op) | _windows(plan, pool)
+    plan.task(_max_pool_kernel(cells), y.size // lanes, **arguments, y=y, winners=winners)
 
 
-@schedule.register
-def _max_pool_grad(pool: p.MaxPoolGrad, plan: Plan, op: Op) -> None:
+def _computed(function: str, op: Op, **arrays: Any) -> Computed:
+    kernel = load_kernel("pool.cu", function, LANES=channel_lanes(op.outputs[0].shape))
+    return Computed(kernel, _geometry(op) | arrays)
+
+
+@returning.register
+def _max_pool_grad(pool: p.MaxPoolGrad, plan: Plan, op: Op) -> Computed:
     grad, winners = op.inputs
-    _launch(
-        plan, "max_pool_grad", op, grad=grad, winners=winners, **_covers(plan, pool), x_grad=op.outputs[0]
-    )
+    return _computed("max_pool_grad", op, grad=grad, winners=winners, **_covers(plan, pool))
+
+
+@returning.register
+def _avg_pool(pool: p.AvgPool, plan: Plan, op: Op) -> Computed:
+    return _computed("avg_pool", op, x=op.inputs[0], **_windows(plan, pool))
+
+
+@returning.register
+def _avg_pool_grad(pool: p.AvgPoolGrad, plan: Plan, op: Op) -> Computed:
+    return _computed("avg_pool_grad", op, grad=op.inputs[0], **_windows(plan, pool), **_covers(plan, pool))
+
+
+@can_return.register
+def _is_cheap(pool: p.MaxPoolGrad | p.AvgPoolGrad, op: Op) -> bool:
+    shape = op.outputs[0].shape
+    return overlaps_little(pool) and channel_lanes(shape) == lanes_of(shape)
 
 
 @schedule.register
-def _avg_pool(pool: p.AvgPool, plan: Plan, op: Op) -> None:
-    _launch(plan, "avg_pool", op, x=op.inputs[0], **_windows(plan, pool), y=op.outputs[0])
-
-
-@schedule.register
-def _avg_pool_grad(pool: p.AvgPoolGrad, plan: Plan, op: Op) -> None:
-    tables = _windows(plan, pool) | _covers(plan, pool)
-    _launch(plan, "avg_pool_grad", op, grad=op.inputs[0], **tables, x_grad=op.outputs[0])
+def _stored(pool: p.MaxPoolGrad | p.AvgPool | p.AvgPoolGrad, plan: Plan, op: Op) -> None:
+    (kernel, arguments), (output,) = returning(pool, plan, op), op.outputs
+    plan.task(kernel, output.size // channel_lanes(output.shape), **arguments, out=output)

@@ -2,23 +2,23 @@
 
 from dlcore.backends.cuda.kernel import load_kernel
 from dlcore.backends.cuda.plan import Plan
-from dlcore.backends.cuda.rules.lines import Lines
+from dlcore.backends.cuda.lines import Lines
 from dlcore.backends.cuda.rules.registry import schedule
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Op, Value
 
 # A wider line would keep one thread busy for too long, so a block shares it.
-_WIDEST_FOR_ONE_THREAD = 128
+_WIDEST_FOR_ONE_THREAD = 32
 
 
 def _launch(plan: Plan, function: str, primitive: p.Softmax | p.SoftmaxGrad, **arrays: Value) -> None:
     lines = Lines.through(arrays["y"].shape, (primitive.axis,))
     if lines.along > _WIDEST_FOR_ONE_THREAD:
         kernel = load_kernel("softmax.cu", f"wide_{function}")
-        plan.launch(kernel, lines.grid, lines=lines, logarithm=primitive.log, **arrays)
+        plan.task(kernel, lines, lines=lines, logarithm=primitive.log, **arrays)
     else:
         kernel, count = load_kernel("softmax.cu", function), lines.outer * lines.inner
-        plan.launch(kernel, count, along=lines.along, inner=lines.inner, logarithm=primitive.log, **arrays)
+        plan.task(kernel, count, along=lines.along, inner=lines.inner, logarithm=primitive.log, **arrays)
 
 
 @schedule.register
