@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -n 2
 # `cuda12` or `cuda13` where there is an NVIDIA driver, and nothing elsewhere.
 CUPY = $(shell $(BIN)/python -c "from dlcore.backends.cuda import cupy_extra; print(cupy_extra() or '')")
 
-.PHONY: train test test-cuda test-full lint bench gpu-check
+.PHONY: train test test-cuda test-full lint bench bench-wide gpu-check
 
 train: $(VENV)/.with-cupy
 	$(BIN)/python -m dlcore train $(ARGS)
@@ -28,6 +28,9 @@ lint: $(VENV)/.with-lint
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m bench $(ARGS)
+
+bench-wide: $(VENV)/.with-bench
+	$(BIN)/python -m bench.wide $(ARGS)
 
 # It installs nothing: it uses the environment above if there is one, and otherwise $(PYTHON) as it is.
 gpu-check:

@@ -57,15 +57,19 @@ class Traffic(NamedTuple):
     nbytes: int
 
 
-def step_traffic(workload: Workload, precision: str) -> list[Traffic]:
-    """The launches of a training step with AdamW, at the workload's GPU batch size."""
+def step_program(workload: Workload, precision: str) -> Program:
+    """A training step with AdamW, at the workload's GPU batch size, as the CUDA backend gets it."""
     backend = _PaperBackend()
     model = workload.build(nn).to(backend)
     optimizer = dl.optim.AdamW(model.parameters())
     trainer = dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, precision=precision)
     batch = workload.gpu_batch
     trainer.step(np.zeros((batch, *workload.input_shape), np.float32), np.zeros(batch, np.int64))
-    program = max(backend.programs, key=lambda program: len(program.ops))
+    return max(backend.programs, key=lambda program: len(program.ops))
+
+
+def step_traffic(workload: Workload, precision: str) -> list[Traffic]:
+    program = step_program(workload, precision)
     return list(_traffic(program, plan_program(program)))
 
 

@@ -50,7 +50,7 @@ def launches(options: Options) -> Iterator[Table]:
     notes = ["A cuBLAS call counts as one launch. `bench/floor.py` says how the floor is worked out."]
     table = Table("Launches and bytes in a GPU step", notes=notes)
     for network in options.networks(STANDARD):
-        for precision in (name for name in CudaBackend.precisions if name != "tf32"):  # It moves the same.
+        for precision in CudaBackend.precisions:
             traffic = step_traffic(workload_named(network), precision)
             table.rows.append(_row(network, precision, traffic))
             if options.workloads:

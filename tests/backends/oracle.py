@@ -46,13 +46,13 @@ def bind(device: str, program: Program):
     return backend.bind(backend.lower(program, inference=False))
 
 
-def run(device: str, build: Build, *arrays: np.ndarray) -> list[np.ndarray]:
+def run(device: str, build: Build, *arrays: np.ndarray, precision: str = "float32") -> list[np.ndarray]:
     """What `build` computes on `device`. It must leave its inputs as they were."""
     inputs = [value_like(array) for array in arrays]
     built = build(*inputs)
     outputs = [built] if isinstance(built, Value) else list(built)
     buffers = [upload(device, array) for array in arrays]
-    results = bind(device, Program(inputs, [], outputs))(buffers, [])
+    results = bind(device, Program(inputs, [], outputs, precision=precision))(buffers, [])
     for array, buffer, value in zip(arrays, buffers, inputs, strict=True):
         assert download(device, buffer, value).tobytes() == array.tobytes(), "an input was changed"
     return [download(device, buffer, value) for buffer, value in zip(results, outputs, strict=True)]

@@ -25,17 +25,24 @@ _DID_NOT_COMPILE = 99
 
 # The tests that must notice a fault in each file.
 _TESTS = {
-    "common.cuh": ["backends/test_pooling.py", "backends/test_reductions.py"],
-    "conv.cu": ["backends/test_convolution.py", "cuda/test_backend.py"],
+    "common.cuh": ["backends/test_pooling.py", "backends/test_reductions.py", "cuda/test_precision.py"],
+    "conv.cu": ["backends/test_convolution.py", "cuda/test_algorithms.py"],
+    "direct.cu": ["backends/test_convolution.py"],
     "copy.cu": ["backends/test_copies.py"],
     "gather.cu": ["backends/test_copies.py"],
     "lines.cuh": ["backends/test_reductions.py", "backends/test_softmax.py"],
+    "merged.cu": ["cuda/test_merging.py"],
+    "merged.cuh": ["cuda/test_merging.py"],
     "norm.cu": ["backends/test_reductions.py"],
     "pool.cu": ["backends/test_pooling.py"],
     "random.cu": ["backends/test_random.py"],
-    "reduce.cu": ["backends/test_reductions.py", "backends/test_map.py::test_fused_sums"],
+    "recurrent.cu": ["backends/test_recurrent.py"],
+    "reduce.cu": ["backends/test_reductions.py"],
     "resample.cu": ["backends/test_resampling.py"],
+    "sliding.cuh": ["backends/test_convolution.py"],
     "softmax.cu": ["backends/test_softmax.py"],
+    "sum.cu": ["backends/test_reductions.py", "backends/test_map.py::test_fused_sums"],
+    "winograd.cu": ["backends/test_convolution.py", "cuda/test_algorithms.py"],
 }
 
 _SWAPS = {

@@ -17,15 +17,19 @@ from tests.tools import missing, require_module
 
 
 @cache
-def has_gpu() -> bool:
+def gpu_count() -> int:
     """A driver alone is not enough: containers and laptops have them with no GPU to use."""
     if not has_nvidia_driver():
-        return False
+        return 0
     runtime = require_module("cupy").cuda.runtime
     try:
-        return runtime.getDeviceCount() > 0
+        return runtime.getDeviceCount()
     except runtime.CUDARuntimeError:
-        return False
+        return 0
+
+
+def has_gpu() -> bool:
+    return gpu_count() > 0
 
 
 def require_harness() -> None:

@@ -11,10 +11,13 @@ from tests.backends import (
     test_copies,
     test_pooling,
     test_random,
+    test_recurrent,
     test_reductions,
+    test_resampling,
     test_softmax,
 )
 from tests.backends.oracle import sample
+from tests.cuda import test_merging
 from tests.tools import require_module
 
 pytestmark = pytest.mark.cuda
@@ -35,11 +38,13 @@ def assert_raw_elementwise(kernels):
         (nn.ReLU, {"map"}, {"map"}, 0),
         (lambda: nn.Softmax(1), {"softmax"}, {"softmax_grad"}, 0),
         (lambda: nn.LogSoftmax(1), {"softmax"}, {"softmax_grad"}, 0),
-        (lambda: nn.Conv2d(3, 4, 3, bias=False), {"gather_patches"}, {"gather_patches", "sum_patches"}, 3),
+        (lambda: nn.Conv2d(3, 4, 4, bias=False), {"gather_patches"}, {"gather_patches", "sum_patches"}, 3),
+        (lambda: nn.Conv2d(3, 4, 3, bias=False), {"first_layer"}, {"gather_patches", "sum_patches"}, 2),
+        (lambda: nn.Conv2d(3, 4, 1, bias=False), set(), set(), 3),
         (lambda: nn.MaxPool2d(2), {"max_pool"}, {"max_pool_grad"}, 0),
         (lambda: nn.AvgPool2d(2), {"avg_pool"}, {"avg_pool_grad"}, 0),
     ],
-    ids=["relu", "softmax", "log-softmax", "convolution", "max-pool", "average-pool"],
+    ids=["relu", "softmax", "log-softmax", "convolution", "first layer", "1x1", "max-pool", "average-pool"],
 )
 def test_layers_are_elementwise_kernels_both_ways(recorder, layer, forward, backward, products):
     layer, x = layer(), dl.tensor(sample((2, 3, 6, 6)), requires_grad=True)
@@ -57,7 +62,11 @@ def test_layers_are_elementwise_kernels_both_ways(recorder, layer, forward, back
 
 
 def test_the_checks_against_the_oracle_reach_every_kernel(recorder):
-    test_convolution.check_passes("cuda", test_convolution.CASES["grouped"])
+    for name in ("grouped", "first layer", "depthwise", "3x3 of odd sizes"):
+        test_convolution.check_passes("cuda", test_convolution.CASES[name])
+    test_merging.check_more_arrays_than_a_page_holds()
+    test_recurrent.check_both_passes("cuda", 2, 3, 4, 5, reverse=False)
+    test_resampling.test_wild_coordinates_give_the_fill("cuda")
     test_copies.test_slices("cuda", "float32")
     test_copies.test_gather_gives_zeros_out_of_range("cuda", "float32")
     test_copies.test_scatter_add_adds_in_order("cuda")

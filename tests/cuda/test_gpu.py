@@ -9,8 +9,10 @@ from dlcore import backends
 from dlcore.backends import cuda
 from dlcore.backends.cuda import cublas
 from dlcore.errors import DeviceError
+from dlcore.ir import build
+from dlcore.ir.primitives import AllReduce
 from tests.backends import test_convolution, test_copies, test_programs, test_reductions
-from tests.backends.oracle import sample
+from tests.backends.oracle import check, sample
 from tests.cuda import test_feeding, test_graphs
 from tests.cuda.opening import require_harness
 from tests.pytorch import assert_identical
@@ -154,3 +156,8 @@ def test_a_driver_that_cupy_cannot_use(monkeypatch):
     monkeypatch.setattr(cuda, "driver_version", lambda: (12, 4))
     with pytest.raises(DeviceError, match=r'too new.*pip install ".\[cuda12\]"|no GPU can be used'):
         cuda.open_cuda(0)
+
+
+def test_a_sum_over_ranks_is_queued_on_the_stream(driver):
+    """With one rank the sum changes nothing, but it must find what was queued before it."""
+    check(cuda.open_cuda(0), lambda x: AllReduce()(build.map1(lambda x: x * 2, x)), sample((50,)))

@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 from dlcore.backends.threads import usable_cores
+from dlcore.ir.primitives import AllReduce
+from tests.backends.oracle import check_exact, sample
+from tests.cuda.opening import gpu_count, has_gpu
 from tests.pytorch import assert_close, assert_identical
 from tests.ranks import scenes
 from tests.ranks.launching import results
+from tests.tools import missing, require_module
 
 NAMES = [scene.__name__ for scene in scenes.SAME_AS_ONE_PROCESS]
 
@@ -17,8 +21,18 @@ def assert_same_outcome(found, expected):
         assert_close(np.asarray(found[key], float), np.asarray(value, float), key)
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.cuda
+def test_a_communicator_of_one_rank_leaves_its_term_as_it_is():
+    """This much of NCCL runs on a machine with a single GPU."""
+    if has_gpu() and not require_module("cupy.cuda.nccl").available:
+        missing("NCCL")
+    check_exact("cuda", AllReduce(), sample((1000,)))
+
+
+@pytest.mark.parametrize("count", sorted({2, 3, max(gpu_count(), 2)}))
 def test_ranks_train_as_one_process_does(count, device, tmp_path):
+    if device == "cuda" and 0 < gpu_count() < count:
+        pytest.skip(f"{count} ranks need as many GPUs")
     alone = {scene.__name__: scene(tmp_path) for scene in scenes.SAME_AS_ONE_PROCESS}
     first, *others = results(count, tmp_path, *NAMES, "failed_steps", device=device)
     for name in NAMES:

@@ -84,7 +84,7 @@ class CudaBackend(Backend):
         self._queue.tables.add(table)
 
     def lower(self, program: Program, inference: bool) -> Program:
-        return lowering.lower(program, inference)
+        return lowering.lower(program)
 
     def bind(self, program: Program) -> Executable:
         return BoundProgram(program, plan_program(program), self._queue)

@@ -10,9 +10,14 @@ from dlcore.errors import DeviceError
 # With this much, cuBLAS allocates nothing while it runs. It is what NVIDIA recommends for the largest GPUs.
 WORKSPACE_BYTES = 32 << 20
 
-_REAL_32F, _COMPUTE_32F, _DEFAULT_ALGORITHM = 0, 68, -1
-_FLOAT_BYTES = 4
-_STATUSES = {1: "it could not start", 3: "it is out of memory", 7: "an argument is invalid"}
+_REAL_32F, _REAL_16BF = 0, 14
+_COMPUTE_32F, _COMPUTE_32F_FAST_TF32, _DEFAULT_ALGORITHM = 68, 77, -1
+_STATUSES = {
+    1: "it could not start",
+    3: "it is out of memory",
+    7: "an argument is invalid",
+    15: "this GPU does not support the precision",
+}
 
 # An address, an element type, a leading dimension and, in a batch, the distance to the next matrix.
 _MATRIX = [c_void_p, c_int, c_int]
@@ -61,10 +66,11 @@ class Cublas:
 
     def gemm(self, gemm: Gemm, a: int, b: int, c: int) -> None:
         """Given the arrays' addresses. cuBLAS is column-major, so it is asked for `c.T = b.T @ a.T`."""
-        stacked = gemm.stack > 1
+        stacked, has_narrow_factors = gemm.stack > 1, gemm.precision == "bfloat16"
 
-        def located(address: int, matrix: Matrix) -> tuple[int, ...]:
-            place = (address + matrix.offset * _FLOAT_BYTES, _REAL_32F, matrix.row_stride)
+        def located(address: int, matrix: Matrix, is_narrow: bool) -> tuple[int, ...]:
+            kind, itemsize = (_REAL_16BF, 2) if is_narrow else (_REAL_32F, 4)
+            place = (address + matrix.offset * itemsize, kind, matrix.row_stride)
             return (*place, matrix.stack_stride) if stacked else place
 
         self._call(
@@ -76,11 +82,11 @@ class Cublas:
             gemm.rows,
             gemm.depth,
             byref(c_float(1)),
-            *located(b, gemm.b),
-            *located(a, gemm.a),
+            *located(b, gemm.b, has_narrow_factors),
+            *located(a, gemm.a, has_narrow_factors),
             byref(c_float(gemm.accumulate)),
-            *located(c, gemm.c),
+            *located(c, gemm.c, gemm.is_narrow),
             *([gemm.stack] if stacked else []),
-            _COMPUTE_32F,
+            _COMPUTE_32F_FAST_TF32 if gemm.precision == "tf32" else _COMPUTE_32F,
             _DEFAULT_ALGORITHM,
         )

@@ -111,6 +111,10 @@ class Device(ABC):
         """Queues matrix products."""
 
     @abstractmethod
+    def add_up(self, array: Array) -> None:
+        """Queues replacing floats with their sum over all ranks. Each rank asks for these in one order."""
+
+    @abstractmethod
     def capture(self, calls: Sequence[Callable[[], None]]) -> Any:
         """A graph of the launches and products that `calls` would queue, or a `DeviceError`. None is run.
 

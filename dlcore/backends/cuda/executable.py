@@ -12,7 +12,7 @@ from dlcore.backends.cuda.arena import ALIGNMENT, Layout
 from dlcore.backends.cuda.device import Array, Device
 from dlcore.backends.cuda.graphs import Graph, Patience, Piece, Transit
 from dlcore.backends.cuda.intake import Intake, Part, split_batch
-from dlcore.backends.cuda.plan import Launch, Plan, Product, Slot
+from dlcore.backends.cuda.plan import Launch, Plan, Product, Slot, SumOverRanks
 from dlcore.backends.cuda.queue import Queue
 from dlcore.backends.memory import Lifetime, number_packer, plan_arena
 from dlcore.backends.rows import Rows
@@ -42,6 +42,11 @@ def _launch(step: Launch, device: Device) -> Callable[[list[Any]], None]:
 @caller.register
 def _product(step: Product, device: Device) -> Callable[[list[Any]], None]:
     return lambda arrays: device.gemm(step.gemm, *arrays)
+
+
+@caller.register
+def _sum_over_ranks(step: SumOverRanks, device: Device) -> Callable[[list[Any]], None]:
+    return lambda arrays: device.add_up(*arrays)
 
 
 class _Call(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import cupy
@@ -10,7 +10,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from dlcore.backends.base import Shortage
-from dlcore.backends.cuda import cublas, install_fix, uploads
+from dlcore.backends.cuda import cublas, install_fix, nccl, uploads
 from dlcore.backends.cuda.device import Array, Device, Gemm, Grid
 from dlcore.backends.cuda.kernel import Kernel, Parameter, make_kernel, page_of
 from dlcore.errors import DeviceError
@@ -128,6 +128,13 @@ class Gpu(Device):
 
     def gemm(self, gemm: Gemm, a: Array, b: Array, c: Array) -> None:
         self._cublas.gemm(gemm, a.data.ptr, b.data.ptr, c.data.ptr)
+
+    @cached_property
+    def _nccl(self) -> nccl.Nccl:
+        return nccl.Nccl(nccl.load_library(), self._stream.ptr, runtime.deviceGetPCIBusId(self.index))
+
+    def add_up(self, array: Array) -> None:
+        self._nccl.add_up(array.data.ptr, array.size)
 
     def capture(self, calls: Sequence[Callable[[], None]]) -> Any:
         try:

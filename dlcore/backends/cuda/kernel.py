@@ -82,7 +82,8 @@ class Kernel:
         """A cooperative kernel's source, without its parts."""
         declarations = [f"{parameter.c_type} {parameter.name}" for parameter in self.parameters]
         declarations += ["const __grid_constant__ Page page"] * self.takes_page
-        head = f'extern "C" __global__ void __launch_bounds__(MAX_THREADS) {self.name}'
+        # Told that two blocks at a time will do, the compiler spills nothing to make room for more.
+        head = f'extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2) {self.name}'
         return f"{self.preamble}\n{head}({', '.join(declarations)}) {{\n{self.body}\n}}\n"
 
 

@@ -1,9 +1,67 @@
-"""Chooses the algorithm for each product and convolution, before pointwise operations are fused."""
+"""Chooses the algorithm and the precision of each product and convolution, before formulas are fused."""
 
-from dlcore.ir.graph import Program
+from collections.abc import Sequence
+from typing import Any
 
-PRECISIONS = ("float32",)
+from dlcore.backends.cuda.rules.direct import Directly
+from dlcore.backends.cuda.rules.patches import ByPatches, is_pointwise
+from dlcore.backends.cuda.rules.products import Algorithm, Multiply
+from dlcore.backends.cuda.rules.winograd import ByWinograd
+from dlcore.ir import build
+from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32
+from dlcore.ir.graph import Op, Program, Spec, Value
+from dlcore.ir.rewrite import rewrite
+
+PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
-def lower(program: Program, inference: bool) -> Program:
-    return program
+def algorithm_for(op: Any, precision: str) -> Algorithm:
+    """From the shape alone, so that every run chooses alike. Only images are stored as bfloat16."""
+    is_narrow = precision == "bfloat16" and isinstance(op, p.Conv | p.ConvInputGrad)
+    kind: type[Algorithm] = ByPatches
+    if isinstance(op, p.MatMul):
+        kind = Multiply
+    elif Directly.suits(op) and not (is_pointwise(op.conv) and op.conv.groups == 1):
+        kind = Directly
+    elif ByWinograd.suits(op, precision):
+        kind = ByWinograd
+    return kind(op, precision, BFLOAT16 if is_narrow else FLOAT32)
+
+
+class _MomentsOfNarrow(p.Moments):
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(spec.shape, FLOAT32) for spec in super().specs(*inputs)]
+
+
+class _Lowering:
+    """Conversions to and from bfloat16 are formulas, so they fuse with their neighbours."""
+
+    def __init__(self, precision: str) -> None:
+        self._precision = precision
+        self._rounded: dict[Value, Value] = {}
+        self._exact: dict[Value, Value] = {}  # the results that were bfloat16 to begin with
+
+    def __call__(self, op: Op, inputs: list[Value]) -> Sequence[Value] | None:
+        if isinstance(op.primitive, p.Moments) and inputs[0] in self._exact:
+            return Op(_MomentsOfNarrow(), [self._exact[inputs[0]]]).outputs
+        if not isinstance(op.primitive, p.MatMul | p.Conv | p.ConvInputGrad | p.ConvWeightGrad):
+            return None
+        if not all(x.size for x in (*inputs, *op.outputs)):  # cuBLAS does not promise to handle these.
+            return [build.full(op.outputs[0].shape, 0, FLOAT32)]
+        operands = map(self._narrow, inputs) if self._precision == "bfloat16" else inputs
+        result = algorithm_for(op.primitive, self._precision).applied(*operands)
+        if result.dtype == FLOAT32:
+            return [result]
+        wide = build.cast(result, FLOAT32)
+        self._exact[wide] = self._rounded[wide] = result
+        return [wide]
+
+    def _narrow(self, x: Value) -> Value:
+        if x.root not in self._rounded:
+            self._rounded[x.root] = build.cast(x.root, BFLOAT16)
+        return build.view(self._rounded[x.root], x.shape)
+
+
+def lower(program: Program) -> Program:
+    return rewrite(program, _Lowering(program.precision))

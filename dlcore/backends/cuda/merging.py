@@ -22,6 +22,8 @@ _LONGEST_CHAIN, _MOST_HELD_UP = 16, 4
 # A launch that writes more is not moved forward, which would hold that memory for longer. If nothing joins
 # it, it runs as its own kernel, which needs fewer registers.
 _LARGE_BYTES = 4 << 20
+# One that moves more always runs alone: beside this, a launch takes no time.
+_HUGE_BYTES = 32 << 20
 _WORDS_IN_AN_ADDRESS = 2
 
 
@@ -49,7 +51,9 @@ class _Conflict(NamedTuple):
 
 
 def _task_of(step: Step) -> Task | None:
-    return step.task if isinstance(step, Launch) else None
+    if isinstance(step, Launch) and sum(slot.nbytes for slot in step.reads | step.writes) <= _HUGE_BYTES:
+        return step.task
+    return None
 
 
 def _is_large(step: Step) -> bool:
@@ -81,7 +85,7 @@ class _Schedule:
         latest = max((earlier.group.position for earlier, _ in conflicts), default=-1)
         earliest = len(self.groups) - 1 if _is_large(step) else 0
         waits = [conflict for conflict in conflicts if conflict.earlier.group.position == latest]
-        if latest >= earliest and (job := self._chain_for(task, waits)):
+        if waits and latest >= earliest and (job := self._chain_for(task, waits)):
             group = self.groups[latest]
         else:
             group, job = self._open_group(max(latest + 1, earliest)), []
@@ -130,7 +134,9 @@ def _part(kernel: Kernel) -> tuple[str, str]:
             "ROLLED for (unsigned turn = share.first; turn < share.stop; turn += share.step) {",
             f"const int i = share.at(turn);\n{kernel.body}\n}}",
         ]
-    text = "\n".join([kernel.preamble, "__device__ void run(int this_block, Arguments& given) {", *lines, "}"])
+    text = "\n".join(
+        [kernel.preamble, "__device__ void run(int this_block, Arguments& given) {", *lines, "}"]
+    )
     name = f"{kernel.name}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
     return name, f"{PART_MARK}{expanded('merged.cuh')}namespace {name} {{\n{text}\n}}\n"
 
@@ -144,7 +150,9 @@ def _merged_kernel(kernels: Sequence[Kernel]) -> Kernel:
         "}\n}\n",
     ]
     bare = load_kernel("merged.cu", "merged")
-    return make_kernel("merged", bare.parameters, bare.preamble + "\n".join(lines), bare.body, True, True, parts)
+    return make_kernel(
+        "merged", bare.parameters, bare.preamble + "\n".join(lines), bare.body, True, True, parts
+    )
 
 
 def _words(launch: Launch, task: Task, places: dict[Slot, int]) -> Iterator[int]:

@@ -79,7 +79,21 @@ class Product(NamedTuple):
         return {self.arguments[2]}
 
 
-Step = Launch | Product
+class SumOverRanks(NamedTuple):
+    """Of its one argument, in place."""
+
+    arguments: list[Slot]
+
+    @property
+    def reads(self) -> set[Slot]:
+        return set(self.arguments)
+
+    @property
+    def writes(self) -> set[Slot]:
+        return self.reads
+
+
+Step = Launch | Product | SumOverRanks
 
 
 class Plan:
@@ -92,7 +106,8 @@ class Plan:
         # Values that are computed inside the kernels that read them, and never stored.
         self.inlined: set[Value] = set()
         # Workspaces that a later operation may read again, by what they hold.
-        self.kept: dict[Hashable, Slot] = {}
+        self.workspaces: dict[Hashable, Slot] = {}
+        self.kept_bytes = 0
         self._slots: dict[Value, Slot] = {}
         for target, written in program.writes.items():
             self._slots[written] = self.slot(target)

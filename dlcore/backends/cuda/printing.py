@@ -93,7 +93,9 @@ def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dic
             form = "widened({})" if is_widened else _CASTS.get(step.dtype, form)
         return form.format(*(f"v{k}" for k in step.args))
 
-    steps = (f"const {C_TYPES[step.dtype]} v{k} = {expression(step)};" for k, step in enumerate(formula.steps))
+    steps = (
+        f"const {C_TYPES[step.dtype]} v{k} = {expression(step)};" for k, step in enumerate(formula.steps)
+    )
     return [*steps, *(f"{target.format(k)} = v{result};" for k, result in enumerate(formula.results))]
 
 
@@ -137,7 +139,9 @@ class Printed:
         self.others: list[Any] = []
 
         lines, elements = list(indexing.lines), []
-        for k, (x, dtype, place) in enumerate(zip(inputs, formula.input_dtypes, indexing.places, strict=True)):
+        for k, (x, dtype, place) in enumerate(
+            zip(inputs, formula.input_dtypes, indexing.places, strict=True)
+        ):
             varies = axis is not None and bool(shapes[k]) and shapes[k][axis] > 1
             if isinstance(x, Computed):
                 read = self._call(f"in{k}", x)

@@ -1,6 +1,5 @@
 """Stands in for the cuBLAS library, behind the same C prototypes: column-major, from raw addresses."""
 
-import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_longlong, c_size_t, c_void_p
 
 import numpy as np
@@ -8,7 +7,16 @@ from numpy.lib.stride_tricks import as_strided
 
 _SUCCESS, _INVALID_VALUE = 0, 7
 _HANDLE = 0xB1A5
-_REAL_32F, _COMPUTE_32F, _DEFAULT_ALGORITHM = 0, 68, -1
+_REAL_32F, _REAL_16BF = 0, 14
+_COMPUTE_32F, _COMPUTE_32F_FAST_TF32, _DEFAULT_ALGORITHM = 68, 77, -1
+_STORED_AS = {_REAL_32F: np.float32, _REAL_16BF: np.uint16}
+# The types of A, B and C, and the compute type: those rows of the manual's table that we use.
+_SUPPORTED = {
+    (_REAL_32F, _REAL_32F, _REAL_32F, _COMPUTE_32F),
+    (_REAL_32F, _REAL_32F, _REAL_32F, _COMPUTE_32F_FAST_TF32),
+    (_REAL_16BF, _REAL_16BF, _REAL_32F, _COMPUTE_32F),
+    (_REAL_16BF, _REAL_16BF, _REAL_16BF, _COMPUTE_32F),
+}
 
 # As cublas_api.h declares them. Enumerations are ints.
 _GEMM = CFUNCTYPE(
@@ -72,23 +80,39 @@ class HostCublas:
         self._multiply(*arguments[:7], a, b, arguments[15], c, *arguments[20:])
 
     def _multiply(self, handle, transa, transb, m, n, k, alpha, a, b, beta, c, count, compute, algorithm):
-        assert (handle, compute, algorithm) == (_HANDLE, _COMPUTE_32F, _DEFAULT_ALGORITHM)
+        assert (handle, algorithm) == (_HANDLE, _DEFAULT_ALGORITHM)
+        assert (a[1], b[1], c[1], compute) in _SUPPORTED
         assert {transa, transb} <= {0, 1} and min(m, n, k, count) > 0
         left = _matrices(self.arrays[0], count, (k, m) if transa else (m, k), *a)
         right = _matrices(self.arrays[1], count, (n, k) if transb else (k, n), *b)
         target = _matrices(self.arrays[2], count, (m, n), *c)
         assert not np.may_share_memory(target, left) and not np.may_share_memory(target, right)
+        left, right = (_widened(x) for x in (left, right))
+        if compute == _COMPUTE_32F_FAST_TF32:
+            left, right = (_rounded(x, dropped_bits=13) for x in (left, right))
         with np.errstate(all="ignore"):
             product = np.float32(alpha[0]) * ((left.mT if transa else left) @ (right.mT if transb else right))
             # With a beta of 0, C is not read: it may hold NaNs.
-            target[...] = product + np.float32(beta[0]) * target if beta[0] else product
+            result = product + np.float32(beta[0]) * _widened(target) if beta[0] else product
+        target[...] = result if c[1] == _REAL_32F else _rounded(result, dropped_bits=16).view(np.uint32) >> 16
+
+
+def _widened(stored: np.ndarray) -> np.ndarray:
+    return stored if stored.dtype == np.float32 else (stored.astype(np.uint32) << 16).view(np.float32)
+
+
+def _rounded(x: np.ndarray, dropped_bits: int) -> np.ndarray:
+    """To the nearest float with a shorter fraction, and ties to even."""
+    bits = np.array(x).view(np.uint32)
+    kept = (bits + ((1 << dropped_bits - 1) - 1) + (bits >> dropped_bits & 1)) >> dropped_bits
+    return np.where(np.isnan(x), np.float32("nan"), (kept << dropped_bits).view(np.float32))
 
 
 def _matrices(array, count, shape, address, dtype, leading, stride) -> np.ndarray:
     rows, columns = shape
-    assert dtype == _REAL_32F and array.dtype == np.float32
+    assert array.dtype == _STORED_AS[dtype]
     assert leading >= rows, "the leading dimension is less than the number of rows"
-    first, misalignment = divmod(address - array.ctypes.data, ctypes.sizeof(c_float))
+    first, misalignment = divmod(address - array.ctypes.data, array.itemsize)
     last = first + (count - 1) * stride + (columns - 1) * leading + rows - 1
     assert not misalignment and 0 <= first <= last < array.size, "a matrix lies outside its array"
     return as_strided(

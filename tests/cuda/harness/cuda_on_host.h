@@ -9,7 +9,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 
 // Blocks run one at a time, so one copy serves them all. The runtime poisons it before each block.
 #define __shared__ static

@@ -1,8 +1,10 @@
 """The seam on the host. It refuses whatever CuPy, the driver or the hardware would, and more."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +13,12 @@ from dlcore.backends.base import Shortage
 from dlcore.backends.cuda.cublas import Cublas
 from dlcore.backends.cuda.device import Device, Gemm, Grid
 from dlcore.backends.cuda.kernel import Kernel
+from dlcore.backends.cuda.nccl import Nccl
 from dlcore.errors import DeviceError
 from tests.cuda.harness.cublas import HostCublas
 from tests.cuda.harness.launching import HostArray, KernelFault, run_kernel
 from tests.cuda.harness.memory import ALIGNMENT, POISON, Frozen, Memory
+from tests.cuda.harness.nccl import HostNccl
 from tests.cuda.harness.source import VERSIONS
 
 
@@ -103,6 +107,15 @@ class HostDevice(Device):
 
     def gemm(self, gemm: Gemm, a: HostArray, b: HostArray, c: HostArray) -> None:
         self._queue(lambda arrays: self._multiply(gemm, *arrays), [a, b, c])
+
+    @cached_property
+    def _nccl(self) -> Nccl:
+        return Nccl(HostNccl(lambda stream, add_up: add_up()), stream=1, bus_id=str(os.getpid()))
+
+    def add_up(self, array: HostArray) -> None:
+        self._check_current()
+        assert array.dtype == np.float32
+        self._nccl.add_up(array.address, array.size)
 
     def _queue(self, run: Callable[[list], None], arguments: Sequence) -> None:
         self._check_current(can_capture=True)

@@ -16,11 +16,12 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from dlcore.backends.cuda import cublas, gpu
+from dlcore.backends.cuda import cublas, gpu, nccl
 from dlcore.backends.cuda.device import Grid
 from tests.cuda.harness.cublas import HostCublas
 from tests.cuda.harness.launching import HostArray, run_kernel
 from tests.cuda.harness.memory import ALIGNMENT, POISON
+from tests.cuda.harness.nccl import HostNccl
 
 _CAPACITY = 1 << 30
 _PROPERTIES = {"name": b"Host", "major": 9, "minor": 0, "totalGlobalMem": _CAPACITY}
@@ -185,11 +186,19 @@ class Driver:
 
         def launch(extent: int | Grid, arguments: tuple) -> None:
             self.note("launch")
+            if kernel.takes_page:
+                *arguments, page = arguments
+                arguments += [self._from(address) for address in page["addresses"][0].tolist() if address]
             self.main.enqueue(run_kernel, kernel, extent, list(map(_on_host, arguments)))
 
         if kernel.cooperative:
             return lambda grid, block, arguments: launch(Grid(*grid, block), arguments)
         return lambda *arguments, size: launch(size, arguments)
+
+    def _from(self, address: int) -> HostArray:
+        """A page has no sizes, so each array reaches to the end of its allocation."""
+        (memory,) = (memory for memory in self._memories if _lies_in([memory], address, 1))
+        return HostArray(memory[address - memory.ctypes.data :])
 
     def gemm(self, multiply, device: gpu.Gpu, gemm, *arrays) -> None:
         self.note("launch")
@@ -222,6 +231,12 @@ def host_driver(is_side_stream_eager: bool = False) -> Iterator[Driver]:
     replacements = [
         (runtime, "getDeviceCount", lambda: 1),
         (runtime, "getDeviceProperties", lambda index: _PROPERTIES),
+        (runtime, "deviceGetPCIBusId", lambda index: f"0000:{index:02}:00.0"),
+        (
+            nccl,
+            "load_library",
+            lambda: HostNccl(lambda stream, add_up: driver.streams[stream].enqueue(add_up)),
+        ),
         (runtime, "memGetInfo", lambda: (_CAPACITY, _CAPACITY)),
         (cupy, "get_default_memory_pool", lambda: pool),
         (runtime, "memcpyAsync", driver.copy),

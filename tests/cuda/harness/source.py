@@ -41,14 +41,16 @@ def elementwise_source(kernel: cupy.ElementwiseKernel) -> str:
 
 def pieces_of(kernel: cupy.ElementwiseKernel | cupy.RawKernel) -> list[str]:
     """The source, cut into the entry and the parts of a merged kernel."""
-    return kernel.code.split(PART_MARK) if isinstance(kernel, cupy.RawKernel) else [elementwise_source(kernel)]
+    return (
+        kernel.code.split(PART_MARK) if isinstance(kernel, cupy.RawKernel) else [elementwise_source(kernel)]
+    )
 
 
 def launchable(part: str) -> str:
     """A part of a merged kernel, with an entry of its own."""
     name = re.search(r"^namespace (dlcore_\w+)", part, re.MULTILINE)[1]
     return f"""{part}
-extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2)
 alone(const int* words, const Address* further, const __grid_constant__ Page page) {{
   Arguments given = {{words, page, further}};
   {name}::run(blockIdx.x, given);

@@ -4,7 +4,7 @@ Samples are independent, so a thread takes a few through all the steps and waits
 weight overflows a core's cache, each step is a stage instead, and threads share the weight's panels.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from dlcore.backends.cpu.plans import matmul, products
 from dlcore.backends.cpu.plans.products import CACHED_FLOATS, ROW_BLOCK, Algorithm, Panels, evenly
 from dlcore.backends.cpu.target import LANES, TILE_ROWS, TILES
 from dlcore.backends.memory import ceil_div
-from dlcore.ir.graph import Op, Primitive, Spec, Value
+from dlcore.ir.graph import Primitive, Spec, Value
 from dlcore.ir.primitives import MatMul
 from dlcore.ir.recurrent import CELL, CELL_GRAD, GATES, Lstm, Recurrence
 

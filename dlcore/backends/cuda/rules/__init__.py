@@ -3,8 +3,11 @@
 from dlcore.backends.cuda.merging import merge_launches
 from dlcore.backends.cuda.plan import Plan
 from dlcore.backends.cuda.rules import (  # noqa: F401  (they register themselves)
+    collectives,
     copies,
+    direct,
     draws,
+    patches,
     pointwise,
     pooling,
     products,
@@ -12,6 +15,7 @@ from dlcore.backends.cuda.rules import (  # noqa: F401  (they register themselve
     reductions,
     resampling,
     softmax,
+    winograd,
 )
 from dlcore.backends.cuda.rules.inlining import inlined_values
 from dlcore.backends.cuda.rules.registry import schedule

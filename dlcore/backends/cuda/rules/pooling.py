@@ -44,7 +44,9 @@ def _max_pool_kernel(cells: Printed) -> Kernel:
 def _max_pool(pool: p.MaxPool, plan: Plan, op: Op) -> None:
     (x,), (y, winners) = op.inputs, op.outputs
     lanes = channel_lanes(x.shape)
-    cells = printed_map(plan, x.producer, lanes) if x.producer and x in plan.inlined else as_they_are([x], lanes)
+    cells = (
+        printed_map(plan, x.producer, lanes) if x.producer and x in plan.inlined else as_they_are([x], lanes)
+    )
     arguments = cells.arguments | _geometry(op) | _windows(plan, pool)
     plan.task(_max_pool_kernel(cells), y.size // lanes, **arguments, y=y, winners=winners)
 

@@ -78,7 +78,9 @@ def _moments(primitive: p.Moments, plan: Plan, op: Op) -> None:
     (x,), (means, variances) = op.inputs, op.outputs
     samples, lanes = x.size // means.size, channel_lanes(x.shape)
     lines = Lines(1, samples, means.size // lanes, lanes=lanes).split()
-    arrays: dict[str, Value | Slot] = {name: Slot(lines.results.size, FLOAT64) for name in ("sums", "squares")}
+    arrays: dict[str, Value | Slot] = {
+        name: Slot(lines.results.size, FLOAT64) for name in ("sums", "squares")
+    }
     arrays["x"] = x
     kernel = load_kernel("norm.cu", "partial_moments", x.dtype, LANES=lanes)
     plan.task(kernel, lines, arrays.values(), lines=lines, **arrays)

@@ -1,8 +1,8 @@
 """Softmax and its gradient."""
 
 from dlcore.backends.cuda.kernel import load_kernel
-from dlcore.backends.cuda.plan import Plan
 from dlcore.backends.cuda.lines import Lines
+from dlcore.backends.cuda.plan import Plan
 from dlcore.backends.cuda.rules.registry import schedule
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Op, Value

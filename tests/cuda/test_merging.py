@@ -1,0 +1,91 @@
+"""Small launches run as one, and give what they would have given alone."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from bench.floor import least_bytes
+from bench.paper import step_program, step_traffic
+from bench.workloads import STANDARD
+from dlcore.backends.cuda import rules
+from dlcore.backends.cuda.kernel import PAGE_ADDRESSES
+from dlcore.backends.cuda.plan import Launch, Product
+from dlcore.ir import build
+from tests.backends.oracle import check, sample
+from tests.cuda.opening import require_harness
+from tests.cuda.test_training import train
+from tests.pytorch import assert_identical
+
+pytestmark = pytest.mark.cuda
+
+
+def test_a_step_gives_the_same_bits_merged_or_not(recorder):
+    def outcome():
+        recorder.requests.clear()
+        trainer, losses = train(2)
+        return trainer.model.state_dict() | {"losses": losses}, recorder.count("launch")
+
+    merged, few = outcome()
+    with mock.patch.object(rules, "merge_launches"):
+        alone, many = outcome()
+    assert_identical(merged, alone)
+    assert few < many / 2
+
+
+def check_more_arrays_than_a_page_holds():
+    arrays = [sample((3,), seed=seed) for seed in range(PAGE_ADDRESSES + 30)]
+    check("cuda", lambda *inputs: [build.map1(lambda x: x + 1, x) for x in inputs], *arrays)
+
+
+def test_more_arrays_than_a_page_holds(recorder):
+    check_more_arrays_than_a_page_holds()
+    assert [kernel.name for kernel in recorder.kernels] == ["dlcore_note_addresses"] * 2 + ["dlcore_merged"]
+
+
+def test_a_chain_waits_for_what_other_threads_wrote(recorder):
+    def centred_often(x):
+        for _ in range(8):
+            x = build.map1(lambda x, total: x - total * 0.001, x, build.reduce("sum", x, (0,)))
+        return x
+
+    check("cuda", centred_often, np.abs(sample((60, 40))))
+    assert recorder.count("launch") <= 2
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("name", "most"), [("mlp", 30), ("cnn", 80)])
+def test_a_workload_keeps_to_its_launches_and_bytes(name, most, precision):
+    traffic = step_traffic(STANDARD[name], precision)
+    assert len(traffic) <= most
+    assert sum(launch.nbytes for launch in traffic) <= 1.5 * least_bytes(STANDARD[name], precision)
+
+
+def test_one_launch_updates_every_parameter():
+    program = step_program(STANDARD["cnn"], "float32")
+    plan = rules.plan_program(program)
+    weights = {plan.slot(value) for value in program.writes if value.size > 1}
+    assert len([step for step in plan.steps if not isinstance(step, Product) and step.writes & weights]) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        pytest.param(
+            name, precision, marks=[] if (name, precision) == ("cnn", "float32") else [pytest.mark.slow]
+        )
+        for name in STANDARD
+        for precision in ("float32", "bfloat16")
+    ],
+)
+def test_a_workload_compiles_whole_and_spills_no_register(name, precision):
+    """The harness builds a merged kernel in parts, and only for the sizes that it can run."""
+    require_harness()
+    from dlcore.backends.cuda.gpu import cupy_kernel
+    from tests.cuda.harness.source import compile_for_every_gpu, pieces_of
+
+    steps = rules.plan_program(step_program(STANDARD[name], precision)).steps
+    kernels = {step.kernel for step in steps if isinstance(step, Launch)}
+    assert "dlcore_merged" in {kernel.name for kernel in kernels}
+    for kernel in kernels:
+        compile_for_every_gpu("".join(pieces_of(cupy_kernel(kernel))), is_elementwise=not kernel.cooperative)

@@ -1,0 +1,94 @@
+"""tf32 and bfloat16. The oracle rounds as PyTorch does, and then computes in float64."""
+
+import numpy as np
+import pytest
+import torch
+
+import dlcore as dl
+from dlcore import nn
+from dlcore.ir import build
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32
+from dlcore.ir.graph import Op
+from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad, MatMul, Moments
+from tests.backends.oracle import assert_close, floats, reference, run, sample
+from tests.backends.test_convolution import CASES
+from tests.cuda.test_training import stripes
+
+pytestmark = pytest.mark.cuda
+
+# The largest relative error of one rounding.
+ROUNDING = {"tf32": 2.0**-10, "bfloat16": 2.0**-8}
+
+
+def as_bfloat16(array):
+    return torch.from_numpy(array).bfloat16().float().numpy()
+
+
+def test_conversion_rounds_as_pytorch_does():
+    ties = np.array([0x3F808000, 0x3F818000, 0x3F807FFF, 0x7F7FFFFF, 0x7F800001, 0xFFFFFFFF], np.uint32)
+    x = np.concatenate([sample((200,)), ties.view(np.float32), floats([0, np.inf, -np.inf])])
+    (y,) = run("cuda", lambda x: build.cast(build.cast(x, BFLOAT16), FLOAT32), x)
+    np.testing.assert_array_equal(y, as_bfloat16(x))
+
+
+def test_a_product_rounds_its_factors_and_sums_in_float32():
+    a, b = sample((3, 9, 40)), sample((3, 7, 40))
+    (product,) = run("cuda", MatMul(False, True), a, b, precision="bfloat16")
+    assert_close(product, *reference(MatMul(False, True), as_bfloat16(a), as_bfloat16(b)))
+
+
+@pytest.mark.parametrize("precision", ROUNDING)
+@pytest.mark.parametrize("name", ["first layer", "3x3", "1x1", "grouped", "depthwise, one filter each"])
+def test_convolution_is_within_its_roundings(name, precision):
+    conv = CASES[name]
+    x, weight, grad = sample(conv.input), sample(conv.weight, seed=1), sample(conv.output, seed=2)
+    for kind, a, b in [(Conv, x, weight), (ConvInputGrad, grad, weight), (ConvWeightGrad, x, grad)]:
+        (found,), (exact,) = run("cuda", kind(conv), a, b, precision=precision), reference(kind(conv), a, b)
+        error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+        assert error < 2 * ROUNDING[precision]
+        if precision == "bfloat16":
+            assert error > ROUNDING[precision] / 8
+            if kind is ConvWeightGrad:
+                assert_close(found, *reference(kind(conv), as_bfloat16(a), as_bfloat16(b)))
+
+
+def test_statistics_of_a_bfloat16_result_are_float32():
+    conv = CASES["first layer"]
+
+    def statistics(x, weight):
+        y = Conv(conv)(x, weight)
+        return [y, *Op(Moments(), [y]).outputs]
+
+    y, mean, variance = run("cuda", statistics, sample(conv.input), sample(conv.weight), precision="bfloat16")
+    assert_close(mean, y.mean((0, 2, 3), np.float64, keepdims=True), scale=1)
+    assert_close(variance, y.var((0, 2, 3), np.float64, keepdims=True))
+
+
+def trained(precision, device="cuda"):
+    dl.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 3)),
+    )
+    optimizer = dl.optim.AdamW(model.parameters(), lr=0.01)
+    trainer = dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, precision=precision, device=device)
+    trainer.fit(stripes(160), epochs=3, batch_size=16)
+    return trainer
+
+
+@pytest.mark.parametrize("precision", ROUNDING)
+def test_training_learns_as_in_float32_and_keeps_float32_weights(recorder, precision):
+    exact = trained("float32")
+    recorder.requests.clear()
+    trainer = trained(precision)
+    assert {r.arguments[0].precision for r in recorder.requests if r.method == "gemm"} == {precision}
+    assert recorder.count("replay") > 20
+    assert trainer.history[0]["loss"] == pytest.approx(exact.history[0]["loss"], rel=0.02)
+    assert trainer.evaluate(stripes(100))["accuracy"] >= 0.95
+    weight = trainer.model.state_dict()["4.weight"]
+    assert weight.dtype == np.float32 and (weight != as_bfloat16(weight)).mean() > 0.9
+
+
+def test_a_cpu_trains_in_float32_and_says_so_once(capsys):
+    assert trained("bfloat16", "cpu").history[-1]["loss"] == trained("float32", "cpu").history[-1]["loss"]
+    assert capsys.readouterr().err.count("has no bfloat16, so it trains in float32") == 1
