@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import dlcore as dl
-from bench.memory import resident_megabytes
+from bench.memory import peak_megabytes, resident_megabytes
 from bench.workloads import STANDARD
 from dlcore import nn
 
@@ -65,6 +65,12 @@ def memory_drift(network: str, steps: int) -> list[float]:
             float(trainer.step(*batch))
         readings.append(resident_megabytes())
     return readings
+
+
+def loading(path: str, target: str | None = None) -> tuple[float, float]:
+    """The seconds that reading takes, and the megabytes that it adds at its peak."""
+    before = resident_megabytes()
+    return timeit.timeit(lambda: dl.data.load(path, target=target), number=1), peak_megabytes() - before
 
 
 if __name__ == "__main__":

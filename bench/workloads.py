@@ -1,4 +1,4 @@
-"""The five standard networks, and those of fine-tuning. Each is a function of `nn`, which is `torch.nn` or `dlcore.nn`."""
+"""The standard networks, and those of fine-tuning. Each is a function of `torch.nn` or `dlcore.nn`."""
 
 from collections import OrderedDict
 from collections.abc import Callable

@@ -1,6 +1,16 @@
 """The parts of the benchmark. Each takes the options, and yields its tables."""
 
-from bench.sections import augmentation, launches, races, ranks, techniques, whole_runs
+from bench.sections import (
+    augmentation,
+    launches,
+    loading,
+    races,
+    ranks,
+    sequences,
+    tables,
+    techniques,
+    whole_runs,
+)
 
 SECTIONS = {
     "step": races.step,
@@ -17,6 +27,9 @@ SECTIONS = {
     "threads": races.threads,
     "ranks": ranks.ranks,
     "launches": launches.launches,
+    "sequences": sequences.sequences,
+    "loading": loading.loading,
+    "tables": tables.tables,
     "augment": augmentation.augment,
     "techniques": techniques.techniques,
 }

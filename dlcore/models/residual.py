@@ -62,20 +62,22 @@ class Bottleneck(nn.Module):
         return self.relu(self.bn3(self.conv3(hidden)) + self.downsample(input))
 
 
-def resnet9(num_classes: int = 10, input_shape: Sequence[int] = (3, 32, 32)) -> nn.Sequential:
-    """Eight 3x3 convolutions, up to 512 wide, with two skip connections and a global max pool."""
+def resnet9(
+    num_classes: int = 10, input_shape: Sequence[int] = (3, 32, 32), *, width: int = 64
+) -> nn.Sequential:
+    """Eight 3x3 convolutions, from `width` to 8 times that, with two skips and a global max pool."""
 
     def residual(width: int) -> Residual:
         return Residual(*conv_norm_relu(width, width), *conv_norm_relu(width, width))
 
     channels, _, _ = image_shape("resnet9", input_shape, smallest_side=8)
     return nn.Sequential(
-        *conv_norm_relu(channels, 64),
-        *(*conv_norm_relu(64, 128), nn.MaxPool2d(2), residual(128)),
-        *(*conv_norm_relu(128, 256), nn.MaxPool2d(2)),
-        *(*conv_norm_relu(256, 512), nn.MaxPool2d(2), residual(512)),
+        *conv_norm_relu(channels, width),
+        *(*conv_norm_relu(width, 2 * width), nn.MaxPool2d(2), residual(2 * width)),
+        *(*conv_norm_relu(2 * width, 4 * width), nn.MaxPool2d(2)),
+        *(*conv_norm_relu(4 * width, 8 * width), nn.MaxPool2d(2), residual(8 * width)),
         *(nn.AdaptiveMaxPool2d(1), nn.Flatten()),
-        classifier("resnet9", 512, num_classes),
+        classifier("resnet9", 8 * width, num_classes),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -169,11 +169,13 @@ class Runner:
         if total <= batch_size:
             return outputs
         joined = [_Joined(first, batch_size, total) for first in outputs]
-        for start in range(batch_size, total, batch_size):
-            outputs = self._predict_batch(model, source.inputs(slice(start, start + batch_size)))
-            expect(len(outputs) == len(joined), f"{len(joined)} outputs for every batch", len(outputs))
-            for whole, part in zip(joined, outputs, strict=True):
-                whole.put(part, start, min(batch_size, total - start))
+        starts = range(batch_size, total, batch_size)
+        with closing(source.batches(slice(start, start + batch_size) for start in starts)) as batches:
+            for start, batch in zip(starts, batches, strict=True):
+                outputs = self._predict_batch(model, batch[: source.input_count])
+                expect(len(outputs) == len(joined), f"{len(joined)} outputs for every batch", len(outputs))
+                for whole, part in zip(joined, outputs, strict=True):
+                    whole.put(part, start, min(batch_size, total - start))
         return [whole.array for whole in joined]
 
     def _predict_batch(self, model: Module, inputs: Sequence[Any]) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 from dlcore.errors import IndexingError
 from dlcore.ir.layout import Shape
 from dlcore.ops.core import TensorCore, apply, as_array
-from dlcore.ops.rules import expect, indexing, pointwise, shapes
+from dlcore.ops.rules import expect, indexing, shapes
 from dlcore.program.storage import Storage
 
 
@@ -104,7 +104,7 @@ def replaced(x: Any, index: Any, value: Any) -> Any:
         and index.shape == x.shape
         and np.ndim(value) == 0
     ):
-        return x._like(apply(pointwise.select, (index, value, x)))
+        return x.masked_fill(index, value)
     region, arrays = _parsed(x, index)
     if not arrays:
         return apply(indexing.put_slice, (x, _fitted(x._like(value), region[-1])), region)

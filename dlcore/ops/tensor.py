@@ -138,6 +138,8 @@ class Tensor(Interchange):
         return raised if max is None else apply(pointwise.clamp_max, (raised, max))
 
     def masked_fill(self, mask: Tensor, value: builtins.float) -> Tensor:
+        if isinstance(value, float) and self.dtype.kind != "f":  # As floats, large integers would be rounded.
+            value = self.dtype.type(value).item()
         return self._like(apply(pointwise.select, (mask, value, self)))
 
     def isnan(self) -> Tensor:

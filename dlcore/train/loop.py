@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import closing
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -105,7 +107,8 @@ class Loop:
         trail.epoch = _epoch_for_trail(source, batches, trainer._steps.done)
         try:
             try:
-                self._steps(source, batches, progress)
+                with closing(source.batches(batch.picks for batch in batches)) as arrays:
+                    self._steps(arrays, batches, progress)
             finally:
                 trainer._steps.raise_failure()
         finally:
@@ -168,7 +171,7 @@ class Loop:
         stage = Stage(self.epochs, self._batches_in_epoch, history[len(history) - self.position.epoch :])
         return rate_factors(self.trainer.schedule, stage)
 
-    def _steps(self, source: Source, batches: list[_Batch], progress: Progress) -> None:
+    def _steps(self, arrays: Iterator[list[np.ndarray]], batches: list[_Batch], progress: Progress) -> None:
         trainer, position, interruptions = self.trainer, self.position, self.interruptions
         steps, first = trainer._steps, self._batches_in_epoch * position.epoch
         schedule, factors = trainer.schedule, self._rate_factors()
@@ -179,7 +182,7 @@ class Loop:
                 schedule, factors = trainer.schedule, self._rate_factors()
             factor = factors(first + done)
             self._begun[steps.done] = batch
-            loss = trainer._train(source.batch(batch.picks), batch.form, factor)
+            loss = trainer._train(next(arrays), batch.form, factor)
             position.samples, position.rate_factor = batch.stop, factor
             if trainer.callbacks:
                 self._call("on_step_end", trainer._as_loss(loss))

@@ -67,12 +67,14 @@ class _Autoencoder(nn.Module):
     """Rebuilds what `encoder` saw, through the transpose of its first layer's weight.
 
     With a decoder of its own, the encoder could pass on a faint signal and leave it to be amplified there.
+    What a sigmoid made is rebuilt as probabilities, or the signal would halve in every layer.
     A convolution is a dense layer on each patch, and so it is the patch that each position rebuilds.
     """
 
     pickers: Tensor  # filters that each pick one cell of a patch
 
-    def __init__(self, before: nn.Module, encoder: Sequence[Any], noise: float) -> None:
+    def __init__(self, before: nn.Module, encoder: Sequence[Any], noise: float, after_sigmoid: bool) -> None:
+        self.loss = nn.BCEWithLogitsLoss() if after_sigmoid else nn.MSELoss()
         self.before, self.noise, self.encoder = before, nn.Dropout(noise), nn.Sequential(*encoder)
         layer = encoder[0]
         backend, floats = layer.placement()
@@ -88,14 +90,14 @@ class _Autoencoder(nn.Module):
             input = self.before(input)
         layer, code = self.encoder[0], self.encoder(self.noise(input))
         if isinstance(layer, nn.Linear):
-            return F.mse_loss(code @ layer.weight + self.bias, input)
+            return self.loss(code @ layer.weight + self.bias, input)
         convolve: Any = F.conv1d if isinstance(layer, nn.Conv1d) else F.conv2d
         patches = convolve(
             input, self.pickers, None, layer.stride, layer.padding, layer.dilation, input.size(1)
         )
         by_group = layer.weight.reshape(layer.groups, -1, layer.weight[0].numel()).transpose(1, 2)
         decoder = by_group.reshape(len(self.bias), -1, *(1 for _ in layer.kernel_size))
-        return F.mse_loss(convolve(code, decoder, self.bias, groups=layer.groups), patches)
+        return self.loss(convolve(code, decoder, self.bias, groups=layer.groups), patches)
 
 
 class _OwnLoss(nn.Module):
@@ -109,6 +111,12 @@ def _in_order(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modul
         return
     for name, child in module.named_children():
         yield from _in_order(child, f"{path}.{name}" if path else name)
+
+
+def _ends_in_sigmoid(modules: Sequence[nn.Module]) -> bool:
+    """In evaluation mode, and but for layers that only pick or move values."""
+    moving = nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Flatten | nn.MaxPool1d | nn.MaxPool2d
+    return isinstance(next((m for m in reversed(modules) if not isinstance(m, moving)), None), nn.Sigmoid)
 
 
 def _is_trainable(module: nn.Module) -> bool:
@@ -174,7 +182,8 @@ def pretrain(
         before = nn.Sequential(*modules[passed : stage.start])
         if (codes := _outputs_if_they_fit(before, samples, model)) is not None:
             samples, passed, before = (codes, source.targets), stage.start, nn.Sequential()
-        name, autoencoder = layers[stage.start][0], _Autoencoder(before, modules[stage], noise)
+        after_sigmoid = _ends_in_sigmoid(modules[: stage.start])
+        name, autoencoder = layers[stage.start][0], _Autoencoder(before, modules[stage], noise, after_sigmoid)
         autoencoder.training = model.training
         trained = [p for p in (*autoencoder.encoder.parameters(), autoencoder.bias) if p.requires_grad]
         announce(f"pre-training layer {name}")

@@ -1,7 +1,7 @@
 """The trainer: its settings, single steps, evaluation, and the way into a `fit`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -212,11 +212,12 @@ class Trainer:
         steps = self._current_steps()
         steps.raise_failure()
         steps.evaluation_totals.clear()
+        parts = np.split(np.arange(len(source)), range(batch_size, len(source), batch_size))
+        forms = {size: self._form(source, size) for size in set(map(len, parts))}
         try:
-            for start in range(0, len(source), batch_size):
-                picks = np.arange(start, min(start + batch_size, len(source)))
-                form = self._form(source, len(picks))
-                steps.evaluate(source.batch(form.own(picks)), form)
+            with closing(source.batches(forms[len(picks)].own(picks) for picks in parts)) as batches:
+                for picks, arrays in zip(parts, batches, strict=True):
+                    steps.evaluate(arrays, forms[len(picks)])
         finally:
             steps.raise_failure()
         return steps.evaluation_totals.read(steps.metrics)

@@ -28,6 +28,10 @@ _TABLE_MLP = replace(_TABLE, weight_decay=None, options={"batch_norm": False, "d
 # A model's own row comes before the row for any model, None.
 RECIPES: dict[tuple[str | None, str], Recipe] = {
     (None, IMAGES): Recipe(),
+    # Half as wide, since small images gain little from the rest. No flips, which would spoil digits.
+    ("resnet9", IMAGES): Recipe(
+        epochs=24, lr=5e-3, weight_decay=0.1, augment="translate=2,cutout", options={"width": 32}
+    ),
     (None, PHOTOS): Recipe(epochs=15, batch_size=64, lr=2e-3, weight_decay=0.05),
     (None, TABLE): _TABLE,
     (None, REGRESSION): _TABLE,

@@ -1,6 +1,7 @@
 """Runs a few primitives on one device, and compares them with the NumPy backend in float64."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,7 +44,8 @@ def download(device: str, buffer, value: Value) -> np.ndarray:
 
 def bind(device: str, program: Program):
     backend = get_backend(device)
-    return backend.bind(backend.lower(program, inference=False))
+    lowered = backend.lower(program, inference=False)
+    return backend.bind(replace(lowered, outputs=[value.root for value in lowered.outputs]))
 
 
 def run(device: str, build: Build, *arrays: np.ndarray, precision: str = "float32") -> list[np.ndarray]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dlcore.backends.cpu import lowering
-from dlcore.backends.cpu.plans import direct, folding, winograd
+from dlcore.backends.cpu.plans import direct, folding, widening, winograd
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Program, Spec, Value
@@ -38,6 +38,7 @@ def force_side(monkeypatch, side):
     tilings = winograd.tilings
     monkeypatch.setattr(winograd, "tilings", lambda op: [t for t in tilings(op) if t.side == side])
     monkeypatch.setattr(direct, "algorithm", lambda op: winograd.tilings(op)[0])
+    monkeypatch.setattr(widening, "widenings", lambda conv: [])
 
 
 def tile(side, taps):

@@ -78,4 +78,8 @@ def test_the_checks_against_the_oracle_reach_every_kernel(recorder):
         test_softmax.check_both_passes("cuda", (2, width), 1, log=False)
 
     written = {name for file in KERNEL_FOLDER.glob("*.cu") for name in functions_in(read_file(file.name))}
-    assert {kernel.name.removeprefix("dlcore_") for kernel in recorder.kernels} == written | {"map", "sum"}
+    assert {kernel.name.removeprefix("dlcore_") for kernel in recorder.kernels} == written | {
+        "map",
+        "max_pool",
+        "sum",
+    }

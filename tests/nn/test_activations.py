@@ -152,10 +152,10 @@ def test_one_with_a_name_is_pickled():
 
 
 def test_the_names_in_saved_steps_stay():
-    names = """absolute add clamp_max clamp_min cube detached divide elu equal exp expm1 floor_divide fourth_power
-        gelu gelu_by_tanh leaky_relu less less_equal log log1p logical_and logical_not logical_or maximum minimum
-        multiply negate not_equal power relu remainder select sigmoid silu softplus softsign sqrt square subtract
-        tanh"""
+    names = """absolute add clamp_max clamp_min cube detached divide elu equal exp expm1 floor_divide
+        fourth_power gelu gelu_by_tanh leaky_relu less less_equal log log1p logical_and logical_not logical_or
+        maximum minimum multiply negate not_equal power relu remainder select sigmoid silu softplus softsign
+        sqrt square subtract tanh"""
     assert set(names.split()) <= set(RULES)
     assert symbolic.as_text(mish, RULES) == "softplus(x, 1.0, 20.0); tanh(#0); multiply(x, #1)"
 

@@ -94,7 +94,10 @@ SHARED = [
 
 @pytest.mark.parametrize("name", SHARED)
 def test_signatures_are_pytorchs(name):
-    assert _signature(getattr(nn, name)) == _signature(getattr(torch.nn, name))
+    expected = _signature(getattr(torch.nn, name))
+    if name == "LSTM":  # It passes its arguments on, after the kind of cell.
+        expected = _signature(torch.nn.RNNBase)[1:]
+    assert _signature(getattr(nn, name)) == expected
 
 
 INITIALISERS = {

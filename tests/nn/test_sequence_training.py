@@ -106,6 +106,12 @@ def test_pad_sequence_agrees_with_pytorch(device, batch_first, side):
     assert_close(pad_sequence(texts, batch_first, padding_side=side), expected)
 
 
+def test_a_float_fills_integers_without_rounding_the_rest(device):
+    x = dl.tensor([2**40 + 1, 3])
+    x[x < 5] = 0.0
+    assert x.tolist() == [2**40 + 1, 0]
+
+
 def packed():
     return pack_padded_sequence(normal(5, 2, 3), [2, 4])
 
@@ -122,6 +128,6 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_mistakes_are_named(reference_device, message):
+def test_mistakes_are_named(message):
     with pytest.raises(UsageError, match=message):
         MISTAKES[message]()

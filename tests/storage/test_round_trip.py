@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 import dlcore as dl
 from dlcore import nn
 from dlcore.errors import FileError
-from dlcore.models.residual import BasicBlock, Residual
+from dlcore.models.residual import BasicBlock, Bottleneck, Residual
 from dlcore.storage.architecture import KINDS
 from tests.tools import require_module
 
@@ -67,13 +67,24 @@ def test_a_model_loads_on_any_device(device, tmp_path):
 def test_every_kind_of_module_gets_all_its_attributes_back(path):
     model = nn.Module()
     model.parts = nn.ModuleList([every_layer(), nn.CrossEntropyLoss([1, 2]), nn.MSELoss(reduction="sum")])
+    model.others = nn.ModuleList(
+        [
+            *(nn.LSTM(2, 3, 2, bidirectional=True), nn.Embedding(5, 2, padding_idx=1), nn.Conv1d(2, 4, 3, 2)),
+            *(nn.MaxPool1d(2), nn.AvgPool1d(3, 1), nn.AdaptiveAvgPool1d(2), nn.AdaptiveMaxPool1d(3)),
+            *(nn.LayerNorm((2, 3)), nn.GroupNorm(2, 4), nn.Dropout1d(0.1), nn.Dropout2d(0.2)),
+            *(nn.LeakyReLU(0.2), nn.ELU(0.5), nn.GELU("tanh"), nn.SiLU(), nn.Softplus(2), nn.Softsign()),
+            *(nn.BCELoss(), nn.BCEWithLogitsLoss(), nn.NLLLoss(ignore_index=2), nn.PerceptronLoss()),
+            *(nn.L1Loss(), nn.SmoothL1Loss(beta=0.5), nn.HuberLoss(delta=2)),
+            *(nn.Unstandardize([3], [2]), Bottleneck(8, 16, 2), nn.Pointwise(lambda x: x * x.tanh())),
+        ]
+    )
     assert {type(module).__name__ for module in model.modules()} == set(KINDS)
     loaded = saved_and_loaded(model, path)
     assert_same_state(model, loaded)
     for original, copy in zip(model.modules(), loaded.modules(), strict=True):
         assert type(copy) is type(original)
         for name, value in vars(original).items():
-            if not isinstance(value, dl.Tensor | nn.Module):
+            if not isinstance(value, dl.Tensor | nn.Module) and not isinstance(original, nn.Pointwise):
                 assert getattr(copy, name) == value
 
 

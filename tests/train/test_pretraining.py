@@ -24,13 +24,14 @@ def test_each_layer_learns_as_an_autoencoder_does_in_pytorch(device):
     ours, theirs = twins(small)
     histories = dl.pretrain(ours, X, epochs=4, lr=0.05)
     x = as_tensor(torch, X)
-    for name, encoder in (("0", theirs[:2]), ("2.0", theirs[2])):
+    stages = ("0", theirs[:2], torch.nn.MSELoss()), ("2.0", theirs[2], torch.nn.BCEWithLogitsLoss())
+    for name, encoder, criterion in stages:
         bias = torch.zeros(x.shape[1], dtype=x.dtype, requires_grad=True)
         optimizer = torch.optim.Adam([*encoder.parameters(), bias], 0.05)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
         for row in histories[name]:
             optimizer.zero_grad()
-            loss = torch.nn.functional.mse_loss(encoder(x) @ encoder[0].weight + bias, x)
+            loss = criterion(encoder(x) @ encoder[0].weight + bias, x)
             loss.backward()
             optimizer.step()
             schedule.step()

@@ -1,6 +1,8 @@
 """Device memory on the host: limited in size, poisoned when new, and looked up by address as a GPU does."""
 
 import weakref
+from bisect import bisect_right
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -42,13 +44,14 @@ class Memory:
 
     def thaw(self, arguments) -> list:
         """The arrays that now lie where the frozen ones did."""
-        owners = list(self._live.items())
+        owners = sorted(self._live.items(), key=itemgetter(0))
         return [_find(owners, given) if isinstance(given, Frozen) else given for given in arguments]
 
 
 def _find(owners: list[tuple[int, np.ndarray]], frozen: Frozen) -> HostArray:
     nbytes = frozen.size * frozen.dtype.itemsize
-    for start, owner in owners:
+    place = bisect_right(owners, frozen.address, key=itemgetter(0))
+    for start, owner in owners[place - 1 : place]:
         if 0 <= (offset := frozen.address - start) <= owner.size - nbytes:
             return HostArray(owner[offset : offset + nbytes].view(frozen.dtype))
     raise KernelFault(f"memory that has been freed is used: {frozen}")

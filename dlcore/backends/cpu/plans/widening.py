@@ -35,8 +35,9 @@ class Widened:
     def filters_grad(self, grad: Value) -> Value:
         narrow = self.narrow
         starts = ((n * narrow.out_channels, 0, 0, n * narrow.columns.stride) for n in range(self.count))
-        copies = (Slice(start, _EVERY, narrow.weight)(grad) for start in starts)
-        return build.map1(lambda first, *others: sum(others, first), *copies)
+        copies = Concat(0)(*(Slice(start, _EVERY, narrow.weight)(grad) for start in starts))
+        rows = build.view(copies, (self.count, copies.size // self.count))
+        return build.view(build.reduce("sum", rows, (0,)), narrow.weight)
 
 
 def widenings(conv: ConvShape) -> list[Widened]:

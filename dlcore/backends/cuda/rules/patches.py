@@ -1,4 +1,4 @@
-"""Convolution of any shape, as a matrix product with gathered patches. Those of a 1 x 1 filter are the image."""
+"""Convolution as a matrix product with gathered patches. For a 1 x 1 filter, the image is its patches."""
 
 from collections.abc import Iterator
 from math import prod
