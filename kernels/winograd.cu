@@ -9,9 +9,9 @@
 
 constexpr int TAPS = 9;
 
-// One axis of an image, cut into `count` tiles that start `step` apart, from `pad` before its edge.
+// One axis of an image, cut into a `number` of tiles that start `step` apart, from `pad` before its edge.
 struct Tiles {
-  int size, count, step, pad;
+  int size, number, step, pad;
 };
 
 // Where a cell of a tile lies in its image, or a negative number if that is outside.
@@ -28,7 +28,7 @@ __device__ inline int start_of(Cell tile, int first_image, Tiles rows, Tiles col
 
 ELEMENTWISE void cut_tiles(int i, const float* images, int first_image, Tiles rows, Tiles columns,
                            int channels, int count, float* planes) {
-  const Cell tile = cell_at(i, rows.count, columns.count, channels);
+  const Cell tile = cell_at(i, rows.number, columns.number, channels);
   const int start = start_of(tile, first_image, rows, columns, channels);
   float cells[FROM * FROM], transformed[TO * TO];
   FOR_EACH(k, FROM * FROM) {
@@ -41,7 +41,7 @@ ELEMENTWISE void cut_tiles(int i, const float* images, int first_image, Tiles ro
 
 ELEMENTWISE void join_tiles(int i, const float* planes, int first_image, Tiles rows, Tiles columns,
                             int channels, int count, float* images) {
-  const Cell tile = cell_at(i, rows.count, columns.count, channels);
+  const Cell tile = cell_at(i, rows.number, columns.number, channels);
   const int start = start_of(tile, first_image, rows, columns, channels);
   float products[FROM * FROM], cells[TO * TO];
   FOR_EACH(k, FROM * FROM) products[k] = planes[k * count + i];

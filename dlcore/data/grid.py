@@ -8,6 +8,7 @@ import tempfile
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -24,6 +25,7 @@ MOST_COLUMNS, LONGEST_LINE, MOST_CHARACTERS = 2**15, 2**22, 2**32
 TEXT = np.dtypes.StringDType()
 _BYTES_FOR_A_CELL = 48  # as text, as a number and as an input
 _SNIFFED_LINES, _SNIFFED_CHARACTERS, _ROWS_SEARCHED, _CELLS_IN_A_BLOCK = 200, 2**18, 100, 2**16
+_DELIMITERS = ",;\t|"
 _DECIMAL_COMMA = re.compile(r"(?<![^;\t|\n])( *[-+]?[\d.]+),(\d+(?:[eE][-+]?\d+)? *)(?![^;\t|\n])")
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 
@@ -82,17 +84,17 @@ def _sniff(head: list[str]) -> str:
     # Decimal commas can outnumber the semicolons between them.
     sample = [_DECIMAL_COMMA.sub(r"\1.\2", line) if re.search("[;\t|]", line) else line for line in head]
     sample = sample[: max(5, _SNIFFED_CHARACTERS // max(map(len, sample), default=1))]
-    if max((line.count(mark) for line in sample for mark in ",;\t|"), default=0) >= MOST_COLUMNS:
+    if max((line.count(mark) for line in sample for mark in _DELIMITERS), default=0) >= MOST_COLUMNS:
         raise csv.Error(f"it has more columns than the limit of {MOST_COLUMNS:,}")
     closed = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
     query = """select Delimiter from sniff_csv(?, header = false, all_varchar = true, quote = '"',
                escape = '"', comment = '', ignore_errors = true, strict_mode = false)"""
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=closed) as database:
-        (copy := Path(folder, "sample.csv")).write_text("".join(sample), "utf-8")
-        try:
-            return database.execute(query, [str(copy)]).fetchall()[0][0]
-        except duckdb.Error:
-            return ","  # Reading the rows will name the line that is at fault.
+        (copy := Path(folder, "sample.csv")).write_text(text := "".join(sample), "utf-8")
+        with suppress(duckdb.Error):
+            if (delimiter := database.execute(query, [str(copy)]).fetchall()[0][0]) in text:
+                return delimiter
+    return max(_DELIMITERS, key=text.count)  # Reading the rows will name the line that is at fault.
 
 
 def _rows(lines: Iterator[str], delimiter: str) -> Iterator[Row]:

@@ -128,7 +128,7 @@ def _preparation(config: Mapping[str, Any], outputs: int) -> Preparation:
     inputs = Preparation(
         "image", config["input_size"], interpolation=config["interpolation"], crop=config["crop_pct"]
     )
-    return replace(inputs, task="classify", classes=classes) if classes and outputs else inputs
+    return replace(inputs, task="classify", classes=tuple(classes)) if classes and outputs else inputs
 
 
 def _imagenet_classes() -> list[str]:
@@ -146,7 +146,7 @@ def with_weights(name: str, network: nn.Sequential, weights: Weights, shape: lis
     try:
         statistics = nn.Standardize(arrays["standardize.mean"], arrays["standardize.std"]).state_dict()
         arrays |= {f"standardize.{key}": array for key, array in statistics.items()}
-        if shape[0] == 1 and np.shape(arrays.get("conv1.weight"))[1:] == (3, 7, 7):
+        if shape[0] == 1 and np.shape(arrays.get("conv1.weight", ()))[1:] == (3, 7, 7):
             arrays |= _for_grey(arrays["conv1.weight"], **statistics)
         model.load_state_dict(arrays)
         model.preparation = replace(preparation, input_shape=tuple(shape))

@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 import numpy as np
 
+from dlcore.data.encoding import Table
 from dlcore.report import charts
 from dlcore.report.markup import Html, join, picture, section, table, tag
 from dlcore.text import number
@@ -144,7 +145,7 @@ def _as_figure(scored: Scored, index: int) -> Html:
 
 def _inputs(scored: Scored, index: int) -> dict[str, str]:
     data = scored.data
-    if data.preparation.kind == "table":
+    if isinstance(data, Table):
         cells = {
             name: text or "" for name, text in data.row(index).items() if name != data.preparation.target
         }

@@ -22,7 +22,7 @@ def save(model: Module, path: str | PathLike[str]) -> None:
     description = architecture.describe(model)
     if preparation := preparation_of(model):
         description["preparation"] = preparation.to_json()
-    ranks.write_once(path, lambda: container.write(Path(path), model.state_dict(), description))
+    ranks.write_once(Path(path), lambda: container.write(Path(path), model.state_dict(), description))
 
 
 def _preparation_in(description: Any) -> Preparation | None:

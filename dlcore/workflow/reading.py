@@ -54,7 +54,8 @@ def read(settings: Settings) -> tuple[Dataset, Dataset | None]:
     options: dict[str, Any] = {"target": settings.target, "task": settings.task}
     if settings.image_input:
         shape = (3, settings.size, settings.size) if settings.size else settings.image_input["input_shape"]
-        options["like"] = Preparation("image", **settings.image_input | {"input_shape": tuple(shape)})
+        image_input: dict[str, Any] = settings.image_input | {"input_shape": tuple(shape)}
+        options["like"] = Preparation("image", **image_input)
     else:
         options["size"] = settings.size
     return load(settings.data, columns=settings.columns or None, ignore=settings.ignore or None, **options)

@@ -40,7 +40,8 @@ class Settings(Recipe):
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Settings).items():
-            value, kind = getattr(self, name), hint.__origin__ if isinstance(hint, GenericAlias) else hint
+            value = getattr(self, name)
+            kind: Any = hint.__origin__ if isinstance(hint, GenericAlias) else hint
             if not isinstance(value, kind) and not (isinstance(value, int) and isinstance(0.0, kind)):
                 raise UsageError(f"expected {name} to be {getattr(hint, '__name__', hint)}, got {value!r}")
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from dlcore import models, nn, ranks
 from dlcore.augment import parse as parse_augment
@@ -111,7 +112,9 @@ def train(
         source, parts = source or ModelSource(settings.model), reading.divide(whole, test, settings)
         _describe(whole)
         given = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "weight_decay": weight_decay}
-        chosen = {name: value for name, value in (given | {"augment": augment}).items() if value is not None}
+        chosen: dict[str, Any] = {
+            name: value for name, value in (given | {"augment": augment}).items() if value is not None
+        }
         recipe = recipes.choose(settings.model, kind, len(parts.training))
         settings = replace(settings, **asdict(recipe) | chosen)
         with new_run(None if out is None else Path(out).expanduser(), source.name, settings) as folder:
@@ -237,7 +240,9 @@ def _fit_head(
             announce(f"this fit has already finished in {folder}")
             load(folder / MODEL_FILE, into=model)
             return [{k: x for k, x in row.items() if k != "epoch"} for row in run_dir.read_history()]
-        network, *scale = model if isinstance(model[-1], nn.Unstandardize) else [model]
+        assert isinstance(model, nn.Sequential)  # Pretrained networks are.
+        layers: list[Any] = list(model) if isinstance(model[-1], nn.Unstandardize) else [model]
+        network, *scale = layers
         body, head = network[:-1], nn.Sequential(network[-1], *scale)
         training, held_out = ((predict_all(body, part), part.targets) for part in parts[:2])
         trainer = build_trainer(head, settings, parts.training.preparation.task, settings.precision)

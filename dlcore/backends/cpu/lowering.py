@@ -128,9 +128,7 @@ def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Val
     return folded.filters.undone(_applied(tiling, folded.images(a), b, *inner.specs(a)))
 
 
-def _widened(
-    op: p.Conv | p.ConvWeightGrad, wide: widening.Widened, how: Algorithm, a: Value, b: Value
-) -> Value:
+def _widened(op: Any, wide: widening.Widened, how: Algorithm, a: Value, b: Value) -> Value:
     (output,) = type(op)(wide.conv).specs(a)
     if isinstance(op, p.Conv):
         return build.view(_applied(how, a, wide.filters(b), output), op.conv.output)

@@ -158,7 +158,7 @@ def _merged_kernel(kernels: Sequence[Kernel]) -> Kernel:
 def _words(launch: Launch, task: Task, places: dict[Slot, int]) -> Iterator[int]:
     """A stage's arguments, in the order that its part reads them. New arrays are added to `places`."""
     for argument in launch.arguments:
-        yield places.setdefault(argument, len(places)) if isinstance(argument, Slot) else int(argument)  # type: ignore[call-overload]
+        yield places.setdefault(argument, len(places)) if isinstance(argument, Slot) else int(argument)
     if not launch.kernel.cooperative:
         lines = task.lines
         yield from (lines.outer, lines.along, lines.inner, lines.splits, lines.across, lines.down)

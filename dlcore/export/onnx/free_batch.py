@@ -93,7 +93,7 @@ def _large_batch(first: Translation, second: Translation, pairs: list[tuple[Node
 
     def largest(shapes: Any, batch: int) -> float:
         grown = (np.add(a, np.subtract(b, a) * float(batch - FIRST_BATCH)) for a, b in shapes)
-        return max(map(np.prod, grown), default=0)
+        return float(max(map(np.prod, grown), default=0))
 
     def growing(shapes: Any) -> set[Any]:
         return {(a, b) for a, b in shapes if a != b and len(a) == len(b)}

@@ -45,7 +45,7 @@ class Translation(NamedTuple):
     whole_inputs: set[int]  # floating inputs that are only valid as whole numbers, such as indices
 
 
-def translate_recording(tape: DryTape, output: Any) -> Translation:
+def translate_recording(tape: StaticTape, output: Any) -> Translation:
     tensors = tensors_in(output)
     expect(tensors, "forward to return a tensor, or a tuple or dict of tensors", type(output).__name__)
     slots = [tape.slot_of(tensor._storage) for tensor in tensors.values()]
@@ -104,7 +104,7 @@ def _checked_as_integers(checks: list[Check]) -> Iterator[Value]:
 def _work(op: Op) -> Hashable:
     if isinstance(op.primitive, Map):
         return op.primitive.formula if op.primitive.formula.cost else None
-    return None if isinstance(op.primitive, View | Copy | Reduce) else type(op.primitive)
+    return None if isinstance(op.primitive, View | Copy | Reduce) else type(op.primitive).__name__
 
 
 def _failing_with(check: Check, wires: list[Wire], graph: Builder) -> list[Wire]:

@@ -101,9 +101,10 @@ def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: Value, s
     gain, shift = (given and recast(build.reshape(given, sample), (size,)) for given in (weight, bias))
     y, by_rows, *_ = _normalized(rows, gain, shift, eps, 1)
 
-    def backward(grad: Value) -> list[Value]:
+    def backward(grad: Value) -> list[Value | None]:
         assert by_rows is not None
         x_grad, *others = by_rows(recast(grad, rows.shape))
+        assert x_grad is not None
         return [recast(x_grad, x.shape), *(g and build.reshape(recast(g, sample), shape) for g in others)]
 
     return Result(recast(y, x.shape), backward)

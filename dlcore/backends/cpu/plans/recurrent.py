@@ -157,7 +157,7 @@ def _recurrence(op: Prepared, *values: Value) -> list[Job]:
     return jobs + _sweeps(op, weight, lengths, x.shape[1], forward)
 
 
-def _sweeps(op: Prepared, weight: Value, lengths: Value, steps: int, arrays: Forward | Backward) -> list[Job]:
+def _sweeps(op: Prepared, weight: Value, lengths: Value, steps: int, arrays: Any) -> list[Job]:
     form, samples = op.weight, lengths.size
     panels, block = form.panels.packed_in(reads(weight)), form.block(samples)
     order = op.op.order(steps)[:: 1 if form.is_forward else -1]

@@ -3,12 +3,12 @@
 from dlcore.backends.cuda.plan import Plan, SumOverRanks
 from dlcore.backends.cuda.rules.registry import schedule
 from dlcore.ir.graph import Op
-from dlcore.ir.primitives import AllReduce, Slice
+from dlcore.ir.primitives import AllReduce, Permute
 
 
 @schedule.register
 def _all_reduce(primitive: AllReduce, plan: Plan, op: Op) -> None:
     """This rank's term, which the sum then replaces: a graph's trial runs leave the sum out."""
     (total,) = op.outputs
-    schedule(Slice((0,), (1,), total.shape), plan, op)
+    schedule(Permute(tuple(range(total.ndim))), plan, op)
     plan.steps.append(SumOverRanks([plan.slot(total)]))

@@ -28,7 +28,7 @@ _RESULTS_IN_A_BLOCK, _FEWEST_TERMS = 64, 128
 
 class _Tiles(NamedTuple):
     size: int
-    count: int
+    number: int
     step: int
     pad: int
 
