@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlcore.data import cells
-from dlcore.data.grid import Grid
+from dlcore.data.grid import BETWEEN_CELLS, Grid
 from dlcore.data.notes import Notes, counted, some
 from dlcore.data.targets import loosely, numbers_as_names
 from dlcore.errors import FileError
@@ -43,15 +43,14 @@ class Interpreter:
 
     def values(self, place: int, kind: str | None = None) -> Values:
         """The column as this `kind`, or as the kind that most of its cells are."""
-        text = self.grid.column(place)
-        if kind in (None, "number") and (plain := self._plain_numbers(text)) is not None:
-            return self._finite(place, "number", plain, text)
-        strings = text.tolist()
+        if kind in (None, "number") and (plain := self._plain_numbers(place)) is not None:
+            return self._finite(place, "number", plain)
+        strings = self.grid.column(place)
         counts = Counter(strings)
         for tried in ("number", "date") if kind is None else () if kind == "category" else (kind,):
-            if (parsed := self._parse(place, tried, counts, text, kind is not None)) is not None:
+            if (parsed := self._parse(place, tried, counts, kind is not None)) is not None:
                 array = np.fromiter(map(parsed.__getitem__, strings), np.float64, len(strings))
-                return self._finite(place, tried, array, text)
+                return self._finite(place, tried, array)
         names = {cell: "" if cell in cells.NO_TEXT else " ".join(cell.split()) for cell in counts}
         return Values("category", np.array([names[cell] for cell in strings], object))
 
@@ -65,23 +64,22 @@ class Interpreter:
                 names[present] = numbers_as_names(numbers)
         return names
 
-    def _plain_numbers(self, text: np.ndarray) -> np.ndarray | None:
+    def _plain_numbers(self, place: int) -> np.ndarray | None:
         """The quick way, where there is no doubt about the decimal mark."""
+        text = self.grid.joined(place)
+        # Python reads 1_2 as 12.
+        if "_" in text or ("." in text and self._usual_readings["number"] != "."):
+            return None
         try:
-            numbers = np.where(text == "", "nan", text).astype(np.float64)
+            return np.array([cell or "nan" for cell in text.split(BETWEEN_CELLS)], np.float64)
         except ValueError:
             return None
-        if (np.strings.find(text, "_") >= 0).any():  # Python reads 1_2 as 12.
-            return None
-        if self._usual_readings["number"] != "." and (np.strings.find(text, ".") >= 0).any():
-            return None
-        return numbers
 
     @cached_property
     def _usual_readings(self) -> dict[str, str | None]:
         """How the file writes numbers and dates, as far as its first rows agree."""
-        block = self.grid.blocks[0][:_CELLS_TRIED, :_CELLS_TRIED]
-        columns = [[cell.strip() for cell in column if not cell.isdigit()] for column in block.tolist()]
+        firsts = (self.grid.column(place, slice(1)) for place in range(len(self.grid.names))[:_CELLS_TRIED])
+        columns = [[cell for cell in column[:_CELLS_TRIED] if not cell.isdigit()] for column in firsts]
         found = {}
         for kind in _ADVICE:
             ways = {cells.only_reading(kind, column) for column in columns} - {None}
@@ -92,7 +90,7 @@ class Interpreter:
         return found
 
     def _parse(
-        self, place: int, kind: str, counts: Counter[str], text: np.ndarray, is_required: bool
+        self, place: int, kind: str, counts: Counter[str], is_required: bool
     ) -> dict[str, float] | None:
         """The value of each distinct cell, or None if the column is not of this kind."""
         filled = [cell for cell in counts if not cells.is_no_number(cell)]
@@ -107,24 +105,24 @@ class Interpreter:
         is_gap = len(words) <= _FEW_WORDS and len(filled) - len(words) > _FEW_NUMBERS
         if not (is_rare or is_gap):
             if is_required and strays > max(1, total / 2):
-                raise FileError(f"expected {kind}s in {self.where(place)}, got {self._cell(text, words[0])}")
+                raise FileError(f"expected {kind}s in {self.where(place)}, got {self._cell(place, words[0])}")
             if not is_required:
                 if 2 * strays < total:
                     self.notes.warn(
                         f"Read {self.where(place)} as text: beside {kind}s it has {some(words, 3)}."
                     )
                 return None
-        values = self._choose(place, kind, filled, read_as, text)
+        values = self._choose(place, kind, filled, read_as)
         if words:
             self.notes.warn(
                 f"Took {counted(strays, 'cell')} with no {kind} in {self.where(place)} as missing, "
-                f"such as {self._cell(text, words[0])}."
+                f"such as {self._cell(place, words[0])}."
             )
         found = dict(zip(filled, values, strict=True))
         return {cell: np.nan if (value := found.get(cell)) is None else value for cell in counts}
 
     def _choose(
-        self, place: int, kind: str, filled: list[str], read_as: dict[str, list], text: np.ndarray
+        self, place: int, kind: str, filled: list[str], read_as: dict[str, list]
     ) -> list[float | None]:
         first, second = read_as.values()
         differing = [row for row in zip(filled, first, second, strict=True) if row[1] != row[2]]
@@ -132,8 +130,8 @@ class Interpreter:
         only_second = next((cell for cell, other, _ in differing if other is None), None)
         if only_first and only_second:
             raise FileError(
-                f"{self.where(place)} writes {kind}s in two ways: {self._cell(text, only_first)} and "
-                f"{self._cell(text, only_second)}. {_ADVICE[kind]}"
+                f"{self.where(place)} writes {kind}s in two ways: {self._cell(place, only_first)} and "
+                f"{self._cell(place, only_second)}. {_ADVICE[kind]}"
             )
         if only_first or only_second or not differing:
             return second if only_second else first
@@ -142,18 +140,18 @@ class Interpreter:
         cell, one, other = differing[0]
         meanings = f"{one:g} or {other:g}" if kind == "number" else "day first or month first"
         raise FileError(
-            f"in {self.where(place)}, {self._cell(text, cell)} is ambiguous: it may be {meanings}. "
+            f"in {self.where(place)}, {self._cell(place, cell)} is ambiguous: it may be {meanings}. "
             f"{_ADVICE[kind]}"
         )
 
-    def _cell(self, text: np.ndarray, cell: str) -> str:
-        return f"{cell!r:.60} on line {self.grid.lines[np.argmax(text == cell)]}"
+    def _cell(self, place: int, cell: str) -> str:
+        return f"{cell!r:.60} on line {self.grid.lines[self.grid.column(place).index(cell)]}"
 
-    def _finite(self, place: int, kind: str, array: np.ndarray, text: np.ndarray) -> Values:
+    def _finite(self, place: int, kind: str, array: np.ndarray) -> Values:
         if (too_large := np.flatnonzero(abs(array) > _LARGEST_NUMBER)).size:
             raise FileError(
                 f"expected numbers up to {_LARGEST_NUMBER:g} in {self.where(place)}, "
-                f"got {self._cell(text, text[too_large[0]])}. Empty the cell to have it filled in"
+                f"got {self._cell(place, self.grid.column(place)[too_large[0]])}. Empty the cell to have it filled in"
             )
         return Values(kind, array)
 

@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -22,7 +23,7 @@ from dlcore.data.targets import loosely
 from dlcore.errors import FileError
 
 MOST_COLUMNS, LONGEST_LINE, MOST_CHARACTERS = 2**15, 2**22, 2**32
-TEXT = np.dtypes.StringDType()
+BETWEEN_CELLS = "\0"  # No file that has one is read.
 _BYTES_FOR_A_CELL = 48  # as text, as a number and as an input
 _SNIFFED_LINES, _SNIFFED_CHARACTERS, _ROWS_SEARCHED, _CELLS_IN_A_BLOCK = 200, 2**18, 100, 2**16
 _DELIMITERS = ",;\t|"
@@ -36,12 +37,15 @@ class Grid(NamedTuple):
     path: Path
     names: list[str]
     has_header: bool
-    blocks: list[np.ndarray]  # Each is (columns, rows).
+    blocks: list[list[str]]  # For some rows, each column's cells as one text, which takes far less memory.
     lines: np.ndarray
     delimiter: str
 
-    def column(self, place: int) -> np.ndarray:
-        return np.strings.strip(np.concatenate([block[place] for block in self.blocks]))
+    def joined(self, place: int, blocks: slice = slice(None)) -> str:
+        return BETWEEN_CELLS.join(block[place] for block in self.blocks[blocks])
+
+    def column(self, place: int, blocks: slice = slice(None)) -> list[str]:
+        return list(map(str.strip, self.joined(place, blocks).split(BETWEEN_CELLS)))
 
 
 def read_grid(path: Path, expected: Collection[str], notes: Notes) -> Grid:
@@ -63,13 +67,13 @@ def read_grid(path: Path, expected: Collection[str], notes: Notes) -> Grid:
 
 def _lines(text: IO[str]) -> Iterator[str]:
     characters, most = 0, min(MOST_CHARACTERS, host_bytes_free() // 4)
-    for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
+    for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
         characters += len(line)
         if len(line) > LONGEST_LINE:
             raise csv.Error(f"line {number} is longer than the limit of {LONGEST_LINE:,} characters")
         if characters > most:
             raise csv.Error(f"it has more than {most:,} characters, the limit with the memory that is free")
-        if "\0" in line:
+        if BETWEEN_CELLS in line:
             raise UnicodeDecodeError("utf-8", b"\0", 0, 1, "UTF-16, or no text at all")
         yield line
 
@@ -111,7 +115,7 @@ def _rows(lines: Iterator[str], delimiter: str) -> Iterator[Row]:
             ) from None
         if cells is None:
             return
-        if any(map(str.strip, cells)):
+        if cells and (cells[0].strip() or any(map(str.strip, cells))):
             yield start, cells
         start = reader.line_num + 1
 
@@ -155,8 +159,8 @@ def _grid(path: Path, rows: Iterator[Row], delimiter: str, expected: Collection[
     blocks, lines, room = [], [], host_bytes_free() // _BYTES_FOR_A_CELL
     while block := list(islice(body, max(64, _CELLS_IN_A_BLOCK // len(names)))):
         lines.append(np.array([number for number, _ in block]))
-        blocks.append(np.array([cells for _, cells in block], TEXT).T)
-        if (room := room - blocks[-1].size - len(block)) < 0:
+        blocks.append(list(map(BETWEEN_CELLS.join, zip(*(cells for _, cells in block), strict=True))))
+        if (room := room - len(block) * (len(names) + 1)) < 0:
             raise csv.Error(f"the memory that is free holds it only up to line {block[-1][0]:,}")
     if not blocks:
         raise csv.Error(f"it has no rows below its header, {some(names)}")

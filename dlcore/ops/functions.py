@@ -77,7 +77,7 @@ def linspace(start: float, end: float, steps: int, *, dtype: Any = None, device:
 
 
 def zeros_like(input: Tensor) -> Tensor:
-    return zeros(input.shape, dtype=input.dtype, device=input.device)
+    return apply(pointwise.zeros_like, (input,))
 
 
 def ones_like(input: Tensor) -> Tensor:

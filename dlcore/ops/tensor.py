@@ -289,7 +289,9 @@ class Tensor(Interchange):
 
     def flip(self, *dims: Any) -> Tensor:
         axes = {axis_of(dim, self.ndim) for dim in whole_numbers(dims)}
-        return self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))].clone()
+        flipped = self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))]
+        flipped._base = None  # In PyTorch it is a copy.
+        return flipped
 
     def contiguous(self) -> Self:
         return self

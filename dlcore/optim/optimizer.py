@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +22,9 @@ from dlcore.ops.core import apply
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.tensor import Tensor
-from dlcore.program.plan import PlanCache
+from dlcore.program.replay import Repeater
 from dlcore.program.storage import Live, Storage, next_stamp
-from dlcore.program.tape import Tape, recording
+from dlcore.program.tape import recording
 
 _NOT_SHARED = (
     "a hand-written loop is not shared among the ranks, so each of them runs all of it: "
@@ -69,7 +70,7 @@ class Optimizer:
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self._readings: list[_Reading] = []
-        self._plans = PlanCache()
+        self._repeater = Repeater()
         # Recorded updates hold the state's storage and the readings' numbers. This changes when those do.
         self._version = next_stamp()
         self._recorded_state: list[Storage | None] = []
@@ -124,12 +125,12 @@ class Optimizer:
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        self.refresh(1.0)
+        key = self.refresh(1.0)
         grads = {p: p._grad for p in self.parameters() if p._grad is not None and p._requires_grad}
         for backend in {param._storage.backend for param in grads}:
-            with Tape(backend, self._plans) as tape:
-                self.record_update({p: grad for p, grad in grads.items() if p._storage.backend is backend})
-                tape.finish()
+            own = {p: grad for p, grad in grads.items() if p._storage.backend is backend}
+            fixed, given = [param._storage for param in own], [grad._storage for grad in own.values()]
+            self._repeater.run(backend, partial(self.record_update, own), (key, fixed), given)
         return loss
 
     def step_with(self, grads: Mapping[Tensor, Tensor], rate_factor: float) -> None:

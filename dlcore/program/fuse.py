@@ -43,9 +43,9 @@ def _place_sums(op: Op, inputs: list[Value], backend: Backend) -> Sequence[Value
     else:
         return None
     runs = layout.adjacent_runs(shape, axes)
-    fusable = len(runs) == 1 and 0 not in shape and all(dtype in FLOATS for dtype in formula.result_dtypes)
+    fusable = runs and 0 not in shape and all(dtype in FLOATS for dtype in formula.result_dtypes)
     if fusable and backend.fuses_sum(shape, runs[0]):
-        return Op(Map(formula, shape, runs[0]), inputs).outputs
+        return [build.reduce("sum", part, axes) for part in Op(Map(formula, shape, runs[0]), inputs).outputs]
     if isinstance(primitive, Reduce):
         return None
     return [build.reduce("sum", term, axes) for term in Op(Map(formula, shape), inputs).outputs]

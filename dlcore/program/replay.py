@@ -11,7 +11,7 @@ from dlcore.ir.graph import Spec, check_size
 from dlcore.program.footprint import too_large
 from dlcore.program.plan import Plan, PlanCache
 from dlcore.program.storage import DTYPE_NAMES, Number, Storage, next_stamp
-from dlcore.program.tape import Holder, Tape
+from dlcore.program.tape import Holder, Run, Tape
 
 
 class _Changes:
@@ -48,6 +48,36 @@ def _with_advice(shortage: Shortage, backend: Backend, batch: Sequence[np.ndarra
     if shortage.needed is None:
         return shortage
     return too_large(backend, shortage.needed, shortage.state_bytes, len(batch[0]))
+
+
+class Repeater:
+    """Runs calls that only write to state. While their key stays the same, they are recorded once."""
+
+    def __init__(self) -> None:
+        self._plans = PlanCache()
+        self._last: tuple[object, Run, list[int]] | None = None
+
+    def run(self, backend: Backend, record: Callable[[], None], key: object, given: list[Storage]) -> None:
+        """`key` settles what `record` does and reads, but for `given`, whose shapes and types it settles."""
+        if self._last is not None and self._last[0] == key and all(s.backend is backend for s in given):
+            _, (plan, others, numbers, _), places = self._last
+            inputs = others.copy()
+            for place, storage in zip(places, given, strict=True):
+                storage.ready()
+                inputs[place] = storage
+            plan.run(inputs, numbers)
+            return
+        with Tape(backend, self._plans) as tape:
+            record()
+            run = tape.finish()
+        found = {storage: place for place, storage in enumerate(run.inputs)}
+        places = [found.pop(storage, -1) for storage in given]
+        inputs: list[Any] = [storage if storage in found else None for storage in run.inputs]  # They may go.
+        is_plain = -1 not in places and set(places).isdisjoint(run.plan.written)
+        self._last = (key, run._replace(inputs=inputs), places) if is_plain else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Repeater, ()
 
 
 class Replayer:

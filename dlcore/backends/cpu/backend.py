@@ -20,6 +20,7 @@ from dlcore.ir.graph import Program, Spec, Value, View
 from dlcore.ir.primitives import AllReduce
 
 _MAX_FUSED_SUMS = 2**14  # Each piece keeps its own copy of them.
+_SUMMED_ROWS = range(4, 2**12)  # Shorter ones would leave the lanes empty, and longer ones drift in float32.
 
 
 class CpuBackend(Backend):
@@ -44,8 +45,12 @@ class CpuBackend(Backend):
         return lower(program, inference)
 
     def fuses_sum(self, shape: layout.Shape, axes: layout.Shape) -> bool:
-        outer, _, inner = layout.split_around(shape, axes)
-        return 0 not in shape and outer == 1 and inner <= _MAX_FUSED_SUMS
+        outer, length, inner = layout.split_around(shape, axes)
+        return (
+            0 not in shape
+            and inner <= _MAX_FUSED_SUMS
+            and (outer == 1 or inner > 1 or length in _SUMMED_ROWS)
+        )
 
     def bind(self, program: Program) -> Executable:
         program = repeat_cheap_ops(program)

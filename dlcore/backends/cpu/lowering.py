@@ -145,7 +145,7 @@ def _softmax(x: Value, axes: tuple[int], logarithm: bool) -> Value:
     total = build.reduce("sum", powers, axes)
     if logarithm:
         return build.map1(lambda x, log_total: x - log_total, shifted, build.map1(log, total))
-    return build.map1(lambda power, total: power / total, powers, total)
+    return build.map1(lambda power, share: power * share, powers, build.map1(lambda total: 1 / total, total))
 
 
 def _softmax_grad(grad: Value, y: Value, axes: tuple[int], logarithm: bool) -> Value:

@@ -107,7 +107,9 @@ def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
         links, is_blocked = chain.conflicts(job), bool(after.conflicts(job))
         fits = _can_chain(job, head.samples)
         if fits and not is_blocked and all(a.by_sample and b.by_sample for a, b in links):
-            if not (links or _feeds_chain(job, waiting, chain)) or _overflows(chain.jobs, job):
+            if not (links or _rereads(job, chain) or _feeds_chain(job, waiting, chain)) or _overflows(
+                chain.jobs, job
+            ):
                 break
             chain.add(job)
         elif fits or len(before) + len(after.jobs) > _MAX_MOVED:
@@ -124,6 +126,12 @@ def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
     round = max(_least_round(chain.jobs), min(_ROUND_BYTES // _sample_bytes(chain.jobs), head.samples // 8))
     pieces = _pieces(chain.jobs, ceil_div(head.samples, round))
     return [*stages, Stage(chain.jobs, head.samples, round, pieces, is_chain=True)]
+
+
+def _rereads(job: Job, chain: _Group) -> bool:
+    """Whether `job` is so light that it gains from finding all its samples in the cache."""
+    samples = [ref.value for ref in job.refs if ref.by_sample and not ref.writes]
+    return job.name.startswith("pointwise.") and bool(samples) and all(x in chain.touched for x in samples)
 
 
 def _feeds_chain(job: Job, waiting: list[Job], chain: _Group) -> bool:

@@ -91,7 +91,7 @@ def translate_max_pool(pool: MaxPool, op: Op, graph: Builder) -> None:
 
 def translate_avg_pool(pool: AvgPool, op: Op, graph: Builder) -> None:
     (x,), axes = op.inputs, (pool.rows, pool.columns)
-    wanted = np.outer(*(axis.divisors for axis in axes))
+    wanted = np.outer(axes[0].divisors, axes[1].divisors)
     divided_by = np.outer(*(np.subtract(axis.stops, axis.starts) for axis in axes))
     if _is_global(pool):
         result = graph.add("GlobalAveragePool", x)

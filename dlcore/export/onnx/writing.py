@@ -1,20 +1,19 @@
 """Names the nodes, and turns them into an ONNX model."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dlcore.errors import UsageError
-from dlcore.export.onnx.free_batch import Dims
 from dlcore.export.onnx.nodes import CONSTANT, INPUT, WEIGHT, Node, Wire, nodes_behind
 
 OPSET = 20
 _MOST_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB, and the nodes need some room.
 
 # The dtype and dimensions of each input or output, by name.
-Ports = Mapping[str, tuple[str, Dims]]
+Ports = Mapping[str, tuple[str, Sequence[int | str | None]]]
 
 
 class _Names:

@@ -1,6 +1,6 @@
 """Gradient clipping for hand-written loops. A `Trainer` takes `clip_norm` and `clip_value` instead."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf, isfinite
 from typing import Any
 
@@ -14,8 +14,11 @@ from dlcore.ops.core import apply
 from dlcore.ops.functions import stack, tensor
 from dlcore.ops.rules import Result, clipping
 from dlcore.ops.tensor import Tensor
+from dlcore.program.plan import PlanCache
+from dlcore.program.tape import Tape
 
 Parameters = Tensor | Iterable[Tensor]
+_plans = PlanCache()
 
 
 def _grads(owner: str, parameters: Parameters, name: str, limit: float, foreach: None) -> list[Tensor]:
@@ -48,9 +51,12 @@ def _by_value(limit: Value, *grads: Value) -> Result:
     return Result(build.copy(limit), extras=clipping.within_value(grads, limit))
 
 
-def _replace(grads: list[Tensor], results: list[Tensor]) -> None:
-    for grad, clipped in zip(grads, results[1:], strict=True):
-        grad._store(clipped._storage)
+def _change(grads: list[Tensor], rule: Callable[..., Result], *settings: Any) -> None:
+    """On a tape, which writes them where they lie."""
+    with Tape(grads[0]._storage.backend, _plans) as tape:
+        for grad, clipped in zip(grads, apply(rule, (*settings, *grads))[1:], strict=True):
+            grad._store(clipped._storage)
+        tape.finish()
 
 
 @no_grad()
@@ -70,7 +76,7 @@ def clip_grad_norm_(
     norm = _norm(grads, order)
     if error_if_nonfinite and not isfinite(float(norm)):
         raise DivergenceError(f"the norm of the gradients is {float(norm)}, so they cannot be clipped")
-    _replace(grads, apply(_by_norm, (norm, float(max_norm), *grads)))
+    _change(grads, _by_norm, norm, float(max_norm))
     return norm
 
 
@@ -78,4 +84,4 @@ def clip_grad_norm_(
 def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: None = None) -> None:
     """Limits each element of each gradient to the range from `-clip_value` to `clip_value`."""
     if grads := _grads("clip_grad_value_", parameters, "clip_value", clip_value, foreach):
-        _replace(grads, apply(_by_value, (float(clip_value), *grads)))
+        _change(grads, _by_value, float(clip_value))

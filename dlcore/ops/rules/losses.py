@@ -132,32 +132,37 @@ def cross_entropy(
     classes, dtype = _Classes(logits, weight), logits.dtype
     axis, positions = classes.axis, classes.positions
     class_weight = build.scalar(1, dtype) if weight is None else build.view(weight, positions.shape)
-    if target.dtype in FLOATS and target.shape == logits.shape:
-        wanted, counted, checks = build.cast(target, dtype), build.scalar(True, BOOL), []
+    is_soft = target.dtype in FLOATS and target.shape == logits.shape
+    if is_soft:
+        labels, counted, checks = build.cast(target, dtype), build.scalar(True, BOOL), []
         count = build.scalar(logits.size // classes.count, dtype)
     else:
         otherwise = f", or probabilities of shape {logits.shape}"
         labels, counted, check = classes.labels(target, ignore_index, otherwise)
-        wanted = build.map1(lambda label, here: (label == here).to(dtype), labels, positions)
         count, checks = build.total(label_weights(labels, weight, ignore_index, dtype)), [check]
 
-    shares = build.map1(
-        lambda wanted, counted, w, e, n: where(counted, w * (wanted * (1 - e) + e / n), 0.0),
-        *(wanted, counted, class_weight, smoothing, build.scalar(classes.count, dtype)),
-    )
+    spread = build.map1(lambda e, n: e / n, smoothing, build.scalar(classes.count, dtype))
+
+    def share(label: Expr, here: Expr, counted: Expr, w: Expr, e: Expr, spread: Expr) -> Expr:
+        wanted = label * (1 - e) if is_soft else where(label == here, 1 - e, 0.0)
+        return where(counted, w * (wanted + spread), 0.0)
+
+    def shares() -> Value:
+        """Made anew for each use, so that it fuses with that use and is never stored."""
+        return build.map1(share, labels, positions, counted, class_weight, smoothing, spread)
+
     log_p = Softmax(axis, log=True)(logits)
     # A class with no share adds nothing, even at a logit of minus infinity.
     terms = build.map1(
-        lambda share, log_p: where((share == 0) & (log_p == log_p), 0.0, -share * log_p), shares, log_p
+        lambda share, log_p: where((share == 0) & (log_p == log_p), 0.0, -share * log_p), shares(), log_p
     )
-    if reduction == "none":
-        terms = build.reshape(build.reduce("sum", terms, (axis,)), classes.sample_shape)
+    terms = build.reshape(build.reduce("sum", terms, (axis,)), classes.sample_shape)
 
     def backward(grad: Value) -> list[Value]:
         grad = classes.term_grads(grad, count, reduction)
         logits_grad = build.map1(
             lambda g, log_p, share, whole: g * (exp(log_p) * whole - share),
-            *(grad, log_p, shares, build.reduce("sum", shares, (axis,))),
+            *(grad, log_p, shares(), build.reduce("sum", shares(), (axis,))),
         )
         target_grad = build.map1(
             lambda g, log_p, w, e: -g * log_p * w * (1 - e), grad, log_p, class_weight, smoothing

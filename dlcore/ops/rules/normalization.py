@@ -1,5 +1,8 @@
 """Batch normalisation, and standardising by fixed statistics."""
 
+from collections.abc import Sequence
+from math import prod
+
 import numpy as np
 
 from dlcore.ir import build
@@ -9,14 +12,29 @@ from dlcore.ir.primitives import Moments, Slice, Unslice, reduced
 from dlcore.ops.rules import Result, expect, expect_floats
 from dlcore.ops.share import SHARE, Share, if_counted, summed_over_ranks
 
+_SHORTEST_ROW = 32
 
-def _channels_fastest(x: Value) -> Value:
-    """(N, C, ...) as (N, C) or (N, C, H, W), the two shapes whose channels lie together."""
-    return (
-        x
-        if x.ndim in (2, 4)
-        else build.reshape(x, (*x.shape[:2], x.size // max(x.shape[0] * x.shape[1], 1), 1))
-    )
+
+def _with_long_runs(x: Value) -> Value:
+    """(N, C, ...) as (N, C) or (N, C, H, W), whose channels lie together, or as (N, C, L) with a long L."""
+    cells = prod(x.shape[2:])
+    if x.ndim in (2, 4):
+        return x
+    return build.reshape(x, (*x.shape[:2], cells) if cells >= _SHORTEST_ROW else (*x.shape[:2], cells, 1))
+
+
+def _moments(x: Value) -> Sequence[Value]:
+    """Those of (N, C, L) follow from each row's, so that it need not be transposed."""
+    if x.ndim != 3:
+        return Op(Moments(), [x]).outputs
+    samples, length = (build.scalar(x.shape[axis], x.dtype) for axis in (0, 2))
+    first = Slice((0, 0, 0), (1, 1, 1), (*x.shape[:2], 1))(x)
+    (distance,) = build.maps(lambda x, first: x - first, x, first, sum_axes=(2,))
+    centre = build.map1(lambda first, distance, n: first + distance / n, first, distance, length)
+    (squares,) = build.maps(lambda x, centre: (x - centre) * (x - centre), x, centre, sum_axes=(2,))
+    within = build.reduce("sum", squares, (0,))
+    mean, between = (build.view(v, within.shape) for v in _moments(build.view(centre, x.shape[:2])))
+    return mean, build.map1(lambda b, w, n, length: b + w / (n * length), between, within, samples, length)
 
 
 def _per_channel(values: Value | None, x: Value, shown: Value, default: float = 0.0) -> Value:
@@ -76,7 +94,7 @@ def batch_norm(
     expect_floats(input=input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     tracked = running_mean is not None and running_var is not None
     expect(tracked or (training and running_mean is running_var), "running_mean and running_var", None)
-    x = _channels_fastest(input)
+    x = _with_long_runs(input)
     axes, channels = (0, *range(2, x.ndim)), x.shape[1:2]
     gain, shift = _per_channel(weight, x, input, 1.0), _per_channel(bias, x, input)
     mean, variance = _per_channel(running_mean, x, input), _per_channel(running_var, x, input)
@@ -86,7 +104,7 @@ def batch_norm(
     count = build.scalar(values, x.dtype)
     if training:
         expect(values > 1, "more than one value per channel in training", f"shape {input.shape}")
-        old, (mean, variance) = (mean, variance), Op(Moments(), [x]).outputs
+        old, (mean, variance) = (mean, variance), _moments(x)
         if share is not None:
             mean, variance = _of_whole_batch(mean, variance, share)
         if batches is not None:

@@ -163,6 +163,10 @@ def detach(x: Value) -> Result:
     return Result(x)
 
 
+def zeros_like(x: Value) -> Result:
+    return Result(build.full(x.shape, 0, x.dtype))
+
+
 def ones_like(x: Value) -> Result:
     return Result(build.full(x.shape, 1, x.dtype))
 

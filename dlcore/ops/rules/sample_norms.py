@@ -31,7 +31,11 @@ class _Groups:
 
     def mean(self, x: Value) -> Value:
         """`x` may be summed over its cells already."""
-        sums = build.reduce("sum", build.view(build.reduce("sum", x, self.cells), self.split), (2,))
+        sums = build.reduce("sum", x, self.cells)
+        # A view would keep the sum from fusing with its terms.
+        sums = build.reduce(
+            "sum", *((sums, (1,)) if self.split[1] == 1 else (build.view(sums, self.split), (2,)))
+        )
         return self._spread(build.map1(lambda total, n: total / n, sums, self.size))
 
 
@@ -58,17 +62,17 @@ def _normalized(x: Value, weight: Value | None, bias: Value | None, eps: Value, 
     y = build.map1(lambda c, scale, gain, shift: c * scale * gain + shift, centred(), scale, gain, shift)
 
     def backward(grad: Value) -> list[Value]:
-        def moments() -> Value:
-            products = build.map1(lambda g, c, scale: g * (c * scale), grad, centred(), scale)
-            return build.reduce("sum", products, groups.cells)
+        def sums_over(axes: Shape) -> tuple[Value, ...]:
+            terms = (lambda g, c, scale: (g * (c * scale), g)), grad, centred(), scale
+            return build.maps(*terms, sum_axes=axes if any(x.shape[axis] > 1 for axis in axes) else ())
 
-        totals, shared = build.reduce("sum", grad, groups.cells), moments()
+        shared, totals = sums_over(groups.cells)
         level, tilt = (groups.mean(build.map1(lambda s, w: s * w, sums, gain)) for sums in (totals, shared))
         x_grad = build.map1(
             lambda g, c, scale, gain, level, tilt: (g * gain - level - c * scale * tilt) * scale,
             *(grad, centred(), scale, gain, level, tilt),
         )
-        by_channel = shared if groups.cells else moments(), totals
+        by_channel = (shared, totals) if groups.cells else sums_over((0,))
         return [x_grad, *(build.view(build.reduce("sum", sums, (0,)), x.shape[1:2]) for sums in by_channel)]
 
     return Result(y, backward)

@@ -7,7 +7,15 @@ from numba import types
 
 from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import inlined
-from dlcore.backends.cpu.kernels.vectors import load, pointer_cast, splat, store_part, transpose
+from dlcore.backends.cpu.kernels.vectors import (
+    load,
+    pointer_cast,
+    prefetch,
+    splat,
+    stack_array,
+    store_part,
+    transpose,
+)
 from dlcore.backends.cpu.plans.copies import Pad, Rows, Strided
 from dlcore.backends.cpu.plans.folding import Runs
 from dlcore.backends.cpu.target import LANES
@@ -96,15 +104,23 @@ def gather(span: Span, job: Rows) -> None:
                 target[i] = 0
 
 
-_as_floats = pointer_cast(types.float32)
+_INDICES_AT_ONCE, _ROWS_AHEAD = 2048, 6
+_as_floats, _new_positions = pointer_cast(types.float32), stack_array(types.int64, _INDICES_AT_ONCE)
 
 
 def scatter_add(span: Span, job: Rows) -> None:
     """A unit is one row of the result, so each piece reads all the indices and adds its own, in order."""
     source, target = _as_floats(job.source), _as_floats(job.target)
     zero_run(target + span.first * job.width, (span.last - span.first) * job.width)
-    for position in range(job.rows):
-        row = job.picks[position]
-        if span.first <= row < span.last:
-            for i in range(job.width):
-                target[row * job.width + i] += source[position * job.width + i]
+    own = _new_positions()
+    for first in range(0, job.rows, _INDICES_AT_ONCE):
+        count = 0
+        for position in range(first, min(first + _INDICES_AT_ONCE, job.rows)):
+            own[count] = position  # With no branch, which could not be predicted.
+            count += (span.first <= job.picks[position]) & (job.picks[position] < span.last)
+        for k in range(count):
+            addend, total = source + own[k] * job.width, target + job.picks[own[k]] * job.width
+            later = source + own[min(k + _ROWS_AHEAD, count - 1)] * job.width
+            for start in range(0, job.width, LANES):
+                prefetch(later + start)
+                store_part(total + start, load(total + start) + load(addend + start), job.width - start)

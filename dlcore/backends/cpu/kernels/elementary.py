@@ -1,7 +1,7 @@
-"""exp, expm1, log, pow and tanh as formulas over arithmetic, so that they vectorise."""
+"""exp, expm1, log, pow, tanh and cos as formulas over arithmetic, so that they vectorise."""
 
 from collections.abc import Sequence
-from math import factorial, inf, log, nan
+from math import factorial, inf, log, nan, pi
 
 from dlcore.ir.dtypes import FLOAT32, INT32
 from dlcore.ir.formula import Expr, Formula, at_least, at_most, constant, floor, where
@@ -12,6 +12,8 @@ _LOG2_HIGH = 0.693359375
 _LOG2_LOW = log(2) - _LOG2_HIGH
 # Adding this rounds a small float to a whole number, which then lies in the low bits of the sum.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+# pi / 2 likewise, in three parts.
+_QUARTER_TURN = 201 / 2**7, 2029 / 2**22, pi / 2 - 201 / 2**7 - 2029 / 2**22
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
@@ -68,6 +70,19 @@ def _tanh(x: Expr) -> Expr:
     return grown / (grown + 2)
 
 
+def _cos(x: Expr) -> Expr:
+    """From the nearest quarter turn. It is accurate to a thousand turns, far beyond any angle of ours."""
+    rounded = x * (2 / pi) + _ROUNDER
+    quarters, rest = _reinterpret(rounded), x
+    for part in _QUARTER_TURN:
+        rest = rest - (rounded - _ROUNDER) * part
+    even, odd = (
+        _polynomial(rest * rest, [(-1) ** k / factorial(2 * k + shift) for k in range(6)]) for shift in (0, 1)
+    )
+    size = where(_shift(quarters, 31) < 0, rest * odd, even)
+    return where(_shift(quarters + 1, 30) < 0, -size, size)
+
+
 def _split_log(x: Expr) -> tuple[Expr, Expr]:
     """(n, m) with x = 2**n * m, and m within a factor of sqrt(2) of 1."""
     bits = _reinterpret(x)
@@ -117,5 +132,7 @@ def _pow(x: Expr, y: Expr) -> Expr:
     return where(y == 0, 1.0, where((x < 0) & (x > -inf) & ~is_whole, nan, signed))
 
 
-FORMULAS = {f.__name__.removeprefix("_"): Formula.trace(f, [FLOAT32]) for f in (_exp, _expm1, _tanh, _log)}
+FORMULAS = {
+    f.__name__.removeprefix("_"): Formula.trace(f, [FLOAT32]) for f in (_exp, _expm1, _tanh, _cos, _log)
+}
 FORMULAS["pow"] = Formula.trace(_pow, [FLOAT32, FLOAT32])

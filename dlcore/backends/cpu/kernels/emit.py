@@ -27,7 +27,7 @@ _INTEGER_OPS = {
     "shr": "ashr",
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_LLVM_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "cos": "cos"}
+_LLVM_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
 
 
 def vector_type(dtype: str) -> ir.VectorType:
@@ -119,12 +119,12 @@ class Emitter:
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self.call(f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
 
-    def sum_lanes(self, vector: Any) -> Any:
-        """The sum of all lanes, in every lane, added in a fixed order."""
+    def fold_lanes(self, vector: Any, join: Callable[[Any, Any], Any]) -> Any:
+        """All lanes joined in a fixed order, in every lane."""
         distance = LANES // 2
         while distance:
             swapped = self.shuffle(vector, vector, [lane ^ distance for lane in range(LANES)])
-            vector, distance = self.builder.fadd(vector, swapped), distance // 2
+            vector, distance = join(vector, swapped), distance // 2
         return vector
 
     def transposed(self, rows: list[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from dlcore.backends.cpu.kernels.building import inlined, reader
 from dlcore.backends.cpu.kernels.vectors import address_of, pointer_cast, prefetch, stack_array
 from dlcore.backends.cpu.tables import MAX_STREAMS, StageRow, Word
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _WORK_PER_LINE = 4  # A line comes from memory in about the time of this many steps of a one-vector tile.
 _MOST_LINES = 32  # More at once would stall the tile.
 
@@ -42,12 +42,19 @@ def look_at(upcoming: Any, data: Any, floats: int) -> None:
 
 
 @inlined
-def fetch_ahead(upcoming: Any, work: int) -> None:
+def take_lines(upcoming: Any, count: int) -> tuple[int, int]:
+    """The next addresses, which the caller will fetch. There must be some."""
     height = upcoming[0]
-    if height:
-        address, end = upcoming[2 * height - 1], upcoming[2 * height]
-        stop = min(address + min(work // _WORK_PER_LINE + 1, _MOST_LINES) * _LINE_BYTES, end)
+    start, end = upcoming[2 * height - 1], upcoming[2 * height]
+    stop = min(start + count * LINE_BYTES, end)
+    upcoming[2 * height - 1], upcoming[0] = stop, height - (stop == end)
+    return start, stop
+
+
+@inlined
+def fetch_ahead(upcoming: Any, work: int) -> None:
+    if upcoming[0]:
+        address, stop = take_lines(upcoming, min(work // _WORK_PER_LINE + 1, _MOST_LINES))
         while address < stop:
             prefetch(as_bytes(address))
-            address += _LINE_BYTES
-        upcoming[2 * height - 1], upcoming[0] = address, height - (stop == end)
+            address += LINE_BYTES

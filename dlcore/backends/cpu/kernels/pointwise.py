@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from numba import types
@@ -11,6 +12,7 @@ from numba.core import cgutils
 from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.copies import zero_run
 from dlcore.backends.cpu.kernels.emit import I8, I64, Emitter, vector_type
+from dlcore.backends.cpu.kernels.lookahead import LINE_BYTES, take_lines
 from dlcore.backends.cpu.kernels.vectors import (
     address_of,
     call_kernel,
@@ -22,18 +24,19 @@ from dlcore.backends.cpu.plans.pointwise import Access, Block, Draw, Loops
 from dlcore.backends.cpu.tables import MAX_WORDS
 from dlcore.backends.cpu.target import LANES
 from dlcore.ir import philox
-from dlcore.ir.dtypes import FLOAT32, INT32, INT64
+from dlcore.ir.dtypes import FLOAT32, INT32, INT64, ITEMSIZE
 from dlcore.ir.formula import Formula
 
 _BLOCK_HEAD = len(Block._fields) - 1
 as_floats, new_block = pointer_cast(types.float32), stack_array(types.int64, MAX_WORDS)
 
 
-def _emit_strip(
+def _emit_line(
     emit: Emitter, formula: Formula, accesses: tuple[Access, ...], sums: bool,
-    starts: list[Any], steps: list[Any], count: Any, width: Any,
+    starts: list[Any], steps: list[Any], count: Any, width_at: Callable[[Any], Any],
+    upcoming: Any = None,
 ) -> None:  # fmt: skip
-    """The innermost loop: `count` steps of one vector, `width` lanes of which are real."""
+    """The innermost loop: `count` steps of one vector, of which `width_at` each step lanes are real."""
     builder, inputs = emit.builder, len(formula.input_dtypes)
     dtypes = formula.input_dtypes + formula.result_dtypes
 
@@ -47,47 +50,71 @@ def _emit_strip(
         pointers = [
             emit.at(start, builder.mul(index, step)) for start, step in zip(starts, steps, strict=True)
         ]
+        if upcoming is not None:
+            emit.prefetch(emit.at(upcoming, builder.mul(index, I64(LINE_BYTES))))
         values = [fixed[i] if i in fixed else read(i, pointers[i]) for i in range(inputs)]
         for i, result in enumerate(emit.formula(formula, values), inputs):
             if sums:
-                total = totals[i - inputs]
-                builder.store(emit.operation("add", FLOAT32, builder.load(total), result), total)
+                before = builder.load(totals[i - inputs])
+                total = emit.operation("add", FLOAT32, before, result)
+                if not accesses[i].is_wide:
+                    total = builder.select(emit.first_lanes(width_at(index)), total, before)
+                builder.store(total, totals[i - inputs])
             else:
-                emit.store(pointers[i], result, dtypes[i], width)
+                emit.store(pointers[i], result, dtypes[i], width_at(index))
     for i, cell in enumerate(totals, inputs):
-        total, lanes = builder.load(cell), width
+        total, lanes = builder.load(cell), width_at(I64(0))
         if not accesses[i].is_wide:
-            total, lanes = emit.sum_lanes(builder.select(emit.first_lanes(width), total, zero)), I64(1)
+            total, lanes = emit.fold_lanes(total, builder.fadd), I64(1)
         emit.store(starts[i], builder.fadd(read(i, starts[i]), total), count=lanes)
 
 
-def formula_block(formula: Formula, accesses: tuple[Access, ...], sums: bool) -> Callable[[Block], None]:
+def formula_block(
+    formula: Formula, accesses: tuple[Access, ...], sums: bool, by_rows: bool
+) -> Callable[[Block], None]:
     """All that is compiled for each formula. The loops around it are compiled once."""
 
     @instruction()
-    def strips(emit: Emitter, block: Any) -> None:
-        builder = emit.builder
-        count, columns, *tables = cgutils.unpack_tuple(builder, block)
+    def lines(emit: Emitter, block: Any) -> None:
+        builder, emit_line = emit.builder, partial(_emit_line, emit, formula, accesses, sums)
+        rows, columns, upcoming, *tables = cgutils.unpack_tuple(builder, block)
         column_strides, steps, addresses = (
             [builder.load(emit.at(table, i)) for i in range(len(accesses))] for table in tables
         )
-        with emit.loop(columns, LANES) as column:
-            starts = [
-                builder.inttoptr(builder.add(address, builder.mul(column, stride)), I8.as_pointer())
-                for address, stride in zip(addresses, column_strides, strict=True)
-            ]
-            _emit_strip(emit, formula, accesses, sums, starts, steps, count, builder.sub(columns, column))
 
-    return strips
+        def starts(place: Any, strides: list[Any]) -> list[Any]:
+            moved = (builder.add(a, builder.mul(place, s)) for a, s in zip(addresses, strides, strict=True))
+            return [builder.inttoptr(address, I8.as_pointer()) for address in moved]
+
+        if not by_rows:
+            with emit.loop(columns, LANES) as column:
+                emit_line(starts(column, column_strides), steps, rows, lambda _: builder.sub(columns, column))
+            return
+        dtypes = formula.input_dtypes + formula.result_dtypes
+        along = [I64(LANES * ITEMSIZE[dtype]) for dtype in dtypes]
+        vectors = builder.udiv(builder.add(columns, I64(LANES - 1)), I64(LANES))
+
+        def width_at(step: Any) -> Any:
+            return builder.sub(columns, builder.mul(step, I64(LANES)))
+
+        with emit.loop(rows) as row:
+            ahead = emit.at(upcoming, builder.mul(builder.mul(row, vectors), I64(LINE_BYTES)))
+            emit_line(starts(row, steps), along, vectors, width_at, ahead)
+
+    return lines
 
 
 def apply_formula(span: Span, job: Loops) -> None:
     block = new_block()
-    block[2], block[3], starts = address_of(job.column_strides), address_of(job.steps), block + _BLOCK_HEAD
+    block[3], block[4], starts = address_of(job.column_strides), address_of(job.steps), block + _BLOCK_HEAD
     for i in range(job.operands - job.sums, job.operands):
-        job.addresses[i] += span.piece * job.sum_count * 4
-        if span.opens:
-            zero_run(as_floats(job.addresses[i]), job.sum_count)
+        if job.group:
+            first, groups = span.first // job.group, (span.last - span.first) // job.group
+            zero_run(as_floats(job.addresses[i]) + first * job.sum_count, groups * job.sum_count)
+        else:
+            job.addresses[i] += span.piece * job.sum_count * 4
+            if span.opens:
+                zero_run(as_floats(job.addresses[i]), job.sum_count)
     unit = span.first
     while unit < span.last:
         count, columns, rest = span.last - unit, job.columns, unit
@@ -105,7 +132,9 @@ def apply_formula(span: Span, job: Loops) -> None:
             columns = min(count, LANES)
             count //= columns
             unit += count * columns
-        block[0], block[1] = count, columns
+        block[0], block[1], block[2] = count, columns, starts[0]
+        if job.lines_fetched and span.upcoming[0]:
+            block[2] = take_lines(span.upcoming, count * job.lines_fetched)[0]
         call_kernel(job.formula, block)
 
 

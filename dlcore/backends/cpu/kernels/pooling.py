@@ -69,17 +69,25 @@ def weighted_sum(span: Span, job: Pooling) -> None:
     rows, columns, channels = job.rows, job.columns, job.channels
     for unit in range(span.first, span.last):
         image, row = divmod(unit, rows.results)
+        source = job.source + image * rows.sources * columns.sources * channels
+        top, bottom = rows.starts[row], rows.stops[row]
         for column in range(columns.results):
+            left, right = columns.starts[column], columns.stops[column]
             result = job.result + (unit * columns.results + column) * channels
             scale = splat(rows.result_scales[row] * columns.result_scales[column])
+            if bottom - top == 1 and right - left == 1:  # The gradient of windows that do not overlap.
+                cell = source + (top * columns.sources + left) * channels
+                scale *= splat(rows.source_scales[top] * columns.source_scales[left])
+                for channel in range(0, channels, LANES):
+                    store_part(result + channel, load(cell + channel) * scale, channels - channel)
+                continue
             for channel in range(0, channels, LANES):
-                total = splat(0.0)
-                for y in range(rows.starts[row], rows.stops[row]):
-                    source, line = (
-                        job.source + ((image * rows.sources + y) * columns.sources * channels + channel),
-                        splat(0.0),
-                    )
-                    for x in range(columns.starts[column], columns.stops[column]):
-                        line += load(source + x * channels) * splat(columns.source_scales[x])
+                total, y = splat(0.0), top
+                while y < bottom:
+                    cells, line, x = source + (y * columns.sources * channels + channel), splat(0.0), left
+                    while x < right:
+                        line += load(cells + x * channels) * splat(columns.source_scales[x])
+                        x += 1
                     total += line * splat(rows.source_scales[y])
+                    y += 1
                 store_part(result + channel, total * scale, channels - channel)

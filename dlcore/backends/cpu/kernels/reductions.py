@@ -8,11 +8,14 @@ from numba import types
 from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.vectors import (
     load,
+    load_part,
+    max_of_lanes,
     pointer_cast,
     splat,
     stack_array,
     store,
     store_part,
+    sum_of_lanes,
     where,
 )
 from dlcore.backends.cpu.plans.reductions import Along, MergeMoments, Partials, PieceMoments
@@ -22,7 +25,7 @@ _COLUMNS_AT_ONCE = 64
 _ROWS_AT_ONCE = 32
 _VECTORS_AT_ONCE = 64
 new_doubles = stack_array(types.float64, 2 * _COLUMNS_AT_ONCE)
-new_lanes, as_floats = stack_array(types.float32, LANES), pointer_cast(types.float32)
+as_floats, as_places = pointer_cast(types.float32), pointer_cast(types.int64)
 
 
 def along(kind: str, dtype: str) -> Callable[[Span, Along], None]:
@@ -59,30 +62,36 @@ def along(kind: str, dtype: str) -> Callable[[Span, Along], None]:
     return kernel
 
 
-def along_rows(kind: str) -> Callable[[Span, Along], None]:
-    """The sum or maximum of each long row of floats. A unit is one row."""
-    is_sum = kind == "sum"
+def sum_rows(span: Span, job: Along) -> None:
+    """A unit is one row of floats. The sums of its runs are added in float64."""
+    for unit in range(span.first, span.last):
+        row, result = as_floats(job.input) + unit * job.length, 0.0
+        for first in range(0, job.length, _VECTORS_AT_ONCE * LANES):
+            total = splat(0.0)
+            for start in range(first, min(first + _VECTORS_AT_ONCE * LANES, job.length), LANES):
+                total += load_part(row + start, job.length - start, splat(0.0))
+            result += sum_of_lanes(total)
+        as_floats(job.output)[unit] = result
+
+
+def max_rows(is_argmax: bool) -> Callable[[Span, Along], None]:
+    """A unit is one row of floats. NaNs are kept apart, so that the maximum takes one instruction."""
 
     def kernel(span: Span, job: Along) -> None:
-        lanes = new_lanes()
         for unit in range(span.first, span.last):
-            row, result = as_floats(job.input) + unit * job.length, 0.0 if is_sum else -inf
-            start = 0
-            while start < job.length:
-                # A run of whole vectors folds into one; what is left after the last goes as it is.
-                vectors = min((job.length - start) // LANES, _VECTORS_AT_ONCE)
-                folded = load(row + start)
-                for place in range(1, vectors):
-                    x = load(row + (start + place * LANES))
-                    folded = folded + x if is_sum else where((folded < x) | (x != x), x, folded)
-                store(lanes, folded)
-                for i in range(min(job.length - start, LANES)):
-                    if is_sum:
-                        result += lanes[i]
-                    elif lanes[i] > result or lanes[i] != lanes[i]:
-                        result = lanes[i]
-                start += max(vectors, 1) * LANES
-            as_floats(job.output)[unit] = result
+            row, best, nans = as_floats(job.input) + unit * job.length, splat(-inf), splat(0.0)
+            for start in range(0, job.length, LANES):
+                x = load_part(row + start, job.length - start, splat(-inf))
+                best, nans = where(best < x, x, best), where(x != x, x, nans)
+            flag = sum_of_lanes(nans)
+            top = max_of_lanes(best) if flag == 0 else flag
+            if is_argmax:
+                place = 0
+                while row[place] < top or (top != top and row[place] == row[place]):
+                    place += 1
+                as_places(job.output)[unit] = place
+            else:
+                as_floats(job.output)[unit] = top
 
     return kernel
 

@@ -89,6 +89,25 @@ def where(emit: Emitter, mask: Any, a: Any, b: Any) -> Any:
     return emit.builder.select(mask, a, b)
 
 
+@instruction(Vector(FLOAT32))
+def load_part(emit: Emitter, pointer: Any, count: Any, others: Any) -> Any:
+    """The first `count` floats, and `others` in the remaining lanes."""
+    return emit.builder.select(emit.first_lanes(count), emit.load(pointer), others)
+
+
+@instruction(types.float32)
+def sum_of_lanes(emit: Emitter, vector: Any) -> Any:
+    return emit.builder.extract_element(emit.fold_lanes(vector, emit.builder.fadd), I32(0))
+
+
+@instruction(types.float32)
+def max_of_lanes(emit: Emitter, vector: Any) -> Any:
+    """For lanes that are not NaN."""
+    builder = emit.builder
+    folded = emit.fold_lanes(vector, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+    return builder.extract_element(folded, I32(0))
+
+
 @instruction(types.int64)
 def address_of(emit: Emitter, pointer: Any) -> Any:
     return emit.builder.ptrtoint(pointer, I64)

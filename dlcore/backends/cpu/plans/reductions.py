@@ -22,6 +22,8 @@ from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.graph import Value
 
+_SHORTEST_VECTOR_ROW = 5
+
 
 class Along(NamedTuple):
     """The input as (outer, `length`, `inner`), reduced over its middle axis."""
@@ -37,9 +39,11 @@ def _reduce(op: p.Reduce, x: Value, y: Value) -> list[Job]:
     _, length, inner = layout.split_around(x.shape, op.axes)
     samples = 0 if 0 in op.axes else x.shape[0]
     along = Along(reads(x, by_sample=True), writes(y, by_sample=True), length, inner)
-    if inner == 1 and length >= 4 * LANES and x.dtype == FLOAT32 and op.kind != "argmax":
-        cycles = y.size * 3 * (length / LANES + LANES)
-        return [Job("reductions.along_rows", along, y.size, cycles, (op.kind,), samples)]
+    if inner == 1 and length >= _SHORTEST_VECTOR_ROW and x.dtype == FLOAT32:
+        name, settings = ("sum_rows", ()) if op.kind == "sum" else ("max_rows", (op.kind == "argmax",))
+        return [
+            Job(f"reductions.{name}", along, y.size, y.size * (3 * length / LANES + 12), settings, samples)
+        ]
     return [Job("reductions.along", along, y.size, 2 * x.size, (op.kind, x.dtype), samples, grain=8)]
 
 
