@@ -5,14 +5,15 @@ import typing as _typing
 
 import numpy as _np
 
-from dlcore import augment, callbacks, data, filters, metrics, models, nn, optim, ranks
-from dlcore.backends import available_devices
+from dlcore import augment, callbacks, cuda, data, filters, metrics, models, nn, optim, ranks, utils
+from dlcore.backends import available_devices, device
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.errors import Error
 from dlcore.export import export_onnx, summary
 from dlcore.ops.autograd import enable_grad, no_grad, set_grad_enabled
 from dlcore.ops.functions import (
     arange,
+    as_tensor,
     cat,
     from_numpy,
     full,
@@ -21,6 +22,7 @@ from dlcore.ops.functions import (
     ones_like,
     rand,
     rand_like,
+    randint,
     randn,
     randn_like,
     randperm,
@@ -37,8 +39,7 @@ from dlcore.storage import load, save
 from dlcore.train.gradient_flow import gradient_flow
 from dlcore.train.pretraining import pretrain
 from dlcore.train.trainer import Trainer
-
-__version__ = "0.1.0"
+from dlcore.version import __version__
 
 ranks.join()
 
@@ -56,6 +57,8 @@ flatten, sum, mean, max, argmax = Tensor.flatten, Tensor.sum, Tensor.mean, Tenso
 maximum, minimum, min, argmin = Tensor.maximum, Tensor.minimum, Tensor.min, Tensor.argmin
 pow, square, isnan, flip = Tensor.pow, Tensor.square, Tensor.isnan, Tensor.flip
 log_softmax, reshape, var, std = Tensor.log_softmax, Tensor.reshape, Tensor.var, Tensor.std
+round, chunk, squeeze, unsqueeze = Tensor.round, Tensor.chunk, Tensor.squeeze, Tensor.unsqueeze
+inference_mode = no_grad
 
 # NumPy's dtypes, under PyTorch's names.
 float32, float64, uint8, int32, int64 = map(_np.dtype, ("float32", "float64", "uint8", "int32", "int64"))
@@ -73,12 +76,16 @@ __all__ = [
     "Error",
     "Tensor",
     "Trainer",
+    "__version__",
     "arange",
+    "as_tensor",
     "augment",
     "available_devices",
     "callbacks",
     "cat",
+    "cuda",
     "data",
+    "device",
     "enable_grad",
     "export_onnx",
     "filters",
@@ -100,6 +107,7 @@ __all__ = [
     "pretrain",
     "rand",
     "rand_like",
+    "randint",
     "randn",
     "randn_like",
     "randperm",
@@ -110,6 +118,7 @@ __all__ = [
     "stack",
     "summary",
     "tensor",
+    "utils",
     "where",
     "zeros",
     "zeros_like",

@@ -5,8 +5,8 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.models.residual import Residual
 from dlcore.nn import functional as F
+from dlcore.nn.blocks import Residual
 from tests.pytorch import assert_close, assert_identical, normal
 from tests.tools import require_module
 

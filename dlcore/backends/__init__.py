@@ -60,13 +60,19 @@ def _first_that_works() -> Backend:
     return get_backend("numpy")
 
 
+def device(name: str) -> str:
+    """In the place of `torch.device`: a device is its name, which this checks."""
+    return get_backend(name).name
+
+
+def is_available(name: str) -> bool:
+    try:
+        get_backend(name)
+    except DeviceError:
+        return False
+    return True
+
+
 def available_devices() -> list[str]:
     """The devices that work on this machine, fastest first."""
-    names = []
-    for name in ("cuda", "cpu", "numpy"):
-        try:
-            get_backend(name)
-        except DeviceError:
-            continue
-        names.append(name)
-    return names
+    return list(filter(is_available, ("cuda", "cpu", "numpy")))

@@ -149,9 +149,10 @@ class Interpreter:
 
     def _finite(self, place: int, kind: str, array: np.ndarray) -> Values:
         if (too_large := np.flatnonzero(abs(array) > _LARGEST_NUMBER)).size:
+            cell = self.grid.column(place)[too_large[0]]
             raise FileError(
                 f"expected numbers up to {_LARGEST_NUMBER:g} in {self.where(place)}, "
-                f"got {self._cell(place, self.grid.column(place)[too_large[0]])}. Empty the cell to have it filled in"
+                f"got {self._cell(place, cell)}. Empty the cell to have it filled in"
             )
         return Values(kind, array)
 

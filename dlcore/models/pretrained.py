@@ -16,6 +16,7 @@ from dlcore.errors import FileError, UsageError
 from dlcore.models import hub
 from dlcore.nn.arguments import check
 from dlcore.ops.rules import expect
+from dlcore.storage import container
 
 Pretrained = bool | str | PathLike[str] | None
 
@@ -87,7 +88,6 @@ def _read_config(model: str, path: Path | None) -> dict[str, Any]:
 
 
 def _read_weights(source: str, path: Path, config: Mapping[str, Any]) -> Weights:
-    from dlcore.storage import container  # `storage` imports the models' blocks.
 
     if path.suffix in _PICKLES:
         raise UsageError(

@@ -6,60 +6,7 @@ from dlcore import nn
 from dlcore.models.parts import classifier, conv_norm_relu, image_shape
 from dlcore.models.pretrained import Pretrained, find_weights, with_weights
 from dlcore.nn.arguments import check
-from dlcore.ops.tensor import Tensor
-
-
-class Residual(nn.Sequential):
-    """Adds its input to what its modules make of it."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return input + super().forward(input)
-
-
-def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
-    if stride == 1 and inputs == outputs:
-        return nn.Identity()
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
-
-
-class BasicBlock(nn.Module):
-    """The block of ResNet-18, under torchvision's names."""
-
-    expansion = 1
-
-    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
-        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
-        self.bn1 = nn.BatchNorm2d(outputs)
-        self.relu = nn.ReLU()
-        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
-        self.bn2 = nn.BatchNorm2d(outputs)
-        self.downsample = _shortcut(inputs, outputs, stride)
-
-    def forward(self, input: Tensor) -> Tensor:
-        hidden = self.relu(self.bn1(self.conv1(input)))
-        return self.relu(self.bn2(self.conv2(hidden)) + self.downsample(input))
-
-
-class Bottleneck(nn.Module):
-    """The block of ResNet-50, under torchvision's names."""
-
-    expansion = 4
-
-    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
-        width = outputs // self.expansion
-        self.conv1 = nn.Conv2d(inputs, width, 1, bias=False)
-        self.bn1 = nn.BatchNorm2d(width)
-        self.conv2 = nn.Conv2d(width, width, 3, stride, padding=1, bias=False)
-        self.bn2 = nn.BatchNorm2d(width)
-        self.conv3 = nn.Conv2d(width, outputs, 1, bias=False)
-        self.bn3 = nn.BatchNorm2d(outputs)
-        self.relu = nn.ReLU()
-        self.downsample = _shortcut(inputs, outputs, stride)
-
-    def forward(self, input: Tensor) -> Tensor:
-        hidden = self.relu(self.bn1(self.conv1(input)))
-        hidden = self.relu(self.bn2(self.conv2(hidden)))
-        return self.relu(self.bn3(self.conv3(hidden)) + self.downsample(input))
+from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual
 
 
 def resnet9(

@@ -23,6 +23,11 @@ def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: 
     return result.requires_grad_() if requires_grad else result
 
 
+def as_tensor(data: Any, dtype: Any = None, device: Device = None) -> Tensor:
+    """A tensor keeps its history, and anything else is copied."""
+    return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype, device)
+
+
 def from_numpy(ndarray: np.ndarray) -> Tensor:
     """The same as `tensor`: a copy, on the default device."""
     return tensor(ndarray)
@@ -60,6 +65,17 @@ def randn(*size: Any, dtype: Any = None, device: Device = None, requires_grad: b
     """Standard normal draws."""
     result = zeros(*size, dtype=dtype_name(dtype or FLOAT32), device=device).normal_()
     return result.requires_grad_() if requires_grad else result
+
+
+def randint(
+    low: int, high: Any = None, size: Any = None, *, dtype: Any = None, device: Device = None
+) -> Tensor:
+    """Whole numbers from `low` up to `high`, or `randint(high, size)` from 0."""
+    if size is None or high is None:
+        low, high, size = 0, low, high if size is None else size
+    expect(0 < high - low <= 2**31, "a range of 1 to 2**31 numbers", f"{low} to {high}")
+    coarse, fine = ((rand(size, device=device) * 2**24).long() for _ in range(2))  # A draw has 24 bits.
+    return ((coarse * 2**24 + fine) % (high - low) + low).to(dtype=dtype)
 
 
 def randperm(n: int, *, device: Device = None) -> Tensor:

@@ -9,7 +9,10 @@ from dlcore.errors import IndexingError
 from dlcore.ir.layout import Shape
 from dlcore.ops.core import TensorCore, apply, as_array
 from dlcore.ops.rules import expect, indexing, shapes
-from dlcore.program.storage import Storage
+from dlcore.program.storage import Live, Storage
+from dlcore.program.tape import recording
+
+_FIRST_ROWS = 4
 
 
 def _is_array(item: Any) -> bool:
@@ -84,7 +87,13 @@ def _parsed(x: TensorCore, index: Any) -> tuple[tuple[Shape, ...], dict[int, Any
 def get(x: TensorCore, index: Any) -> Any:
     """Slices first, then indexes by arrays, as PyTorch does."""
     region, arrays = _parsed(x, index)
-    sliced = apply(indexing.take_slice, (x,), region)
+    starts, steps, sizes, shape = region
+    # A loop over samples or batches would otherwise bind a program for each of them.
+    is_walk = recording.tape is None and 0 not in sizes and starts[:1] >= (_FIRST_ROWS,)
+    if is_walk and sizes[1:] == x.shape[1:] and set(steps) == {1}:
+        sliced = apply(indexing.take_rows, (x, Live(starts[0])), (shape,))
+    else:
+        sliced = apply(indexing.take_slice, (x,), region)
     if not arrays:
         return x._view(sliced)
     return apply(indexing.take, (sliced, *arrays.values()), (tuple(arrays),))

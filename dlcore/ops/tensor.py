@@ -98,6 +98,7 @@ class Tensor(Interchange):
     abs = __abs__ = _unary(pointwise.absolute)
     exp, log, sqrt = _unary(pointwise.exp), _unary(pointwise.log), _unary(pointwise.sqrt)
     relu, sigmoid, tanh = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(pointwise.tanh)
+    round = _unary(pointwise.nearest_whole)
     square, expm1, log1p = _unary(pointwise.square), _unary(pointwise.expm1), _unary(pointwise.log1p)
     maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
 
@@ -287,6 +288,10 @@ class Tensor(Interchange):
             bounds = [*range(0, max(length, 1), split_size), length]
         return tuple(self[(*before, slice(start, stop))] for start, stop in pairwise(bounds))
 
+    def chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
+        expect(chunks > 0, "at least one chunk", chunks)
+        return self.split(max(1, -(-self.size(dim) // chunks)), dim)
+
     def flip(self, *dims: Any) -> Tensor:
         axes = {axis_of(dim, self.ndim) for dim in whole_numbers(dims)}
         flipped = self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))]
@@ -328,8 +333,11 @@ class Tensor(Interchange):
         new = value if isinstance(value, Tensor) else self._like(value)
         self._store(apply(pointwise.detach, (new,))._storage)
 
-    def to(self, device: Any = None, dtype: Any = None) -> Tensor:
-        """This tensor on a device, in a dtype, or both. Gradients flow back through either."""
+    def to(self, device: Any = None, dtype: Any = None, non_blocking: builtins.bool = False) -> Tensor:
+        """This tensor on a device, in a dtype, or both. Gradients flow back through either.
+
+        Copies to a GPU are queued in order, so `non_blocking` holds whenever it safely can.
+        """
         device, dtype = device_and_dtype(device, dtype)
         source = self._storage
         if dtype not in (None, source.spec.dtype) and (device is None or dtype != FLOAT64):

@@ -1,5 +1,6 @@
 """Update rules and learning-rate schedules."""
 
+from dlcore.optim import lr_scheduler
 from dlcore.optim.adam import Adam, AdamW
 from dlcore.optim.optimizer import Optimizer
 from dlcore.optim.rmsprop import RMSprop
@@ -18,4 +19,5 @@ __all__ = [
     "RMSprop",
     "Step",
     "Warmup",
+    "lr_scheduler",
 ]

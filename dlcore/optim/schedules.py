@@ -47,7 +47,7 @@ def rate_factors(schedule: Schedule | None, stage: Stage) -> Factors:
     return lambda step: non_negative("Trainer", "the schedule's factor", schedule(step / stage.steps))
 
 
-def _half_cosine(start: float, end: float, progress: float) -> float:
+def half_cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + cos(pi * progress)) / 2
 
 
@@ -96,7 +96,7 @@ class Cosine(Staged):
         fraction("Cosine", "final", self.final)
 
     def factors(self, stage: Stage) -> Factors:
-        return lambda step: _half_cosine(1.0, self.final, step / stage.steps)
+        return lambda step: half_cosine(1.0, self.final, step / stage.steps)
 
 
 @dataclass(frozen=True)
@@ -137,11 +137,15 @@ class OneCycle(Staged):
             check("OneCycle", name, value, is_number(value) and value > 0, "above 0")
 
     def __call__(self, progress: float, steps: float = inf) -> float:
-        """In a run of so many `steps`, each phase reaches its end value on its own last step."""
-        first, peak = 1 / self.div_factor, self.pct_start - 1 / steps
+        first = 1 / self.div_factor
+        return self.through((first, 1.0, first / self.final_div_factor), progress, steps)
+
+    def through(self, values: tuple[float, float, float], progress: float, steps: float) -> float:
+        """In a run of so many `steps`, each of the two phases reaches its end value on its own last step."""
+        (first, middle, last), peak = values, self.pct_start - 1 / steps
         if progress < peak:
-            return _half_cosine(first, 1.0, progress / peak)
-        return _half_cosine(1.0, first / self.final_div_factor, (progress - peak) / (1 - self.pct_start))
+            return half_cosine(first, middle, progress / peak)
+        return half_cosine(middle, last, (progress - peak) / (1 - self.pct_start))
 
     def factors(self, stage: Stage) -> Factors:
         steps = stage.steps

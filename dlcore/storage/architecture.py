@@ -14,7 +14,7 @@ import numpy as np
 from dlcore import nn
 from dlcore.backends.base import Backend
 from dlcore.errors import UsageError
-from dlcore.models.residual import BasicBlock, Bottleneck, Residual
+from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
 

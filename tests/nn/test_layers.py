@@ -122,3 +122,16 @@ def test_initialisers_have_pytorchs_distributions(case, device):
         assert weight.requires_grad
         quantiles.append(np.quantile(weight.detach().numpy(), [0.02, 0.25, 0.5, 0.75, 0.98]))
     assert_close(*quantiles, tolerance=0.04)  # sampling noise of 18,432 draws on each side
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_batch_norm_of_long_sequences(offset):
+    ours, theirs = twins(lambda lib: lib.nn.BatchNorm1d(3))
+    x, upstream, found = normal(5, 3, 41) + offset, normal(5, 3, 41, seed=1), []
+    for lib, layer in ((dl, ours), (torch, theirs)):
+        given = as_tensor(lib, x).requires_grad_()
+        (output := layer(given)).backward(as_tensor(lib, upstream))
+        found.append([output, given.grad, layer.weight.grad, layer.running_mean, layer.running_var])
+    for got, expected in zip(*found, strict=True):
+        # At 1000, float32 holds the mean itself only to 3e-5.
+        assert_close(got, expected, tolerance=2e-4 if offset else 2e-5)

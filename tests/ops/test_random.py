@@ -39,3 +39,9 @@ def test_normal_draws_agree_with_the_reference_and_have_unit_variance():
     assert_close(found, dl.randn(20_000, device="numpy"))
     assert abs(found.mean()) < 0.03 and abs(found.std() - 1) < 0.02
     assert abs(np.mean(abs(found) > 2) - 0.0455) < 0.006
+
+
+def test_whole_numbers_cover_their_range_evenly(device):
+    values, counts = np.unique(dl.randint(-2, 3, (5000,)).numpy(), return_counts=True)
+    assert values.tolist() == [-2, -1, 0, 1, 2] and abs(counts - 1000).max() < 120
+    assert dl.randint(2**31, (2, 50)).max() > 2**30 and dl.randint(1, size=(3,)).tolist() == [0, 0, 0]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import dlcore as dl
+from dlcore.ops.tracing import trace
 from tests.pytorch import assert_identical, cases, compare, normal
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -128,3 +129,23 @@ def test_permute_then_reshape(shape, data):
     sizes = data.draw(st.permutations([*shape, 1]))
     cut = data.draw(st.integers(0, len(sizes) - 1))
     compare(lambda lib, x: x.permute(*order).reshape(*sizes[:cut], prod(sizes[cut:])), shape)
+
+
+@pytest.mark.parametrize("index", [7, -1, slice(5, 8), (6, None), (slice(4, None), ...)], ids=str)
+@pytest.mark.parametrize("shape", [(9,), (9, 3), (9, 2, 3, 4), (9, 2, 3, 2, 2)], ids=str)
+def test_later_rows(shape, index):
+    compare(lambda lib, x: x[index], shape)
+
+
+def test_a_walk_over_rows_traces_one_rule():
+    x = dl.arange(600).reshape(300, 2)
+    x[10]
+    traced = trace.cache_info().misses
+    assert [x[row].tolist() for row in range(11, 300)] == [[2 * row, 2 * row + 1] for row in range(11, 300)]
+    assert trace.cache_info().misses == traced
+
+
+def test_chunks_and_rounding():
+    compare(lambda lib, x: lib.cat(x.chunk(3, 1)[::-1], 1), (2, 7))
+    halves = np.arange(-3, 3, 0.25)
+    assert dl.tensor(halves).round().tolist() == np.round(halves).tolist()

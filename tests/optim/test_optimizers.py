@@ -172,3 +172,21 @@ MISTAKES = {
 def test_mistakes(message):
     with pytest.raises(UsageError, match=message):
         MISTAKES[message]([nn.Parameter(dl.ones(1, device="numpy"))])
+
+
+def test_a_repeated_step_follows_whatever_changes_between_steps(device):
+    def story(lib):
+        a, b = (lib.nn.Parameter(lib.tensor(np.float32([1, 2, seed]))) for seed in range(2))
+        optimizer = lib.optim.SGD([a, b], lr=0.1, momentum=0.5)
+        for step in range(9):
+            a.grad = lib.tensor(np.float32([step, 1, 2]))
+            b.grad = None if step == 3 else a.grad if step in (0, 6) else a.grad * 2
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
+            if step == 5:
+                a.data = a.data * 3
+            if step == 8:
+                optimizer.state.clear()
+            optimizer.step()
+        return lib.cat([a, b]).detach().numpy()
+
+    np.testing.assert_allclose(story(dl), story(torch), rtol=1e-5)

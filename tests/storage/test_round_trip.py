@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 import dlcore as dl
 from dlcore import nn
 from dlcore.errors import FileError
-from dlcore.models.residual import BasicBlock, Bottleneck, Residual
+from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual
 from dlcore.storage.architecture import KINDS
 from tests.tools import require_module
 

@@ -20,6 +20,7 @@ from dlcore.nn.arguments import whole
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.module import Module
 from dlcore.storage.atomic import write_atomically
+from dlcore.version import __version__
 
 
 def export_onnx(
@@ -35,7 +36,6 @@ def export_onnx(
     `input_shape` and `dtypes` are as in `summary`. The batch dimension is free unless `batch_size` fixes it.
     The model's preparation, with its classes or columns, becomes the file's metadata.
     """
-    from dlcore import __version__
 
     samples = Samples.parse("export_onnx", model, input_shape, dtypes)
     batch = FIRST_BATCH if batch_size is None else whole("export_onnx", "batch_size", batch_size)

@@ -38,6 +38,20 @@ def take_slice(x: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape
     return Result(build.reshape(x if whole else Slice(starts, steps, sizes)(x), shape), backward)
 
 
+def take_rows(x: Value, start: Value, shape: Shape) -> Result:
+    """Consecutive rows, reshaped to `shape`. As `start` is a number, one program serves every place."""
+    rows, width = x.shape[0], prod(x.shape[1:])
+    stacked = prod(shape) // width, *x.shape[1:]
+    index = build.map1(lambda start, place: start + place, start, build.positions(stacked[:1], 0))
+    picked = Gather()(build.view(x, (rows, width)), index)
+
+    def backward(grad: Value) -> list[Value]:
+        table = ScatterAdd(rows)(build.view(build.reshape(grad, stacked), picked.shape), index)
+        return [build.view(table, x.shape)]
+
+    return Result(build.reshape(build.view(picked, stacked), shape), backward)
+
+
 def put_slice(x: Value, value: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Result:
     """`x` with `value`, of its dtype and of `shape`, where `take_slice` would read."""
     place = Unslice(starts, steps, x.shape)

@@ -125,6 +125,18 @@ def _sharing_ties(wins: Callable[[Expr, Expr], Expr]) -> PointwiseRule:
 maximum, minimum = _sharing_ties(operator.gt), _sharing_ties(operator.lt)
 
 
+def _nearest_whole(x: Expr) -> Expr:
+    """Halves go to the even neighbour."""
+    if x.dtype not in FLOATS:
+        return x
+    below = f.floor(x)
+    is_odd = f.floor(below / 2) != below / 2
+    return where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
+
+
+nearest_whole = PointwiseRule(_nearest_whole, lambda g, y, x: f.constant(0, g.dtype))
+
+
 def _floor_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """As Python's `divmod`. Flooring `a / b` would be wrong where that rounds up, as `1 / 0.1` does."""
     dtype = promote(a.dtype, b.dtype)

@@ -1,0 +1,61 @@
+"""Blocks with skip connections, of which the built-in models are made."""
+
+from dlcore.nn.activation import ReLU
+from dlcore.nn.containers import Identity, Sequential
+from dlcore.nn.linear import Conv2d
+from dlcore.nn.module import Module
+from dlcore.nn.normalization import BatchNorm2d
+from dlcore.ops.tensor import Tensor
+
+
+class Residual(Sequential):
+    """Adds its input to what its modules make of it."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+def _shortcut(inputs: int, outputs: int, stride: int) -> Module:
+    if stride == 1 and inputs == outputs:
+        return Identity()
+    return Sequential(Conv2d(inputs, outputs, 1, stride, bias=False), BatchNorm2d(outputs))
+
+
+class BasicBlock(Module):
+    """The block of ResNet-18, under torchvision's names."""
+
+    expansion = 1
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        self.conv1 = Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.bn1 = BatchNorm2d(outputs)
+        self.relu = ReLU()
+        self.conv2 = Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = BatchNorm2d(outputs)
+        self.downsample = _shortcut(inputs, outputs, stride)
+
+    def forward(self, input: Tensor) -> Tensor:
+        hidden = self.relu(self.bn1(self.conv1(input)))
+        return self.relu(self.bn2(self.conv2(hidden)) + self.downsample(input))
+
+
+class Bottleneck(Module):
+    """The block of ResNet-50, under torchvision's names."""
+
+    expansion = 4
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        width = outputs // self.expansion
+        self.conv1 = Conv2d(inputs, width, 1, bias=False)
+        self.bn1 = BatchNorm2d(width)
+        self.conv2 = Conv2d(width, width, 3, stride, padding=1, bias=False)
+        self.bn2 = BatchNorm2d(width)
+        self.conv3 = Conv2d(width, outputs, 1, bias=False)
+        self.bn3 = BatchNorm2d(outputs)
+        self.relu = ReLU()
+        self.downsample = _shortcut(inputs, outputs, stride)
+
+    def forward(self, input: Tensor) -> Tensor:
+        hidden = self.relu(self.bn1(self.conv1(input)))
+        hidden = self.relu(self.bn2(self.conv2(hidden)))
+        return self.relu(self.bn3(self.conv3(hidden)) + self.downsample(input))
