@@ -5,6 +5,7 @@ import gzip
 import io
 import re
 import tempfile
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -75,7 +76,7 @@ def _lines(text: IO[str]) -> Iterator[str]:
             raise csv.Error(f"it has more than {most:,} characters, the limit with the memory that is free")
         if BETWEEN_CELLS in line:
             raise UnicodeDecodeError("utf-8", b"\0", 0, 1, "UTF-16, or no text at all")
-        yield line
+        yield unicodedata.normalize("NFC", line)  # An accent has two spellings.
 
 
 def _sniff(head: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Turns the values that are to be predicted into labels or numbers."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -23,8 +24,8 @@ def in_class_order(names: Iterable[str]) -> list[str]:
 
 
 def loosely(name: str) -> str:
-    """What is left of a name without its letter case, spaces and underscores."""
-    return re.sub(r"[\s_]+", "", name).casefold()
+    """What is left of a name without its letter case, letter forms, spaces, underscores and last stop."""
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold().removesuffix(".")
 
 
 def places_among(known: Sequence[str | None], names: Sequence[str]) -> np.ndarray:

@@ -121,7 +121,7 @@ def bars(title: str, names: Sequence[str], values: Sequence[float]) -> Html:
 
 def flow(names: Sequence[str], lines: Mapping[str, Sequence[float | None]]) -> Html:
     """Sizes, on a logarithmic scale, for each layer from the input to the output."""
-    with _chart("Norms, from the first layer to the last", (9.6, 3.4)) as chart:
+    with _chart("Norms, layer by layer", (9.6, 3.4)) as chart:
         axes = chart.axes
         for (name, values), colour in zip(lines.items(), (BLUE, ORANGE), strict=False):
             axes.plot([value or np.nan for value in values], "o-", color=colour, label=name, ms=4)

@@ -67,6 +67,7 @@ SAVED_AS = {
     "a spreadsheet's hint": "sep=;\n" + text(delimiter=";"),
     "a separator after each row": text(lineterminator=",\n"),
     "spaces round cells": text([[f" {cell} " for cell in row] for row in ROWS], [f" {h} " for h in HEADER]),
+    "a separate accent": text().replace("ö", "o\u0308", 1),
     "other names": text(header=["FLOOR_AREA", "Rooms", "Town", "Sold"]),
 }
 
@@ -148,6 +149,12 @@ def test_an_id_is_not_learned_from_unless_asked_for(tmp_path, name, spell):
     with pytest.warns(DataWarning, match="Ignored the column"):
         assert read(tmp_path, content)[0][0].shape == (5,)
     assert len(read(tmp_path, content, columns=[0, "rooms"]).preparation.columns) == 2
+
+
+@pytest.mark.parametrize("spelling", ["AIX", "Aix.", "\uff21ix"])
+def test_categories_that_differ_only_in_spelling_are_pointed_out(tmp_path, spelling):
+    with pytest.warns(DataWarning, match="differ only in spelling"):
+        read(tmp_path, text(changed(0, 2, spelling)))
 
 
 def test_a_row_with_no_target_is_dropped_and_counted(tmp_path):
