@@ -15,13 +15,17 @@ from unittest import mock
 import numpy as np
 from PIL import Image, ImageOps
 
-from bench.workloads import cbr
+from bench.workloads import conv_norm_relu
 
 SIDE, BATCH, CLASSES = 64, 50, 5
 
 
 def _network(nn: Any) -> Any:
-    blocks = (layer for a, b in [(3, 32), (32, 64), (64, 128)] for layer in (*cbr(nn, a, b), nn.MaxPool2d(2)))
+    blocks = (
+        layer
+        for a, b in [(3, 32), (32, 64), (64, 128)]
+        for layer in (*conv_norm_relu(nn, a, b), nn.MaxPool2d(2))
+    )
     return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128 * (SIDE // 8) ** 2, CLASSES))
 
 

@@ -25,7 +25,7 @@ def residual(nn: Any, layers: list[Any]) -> Any:
     return Residual(*layers)
 
 
-def _cbr(nn: Any, inputs: int, outputs: int) -> list[Any]:
+def conv_norm_relu(nn: Any, inputs: int, outputs: int) -> list[Any]:
     return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
 
@@ -48,18 +48,26 @@ def lenet(nn: Any) -> Any:
 
 def cnn(nn: Any) -> Any:
     return nn.Sequential(
-        *(*_cbr(nn, 1, 32), *_cbr(nn, 32, 32), nn.MaxPool2d(2)),
-        *(*_cbr(nn, 32, 64), *_cbr(nn, 64, 64), nn.MaxPool2d(2)),
+        *(*conv_norm_relu(nn, 1, 32), *conv_norm_relu(nn, 32, 32), nn.MaxPool2d(2)),
+        *(*conv_norm_relu(nn, 32, 64), *conv_norm_relu(nn, 64, 64), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Dropout(0.3), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)),
     )
 
 
 def resnet9(nn: Any) -> Any:
     return nn.Sequential(
-        *_cbr(nn, 3, 64),
-        *(*_cbr(nn, 64, 128), nn.MaxPool2d(2), residual(nn, _cbr(nn, 128, 128) + _cbr(nn, 128, 128))),
-        *(*_cbr(nn, 128, 256), nn.MaxPool2d(2)),
-        *(*_cbr(nn, 256, 512), nn.MaxPool2d(2), residual(nn, _cbr(nn, 512, 512) + _cbr(nn, 512, 512))),
+        *conv_norm_relu(nn, 3, 64),
+        *(
+            *conv_norm_relu(nn, 64, 128),
+            nn.MaxPool2d(2),
+            residual(nn, conv_norm_relu(nn, 128, 128) + conv_norm_relu(nn, 128, 128)),
+        ),
+        *(*conv_norm_relu(nn, 128, 256), nn.MaxPool2d(2)),
+        *(
+            *conv_norm_relu(nn, 256, 512),
+            nn.MaxPool2d(2),
+            residual(nn, conv_norm_relu(nn, 512, 512) + conv_norm_relu(nn, 512, 512)),
+        ),
         *(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(512, 10)),
     )
 

@@ -14,7 +14,8 @@ typedef Pack<double, LANES> Doubles;
 COOPERATIVE void partial_moments(const T* x, Lines lines, int this_block, double* sums, double* squares) {
   const Share share = my_share(lines, this_block);
   const auto sample_at = [&](unsigned place) { return widened(load<LANES>(x, share.at(place) * LANES)); };
-  const Floats origin = sample_at(0), own_origin = share.first < share.stop ? sample_at(share.first) : origin;
+  const Floats origin = share.stop > 0 ? sample_at(0) : Floats{};  // Without a line, that is another block's.
+  const Floats own_origin = share.first < share.stop ? sample_at(share.first) : origin;
 
   Floats own_sum = {}, own_square = {};
   int count = 0;

@@ -193,7 +193,9 @@ class Trainer:
             else:
                 self._agree("step", data_facts("batch's", batch), len(batch))
             self._has_stepped = True
-            return self._as_loss(self._train(batch.batch(form.own(np.arange(len(batch)))), form, 1.0))
+            loss = self._train(batch.batch(form.own(np.arange(len(batch)))), form, 1.0)
+            self._steps.raise_failure()  # Now, with all ranks here: only some may read the loss.
+            return Tensor(loss)
 
     def _as_loss(self, loss: Storage) -> Tensor:
         return _QueuedLoss(loss, self._steps) if loss.backend.is_asynchronous else Tensor(loss)

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import dlcore as dl
 from bench.floor import least_bytes
 from bench.paper import step_program, step_traffic
 from bench.workloads import STANDARD
@@ -31,6 +32,17 @@ def test_a_step_gives_the_same_bits_merged_or_not(recorder):
         alone, many = outcome()
     assert_identical(merged, alone)
     assert few < many / 2
+
+
+@pytest.mark.parametrize("batch", [2, 8, 37, 130])
+def test_blocks_keep_to_their_strips_at_any_batch_size(batch):
+    def losses(device):
+        dl.manual_seed(0)
+        model = dl.models.mlp(input_shape=(12,)).to(device)
+        trainer = dl.Trainer(model, dl.nn.CrossEntropyLoss(), dl.optim.SGD(model.parameters(), 0.01))
+        return [float(trainer.step(sample((batch, 12)), np.arange(batch) % 10)) for _ in range(2)]
+
+    np.testing.assert_allclose(losses("cuda"), losses("numpy"), rtol=1e-4)
 
 
 def check_more_arrays_than_a_page_holds():

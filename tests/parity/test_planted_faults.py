@@ -26,8 +26,8 @@ def first_failure(device, model=None):
 
 @pytest.fixture
 def step():
-    model = small_cnn()
-    return capture_step(model, *images(), nn.CrossEntropyLoss(), dl.optim.AdamW(model.parameters()), True)
+    model, loss = small_cnn(), nn.CrossEntropyLoss(label_smoothing=0.1)
+    return capture_step(model, *images(), loss, dl.optim.AdamW(model.parameters()), True)
 
 
 def test_an_error_of_a_thousandth(device):
