@@ -135,6 +135,8 @@ class Tensor(Interchange):
 
     def clamp(self, min: Any = None, max: Any = None) -> Tensor:
         expect(min is not None or max is not None, "min or max", "neither")
+        if type(min) in (int, float) and type(max) in (int, float):
+            return apply(pointwise.clamp, (self, min, max))
         raised = self if min is None else apply(pointwise.clamp_min, (self, min))
         return raised if max is None else apply(pointwise.clamp_max, (raised, max))
 

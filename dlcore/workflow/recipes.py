@@ -30,7 +30,7 @@ RECIPES: dict[tuple[str | None, str], Recipe] = {
     (None, IMAGES): Recipe(),
     # Half as wide, since small images gain little from the rest. No flips, which would spoil digits.
     ("resnet9", IMAGES): Recipe(
-        epochs=24, lr=5e-3, weight_decay=0.1, augment="translate=2,cutout", options={"width": 32}
+        epochs=28, lr=5e-3, weight_decay=0.1, augment="translate=2,cutout", options={"width": 32}
     ),
     (None, PHOTOS): Recipe(epochs=15, batch_size=64, lr=2e-3, weight_decay=0.05),
     (None, TABLE): _TABLE,

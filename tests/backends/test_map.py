@@ -38,6 +38,16 @@ COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": op
 LOGIC = {"and": operator.and_, "or": operator.or_, "not": lambda a, _: ~a}
 
 
+def test_remainders_are_exact(device):
+    rng = np.random.default_rng(0)
+    b = floats(rng.standard_normal(4000) * 10.0 ** rng.integers(-3, 3, 4000))
+    for most in (100, 2**23, 2**40):
+        multiples = b * floats(rng.integers(1, most, 4000) * rng.choice([-1, 1], 4000))
+        a = np.nextafter(multiples, floats(rng.choice([-np.inf, np.inf], 4000)))
+        for top in (a, multiples):
+            np.testing.assert_array_equal(*run(device, mapping(f.rem), top, b), np.fmod(top, b))
+
+
 def mapping(function):
     return lambda *inputs: build.maps(function, *inputs)
 

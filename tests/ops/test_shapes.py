@@ -145,6 +145,13 @@ def test_a_walk_over_rows_traces_one_rule():
     assert trace.cache_info().misses == traced
 
 
+@pytest.mark.parametrize("length", [15, 16, 37, 2**18 + 6])
+def test_long_runs_are_reversed_and_stacked_whole(length):
+    for x in (np.arange(length), np.arange(length, dtype=np.float32), np.arange(length) % 3 == 0):
+        found = dl.stack([dl.tensor(x), dl.tensor(x).flip(0)])
+        np.testing.assert_array_equal(found.numpy(), [x, x[::-1]], strict=True)
+
+
 def test_chunks_and_rounding():
     compare(lambda lib, x: lib.cat(x.chunk(3, 1)[::-1], 1), (2, 7))
     halves = np.arange(-3, 3, 0.25)

@@ -4,7 +4,7 @@ import numpy as np
 
 from dlcore.errors import UsageError
 from dlcore.ir import build, layout
-from dlcore.ir.dtypes import BOOL, FLOATS, INT64
+from dlcore.ir.dtypes import BOOL, FLOATS, INT32, INT64
 from dlcore.ir.formula import Expr, exp, where
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
@@ -95,9 +95,8 @@ def nll(log_p: Value, target: Value, weight: Value | None, ignore_index: int, re
 
     def backward(grad: Value) -> list[Value]:
         grad = build.map1(lambda g, w: -g * w, classes.term_grads(grad, count, reduction), weights)
-        return [
-            build.map1(lambda g, label, here: where(label == here, g, 0.0), grad, labels, classes.positions)
-        ]
+        narrow = (build.cast(x, INT32) for x in (labels, classes.positions))  # A vector holds twice as many.
+        return [build.map1(lambda g, label, here: where(label == here, g, 0.0), grad, *narrow)]
 
     loss = reduce_terms(build.reshape(terms, classes.sample_shape), count, reduction)
     return Result(loss, backward, checks=[check])

@@ -97,6 +97,10 @@ clamp_min = PointwiseRule(f.at_least, lambda g, y, x, low: (where(x >= low, g, 0
 clamp_max = PointwiseRule(
     f.at_most, lambda g, y, x, high: (where(x <= high, g, 0.0), where(x > high, g, 0.0))
 )
+clamp = PointwiseRule(
+    lambda x, low, high: f.at_most(f.at_least(x, low), high),
+    lambda g, y, x, low, high: where((x >= low) & (x <= high), g, 0.0),
+)
 
 less, less_equal = PointwiseRule(operator.lt), PointwiseRule(operator.le)
 equal, not_equal = PointwiseRule(operator.eq), PointwiseRule(operator.ne)

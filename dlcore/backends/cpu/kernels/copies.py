@@ -11,8 +11,10 @@ from dlcore.backends.cpu.kernels.vectors import (
     load,
     pointer_cast,
     prefetch,
+    reversed_lanes,
     splat,
     stack_array,
+    store,
     store_part,
     transpose,
 )
@@ -58,6 +60,10 @@ def strided(itemsize: int, transposes: bool) -> Callable[[Span, Strided], None]:
                     )
             elif job.source_step == 1 and job.target_step == 1:
                 copy_run(source, target, job.length)
+            elif job.source_step == -1 and job.target_step == 1 and job.length >= LANES:
+                for start in range(0, job.length, LANES):
+                    place = min(start, job.length - LANES)  # The last vector overlaps the one before it.
+                    store(target + place, reversed_lanes(load(source + (1 - LANES - place))))
             else:
                 for i in range(job.length):
                     target[i * job.target_step] = source[i * job.source_step]

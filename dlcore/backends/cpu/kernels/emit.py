@@ -15,7 +15,7 @@ from dlcore.ir.formula import Formula
 I1, I8, I32, I64, F32 = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _IN_REGISTERS = {BOOL: I1, UINT8: I8, INT32: I32, INT64: I64, FLOAT32: F32}
 _IN_MEMORY = _IN_REGISTERS | {BOOL: I8}
-_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
+_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTEGER_OPS = {
     "add": "add",
     "sub": "sub",
@@ -178,9 +178,29 @@ class Emitter:
             return self._integer_operation(op, dtype, *arguments)
         if op in _FLOAT_OPS:
             return getattr(builder, _FLOAT_OPS[op])(*arguments, flags=["contract"])
+        if op == "rem":
+            return self._remainder(*arguments)
         if op in _LLVM_FUNCTIONS:
             return self.call(f"llvm.{_LLVM_FUNCTIONS[op]}.{_suffix(x.type)}", x.type, *arguments)
         return builder.fneg(x) if op == "neg" else self.formula(elementary.FORMULAS[op], arguments)[0]
+
+    def _remainder(self, a: Any, b: Any) -> Any:
+        """Exact in float64 while the quotient has at most 24 bits. LLVM's own takes one lane at a time."""
+        builder, doubles = self.builder, ir.VectorType(ir.DoubleType(), LANES)
+        top, bottom = (builder.fpext(x, doubles) for x in (a, b))
+        whole = self.call(f"llvm.trunc.v{LANES}f64", doubles, builder.fdiv(top, bottom))
+        left = builder.fptrunc(builder.fsub(top, builder.fmul(whole, bottom)), a.type)
+        result = cgutils.alloca_once_value(
+            builder, self.call(f"llvm.copysign.{_suffix(a.type)}", a.type, left, a)
+        )
+        size = self.operation("abs", FLOAT32, builder.fptrunc(whole, a.type))
+        is_small = builder.fcmp_ordered("<", size, self.constant(2**24, FLOAT32))
+        is_exact = builder.and_(is_small, builder.fcmp_ordered("==", left, left))
+        with builder.if_then(
+            builder.not_(self.call(f"llvm.vector.reduce.and.v{LANES}i1", I1, is_exact)), False
+        ):
+            builder.store(builder.frem(a, b), result)
+        return builder.load(result)
 
     def _integer_operation(self, op: str, dtype: str, x: Any, *others: Any) -> Any:
         if op == "not":

@@ -95,6 +95,11 @@ def load_part(emit: Emitter, pointer: Any, count: Any, others: Any) -> Any:
     return emit.builder.select(emit.first_lanes(count), emit.load(pointer), others)
 
 
+@instruction(lambda vector: vector)
+def reversed_lanes(emit: Emitter, vector: Any) -> Any:
+    return emit.shuffle(vector, vector, range(LANES)[::-1])
+
+
 @instruction(types.float32)
 def sum_of_lanes(emit: Emitter, vector: Any) -> Any:
     return emit.builder.extract_element(emit.fold_lanes(vector, emit.builder.fadd), I32(0))

@@ -1,17 +1,19 @@
 """Moving elements."""
 
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import Bytes, Floats, Ints, Job, jobs_for, reads, temporary, writes
+from dlcore.backends.cpu.jobs import MAX_PIECES, Bytes, Floats, Ints, Job, jobs_for, reads, temporary, writes
 from dlcore.backends.cpu.target import LANES
 from dlcore.backends.memory import ceil_div
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import Value
+
+_LONGEST_RUN = 2**18
 
 
 class Strided(NamedTuple):
@@ -49,6 +51,10 @@ def _loops(move: p.Transfer) -> list[_Loop]:
 
 def transfer(x: Value, y: Value, move: p.Transfer) -> Job:
     itemsize, (run, *loops) = ITEMSIZE[y.dtype], _loops(move)
+    if not loops and run.size > _LONGEST_RUN:  # In parts, so that threads can share it.
+        parts = gcd(run.size, MAX_PIECES)
+        run = run._replace(size=run.size // parts)
+        loops = [_Loop(parts, run.size * run.source_stride, run.size * run.target_stride)]
     samples = 0
     if loops and [loops[-1].size * stride for stride in loops[-1][1:]] == [x.size, y.size]:
         samples = loops[-1].size
