@@ -7,7 +7,7 @@
 
 #include "common.cuh"
 
-constexpr int TAPS = 9;
+constexpr int TAPS = 9, READ = FROM * FROM, MADE = TO * TO;
 
 // One axis of an image, cut into a `number` of tiles that start `step` apart, from `pad` before its edge.
 struct Tiles {
@@ -30,23 +30,23 @@ ELEMENTWISE void cut_tiles(int i, const float* images, int first_image, Tiles ro
                            int channels, int count, float* planes) {
   const Cell tile = cell_at(i, rows.number, columns.number, channels);
   const int start = start_of(tile, first_image, rows, columns, channels);
-  float cells[FROM * FROM], transformed[TO * TO];
-  FOR_EACH(k, FROM * FROM) {
+  float cells[READ], transformed[MADE];
+  FOR_EACH(k, READ) {
     const int pixel = pixel_of(tile, rows, columns, k / FROM, k % FROM);
     cells[k] = pixel < 0 ? 0.0f : images[start + pixel * channels];
   }
   transform(cells, transformed);
-  FOR_EACH(k, TO * TO) planes[k * count + i] = transformed[k];
+  FOR_EACH(k, MADE) planes[k * count + i] = transformed[k];
 }
 
 ELEMENTWISE void join_tiles(int i, const float* planes, int first_image, Tiles rows, Tiles columns,
                             int channels, int count, float* images) {
   const Cell tile = cell_at(i, rows.number, columns.number, channels);
   const int start = start_of(tile, first_image, rows, columns, channels);
-  float products[FROM * FROM], cells[TO * TO];
-  FOR_EACH(k, FROM * FROM) products[k] = planes[k * count + i];
+  float products[READ], cells[MADE];
+  FOR_EACH(k, READ) products[k] = planes[k * count + i];
   transform(products, cells);
-  FOR_EACH(k, TO * TO) {
+  FOR_EACH(k, MADE) {
     const int pixel = pixel_of(tile, rows, columns, k / TO, k % TO);
     if (pixel >= 0) images[start + pixel * channels] = cells[k];
   }
@@ -59,19 +59,19 @@ __device__ inline int weight_at(int i, int tap, int channels) {
 // The input's gradient is a convolution with each filter turned by half a circle.
 ELEMENTWISE void spread_filters(int i, const float* weights, int channels, int count, int is_turned,
                                 float* planes) {
-  float taps[FROM * FROM], transformed[TO * TO];
-  FOR_EACH(k, FROM * FROM) taps[k] = weights[weight_at(i, is_turned ? TAPS - 1 - k : k, channels)];
+  float taps[READ], transformed[MADE];
+  FOR_EACH(k, READ) taps[k] = weights[weight_at(i, is_turned ? TAPS - 1 - k : k, channels)];
   transform(taps, transformed);
-  FOR_EACH(k, TO * TO) planes[k * count + i] = transformed[k];
+  FOR_EACH(k, MADE) planes[k * count + i] = transformed[k];
 }
 
 // Each plane comes in `parts`, still to be added.
 ELEMENTWISE void collect_filters(int i, const float* planes, int channels, int count, int parts,
                                  float* weights) {
-  float sums[FROM * FROM] = {}, taps[TO * TO];
+  float sums[READ] = {}, taps[MADE];
   ROLLED for (int part = 0; part < parts; ++part) {
-    FOR_EACH(k, FROM * FROM) sums[k] += planes[(k * parts + part) * count + i];
+    FOR_EACH(k, READ) sums[k] += planes[(k * parts + part) * count + i];
   }
   transform(sums, taps);
-  FOR_EACH(k, TO * TO) weights[weight_at(i, k, channels)] = taps[k];
+  FOR_EACH(k, MADE) weights[weight_at(i, k, channels)] = taps[k];
 }

@@ -31,6 +31,7 @@ CASES = {
     "depthwise": ConvShape(2, 20, 40, 20, slide(6, 3, 2, 1), slide(6, 3, pad=1)),
     "depthwise, one filter each": ConvShape(9, 12, 12, 12, slide(9, 3, pad=1), slide(7, 5, 2, 2)),
     "1x1 grouped": ConvShape(2, 16, 6, 2, slide(3, 1), slide(4, 1)),
+    "depthwise, many rows": ConvShape(40, 32, 32, 32, slide(50, 3, pad=1), slide(3, 3)),
     "spare padding at the end": ConvShape(2, 2, 3, 1, slide(4, 2, end_pad=1), slide(4, 3, 2, end_pad=1)),
     "padding wider than the filter": ConvShape(1, 2, 2, 1, slide(2, 1, pad=3), slide(3, 2, pad=4)),
     "filter as large as the image": ConvShape(5, 4, 3, 1, slide(4, 4), slide(3, 3)),

@@ -16,7 +16,9 @@ def _seed_restored():
 
 
 # One flower in two splits is nearly the whole margin, so iris takes more.
-@pytest.mark.parametrize(("name", "splits"), [("iris", 10), ("wine", 3), ("breast_cancer", 2), ("diabetes", 2)])
+@pytest.mark.parametrize(
+    ("name", "splits"), [("iris", 10), ("wine", 3), ("breast_cancer", 2), ("diabetes", 2)]
+)
 def test_small_tables_score_about_as_well_as_scikit_learn(name, splits):
     require_module("sklearn")
     ours, linear, mlp, *_ = np.mean([contest(TABLES[name](), seed, "cpu") for seed in range(splits)], 0)

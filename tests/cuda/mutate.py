@@ -23,16 +23,24 @@ _ROOT = Path(__file__).parents[2]
 _SECONDS_BEFORE_A_HANG = 40
 _DID_NOT_COMPILE = 99
 
+_MERGING = [
+    "cuda/test_merging.py::test_more_arrays_than_a_page_holds",
+    "cuda/test_merging.py::test_a_chain_waits_for_what_other_threads_wrote",
+]
 # The tests that must notice a fault in each file.
 _TESTS = {
-    "common.cuh": ["backends/test_pooling.py", "backends/test_reductions.py", "cuda/test_precision.py"],
+    "common.cuh": [
+        "backends/test_pooling.py",
+        "backends/test_reductions.py",
+        "cuda/test_precision.py::test_conversion_rounds_as_pytorch_does",
+    ],
     "conv.cu": ["backends/test_convolution.py", "cuda/test_algorithms.py"],
     "direct.cu": ["backends/test_convolution.py"],
     "copy.cu": ["backends/test_copies.py"],
     "gather.cu": ["backends/test_copies.py"],
     "lines.cuh": ["backends/test_reductions.py", "backends/test_softmax.py"],
-    "merged.cu": ["cuda/test_merging.py"],
-    "merged.cuh": ["cuda/test_merging.py"],
+    "merged.cu": _MERGING,
+    "merged.cuh": _MERGING,
     "norm.cu": ["backends/test_reductions.py"],
     "pool.cu": ["backends/test_pooling.py"],
     "random.cu": ["backends/test_random.py"],
