@@ -33,6 +33,7 @@ _TESTS = {
         "backends/test_pooling.py",
         "backends/test_reductions.py",
         "cuda/test_precision.py::test_conversion_rounds_as_pytorch_does",
+        "cuda/test_precision.py::test_convolution_is_within_its_roundings[first layer-bfloat16]",
     ],
     "conv.cu": ["backends/test_convolution.py", "cuda/test_algorithms.py"],
     "direct.cu": ["backends/test_convolution.py"],
