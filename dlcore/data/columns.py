@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from dlcore.data.targets import loosely, numbers_as_names
 from dlcore.errors import FileError
 
 _STRAY_SHARE, _FEW_WORDS, _FEW_NUMBERS, _CELLS_TRIED = 0.05, 3, 10, 1000
+_FILE_CELLS_TRIED = 2**16
 _LARGEST_NUMBER = 1e37  # Differences must fit in float32.
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|guid|key|no|nr|index|idx|row|number|#)\.?|id[\W_].*|unnamed: \d+)|.*[a-z](Id|ID)"
@@ -45,7 +47,7 @@ class Interpreter:
         """The column as this `kind`, or as the kind that most of its cells are."""
         if kind in (None, "number") and (plain := self._plain_numbers(place)) is not None:
             return self._finite(place, "number", plain)
-        strings = self.grid.column(place)
+        strings = list(self.grid.cells(place))
         counts = Counter(strings)
         for tried in ("number", "date") if kind is None else () if kind == "category" else (kind,):
             if (parsed := self._parse(place, tried, counts, kind is not None)) is not None:
@@ -78,8 +80,9 @@ class Interpreter:
     @cached_property
     def _usual_readings(self) -> dict[str, str | None]:
         """How the file writes numbers and dates, as far as its first rows agree."""
-        firsts = (self.grid.column(place, slice(1)) for place in range(len(self.grid.names))[:_CELLS_TRIED])
-        columns = [[cell for cell in column[:_CELLS_TRIED] if not cell.isdigit()] for column in firsts]
+        firsts = map(self.grid.cells, range(len(self.grid.names))[:_CELLS_TRIED])
+        rows = min(_CELLS_TRIED, _FILE_CELLS_TRIED // min(len(self.grid.names), _CELLS_TRIED))
+        columns = [[cell for cell in islice(column, rows) if not cell.isdigit()] for column in firsts]
         found = {}
         for kind in _ADVICE:
             ways = {cells.only_reading(kind, column) for column in columns} - {None}
@@ -145,11 +148,11 @@ class Interpreter:
         )
 
     def _cell(self, place: int, cell: str) -> str:
-        return f"{cell!r:.60} on line {self.grid.lines[self.grid.column(place).index(cell)]}"
+        return f"{cell!r:.60} on line {self.grid.lines[list(self.grid.cells(place)).index(cell)]}"
 
     def _finite(self, place: int, kind: str, array: np.ndarray) -> Values:
         if (too_large := np.flatnonzero(abs(array) > _LARGEST_NUMBER)).size:
-            cell = self.grid.column(place)[too_large[0]]
+            cell = list(self.grid.cells(place))[too_large[0]]
             raise FileError(
                 f"expected numbers up to {_LARGEST_NUMBER:g} in {self.where(place)}, "
                 f"got {self._cell(place, cell)}. Empty the cell to have it filled in"

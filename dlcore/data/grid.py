@@ -26,7 +26,8 @@ from dlcore.errors import FileError
 MOST_COLUMNS, LONGEST_LINE, MOST_CHARACTERS = 2**15, 2**22, 2**32
 BETWEEN_CELLS = "\0"  # No file that has one is read.
 _BYTES_FOR_A_CELL = 48  # as text, as a number and as an input
-_SNIFFED_LINES, _SNIFFED_CHARACTERS, _ROWS_SEARCHED, _CELLS_IN_A_BLOCK = 200, 2**18, 100, 2**16
+_SNIFFED_LINES, _SNIFFED_CHARACTERS, _ROWS_SEARCHED = 200, 2**18, 100
+_CELLS_IN_A_BLOCK, _FEWEST_ROWS = 2**12, 64  # A block that stays in the cache is read twice as fast.
 _DELIMITERS = ",;\t|"
 _DECIMAL_COMMA = re.compile(r"(?<![^;\t|\n])( *[-+]?[\d.]+),(\d+(?:[eE][-+]?\d+)? *)(?![^;\t|\n])")
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
@@ -42,11 +43,11 @@ class Grid(NamedTuple):
     lines: np.ndarray
     delimiter: str
 
-    def joined(self, place: int, blocks: slice = slice(None)) -> str:
-        return BETWEEN_CELLS.join(block[place] for block in self.blocks[blocks])
+    def joined(self, place: int) -> str:
+        return BETWEEN_CELLS.join(block[place] for block in self.blocks)
 
-    def column(self, place: int, blocks: slice = slice(None)) -> list[str]:
-        return list(map(str.strip, self.joined(place, blocks).split(BETWEEN_CELLS)))
+    def cells(self, place: int) -> Iterator[str]:
+        return map(str.strip, chain.from_iterable(block[place].split(BETWEEN_CELLS) for block in self.blocks))
 
 
 def read_grid(path: Path, expected: Collection[str], notes: Notes) -> Grid:
@@ -158,7 +159,7 @@ def _grid(path: Path, rows: Iterator[Row], delimiter: str, expected: Collection[
     names = [" ".join(cell.split()) * has_header or f"column {place}" for place, cell in enumerate(first, 1)]
     body = _body(chain(head[top + has_header :], rows), first, has_header, line, path, notes)
     blocks, lines, room = [], [], host_bytes_free() // _BYTES_FOR_A_CELL
-    while block := list(islice(body, max(64, _CELLS_IN_A_BLOCK // len(names)))):
+    while block := list(islice(body, max(_FEWEST_ROWS, _CELLS_IN_A_BLOCK // len(names)))):
         lines.append(np.array([number for number, _ in block]))
         blocks.append(list(map(BETWEEN_CELLS.join, zip(*(cells for _, cells in block), strict=True))))
         if (room := room - len(block) * (len(names) + 1)) < 0:
