@@ -72,9 +72,9 @@ class Repeater:
             run = tape.finish()
         found = {storage: place for place, storage in enumerate(run.inputs)}
         places = [found.pop(storage, -1) for storage in given]
-        inputs: list[Any] = [storage if storage in found else None for storage in run.inputs]  # They may go.
+        fixed: list[Any] = [s if s in found else None for s in run.inputs]  # `given` is not kept alive.
         is_plain = -1 not in places and set(places).isdisjoint(run.plan.written)
-        self._last = (key, run._replace(inputs=inputs), places) if is_plain else None
+        self._last = (key, run._replace(inputs=fixed), places) if is_plain else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Repeater, ()
