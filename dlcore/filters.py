@@ -8,7 +8,7 @@ import numpy as np
 from dlcore.nn import functional as F
 from dlcore.nn.arguments import check, is_number, whole
 from dlcore.ops.core import Device, as_array
-from dlcore.ops.functions import ones, tensor
+from dlcore.ops.functions import as_tensor, ones, tensor
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 
@@ -51,7 +51,7 @@ def apply(images: Any, kernel: Any, padding: str = "edge", device: Device = None
     )
     x = x if x.dtype.kind == "f" else x.float()
     _check_images(x.shape)
-    weight = kernel.to(x.device, x.dtype) if isinstance(kernel, Tensor) else tensor(kernel, x.dtype, x.device)
+    weight = as_tensor(kernel, x.dtype, x.device)
     expect(weight.ndim == 2 and weight.numel(), "a kernel of shape (height, width)", f"shape {weight.shape}")
     # As the channels of one image, the planes fill the processor's vectors.
     planes, count = x.reshape(1, -1, *x.shape[-2:]), prod(x.shape[:-2])

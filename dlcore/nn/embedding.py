@@ -9,7 +9,7 @@ from dlcore.nn.parameter import Parameter
 from dlcore.nn.sequence_functions import check_embedding, embedding
 from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import Device
-from dlcore.ops.functions import tensor, zeros
+from dlcore.ops.functions import as_tensor, zeros
 from dlcore.ops.tensor import Tensor
 
 
@@ -58,7 +58,7 @@ class Embedding(Module):
         sparse: bool = False,
     ) -> Self:
         """A layer with a copy of a tensor or an array as its table."""
-        table = embeddings if isinstance(embeddings, Tensor) else tensor(embeddings)
+        table = as_tensor(embeddings)
         got = f"{table.dtype} of shape {table.shape}"
         check(
             "Embedding", "embeddings", got, table.ndim == 2 and table.dtype.kind == "f", "a matrix of floats"

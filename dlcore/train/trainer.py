@@ -13,7 +13,7 @@ from dlcore.augment import Compose
 from dlcore.data.batches import Arrays, Source, Subset, open_source
 from dlcore.data.matching import for_fit, for_model
 from dlcore.data.preparation import attach, preparation_of
-from dlcore.data.splits import split_indices
+from dlcore.data.splits import batch_bounds, split_indices
 from dlcore.errors import UsageError
 from dlcore.nn.arguments import check, is_number, non_negative, whole
 from dlcore.nn.module import Module
@@ -214,7 +214,8 @@ class Trainer:
         steps = self._current_steps()
         steps.raise_failure()
         steps.evaluation_totals.clear()
-        parts = np.split(np.arange(len(source)), range(batch_size, len(source), batch_size))
+        bounds = batch_bounds(len(source), batch_size, join_lone_sample=False)
+        parts = [np.arange(start, stop) for start, stop in bounds]
         forms = {size: self._form(source, size) for size in set(map(len, parts))}
         try:
             with closing(source.batches(forms[len(picks)].own(picks) for picks in parts)) as batches:

@@ -28,7 +28,7 @@ _TABLE_MLP = replace(_TABLE, weight_decay=None, options={"batch_norm": False, "d
 # A model's own row comes before the row for any model, None.
 RECIPES: dict[tuple[str | None, str], Recipe] = {
     (None, IMAGES): Recipe(),
-    # Half as wide, since small images gain little from the rest. No flips, which would spoil digits.
+    # Half as wide, so that a CPU finishes in minutes. No flips, which would spoil digits.
     ("resnet9", IMAGES): Recipe(
         epochs=28, lr=5e-3, weight_decay=0.1, augment="translate=2,cutout", options={"width": 32}
     ),

@@ -7,7 +7,7 @@ import numpy as np
 
 from dlcore.nn.arguments import check, whole
 from dlcore.nn.recurrent import PackedSequence
-from dlcore.ops.functions import arange, cat, tensor
+from dlcore.ops.functions import arange, as_tensor, cat, tensor
 from dlcore.ops.tensor import Tensor
 
 
@@ -43,12 +43,10 @@ def pack_padded_sequence(
 ) -> PackedSequence:
     """Gives a padded batch its lengths. They may come in any order, whatever `enforce_sorted` says."""
     owner = "pack_padded_sequence"
-    input = input if isinstance(input, Tensor) else tensor(input)
+    input = as_tensor(input)
     check(owner, "the input's shape", input.shape, input.ndim >= 2, "(T, N, ...), or (N, T, ...)")
     padded = input if batch_first else input.transpose(0, 1)
-    lengths = (
-        lengths.to(input.device) if isinstance(lengths, Tensor) else tensor(lengths, device=input.device)
-    )
+    lengths = as_tensor(lengths, device=input.device)
     count = padded.shape[:1]
     check(owner, "the shape of lengths", lengths.shape, lengths.shape == count, f"{count}, for the batch")
     return PackedSequence(padded, lengths)
