@@ -5,8 +5,8 @@ import argparse
 import dlcore as dl
 from dlcore.cli.arguments import add_input_shape, add_run, opened_run, path
 from dlcore.cli.outcome import Outcome
+from dlcore.storage.outputs import expect_replaceable, marked
 from dlcore.text import printable
-from dlcore.workflow.outputs import expect_replaceable, marked
 
 _OWN_EXPORT = marked("model that dlcore exported", b"\x12\x06dlcore")  # ONNX's field `producer_name`
 

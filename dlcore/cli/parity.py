@@ -21,11 +21,11 @@ from dlcore.errors import FileError, UsageError
 from dlcore.parity.check import REFERENCE, backends_to_try, try_on
 from dlcore.parity.record import Case, Record
 from dlcore.parity.report import Report
+from dlcore.storage.outputs import Output, expect_replaceable
 from dlcore.storage.run_dir import MODEL_FILE
 from dlcore.workflow import SavedRun, reading
 from dlcore.workflow.building import build_model, build_trainer
 from dlcore.workflow.model_source import ModelSource
-from dlcore.workflow.outputs import Output, expect_replaceable
 from dlcore.workflow.recipes import Recipe
 from dlcore.workflow.run_folder import Settings
 

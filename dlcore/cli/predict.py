@@ -6,8 +6,8 @@ from dlcore import workflow
 from dlcore.cli import tables
 from dlcore.cli.arguments import add_device, add_run, opened_run, path
 from dlcore.cli.outcome import Outcome
+from dlcore.storage.outputs import expect_replaceable
 from dlcore.text import printable
-from dlcore.workflow.outputs import expect_replaceable
 
 _SHOWN_CLASSES, _LEAST_SHOWN = 3, 0.01
 

@@ -9,8 +9,8 @@ from dlcore.errors import Error, MissingExtraError, UsageError
 from dlcore.report import charts, insides, results
 from dlcore.report.markup import Html, tag
 from dlcore.storage.atomic import write_atomically
+from dlcore.storage.outputs import expect_replaceable, marked
 from dlcore.train.progress import announce
-from dlcore.workflow.outputs import expect_replaceable, marked
 from dlcore.workflow.reading import lasting_name
 from dlcore.workflow.runs import SavedRun, Scored
 

@@ -12,11 +12,23 @@ from typing import Any, NamedTuple
 from dlcore.errors import DamagedFileError, FileError
 from dlcore.storage import container, nested
 from dlcore.storage.atomic import remove_leftovers
+from dlcore.storage.outputs import Output, expect_replaceable, marked
 from dlcore.storage.spreadsheet import write_csv
 
 MODEL_FILE, BEST_FILE, LOCK_FILE = "model.safetensors", "best.safetensors", ".lock"
 HISTORY_FILE = "history.csv"
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)-(\d+)\.safetensors")
+OTHER_FOLDER = "give the run another folder"
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)-(\d{6,})\.safetensors")
+
+
+def _is_history(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        names = re.findall(r"\w+", file.readline(1 << 16))
+    return names[:2] == ["epoch", "loss"] and "seconds" in names
+
+
+_MODEL = marked("model that dlcore saved", b'{"dlcore":')
+_OUTPUTS = {MODEL_FILE: _MODEL, BEST_FILE: _MODEL, HISTORY_FILE: Output("history of this run", _is_history)}
 
 
 class _Entry(NamedTuple):
@@ -50,6 +62,12 @@ class RunDir:
 
     def holds_a_run(self) -> bool:
         return bool(self.last_call()) or any((self.path / name).exists() for name in (MODEL_FILE, BEST_FILE))
+
+    def expect_writable(self) -> None:
+        """Raises if training here would replace a file that this run did not write."""
+        has_begun = self.holds_a_run()
+        for name, kind in _OUTPUTS.items():
+            expect_replaceable(self.path / name, kind if has_begun else None, OTHER_FOLDER)
 
     def newest(self, call: int) -> dict[str, Any] | None:
         """The call's latest checkpoint that is intact, if it has any checkpoint."""
@@ -91,6 +109,7 @@ class RunDir:
         names = list(dict.fromkeys(name for row in rows for name in row))
         # On Windows, a spreadsheet that shows the file locks it. The checkpoint has the same rows.
         with suppress(PermissionError):
+            expect_replaceable(self.path / HISTORY_FILE, _OUTPUTS[HISTORY_FILE], OTHER_FOLDER)
             write_csv(self.path / HISTORY_FILE, [names, *([row.get(name) for name in names] for row in rows)])
 
     def read_history(self) -> list[dict[str, float]]:
@@ -122,6 +141,7 @@ def locked(path: Path) -> Iterator[RunDir]:
         try:
             path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path).close()
+            expect_replaceable(path / LOCK_FILE, instead=OTHER_FOLDER)  # Locking empties it.
             stack.enter_context(FileLock(path / LOCK_FILE, blocking=False))
         except Timeout:
             raise FileError(f"another fit is writing the run in {path}: stop it, or wait for it") from None

@@ -66,6 +66,7 @@ class Run:
         if visit is not None:
             self._call = visit.call if resume and visit.finished_as is None else visit.call + 1
         is_on_disk = self._call <= last_call
+        ranks.on_first(self.folder.expect_writable)
         if (is_on_disk and not resume) or (not last_call and holds_a_run):
             advice = "pass resume=True to go on with it, or " if last_call else ""
             raise FileError(f"{path} already holds a run: {advice}give another run_dir")

@@ -14,10 +14,12 @@ from dlcore import ranks
 from dlcore.errors import DamagedFileError, FileError, UsageError
 from dlcore.storage.atomic import write_atomically
 from dlcore.storage.container import FORMAT, check_format
-from dlcore.storage.run_dir import LOCK_FILE, RunDir, locked
+from dlcore.storage.outputs import Output, expect_replaceable
+from dlcore.storage.run_dir import LOCK_FILE, OTHER_FOLDER, RunDir, locked
 from dlcore.workflow.recipes import Recipe
 
 SETTINGS_FILE, SCORES_FILE = "run.json", "scores.json"
+_REQUIRED_KEYS = {SETTINGS_FILE: {"model", "data", "held_out"}, SCORES_FILE: {"baseline", "digest"}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +48,24 @@ class Settings(Recipe):
                 raise UsageError(f"expected {name} to be {getattr(hint, '__name__', hint)}, got {value!r}")
 
 
+def _is_own_json(path: Path) -> bool:
+    try:
+        return read_json(path).keys() >= _REQUIRED_KEYS[path.name]
+    except DamagedFileError:
+        return False
+
+
+def expect_own_json(path: Path) -> None:
+    """Raises if `path`, a run's settings or scores, holds something that dlcore did not write."""
+    expect_replaceable(path, Output("file of this run", _is_own_json), OTHER_FOLDER)
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    ranks.on_first(lambda: write_atomically(path, json.dumps({"format": FORMAT} | content).encode()))
+    def write() -> None:
+        expect_own_json(path)
+        write_atomically(path, json.dumps({"format": FORMAT} | content).encode())
+
+    ranks.on_first(write)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -101,10 +119,13 @@ def _claim(out: Path | None, name: str, settings: Settings) -> tuple[Path, bool]
     is_new = out is None or not out.exists()
     folder = out or _fresh_folder(name)
     with locked(folder) as run_dir:
+        expect_own_json(folder / SETTINGS_FILE)
+        run_dir.expect_writable()
         if run_dir.holds_a_run() or (folder / SETTINGS_FILE).exists():
             raise FileError(
                 f"{folder} already holds a run: go on with `{resume_command(folder)}`, or give another --out"
             )
+        expect_replaceable(folder / SCORES_FILE, instead=OTHER_FOLDER)
         write_settings(folder, settings)
     return folder, is_new
 

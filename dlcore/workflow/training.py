@@ -29,6 +29,7 @@ from dlcore.workflow.reading import Parts
 from dlcore.workflow.run_folder import (
     SCORES_FILE,
     Settings,
+    expect_own_json,
     new_run,
     read_settings,
     resume_command,
@@ -132,6 +133,7 @@ def resume(
     """`dlcore resume`: finishes a run of `train`, and returns what that would have."""
     began, folder = time.perf_counter(), Path(folder).expanduser()
     settings = ranks.on_first(lambda: read_settings(folder))
+    ranks.on_first(lambda: expect_own_json(folder / SCORES_FILE))
     if model is None and settings.model not in models.BY_NAME:
         # A run's folder may come from anyone, so what it names is never imported unasked.
         raise UsageError(f"this run needs your code: pass --model file.py:function (it was {settings.model})")

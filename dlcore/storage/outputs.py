@@ -1,4 +1,4 @@
-"""The files that a user names for a command to write."""
+"""Guards against replacing a file that dlcore did not write."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -24,8 +24,8 @@ def marked(name: str, mark: bytes) -> Output:
     return Output(name, has_mark)
 
 
-def expect_replaceable(file: Path, kind: Output | None = None) -> None:
-    """Refuses, before the long part, a file that cannot be written or whose content would be lost."""
+def expect_replaceable(file: Path, kind: Output | None = None, instead: str = "name another file") -> None:
+    """Raises unless `file` is absent, empty or an earlier output of this `kind`. `instead` is the advice."""
     if file.is_dir() or not file.parent.is_dir():
         problem = "it is a folder" if file.is_dir() else f"there is no folder {file.parent}"
         raise FileError(f"cannot write {file}: {problem}")
@@ -34,4 +34,4 @@ def expect_replaceable(file: Path, kind: Output | None = None) -> None:
     ):
         return
     problem = f"is no {kind.name}" if kind else "would be lost"
-    raise FileError(f"{file} exists, and {problem}: remove it, or name another file")
+    raise FileError(f"{file} exists, and {problem}: move it, or {instead}")
