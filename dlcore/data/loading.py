@@ -78,9 +78,21 @@ def load(
     return _adapted(read_idx_folder(folder, _FASHION_CLASSES if "fashion" in name_or_path else None), request)
 
 
-def _load_path(path: Path, request: _Request) -> Parts:
+def expect_images(name_or_path: str, target: Name | None) -> None:
+    """Raises if the data is missing or is a table, without reading it."""
+    if name_or_path not in NAMES:
+        _expect_exists(path := Path(name_or_path).expanduser())
+        is_table = target is not None or folders.suffix(path) in TABLE_SUFFIXES
+        expect(not is_table, "images for pretrained weights", f"the table {path}")
+
+
+def _expect_exists(path: Path) -> None:
     if not path.exists():
         raise FileError(f"expected one of {', '.join(NAMES)}, or a file or folder, but {path} does not exist")
+
+
+def _load_path(path: Path, request: _Request) -> Parts:
+    _expect_exists(path)
     if path.is_dir():
         return _load_folder(path, request)
     if is_archive(path):

@@ -14,7 +14,7 @@ from dlcore import models, nn, ranks
 from dlcore.augment import parse as parse_augment
 from dlcore.backends import get_backend
 from dlcore.data.dataset import Dataset
-from dlcore.data.loading import FASHION_MINI
+from dlcore.data.loading import FASHION_MINI, expect_images
 from dlcore.errors import UsageError
 from dlcore.models.pretrained import find_weights
 from dlcore.ops.random import manual_seed
@@ -149,6 +149,7 @@ def resume(
 
 def _with_weights(settings: Settings, source: ModelSource, origin: bool | str) -> Settings:
     expect_pretrained(source)
+    expect_images(settings.data, settings.target)  # before anything is downloaded
     if isinstance(origin, str) and origin and Path(origin).expanduser().exists():
         origin = str(Path(origin).expanduser().resolve())
     expected = asdict(find_weights(source.name, origin).preparation)

@@ -159,6 +159,14 @@ def test_a_mistake_gives_one_message(result, refusal, arguments, message):
     assert not list(Path().glob("runs/*"))
 
 
+@pytest.mark.parametrize(
+    ("data", "message"), [("houses.csv", "expected images"), ("absent", "does not exist")]
+)
+def test_no_weights_are_fetched_for_data_that_cannot_use_them(refusal, monkeypatch, data, message):
+    monkeypatch.setattr("dlcore.workflow.training.find_weights", lambda *_: pytest.fail("fetched"))
+    assert message in refusal("train", "--pretrained", "--data", data)
+
+
 def test_unstandardize_checks_its_statistics_and_its_input(device):
     layer = nn.Unstandardize([10, -1], [2, 0.5])
     np.testing.assert_array_equal(layer.predict(np.array([[1.0, 2.0]])), [[12, 0]])

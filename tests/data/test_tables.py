@@ -65,7 +65,7 @@ SAVED_AS = {
     "a title": "Sales in spring\n\n" + text(),
     "a title in cells": "Sales in spring,,,\nMade on 2024-03-01,,,\n,,,\n" + text(),
     "a spreadsheet's hint": "sep=;\n" + text(delimiter=";"),
-    "a separator after each row": text(lineterminator=",\n"),
+    "a separator after each row": text().replace("\n", ",\n"),
     "spaces round cells": text([[f" {cell} " for cell in row] for row in ROWS], [f" {h} " for h in HEADER]),
     "a separate accent": text().replace("ö", "o\u0308", 1),
     "other names": text(header=["FLOOR_AREA", "Rooms", "Town", "Sold"]),
