@@ -4,19 +4,24 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-# `cuda12` or `cuda13` where there is an NVIDIA driver, and nothing elsewhere.
+# `cuda12` or `cuda13` where there is a supported NVIDIA GPU, and nothing elsewhere.
 CUPY = $(shell $(BIN)/python -c "from dlcore.backends.cuda import cupy_extra; print(cupy_extra() or '')")
 
-.PHONY: train test test-cuda test-full lint bench bench-wide gpu-check
+# The environment's Python once there is one, and until then $(PYTHON).
+ACTIVE_PYTHON = $(or $(wildcard $(BIN)/python),$(PYTHON))
+PYTHON_FIX = $(if $(wildcard $(BIN)/python),delete $(VENV) and )run make with PYTHON= a newer one
+VERSION_OF = $$($(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+
+.PHONY: train test test-cuda test-full lint bench bench-wide gpu-check check-python
 
 train: $(VENV)/.with-cupy
 	$(BIN)/python -m dlcore train $(ARGS)
 
 test: $(VENV)/.with-test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not network" $(ARGS)
 
 test-cuda: $(VENV)/.with-test
-	$(PYTEST) -m "cuda and not slow" $(ARGS)
+	$(PYTEST) -m "cuda and not slow and not network" $(ARGS)
 
 test-full: $(VENV)/.with-test
 	$(PYTEST) $(ARGS)
@@ -32,11 +37,20 @@ bench: $(VENV)/.with-bench
 bench-wide: $(VENV)/.with-bench
 	$(BIN)/python -m bench.wide $(ARGS)
 
-# It installs nothing: it uses the environment above if there is one, and otherwise $(PYTHON) as it is.
-gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_check $(ARGS)
+# It installs nothing.
+gpu-check: check-python
+	$(ACTIVE_PYTHON) -m bench.gpu_check $(ARGS)
 
-$(BIN)/pip:
+# It runs before the environment is made, so that an old Python leaves none behind.
+check-python:
+	@version=$(call VERSION_OF,$(ACTIVE_PYTHON)) || exit 1; \
+	if ! $(ACTIVE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then \
+	  echo "dlcore needs Python 3.11 or later, and $(ACTIVE_PYTHON) is $$version: $(PYTHON_FIX)" >&2; exit 1; \
+	elif [ "$(origin PYTHON)" = "command line" ] && [ "$(call VERSION_OF,$(PYTHON))" != "$$version" ]; then \
+	  echo "$(VENV) has Python $$version, unlike $(PYTHON): delete it, or name another with VENV=" >&2; exit 1; \
+	fi
+
+$(BIN)/pip: | check-python
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.with-base: setup.cfg | $(BIN)/pip
@@ -55,6 +69,6 @@ $(VENV)/.with-lint: $(VENV)/.with-base
 	$(BIN)/pip install -e ".[lint]"
 	touch $@
 
-$(VENV)/.with-bench: $(VENV)/.with-cupy
-	$(BIN)/pip install -e ".[bench]"
+$(VENV)/.with-bench: $(VENV)/.with-base
+	$(BIN)/pip install -e ".[bench$(CUPY:%=,%)]"
 	touch $@

@@ -26,7 +26,7 @@ def checked_out_commit() -> str | None:
 
 def sources_checksum() -> str:
     digest = hashlib.sha256()
-    for path in sorted([*ROOT.glob("dlcore/**/*.py"), *ROOT.glob("kernels/*.cu*")]):
+    for path in sorted([*ROOT.glob("dlcore/**/*.py"), *ROOT.glob("dlcore/**/*.cu*")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

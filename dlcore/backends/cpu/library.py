@@ -12,8 +12,10 @@ import tempfile
 import threading
 from collections.abc import Iterable
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
+import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
@@ -65,12 +67,14 @@ def _engine() -> llvm.ExecutionEngine:
 
 @cache
 def cache_folder() -> Path:
-    """One folder for each processor and each version of the sources that kernels are made from."""
-    digest = hashlib.sha256(
-        repr((target.TRIPLE, target.NAME, target.FEATURES, target.LANES, target.TILES)).encode()
-    )
-    here = Path(__file__).parent
-    for source in sorted([*here.rglob("*.py"), *here.parents[1].glob("ir/*.py")]):
+    """One folder for each processor, and each version of Numba, llvmlite and the kernels' sources."""
+    processor = target.TRIPLE, target.NAME, target.FEATURES, target.LANES, target.TILES
+    digest = hashlib.sha256(repr((processor, llvmlite.__version__)).encode())
+    # Importing Numba for its version, or even importlib.metadata, would slow every start.
+    numba = find_spec("numba")
+    assert numba and numba.origin, "open_cpu has found it"
+    here, numba_version = Path(__file__).parent, Path(numba.origin).with_name("_version.py")
+    for source in [numba_version, *sorted([*here.rglob("*.py"), *here.parents[1].glob("ir/*.py")])]:
         digest.update(source.read_bytes())
     root = os.environ.get("DLCORE_CACHE_DIR") or platformdirs.user_cache_dir("dlcore", appauthor=False)
     return Path(root) / f"cpu-{digest.hexdigest()[:16]}"

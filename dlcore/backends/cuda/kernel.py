@@ -29,9 +29,7 @@ _PAGE = np.dtype([("addresses", np.uint64, PAGE_ADDRESSES)])
 # Each part of a kernel starts with this, and would also compile alone.
 PART_MARK = "// The next part.\n"
 
-# Installed, the folder lies inside the package. In a checkout it lies beside it.
-_PACKAGE = Path(__file__).resolve().parents[2]
-KERNEL_FOLDER = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+KERNEL_FOLDER = Path(__file__).with_name("kernels")
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _SIGNATURE = re.compile(r"^(ELEMENTWISE|COOPERATIVE) (void|Floats) (\w+)\(([^)]*)\)", re.MULTILINE)

@@ -1,1 +1,0 @@
-"""The CUDA source of dlcore. This folder installs as the package `dlcore.kernels`."""
