@@ -24,6 +24,9 @@ class _PaperDevice:
     def allocate(self, size: int, dtype: str) -> Slot:
         return Slot(size, dtype)
 
+    def capability(self) -> tuple[int, int]:
+        return 9, 0
+
     def bytes_free(self) -> int:
         return 2**60
 

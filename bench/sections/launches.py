@@ -9,7 +9,7 @@ from bench.paper import Traffic, step_traffic
 from bench.random_networks import workload_named
 from bench.report import Figure, Row, Table, verdict
 from bench.workloads import STANDARD
-from dlcore.backends.cuda.backend import CudaBackend
+from dlcore.backends.cuda.lowering import PRECISIONS
 
 _MOST_LAUNCHES = {"mlp": 30, "cnn": 80}
 _MOST_OVER_FLOOR = 1.5
@@ -50,7 +50,7 @@ def launches(options: Options) -> Iterator[Table]:
     notes = ["A cuBLAS call counts as one launch. `bench/floor.py` says how the floor is worked out."]
     table = Table("Launches and bytes in a GPU step", notes=notes)
     for network in options.networks(STANDARD):
-        for precision in CudaBackend.precisions:
+        for precision in PRECISIONS:
             traffic = step_traffic(workload_named(network), precision)
             table.rows.append(_row(network, precision, traffic))
             if options.workloads:

@@ -15,7 +15,7 @@ class Request(NamedTuple):
 
 class Recorder:
     def __init__(self, device) -> None:
-        self._device, self.index = device, device.index
+        self._device, self.index, self.capability = device, device.index, device.capability
         self.requests: list[Request] = []
 
     def __getattr__(self, method: str):

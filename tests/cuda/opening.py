@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from dlcore import backends
-from dlcore.backends.cuda import has_nvidia_driver
+from dlcore.backends.cuda import driver, has_nvidia_driver
 from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.errors import DeviceError
 from tests.tools import missing, require_module
@@ -19,12 +19,9 @@ from tests.tools import missing, require_module
 @cache
 def gpu_count() -> int:
     """A driver alone is not enough: containers and laptops have them with no GPU to use."""
-    if not has_nvidia_driver():
-        return 0
-    runtime = require_module("cupy").cuda.runtime
     try:
-        return runtime.getDeviceCount()
-    except runtime.CUDARuntimeError:
+        return len(driver.visible_cards()) if has_nvidia_driver() else 0
+    except DeviceError:
         return 0
 
 

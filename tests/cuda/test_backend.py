@@ -20,7 +20,8 @@ pytestmark = pytest.mark.cuda
 
 
 def test_devices_are_named_by_index():
-    assert [CudaBackend(SimpleNamespace(index=index)).name for index in (0, 2)] == ["cuda", "cuda:2"]
+    devices = [SimpleNamespace(index=index, capability=lambda: (9, 0)) for index in (0, 2)]
+    assert [CudaBackend(device).name for device in devices] == ["cuda", "cuda:2"]
 
 
 def softmax_thrice(x):

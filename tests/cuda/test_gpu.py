@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import dlcore as dl
 from dlcore import backends
 from dlcore.backends import cuda
 from dlcore.backends.cuda import cublas
@@ -14,6 +15,7 @@ from dlcore.ir.primitives import AllReduce
 from tests.backends import test_convolution, test_copies, test_programs, test_reductions
 from tests.backends.oracle import check, sample
 from tests.cuda import test_feeding, test_graphs
+from tests.cuda.harness.libcuda import install_driver
 from tests.cuda.opening import require_harness
 from tests.pytorch import assert_identical
 from tests.tools import require_module
@@ -27,7 +29,7 @@ def driver(request, monkeypatch):
     require_harness()
     from tests.cuda.harness.driver import host_driver
 
-    monkeypatch.setattr(cuda, "driver_version", lambda: (13, 0))
+    install_driver(monkeypatch, (13, 0), "H100")
     with host_driver(is_side_stream_eager=getattr(request, "param", False)) as driver:
         yield driver
 
@@ -146,16 +148,38 @@ def test_a_gpu_that_is_not_there(driver):
 
 
 def test_a_missing_library_gives_the_fix(driver):
-    absent = mock.patch.object(cublas, "load_library", side_effect=RuntimeError("no libcublas.so"))
+    absent = mock.patch("dlcore.backends.cuda.libraries.load_cublas", side_effect=OSError("no libcublas.so"))
     with absent, pytest.raises(DeviceError, match=r'no libcublas.so.*pip install ".\[cuda13\]"'):
         cuda.open_cuda(0)
 
 
-def test_a_driver_that_cupy_cannot_use(monkeypatch):
-    require_harness()
-    monkeypatch.setattr(cuda, "driver_version", lambda: (12, 4))
-    with pytest.raises(DeviceError, match=r'too new.*pip install ".\[cuda12\]"|no GPU can be used'):
+def test_a_cublas_of_another_major_version_is_refused(driver):
+    driver.cublas.version = 120901
+    with pytest.raises(DeviceError, match=r"cuBLAS 12 was loaded, and CuPy needs version 13.*pip install"):
         cuda.open_cuda(0)
+
+
+@pytest.mark.parametrize(("version", "card", "part"), [((12, 4), "T4", "driver"), ((13, 0), "V100", "V100")])
+def test_a_cupy_that_is_too_new_gives_the_fix(monkeypatch, version, card, part):
+    require_harness()
+    install_driver(monkeypatch, version, card)
+    with pytest.raises(DeviceError, match=rf'{part}: .*uninstall cupy-cuda13x.*install ".\[cuda12\]"'):
+        cuda.open_cuda(0)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize(("major", "minor"), [(7, 5), (8, 0)])
+def test_reduced_precision_needs_capability_8(driver, major, minor, precision):
+    driver.properties |= {"major": major, "minor": minor}
+    model = dl.nn.Linear(3, 2).to(cuda.open_cuda(0))
+    with mock.patch.object(cublas.Cublas, "gemm", autospec=True, side_effect=cublas.Cublas.gemm) as gemm:
+        trainer = dl.Trainer(
+            model, dl.nn.MSELoss(), dl.optim.SGD(model.parameters(), 0.1), precision=precision
+        )
+        float(trainer.step(sample((4, 3)), sample((4, 2))))
+    assert {call.args[1].precision for call in gemm.call_args_list} == {
+        precision if major == 8 else "float32"
+    }
 
 
 def test_a_sum_over_ranks_is_queued_on_the_stream(driver):

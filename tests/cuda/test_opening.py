@@ -9,29 +9,44 @@ import pytest
 from dlcore import available_devices
 from dlcore.backends import cuda, get_backend
 from dlcore.errors import DeviceError
+from tests.cuda.harness.libcuda import install_driver
 from tests.cuda.opening import cuda_device, has_gpu
 from tests.tools import missing
 
 
 @pytest.mark.parametrize(
-    ("version", "extra"),
-    [(None, None), ((11, 8), None), ((12, 4), "cuda12"), ((13, 0), "cuda13"), ((14, 1), "cuda13")],
+    ("version", "cards", "extra"),
+    [
+        (None, [], None),
+        ((11, 8), ["T4"], None),
+        ((12, 4), ["H100"], "cuda12"),
+        ((13, 0), ["T4"], "cuda13"),
+        ((14, 1), ["H100"], "cuda13"),
+        ((13, 0), ["V100"], "cuda12"),
+        ((13, 0), ["H100", "V100"], "cuda12"),
+        ((13, 0), ["GTX 1080", "H100"], "cuda13"),
+        ((13, 0), ["GTX 1080"], None),
+        ((13, 0), [], None),
+    ],
 )
-def test_the_extra_follows_the_driver(monkeypatch, version, extra):
-    monkeypatch.setattr(cuda, "driver_version", lambda: version)
+def test_the_extra_follows_the_driver_and_the_cards(monkeypatch, version, cards, extra):
+    install_driver(monkeypatch, version, *cards)
     assert cuda.cupy_extra() == extra
 
 
 @pytest.mark.parametrize(
-    ("version", "message"),
+    ("version", "cards", "message"),
     [
-        (None, "no NVIDIA driver was found"),
-        ((11, 8), "supports only CUDA 11.8: update it"),
-        ((12, 4), r'CuPy package is not installed: run `pip install ".\[cuda12\]"`'),
+        (None, [], "no NVIDIA driver was found"),
+        ((11, 8), ["T4"], "supports only CUDA 11.8: update it"),
+        ((13, 0), [], r"no GPU can be used \(no CUDA-capable device"),
+        ((13, 0), ["GTX 1080"], "GTX 1080 has compute capability 6.1, and dlcore needs 7.0"),
+        ((12, 4), ["T4"], r'CuPy package is not installed: run `pip install ".\[cuda12\]"`'),
+        ((13, 0), ["V100"], r'CuPy package is not installed: run `pip install ".\[cuda12\]"`'),
     ],
 )
-def test_the_error_gives_the_fix(monkeypatch, version, message):
-    monkeypatch.setattr(cuda, "driver_version", lambda: version)
+def test_the_error_gives_the_fix(monkeypatch, version, cards, message):
+    install_driver(monkeypatch, version, *cards)
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.delitem(sys.modules, "dlcore.backends.cuda.gpu", raising=False)
     with pytest.raises(DeviceError, match=message):

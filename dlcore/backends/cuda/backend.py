@@ -22,6 +22,8 @@ from dlcore.ir.layout import Shape, adjacent_runs
 _SHARE_FOR_DATA = 0.5
 # Data is converted in pieces of this size, so that a memory map is never in the host's memory whole.
 _CHUNK_BYTES = 64 << 20
+# The first with tensor cores for tf32 and bfloat16. Older GPUs train in float32.
+_TENSOR_CORE_CAPABILITY = (8, 0)
 
 
 class CudaBackend(Backend):
@@ -31,12 +33,13 @@ class CudaBackend(Backend):
     """
 
     is_asynchronous = True
-    precisions = lowering.PRECISIONS
 
     def __init__(self, device: Device) -> None:
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
         self.device, self.gpu_index = device, device.index
         self._queue = Queue(self.name, device)
+        if device.capability() >= _TENSOR_CORE_CAPABILITY:
+            self.precisions = lowering.PRECISIONS
 
     def upload(self, array: np.ndarray) -> Buffer:
         return self._queue.upload(array)
@@ -110,4 +113,4 @@ class CudaBackend(Backend):
         self._queue.run(self.device.synchronize)
 
     def describe(self) -> dict[str, str]:
-        return self._queue.run(self.device.describe)
+        return self._queue.run(self.device.describe) | {"precisions": ", ".join(self.precisions)}

@@ -1,6 +1,5 @@
 """Matrix products through cuBLAS's C interface. CuPy's own wrapper cannot be captured in a CUDA graph."""
 
-import ctypes
 from ctypes import POINTER, byref, c_float, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
@@ -12,6 +11,8 @@ WORKSPACE_BYTES = 32 << 20
 
 _REAL_32F, _REAL_16BF = 0, 14
 _COMPUTE_32F, _COMPUTE_32F_FAST_TF32, _DEFAULT_ALGORITHM = 68, 77, -1
+# CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION. Without it, partial sums may be rounded to bfloat16.
+_FULL_PRECISION_REDUCTION = 16
 _STATUSES = {
     1: "it could not start",
     3: "it is out of memory",
@@ -26,6 +27,7 @@ _START = [c_void_p, c_int, c_int, c_int, c_int, c_int, POINTER(c_float)]
 _PROTOTYPES: dict[str, list[Any]] = {
     "cublasCreate_v2": [POINTER(c_void_p)],
     "cublasGetVersion_v2": [c_void_p, POINTER(c_int)],
+    "cublasSetMathMode": [c_void_p, c_int],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
     "cublasGemmEx": [*_START, *_MATRIX, *_MATRIX, POINTER(c_float), *_MATRIX, c_int, c_int],
@@ -33,13 +35,6 @@ _PROTOTYPES: dict[str, list[Any]] = {
         *_START, *_MATRICES, *_MATRICES, POINTER(c_float), *_MATRICES, c_int, c_int, c_int,
     ],
 }  # fmt: skip
-
-
-def load_library() -> ctypes.CDLL:
-    """The cuBLAS that CuPy would use: from NVIDIA's wheel, or else from a toolkit."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
 
 
 class Cublas:
@@ -51,6 +46,7 @@ class Cublas:
             function.argtypes = _PROTOTYPES[name]
         self._handle = c_void_p()
         self._call("cublasCreate_v2", byref(self._handle))
+        self._call("cublasSetMathMode", self._handle, _FULL_PRECISION_REDUCTION)
         # In this order, because setting the stream resets the workspace.
         self._call("cublasSetStream_v2", self._handle, stream)
         self._call("cublasSetWorkspace_v2", self._handle, workspace, WORKSPACE_BYTES)
@@ -59,10 +55,10 @@ class Cublas:
         if status := self._functions[name](*arguments):
             raise DeviceError(f"cuBLAS failed in {name}: {_STATUSES.get(status, f'its status is {status}')}")
 
-    def version(self) -> str:
+    def version(self) -> tuple[int, int, int]:
         version = c_int()
         self._call("cublasGetVersion_v2", self._handle, byref(version))
-        return f"{version.value // 10000}.{version.value // 100 % 100}.{version.value % 100}"
+        return version.value // 10000, version.value // 100 % 100, version.value % 100
 
     def gemm(self, gemm: Gemm, a: int, b: int, c: int) -> None:
         """Given the arrays' addresses. cuBLAS is column-major, so it is asked for `c.T = b.T @ a.T`."""

@@ -130,5 +130,9 @@ class Device(ABC):
         """Waits for all queued work."""
 
     @abstractmethod
+    def capability(self) -> tuple[int, int]:
+        """The compute capability. It may be asked for outside `current`."""
+
+    @abstractmethod
     def describe(self) -> dict[str, str]:
         """The hardware and library versions."""

@@ -1,4 +1,4 @@
-"""The seam on a real GPU. Only this module, `uploads` and `exchange` import CuPy."""
+"""The seam on a real GPU. Only this module, `libraries`, `uploads` and `exchange` import CuPy."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +10,9 @@ import numpy as np
 from cupy.cuda import runtime
 
 from dlcore.backends.base import Shortage
-from dlcore.backends.cuda import cublas, install_fix, nccl, uploads
+from dlcore.backends.cuda import cublas, install_fix, libraries, nccl, uploads
 from dlcore.backends.cuda.device import Array, Device, Gemm, Grid
+from dlcore.backends.cuda.driver import dotted
 from dlcore.backends.cuda.kernel import Kernel, Parameter, make_kernel, page_of
 from dlcore.errors import DeviceError
 from dlcore.ir.dtypes import INT32, ITEMSIZE, UINT8
@@ -27,8 +28,9 @@ def _elementwise_declaration(parameter: Parameter) -> str:
 @cache
 def cupy_kernel(kernel: Kernel) -> Any:
     """The `ElementwiseKernel` or `RawKernel`. CuPy compiles it at its first launch, and caches it on disk."""
+    options = libraries.include_options()
     if kernel.cooperative:
-        return cupy.RawKernel("".join([kernel.entry, *kernel.parts]), kernel.name)
+        return cupy.RawKernel("".join([kernel.entry, *kernel.parts]), kernel.name, options)
     return cupy.ElementwiseKernel(
         ", ".join(_elementwise_declaration(p) for p in kernel.parameters if p.role != "output"),
         ", ".join(_elementwise_declaration(p) for p in kernel.parameters if p.role == "output"),
@@ -36,6 +38,7 @@ def cupy_kernel(kernel: Kernel) -> Any:
         kernel.name,
         preamble=kernel.preamble,
         no_return=True,
+        options=options,
     )
 
 
@@ -43,7 +46,6 @@ class Gpu(Device):
     """All work goes on one stream. CuPy's pool reuses memory within a stream, so early frees are safe."""
 
     def __init__(self, index: int) -> None:
-        _check_index(index)
         self.index = index
         self._device = cupy.cuda.Device(index)
         with _explained(index), self._device:
@@ -55,12 +57,14 @@ class Gpu(Device):
         # CuPy installs and imports without NVRTC or cuBLAS, and fails in many ways when it first needs them.
         try:
             with self._device, self._stream:
+                libraries.load_nvrtc()
                 self.launch(_PROBE, 1, [probed])
-                library = cublas.load_library()
+                self._cublas = cublas.Cublas(
+                    libraries.load_cublas(), self._stream.ptr, self._workspace.data.ptr
+                )
+                libraries.check_major("cuBLAS", self._cublas.version()[0])
         except Exception as error:
             raise DeviceError(f"the CUDA libraries do not work ({error}): {install_fix()}") from error
-        with self.current():
-            self._cublas = cublas.Cublas(library, self._stream.ptr, self._workspace.data.ptr)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -158,29 +162,20 @@ class Gpu(Device):
     def synchronize(self) -> None:
         self._stream.synchronize()
 
+    def capability(self) -> tuple[int, int]:
+        properties = runtime.getDeviceProperties(self.index)
+        return properties["major"], properties["minor"]
+
     def describe(self) -> dict[str, str]:
         properties = runtime.getDeviceProperties(self.index)
         return {
             "gpu": properties["name"].decode(),
-            "compute capability": f"{properties['major']}.{properties['minor']}",
+            "compute capability": dotted(self.capability()),
             "memory": f"{properties['totalGlobalMem'] / 2**30:.1f} GiB",
             "cupy": cupy.__version__,
-            "nvrtc": ".".join(map(str, cupy.cuda.nvrtc.getVersion())),
-            "cublas": self._cublas.version(),
+            "nvrtc": dotted(cupy.cuda.nvrtc.getVersion()),
+            "cublas": dotted(self._cublas.version()),
         }
-
-
-def _check_index(index: int) -> None:
-    try:
-        count = runtime.getDeviceCount()
-    except runtime.CUDARuntimeError as error:
-        if "InsufficientDriver" in str(error):
-            raise DeviceError(
-                f"the installed CuPy is too new for the NVIDIA driver: uninstall it, and {install_fix()}"
-            ) from error
-        raise DeviceError(f"no GPU can be used ({error})") from error
-    if index >= count:
-        raise DeviceError(f"there is no cuda:{index}: the last GPU is cuda:{count - 1}")
 
 
 @contextmanager

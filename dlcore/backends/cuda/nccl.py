@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from dlcore import ranks
-from dlcore.backends.cuda import cupy_extra
 from dlcore.errors import DeviceError
 
 
@@ -15,7 +14,9 @@ def load_library() -> Any:
     with warnings.catch_warnings(action="ignore"):  # CuPy's own advice would come from every rank.
         from cupy.cuda import nccl
     if not nccl.available:
-        package = f"nvidia-nccl-{str(cupy_extra()).replace('cuda', 'cu')}"
+        from dlcore.backends.cuda.libraries import cuda_major
+
+        package = f"nvidia-nccl-cu{cuda_major()}"
         raise DeviceError(f"training on several GPUs needs NCCL. Run: pip install {package}")
     return nccl
 

@@ -43,13 +43,14 @@ class Task(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A merged launch lists the launches that it stands for as its `parts`."""
+    """A merged launch lists the launches that it stands for as its `parts`. `origin` is a layer's path."""
 
     kernel: Kernel
     extent: int | Grid
     arguments: list[Slot | np.generic]
     task: Task | None = None
     parts: tuple["Launch", ...] = ()
+    origin: str = ""
 
     def _slots(self, role: str) -> set[Slot]:
         own = zip(self.arguments, self.kernel.parameters, strict=False)
@@ -69,6 +70,7 @@ class Launch(NamedTuple):
 class Product(NamedTuple):
     gemm: Gemm
     arguments: list[Slot]
+    origin: str = ""
 
     @property
     def reads(self) -> set[Slot]:
@@ -101,6 +103,7 @@ class Plan:
 
     def __init__(self, program: Program) -> None:
         self.steps: list[Step] = []
+        self.origin = ""  # that of the operation being planned
         self.tables: dict[Slot, np.ndarray] = {}
         self.task_kernels: set[Kernel] = set()
         # Values that are computed inside the kernels that read them, and never stored.
@@ -131,7 +134,8 @@ class Plan:
     def launch(self, kernel: Kernel, extent: int | Grid, page: Iterable[Slot] = (), /, **named: Any) -> None:
         """Takes the arguments by name. A struct is any object that has its fields as attributes."""
         if extent.blocks if isinstance(extent, Grid) else extent:
-            self.steps.append(Launch(kernel, extent, [*self._arguments(kernel, named), *page]))
+            arguments = [*self._arguments(kernel, named), *page]
+            self.steps.append(Launch(kernel, extent, arguments, origin=self.origin))
 
     def task(
         self, kernel: Kernel, work: int | Lines, local: Iterable[Value | Slot] = (), /, **named: Any
@@ -142,7 +146,9 @@ class Plan:
         self.task_kernels.add(kernel)
         if extent:
             task = Task(lines, frozenset(map(self.slot, local)))
-            self.steps.append(Launch(kernel, extent, self._arguments(kernel, named), task))
+            self.steps.append(
+                Launch(kernel, extent, self._arguments(kernel, named), task, origin=self.origin)
+            )
 
     def _arguments(self, kernel: Kernel, named: dict[str, Any]) -> list[Slot | np.generic]:
         assert named.keys() == {parameter.argument for parameter in kernel.parameters}, kernel.name
@@ -158,4 +164,4 @@ class Plan:
         return self.slot(given)
 
     def gemm(self, gemm: Gemm, a: Value | Slot, b: Value | Slot, c: Value | Slot) -> None:
-        self.steps.append(Product(gemm, [self.slot(a), self.slot(b), self.slot(c)]))
+        self.steps.append(Product(gemm, [self.slot(a), self.slot(b), self.slot(c)], self.origin))

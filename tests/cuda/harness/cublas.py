@@ -9,6 +9,7 @@ _SUCCESS, _INVALID_VALUE = 0, 7
 _HANDLE = 0xB1A5
 _REAL_32F, _REAL_16BF = 0, 14
 _COMPUTE_32F, _COMPUTE_32F_FAST_TF32, _DEFAULT_ALGORITHM = 68, 77, -1
+_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 _STORED_AS = {_REAL_32F: np.float32, _REAL_16BF: np.uint16}
 # The types of A, B and C, and the compute type: those rows of the manual's table that we use.
 _SUPPORTED = {
@@ -38,8 +39,10 @@ class HostCublas:
         self.arrays: tuple[np.ndarray, ...] = ()
         self.problem: Exception | None = None
         self.stream = self.workspace = None
+        self.math_mode, self.version = 0, 130100
         self.cublasCreate_v2 = self._export(CFUNCTYPE(c_int, POINTER(c_void_p)), self._create)
         self.cublasGetVersion_v2 = self._export(CFUNCTYPE(c_int, c_void_p, POINTER(c_int)), self._get_version)
+        self.cublasSetMathMode = self._export(CFUNCTYPE(c_int, c_void_p, c_int), self._set_math_mode)
         self.cublasSetStream_v2 = self._export(CFUNCTYPE(c_int, c_void_p, c_void_p), self._set_stream)
         self.cublasSetWorkspace_v2 = self._export(
             CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t), self._set_workspace
@@ -62,7 +65,10 @@ class HostCublas:
         handle[0] = _HANDLE
 
     def _get_version(self, handle, version):
-        version[0] = 130100
+        version[0] = self.version
+
+    def _set_math_mode(self, handle, mode):
+        self.math_mode = mode
 
     def _set_stream(self, handle, stream):
         self.stream, self.workspace = stream, None
@@ -82,6 +88,7 @@ class HostCublas:
     def _multiply(self, handle, transa, transb, m, n, k, alpha, a, b, beta, c, count, compute, algorithm):
         assert (handle, algorithm) == (_HANDLE, _DEFAULT_ALGORITHM)
         assert (a[1], b[1], c[1], compute) in _SUPPORTED
+        assert self.math_mode == _DISALLOW_REDUCED_PRECISION_REDUCTION, "cuBLAS may sum in bfloat16"
         assert {transa, transb} <= {0, 1} and min(m, n, k, count) > 0
         left = _matrices(self.arrays[0], count, (k, m) if transa else (m, k), *a)
         right = _matrices(self.arrays[1], count, (n, k) if transb else (k, n), *b)

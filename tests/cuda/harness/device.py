@@ -156,5 +156,8 @@ class HostDevice(Device):
     def synchronize(self) -> None:
         self._check_current()
 
+    def capability(self) -> tuple[int, int]:
+        return 9, 0
+
     def describe(self) -> dict[str, str]:
         return {"gpu": "none: the host harness", "libraries": VERSIONS}

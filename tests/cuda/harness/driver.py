@@ -16,7 +16,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from dlcore.backends.cuda import cublas, gpu, nccl
+from dlcore.backends.cuda import gpu, libraries, nccl
 from dlcore.backends.cuda.device import Grid
 from tests.cuda.harness.cublas import HostCublas
 from tests.cuda.harness.launching import HostArray, run_kernel
@@ -24,7 +24,6 @@ from tests.cuda.harness.memory import ALIGNMENT, POISON
 from tests.cuda.harness.nccl import HostNccl
 
 _CAPACITY = 1 << 30
-_PROPERTIES = {"name": b"Host", "major": 9, "minor": 0, "totalGlobalMem": _CAPACITY}
 _CAPTURE_UNSUPPORTED, _CAPTURE_INVALIDATED = 900, 901
 
 
@@ -136,6 +135,7 @@ class Driver:
     def __init__(self, is_side_stream_eager: bool) -> None:
         self.is_side_stream_eager = is_side_stream_eager
         self.cublas = HostCublas()
+        self.properties = {"name": b"Host", "major": 9, "minor": 0, "totalGlobalMem": _CAPACITY}
         self.calls: Counter[str] = Counter()
         self.streams: dict[int, _Stream] = {}
         self.pinned: list[np.ndarray] = []
@@ -229,8 +229,7 @@ def host_driver(is_side_stream_eager: bool = False) -> Iterator[Driver]:
         free_bytes=lambda: 0, get_limit=lambda: 0, free_all_blocks=lambda: driver.main.synchronize()
     )
     replacements = [
-        (runtime, "getDeviceCount", lambda: 1),
-        (runtime, "getDeviceProperties", lambda index: _PROPERTIES),
+        (runtime, "getDeviceProperties", lambda index: driver.properties),
         (runtime, "deviceGetPCIBusId", lambda index: f"0000:{index:02}:00.0"),
         (
             nccl,
@@ -245,7 +244,7 @@ def host_driver(is_side_stream_eager: bool = False) -> Iterator[Driver]:
         (cupy.cuda, "Stream", partial(_Stream, driver)),
         (cupy.cuda, "Event", partial(_Event, driver)),
         (cupy.cuda, "PinnedMemory", partial(_PinnedMemory, driver)),
-        (cublas, "load_library", lambda: driver.cublas),
+        (libraries, "load_cublas", lambda: driver.cublas),
         (gpu, "cupy_kernel", driver.kernel),
         (gpu.Gpu, "gemm", lambda *arguments: driver.gemm(multiply, *arguments)),
     ]

@@ -31,7 +31,9 @@ def plan_program(program: Program) -> Plan:
     ops = [op for op in program.ops if not isinstance(op.primitive, View)]
     for op in ops:
         if any(output.size and output not in plan.inlined for output in op.outputs):
+            plan.origin = op.origin
             schedule(op.primitive, plan, op)
+    plan.origin = ""
     if len(ops) >= _FEWEST_OPS_TO_MERGE:
         merge_launches(plan)
     return plan
