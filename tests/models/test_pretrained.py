@@ -1,9 +1,12 @@
-"""The real ImageNet weights, on real photographs. The weights are downloaded once, into the hub's cache."""
+"""Pretrained ResNets, on real photographs.
+
+`make test` uses weights that are drawn here and put in a hub cache of their own. The tests with the `network`
+marker download the published ImageNet weights, once, into the user's cache.
+"""
 
 import json
 import re
 import shutil
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +22,8 @@ from tests.models.reference import ResNet, logits_of, pixels_of
 from tests.pytorch import assert_identical, torch
 from tests.tools import missing, require_module
 
+ROOT = Path(__file__).parents[2]
+hub = require_module("huggingface_hub")
 PHOTOS = Path(require_module("skimage.data").__file__).parent
 CAT, COFFEE, ROCKET, ASTRONAUT = (
     PHOTOS / name for name in ("chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png")
@@ -26,9 +31,36 @@ CAT, COFFEE, ROCKET, ASTRONAUT = (
 CATS = {"tabby", "tiger cat", "Persian cat", "Siamese cat", "Egyptian cat"}
 
 
-@cache
-def downloaded(name: str) -> Path:
-    hub = require_module("huggingface_hub")
+def draw_weights(name: str, folder: Path) -> None:
+    """Writes a seeded network as timm publishes one, with batch norm statistics that are not the identity."""
+    torch.manual_seed(0)
+    model = ResNet(name)
+    with torch.no_grad():
+        model(torch.randn(4, 3, 32, 32))
+    folder.mkdir(parents=True)
+    save_file({key: x.numpy() for key, x in model.state_dict().items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"architecture": name}))
+
+
+@pytest.fixture(scope="module")
+def drawn_cache(tmp_path_factory):
+    cache, commit = tmp_path_factory.mktemp("hub-cache"), "0" * 40
+    for name in ("resnet18", "resnet50"):
+        repository = cache / f"models--timm--{name}.a1_in1k"
+        draw_weights(name, repository / "snapshots" / commit)
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text(commit)
+    return cache
+
+
+@pytest.fixture(autouse=True, params=["drawn", pytest.param("published", marks=pytest.mark.network)])
+def is_published(request, monkeypatch):
+    if request.param == "drawn":
+        monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(request.getfixturevalue("drawn_cache")))
+    return request.param == "published"
+
+
+def fetched(name: str) -> Path:
     try:
         hub.hf_hub_download(f"timm/{name}.a1_in1k", "config.json")
         return Path(hub.hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors"))
@@ -37,13 +69,13 @@ def downloaded(name: str) -> Path:
 
 
 @pytest.fixture(autouse=True)
-def weights():
-    return downloaded("resnet18")
+def weights(is_published):
+    return fetched("resnet18")
 
 
 def peer(name):
     model = ResNet(name)
-    model.load_state_dict({key: torch.from_numpy(x) for key, x in load_file(downloaded(name)).items()})
+    model.load_state_dict({key: torch.from_numpy(x) for key, x in load_file(fetched(name)).items()})
     return model
 
 
@@ -57,11 +89,10 @@ def check_photographs(name, paths):
     pixels = np.stack([dl.data.read_image(path, like=model) for path in paths])
     logits = model.predict(pixels)
     assert_same_logits(logits, logits_of(reference, pixels))
-    assert model.preparation.classes[logits[0].argmax()] in CATS
     return model, pixels, logits
 
 
-def test_resnet18_gives_pytorchs_logits_and_calls_a_cat_a_cat(device):
+def test_resnet18_gives_pytorchs_logits(device):
     check_photographs("resnet18", [CAT] if device == "cuda" else [CAT, COFFEE, ROCKET, ASTRONAUT])
 
 
@@ -69,12 +100,30 @@ def test_resnet18_gives_pytorchs_logits_and_calls_a_cat_a_cat(device):
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_in_pytorch_in_dlcore_after_saving_and_in_onnx_runtime(name, device, tmp_path):
     model, pixels, logits = check_photographs(name, [CAT, COFFEE, ROCKET])
-    assert model.preparation.classes[logits[1].argmax()] in {"espresso", "cup"}
     assert_same_logits(Exported(model, dtypes=np.uint8)(pixels)[0], logits)
     dl.save(model, tmp_path / "saved.safetensors")
     loaded = dl.load(tmp_path / "saved.safetensors")
     assert_identical(loaded.predict(pixels), logits)
     assert loaded.preparation == model.preparation
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("is_published", ["published"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "shape", "path", "classes"),
+    [
+        *((name, (3, 224, 224), CAT, CATS) for name in ("resnet18", "resnet50")),
+        *((name, (3, 224, 224), COFFEE, {"espresso", "cup"}) for name in ("resnet18", "resnet50")),
+        ("resnet18", (1, 128, 128), CAT, CATS),
+    ],
+)
+def test_published_weights_name_what_a_photograph_shows(name, shape, path, classes):
+    fetched(name)
+    model = dl.models.BY_NAME[name](input_shape=shape, pretrained=True)
+    assert (
+        model.preparation.classes[model.predict(dl.data.read_image(path, like=model)[None]).argmax()]
+        in classes
+    )
 
 
 @pytest.mark.parametrize("path", [CAT, COFFEE, ASTRONAUT], ids=lambda path: path.stem)
@@ -146,7 +195,7 @@ def test_grey_images_count_as_three_equal_channels():
     grey, colour = (dl.models.resnet18(input_shape=(c, 128, 128), pretrained=True) for c in (1, 3))
     pixels = dl.data.read_image(CAT, like=grey)[None]
     ours, theirs = grey.predict(pixels)[0], colour.predict(pixels.repeat(3, 1))[0]
-    assert np.corrcoef(ours, theirs)[0, 1] > 0.98 and grey.preparation.classes[ours.argmax()] in CATS
+    assert np.corrcoef(ours, theirs)[0, 1] > 0.98
 
 
 def test_a_config_brings_its_own_preparation(weights, tmp_path):
@@ -180,15 +229,22 @@ def test_weights_of_another_shape_are_refused(weights, tmp_path):
         dl.models.resnet18(pretrained=tmp_path / "deeper.safetensors")
 
 
+EXAMPLES = {
+    "today's": "\n".join(
+        re.findall(r"```py\n(.*?)```", (ROOT / "docs/models.md").read_text("utf-8"), re.DOTALL)
+    ),
+    "released": (ROOT / "tests/released/format1/examples/models.hub.txt").read_text("utf-8"),
+}
+
+
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-def test_the_examples_in_the_manual(device, tmp_path, monkeypatch):
-    """`test_docs` leaves these out, since they need the weights."""
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("manual", EXAMPLES)
+def test_the_examples_in_the_manual(manual, device, tmp_path, monkeypatch):
+    """`test_docs` and `tests/released` leave these out, since they need weights."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(CAT, "cat.png")
     for path in (CAT, COFFEE):
         (folder := Path("photos", path.stem)).mkdir(parents=True)
         shutil.copy(path, folder)
-    names = {}
-    exec("\n".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), names)
+    exec(EXAMPLES[manual], {})
     assert dl.load("tuned.safetensors").preparation.classes == ("chelsea", "coffee")
