@@ -21,7 +21,11 @@ class Epoch(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """One network doing one task: "step", "epoch", "predict", or "eager" for a hand-written loop."""
+    """One network doing one task: "step", "epoch", "predict", or "eager" for a hand-written loop.
+
+    The precision "default" leaves each library as it comes: float32 for dlcore, and for PyTorch on a GPU,
+    tf32 in convolutions.
+    """
 
     network: str
     task: str

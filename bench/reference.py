@@ -16,6 +16,7 @@ from bench.contenders import pytorch
 _SETTINGS = ("kernel_size", "stride", "padding", "groups", "eps", "momentum", "p")
 # Shares of the first loss, and of the change that one step makes to it. bfloat16 rounds to 1 part in 256.
 _ALLOWED = {"float32": (1e-4, 0.02), "tf32": (1e-3, 0.05), "bfloat16": (1e-2, 0.2)}
+_ALLOWED["default"] = _ALLOWED["tf32"]  # which PyTorch's convolutions then use
 
 
 class Reference:

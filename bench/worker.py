@@ -7,7 +7,9 @@ import os
 import pickle
 import sys
 import time
+import timeit
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -63,6 +65,12 @@ class Worker:
     def _finished(self, output: Any) -> Any:
         """Reading a loss waits for the device. Predictions are on the host already."""
         return output if self.job.case.task == "predict" else float(output)
+
+
+def best_seconds(run: Callable[[], object], wait: Callable[[], object]) -> float:
+    """Times work that `run` queues on a GPU, and that `wait` waits for: the best of three."""
+    wait()
+    return min(timeit.repeat(lambda: (run(), wait()), number=1, repeat=3))
 
 
 def serve(worker: object) -> None:

@@ -23,7 +23,7 @@ class UsersModel(nn.Module):
         return self.layers(x)
 
 
-def _model(job: Job, device: str, subclass: bool) -> nn.Module:
+def build_model(job: Job, device: str, subclass: bool) -> nn.Module:
     os.environ["DLCORE_DEVICE"] = device
     dl.set_num_threads(job.threads)
     case = job.case
@@ -34,8 +34,14 @@ def _model(job: Job, device: str, subclass: bool) -> nn.Module:
     return UsersModel(model) if subclass else model
 
 
+def build_trainer(job: Job, model: nn.Module) -> dl.Trainer:
+    precision = {} if job.case.precision == "default" else {"precision": job.case.precision}
+    optimizer = dl.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
+    return dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, **precision)
+
+
 def prepare(job: Job, device: str, subclass: bool) -> tuple[Any, list[Any]]:
-    case, model = job.case, _model(job, device, subclass)
+    case, model = job.case, build_model(job, device, subclass)
     if case.task == "predict":
         return model.predict, [(x, case.batch) for x, _ in case.batches()]
 
@@ -56,10 +62,9 @@ def prepare(job: Job, device: str, subclass: bool) -> tuple[Any, list[Any]]:
 def prepare_epochs(
     job: Job, pixels: np.ndarray, labels: np.ndarray, device: str, subclass: bool
 ) -> Callable[[int], list[Epoch]]:
-    layers = _model(job, device, subclass)
+    layers = build_model(job, device, subclass)
     model = nn.Sequential(nn.Standardize(PIXEL_MEAN, PIXEL_DEVIATION), layers)
-    optimizer = dl.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
-    trainer = dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, precision=job.case.precision)
+    trainer = build_trainer(job, model)
 
     def epochs(count: int) -> list[Epoch]:
         """The history's seconds leave out the upload, as the peer's do, and end once the GPU has finished."""

@@ -26,13 +26,15 @@ def _compiled(function: Any, mode: str | None) -> Any:
     return torch.compile(function, mode=mode, dynamic=False)
 
 
-def _model(job: Job, layout: torch.memory_format) -> torch.nn.Module:
+def build_model(job: Job, layout: torch.memory_format) -> torch.nn.Module:
     # With one cache, code that was generated for AVX2 gets reused for AVX-512, and corrupts the heap.
     cache = ROOT / "build" / f"inductor-{torch.backends.cpu.get_cpu_capability()}"
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     torch.set_num_threads(job.threads)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job.case.precision != "float32"
+    if job.case.precision != "default":
+        allowed = job.case.precision != "float32"
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
     model = job.case.workload.build(torch.nn)
     model.load_state_dict({key: torch.from_numpy(array) for key, array in job.weights().items()})
     job.set_dropout(model)
@@ -67,7 +69,7 @@ def prepare(
     job: Job, channels_last: bool = False, compile_mode: str | None = None, distributed: bool = False
 ) -> tuple[Any, list[Any]]:
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    case, model = job.case, _model(job, layout)
+    case, model = job.case, build_model(job, layout)
     batches = [
         (torch.from_numpy(x).to(case.device, memory_format=layout), torch.from_numpy(y).to(case.device))
         for x, y in case.batches()
@@ -83,17 +85,24 @@ def prepare(
     return _step(job, model, compile_mode), batches
 
 
-def _as_graph(step: Step, x: torch.Tensor, y: torch.Tensor) -> Step:
-    """The whole step as one CUDA graph, by the recipe in PyTorch's manual."""
-    x, y, side = x.clone(), y.clone(), torch.cuda.Stream()
+def capture(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Captures `work` by the recipe in PyTorch's manual. Returns the graph, and `work`'s result in it."""
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(_STEPS_BEFORE_CAPTURE):
-            step(x, y)
+            work()
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        loss = step(x, y)
+        result = work()
+    return graph, result
+
+
+def _as_graph(step: Step, x: torch.Tensor, y: torch.Tensor) -> Step:
+    """The whole step as one CUDA graph."""
+    x, y = x.clone(), y.clone()
+    graph, loss = capture(lambda: step(x, y))
 
     def replay(new_x: torch.Tensor, new_y: torch.Tensor) -> torch.Tensor:
         x.copy_(new_x)
@@ -125,7 +134,7 @@ def prepare_epochs(
         x = images[order].permute(0, 3, 1, 2) if channels_last else images[order]
         return list(zip(x.split(case.batch), targets[order].split(case.batch), strict=True))
 
-    step = _step(job, _model(job, layout), compile_mode, capturable=as_graph)
+    step = _step(job, build_model(job, layout), compile_mode, capturable=as_graph)
     step = _as_graph(step, *batches()[0]) if as_graph else step
 
     def epoch() -> Epoch:

@@ -1,4 +1,10 @@
-"""Runs on a real GPU what the host can only imitate, and times it beside PyTorch. It installs nothing."""
+"""Runs on a real GPU what the host can only imitate, and times it beside PyTorch. It installs nothing.
+
+It takes two commands, each under 8 minutes. Both write their results as they come.
+
+  python3 -m bench.gpu_check             # correctness: every stage but the benchmark
+  python3 -m bench.gpu_check benchmark   # speed
+"""
 
 import argparse
 import os
@@ -6,24 +12,29 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from bench.contenders import GPU_PEERS
-from bench.gpu_check import record
+from bench.gpu_check import tables
 from bench.gpu_check.commands import run_all
+from bench.gpu_check.record import TRACKED, Record, checked_out_commit
 from bench.gpu_check.scale import FULL, REHEARSAL
-from bench.gpu_check.stages import FAILED, STAGES, Setup, Stage
+from bench.gpu_check.stages import CORRECTNESS, FAILED, STAGES, UNFINISHED, Setup, Stage, Verdict
 from bench.processes import ROOT
 from bench.workloads import STANDARD
 from dlcore.backends import get_backend
 from dlcore.backends.threads import get_num_threads
 from dlcore.errors import DeviceError
+from dlcore.storage.atomic import write_atomically
 from dlcore.train.trainer import PRECISIONS
 
-_SHARE_BEFORE_TIMING = 0.55
+_SHARE_BEFORE_TIMING = 0.3
+# The headline first. "default" is each library's own default.
+_PRECISIONS = ("bfloat16", "default", "float32")
 _MOST_LOGS_SHOWN = 3
 _ENVIRONMENT = {
     "CI": "",  # There, a test fails for want of a tool.
@@ -48,63 +59,107 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("stages", nargs="*", type=_stage, help="default: all of them")
-    add("--minutes", type=float, default=7.5, help="when to end whatever still runs (default: 7.5)")
+    add("stages", nargs="*", type=_stage, help="default: all but the benchmark, and in a rehearsal all")
+    add("--minutes", type=float, help=f"when to end whatever still runs (on a GPU: {FULL.minutes})")
     add(
-        "--results", type=Path, default=ROOT / "bench" / "results", help="the folder for gpu.json and gpu.log"
+        "--results", type=Path, default=TRACKED.parent, help="the folder for gpu.json, the tables and the log"
     )
     add("--commit", help="what to record, in a tree that came without its history")
     add("--workloads", nargs="+", choices=STANDARD, help="those of the benchmark (default: all)")
-    add("--precisions", nargs="+", choices=PRECISIONS, default=["float32", "bfloat16"], help="likewise")
+    add("--precisions", nargs="+", choices=[*PRECISIONS, "default"], default=_PRECISIONS, help="likewise")
     add("--peers", nargs="+", choices=GPU_PEERS, metavar="MODE", help=f"some of {', '.join(GPU_PEERS)}")
     add("--data", metavar="PATH", help="what to train on (default: the built-in fashion-mini)")
-    add("--rehearse", action="store_true", help="go through it in small on the host, and record nothing")
+    add(
+        "--rehearse", action="store_true", help="go through it in small on the host, and leave gpu.json alone"
+    )
     return parser
 
 
-def _run(stages: Sequence[Stage], cores: int, began: float, seconds: float) -> None:
+def _run(
+    stages: Sequence[Stage], cores: int, began: float, seconds: float, save: Callable[[], object]
+) -> None:
     """Nothing is timed until all the rest has ended."""
     shared = [command for stage in stages for command in stage.shared]
-    shared += [command for stage in stages for command in stage.preparing]
     alone = [command for stage in stages for command in stage.alone]
-    share = _SHARE_BEFORE_TIMING if alone else 1
-    run_all(shared, max(1, 3 * cores // 4), began + share * seconds, _ENVIRONMENT | _SIDE_BY_SIDE)
-    run_all(alone, 1, began + seconds, _ENVIRONMENT)
+    # The correctness stages need longer than compiling does, when one run has both.
+    share = 1 if not alone else 2 * _SHARE_BEFORE_TIMING if shared else _SHARE_BEFORE_TIMING
+    shared += [command for stage in stages for command in stage.preparing]
+    run_all(shared, max(1, 3 * cores // 4), began + share * seconds, _ENVIRONMENT | _SIDE_BY_SIDE, save)
+    run_all(alone, 1, began + seconds, _ENVIRONMENT, save)
+
+
+def _save(stages: Mapping[str, Stage], record: Record, log: Path) -> dict[str, Verdict]:
+    """Writes all that is known so far, since the run may be killed at any time."""
+    verdicts = {name: verdict for name, stage in stages.items() if (verdict := stage.verdict())}
+    if record.update(verdicts) and (launches := tables.launches(record)):
+        text = "\n".join(table.markdown() for table in launches)
+        write_atomically(record.path.with_name(f"{record.path.stem}-launches.md"), text.encode())
+    commands = [command for stage in stages.values() for command in stage.commands if command.has_started]
+    log.write_text("".join(command.log() for command in commands), "utf-8")
+    return verdicts
+
+
+def _next_steps(record: Record, results: Path) -> list[str]:
+    """Says what to run or copy, so that the tracked file ends up with both commands' results."""
+    is_elsewhere = results.resolve() != TRACKED.parent.resolve()
+    files = "gpu.json and gpu-launches.md" if tables.launches(record) else "gpu.json"
+    steps = [f"Copy {files} to bench/results/ in your clone."] * is_elsewhere
+    if not record.cases:
+        command = "python3 -m bench.gpu_check benchmark" + f" --results {results}" * is_elsewhere
+        steps.append(f"Speed is a second command, which adds to that gpu.json:\n  {command}")
+    return steps
 
 
 def main(argv: list[str] | None = None) -> int:
     began, arguments = time.monotonic(), _parser().parse_args(argv)
-    scale, machine = REHEARSAL, {"gpu": "no GPU: this was a rehearsal"}
+    scale, machine, supported = REHEARSAL, {"gpu": "no GPU: this was a rehearsal"}, PRECISIONS
     if not arguments.rehearse:
         try:
-            scale, machine = FULL, get_backend("cuda").describe() | {"torch": version("torch")}
+            backend = get_backend("cuda")
+            scale, machine, supported = (
+                FULL,
+                backend.describe() | {"torch": version("torch")},
+                backend.precisions,
+            )
         except (DeviceError, ImportError) as error:
             print(f"gpu-check needs a GPU, CuPy and PyTorch, but {error}", file=sys.stderr)
             print("To go through it on the host, add --rehearse", file=sys.stderr)
             return 1
-    workloads, peers = arguments.workloads or scale.workloads, arguments.peers or scale.peers
-    scale = replace(scale, workloads=workloads, peers=peers)
+    if arguments.peers:
+        scale = replace(scale, peers=arguments.peers, other_peers=arguments.peers)
+    scale = replace(scale, workloads=arguments.workloads or scale.workloads)
+    # An older GPU would train in float32, under another name.
+    precisions = [name for name in arguments.precisions if name in (*supported, "default")]
+
     arguments.results.mkdir(parents=True, exist_ok=True)
-    log = arguments.results / ("gpu-rehearsal.log" if scale.is_rehearsal else "gpu.log")
+    stem = "gpu-rehearsal" if scale.is_rehearsal else "gpu"
+    record = Record(arguments.results / f"{stem}.json", machine, arguments.commit or checked_out_commit())
+    log = arguments.results / f"{'-'.join([stem, *arguments.stages])}.log"
     with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(scale, Path(folder), get_num_threads(), arguments.precisions, arguments.data)
-        stages = {name: STAGES[name](setup) for name in arguments.stages or STAGES}
+        setup = Setup(
+            scale, Path(folder), get_num_threads(), precisions, "bfloat16" in supported, arguments.data
+        )
+        names = arguments.stages or (STAGES if scale.is_rehearsal else CORRECTNESS)
+        stages = {name: STAGES[name](setup) for name in names}
+        save = partial(_save, stages, record, log)
         try:
-            _run(list(stages.values()), setup.cores, began, 60 * arguments.minutes)
+            _run(list(stages.values()), setup.cores, began, 60 * (arguments.minutes or scale.minutes), save)
         except KeyboardInterrupt:
-            print("interrupted: what had not ended counts as out of time")
-        commands = [c for stage in stages.values() for c in (*stage.shared, *stage.alone, *stage.preparing)]
-        log.write_text("".join(command.log() for command in commands), "utf-8")
-        for command in [command for command in commands if command.status][:_MOST_LOGS_SHOWN]:
+            print("interrupted")
+        verdicts = save()
+        failed = [command for stage in stages.values() for command in stage.commands if command.status]
+        for command in failed[:_MOST_LOGS_SHOWN]:
             print(f"\n{command.log(is_short=True)}", end="")
-        verdicts = {name: stage.judge() for name, stage in stages.items()}
-        path = (setup.folder if scale.is_rehearsal else arguments.results) / "gpu.json"
-        record.write(path, machine, arguments.commit or record.checked_out_commit(), verdicts)
+
     title = f"{time.monotonic() - began:.0f} s on {machine['gpu']}"
-    print(f"\nAll output is in {log}" + ("" if scale.is_rehearsal else f", and the results are in {path}"))
-    for table in record.tables(title, verdicts, has_timings=not scale.is_rehearsal):
+    for table in [*([] if scale.is_rehearsal else tables.timings(record)), tables.stages(title, record)]:
         print(f"\n{table.markdown()}", end="")
-    return int(any(verdict.result == FAILED for verdict in verdicts.values()))
+    if not_started := [name for name in stages if name not in verdicts]:
+        print(f"\nThere was no time to start: {', '.join(not_started)}")
+    print(f"\nThe results are in {record.path}, and all output is in {log}")
+    if not scale.is_rehearsal:
+        print(*_next_steps(record, arguments.results), sep="\n")
+    return int(bool(not_started) or any(v.result in (FAILED, UNFINISHED) for v in verdicts.values()))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import json
 import subprocess
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ import psutil
 
 from bench.processes import ROOT, child_environment
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _PROGRESS_SECONDS = 0.05, 1.0
 _TAIL_LINES, _TAIL_WIDTH = 12, 200
 
 
@@ -31,6 +31,10 @@ class Command:
     def path(self, stream: str) -> Path:
         return self.folder / f"{self.name}.{stream}"
 
+    @property
+    def has_started(self) -> bool:
+        return self.path("out").exists()
+
     def text(self, stream: str) -> str:
         return self.path(stream).read_text("utf-8", "replace") if self.path(stream).exists() else ""
 
@@ -40,7 +44,7 @@ class Command:
 
     @property
     def ending(self) -> str:
-        return "ran out of time" if self.status is None else f"ended with status {self.status}"
+        return "did not finish" if self.status is None else f"ended with status {self.status}"
 
     def log(self, is_short: bool = False) -> str:
         first, width = (-_TAIL_LINES, _TAIL_WIDTH) if is_short else (0, None)
@@ -67,10 +71,17 @@ def _end(process: psutil.Popen) -> None:
 
 
 def run_all(
-    commands: Sequence[Command], at_once: int, deadline: float, environment: Mapping[str, str]
+    commands: Sequence[Command],
+    at_once: int,
+    deadline: float,
+    environment: Mapping[str, str],
+    on_progress: Callable[[], None],
 ) -> None:
-    """In order. The `deadline` is a time of `time.monotonic`."""
-    waiting = deque(commands)
+    """Starts the commands in order, until `deadline`, which is a time of `time.monotonic`.
+
+    `on_progress` is called when a command ends, and about once a second meanwhile.
+    """
+    waiting, next_progress = deque(commands), 0.0
     running: list[tuple[Command, psutil.Popen, float]] = []
     try:
         while (waiting or running) and time.monotonic() < deadline:
@@ -80,9 +91,13 @@ def run_all(
             time.sleep(_POLL_SECONDS)
             for command, process, began in running:
                 command.status, command.seconds = process.poll(), time.monotonic() - began
-                if command.status is not None:
-                    print(f"{command.name} {command.ending} after {command.seconds:.0f} s", flush=True)
+            ended = [command for command, _, _ in running if command.status is not None]
             running = [entry for entry in running if entry[0].status is None]
+            if ended or time.monotonic() >= next_progress:
+                on_progress()
+                next_progress = time.monotonic() + _PROGRESS_SECONDS
+            for command in ended:
+                print(f"{command.name} {command.ending} after {command.seconds:.0f} s", flush=True)
     finally:
         for _, process, _ in running:
             _end(process)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -67,6 +68,18 @@ class EpochWorker:
             raise FloatingPointError(f"the loss of {contender.name} is not finite")
         self._paces[contender.name] = epochs[-1].seconds
         return [epoch.seconds for epoch in epochs]
+
+    def launch_times(self, job: Job, repeats: int) -> list[Any]:
+        from bench.gpu_check.launch_times import launch_times
+
+        self._trainers.clear()  # Their memory is needed.
+        return launch_times(job, repeats)
+
+    def layer_times(self, job: Job, repeats: int) -> dict[str, float]:
+        from bench.gpu_check.layer_times import layer_times
+
+        self._trainers.clear()
+        return layer_times(job, repeats)
 
 
 if __name__ == "__main__":

@@ -33,11 +33,17 @@ def _job(case: Case) -> Iterator[Job]:
         yield Job(case, Path(folder), dl.get_num_threads(), Reference(case, Path(folder)).has_dropout)
 
 
-def _compile(case: Case, contenders: Sequence[Contender]) -> None:
-    """Fills the disk caches. Compiling takes longer than all the timing, but needs no quiet machine."""
+def _compile(case: Case, library: str, peers: Sequence[Contender]) -> None:
+    """Fills one library's disk caches. Compiling takes long, but needs no quiet machine."""
+    compiled = [peer for peer in peers if "compile_mode" in peer.options]
     with _job(case) as job:
-        for contender in contenders:
+        for contender in [_OURS] if library == _OURS.library else compiled:
             prepare(contender, job, 1)(1)
+
+
+def _last_line(failure: Failure) -> str:
+    print(failure, file=sys.stderr)
+    return str(failure).strip().splitlines()[-1]
 
 
 def _race(
@@ -57,8 +63,7 @@ def _race(
         except Failure as failure:
             if contender.is_ours:
                 raise
-            print(failure, file=sys.stderr)
-            problems[contender.name] = str(failure).strip().splitlines()[-1]
+            problems[contender.name] = _last_line(failure)
 
     with _job(case) as job:
         got, expected = (np.array(ask("two_losses", side, job)) for side in (_OURS, _EAGER))
@@ -82,7 +87,17 @@ def _race(
     return {"ours": figures.pop(_OURS.name), "peers": figures, "problems": problems}
 
 
-def _race_all(cases: Sequence[Case], peers: Sequence[Contender], scale: Scale) -> None:
+def _profile(case: Case, processes: dict[str, Process], scale: Scale, line: dict[str, Any]) -> None:
+    """Adds the time of each of our launches, and of each of PyTorch's layers, to a case's line."""
+    with _job(case) as job:
+        for library, method in (("ours", "launch_times"), ("pytorch", "layer_times")):
+            try:
+                line[method] = processes[library].ask(method, job, scale.repeats)
+            except Failure as failure:
+                line["problems"][method] = _last_line(failure)
+
+
+def _race_all(cases: Sequence[Case], peers: Sequence[Contender], scale: Scale, profile: bool) -> None:
     with ExitStack() as stack:
         # Each case has its own two processes. All start now, so that their imports run side by side.
         worker = *scale.launcher, "bench.gpu_check.epoch_worker"
@@ -102,9 +117,11 @@ def _race_all(cases: Sequence[Case], peers: Sequence[Contender], scale: Scale) -
             try:
                 line |= _race(case, peers, pair, scale)
             except Failure as failure:
-                print(failure, file=sys.stderr)
-                line["problems"] = {_OURS.name: str(failure).strip().splitlines()[-1]}
+                line["problems"] = {_OURS.name: _last_line(failure)}
             print(json.dumps(line), flush=True)
+            if profile and "ours" in line:
+                _profile(case, pair, scale, line)
+                print(json.dumps(line), flush=True)
             for process in pair.values():
                 process.process.kill()  # The next case needs its memory.
 
@@ -113,16 +130,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", metavar="WORKLOAD:PRECISION")
     parser.add_argument("--peers", nargs="*", choices=GPU_PEERS, default=[])
-    parser.add_argument("--compile", action="store_true", help="only compile the peers, or else dlcore")
+    parser.add_argument("--compile", choices=_IMPORTS, help="only fill this library's caches")
+    parser.add_argument("--profile", action="store_true", help="also time each launch and each layer")
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     scale, peers = REHEARSAL if arguments.rehearse else FULL, [GPU_PEERS[name] for name in arguments.peers]
     cases = [scale.case(*text.split(":")) for text in arguments.cases]
     if arguments.compile:
         for case in cases:
-            _compile(case, peers or [_OURS])
+            _compile(case, arguments.compile, peers)
     else:
-        _race_all(cases, peers, scale)
+        _race_all(cases, peers, scale, arguments.profile)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,19 @@
-"""The results of the check, as a file and as tables."""
+"""The results of the check as a JSON file, which is rewritten whenever there is more to say."""
 
 import hashlib
 import json
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bench.contenders import GPU_PEERS
 from bench.gpu_check.stages import Verdict
 from bench.processes import ROOT
-from bench.report import Figure, Row, Table, verdict
+from dlcore.storage.atomic import write_atomically
 
-_SMALL_WORKLOADS = ("mlp", "lenet", "cnn")
-_OVER_FASTEST, _OVER_EAGER, _OVER_FASTEST_IF_LARGE = 2, 5, 1.2
+TRACKED = ROOT / "bench" / "results" / "gpu.json"
 
 
 def checked_out_commit() -> str | None:
@@ -31,62 +31,74 @@ def sources_checksum() -> str:
     return digest.hexdigest()[:16]
 
 
-def _speedup(case: Mapping[str, Any], peer: str | None = None) -> float | None:
-    """Over one mode of PyTorch, or else the fastest."""
+def speedup(case: Mapping[str, Any], peer: str | None = None) -> float | None:
+    """Returns the ratio over one mode of PyTorch, or else over the fastest."""
     times = [figures["seconds"] for name, figures in case.get("peers", {}).items() if peer in (None, name)]
     return min(times) / case["ours"]["seconds"] if times else None
 
 
-def _speedups(cases: Mapping[str, Any], precision: str, peer: str | None = None) -> dict[str, float]:
-    found = {c["workload"]: _speedup(c, peer) for c in cases.values() if c["precision"] == precision}
-    return {workload: ratio for workload, ratio in found.items() if ratio is not None}
-
-
-def write(
-    path: Path, machine: Mapping[str, str], commit: str | None, verdicts: Mapping[str, Verdict]
-) -> None:
-    """What earlier runs found for the same sources on the same machine is kept, unless it ran again."""
-    record: dict[str, Any] = {"gpu": machine["gpu"], "commit": commit}
-    identity, stages = {"sources": sources_checksum(), "machine": dict(machine)}, {}
-    with suppress(OSError, ValueError):
-        earlier = json.loads(path.read_text("utf-8"))
-        if identity.items() <= earlier.items():
-            stages = earlier["stages"]
-    cases = stages.get("benchmark", {}).get("cases", {})
-    for name, (result, summary, facts) in verdicts.items():
-        stages[name] = {"result": result, "summary": summary} | facts
-    if "benchmark" in stages:
-        cases = stages["benchmark"]["cases"] = cases | stages["benchmark"]["cases"]
-    failed = stages.get("tests", {}).get("failed")
-    record |= {
-        "tests_failed": None if failed is None else failed + (stages.get("ranks", {}).get("failed") or 0),
-        "speedup": _speedups(cases, "float32"),
-        "speedup_over_eager": _speedups(cases, "float32", "torch-eager"),
-        "speedup_bfloat16": _speedups(cases, "bfloat16"),
+def _had_strong_peers(case: Mapping[str, Any]) -> bool:
+    """Without a compiled mode and a whole-step graph, the fastest peer that ran is not PyTorch's best."""
+    return {"compile_mode", "as_graph"} <= {
+        key for peer in case.get("peers", ()) for key in GPU_PEERS[peer].options
     }
-    path.write_text(json.dumps(record | identity | {"stages": stages}, indent=1) + "\n", "utf-8")
 
 
-def _case_row(case: Mapping[str, Any]) -> Row:
-    row: Row = {"Workload": case["workload"], "Precision": case["precision"]}
-    if "ours" in case:
-        row["Epoch, ms"] = Figure(1e3 * case["ours"]["seconds"], "{:.1f}")
-    if (speedup := _speedup(case)) is None:
-        return row
-    row["Fastest peer"] = min(case["peers"], key=lambda name: case["peers"][name]["seconds"])
-    row["Over it"] = Figure(speedup, "{:.2f}x")
-    if over_eager := _speedup(case, "torch-eager"):
-        row["Over eager"] = Figure(over_eager, "{:.2f}x")
-    if case["workload"] not in _SMALL_WORKLOADS:
-        return row | verdict(f"{_OVER_FASTEST_IF_LARGE}x", speedup >= _OVER_FASTEST_IF_LARGE)
-    is_met = speedup >= _OVER_FASTEST and (over_eager or 0) >= _OVER_EAGER
-    return row | verdict(f"{_OVER_FASTEST}x, {_OVER_EAGER}x eager", is_met)
+def headlines(stages: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the figures at the top of the file. Those that were not measured are None or empty."""
+    cases = stages.get("benchmark", {}).get("cases", {}).values()
+
+    def speedups(precision: str, peer: str | None = None) -> dict[str, float]:
+        chosen = [
+            case for case in cases if case["precision"] == precision and (peer or _had_strong_peers(case))
+        ]
+        return {case["workload"]: ratio for case in chosen if (ratio := speedup(case, peer))}
+
+    failed = stages.get("tests", {}).get("failed")
+    return {
+        "tests_failed": None if failed is None else failed + (stages.get("ranks", {}).get("failed") or 0),
+        "speedup": speedups("bfloat16"),
+        "speedup_over_eager": speedups("bfloat16", "torch-eager"),
+        "speedup_default": speedups("default"),
+        "speedup_float32": speedups("float32"),
+    }
 
 
-def tables(title: str, verdicts: Mapping[str, Verdict], has_timings: bool) -> Iterator[Table]:
-    if has_timings and "benchmark" in verdicts:
-        yield Table("Epochs", [_case_row(case) for case in verdicts["benchmark"].facts["cases"].values()])
-    rows: list[Row] = [
-        {"Stage": name, "Result": v.result, "Found": v.summary} for name, v in verdicts.items()
-    ]
-    yield Table(title, rows)
+class Record:
+    """Keeps what earlier runs found for the same sources and kind of machine, unless it is found again.
+
+    They are looked for in `path`, and then in the tracked file.
+    """
+
+    def __init__(self, path: Path, machine: Mapping[str, str], commit: str | None) -> None:
+        self.path = path
+        self._identity = {"sources": sources_checksum(), "machine": dict(machine)}
+        earlier = self._matching(path) or self._matching(TRACKED)
+        self._head = {"gpu": machine["gpu"], "commit": commit or earlier.get("commit")}
+        self.stages: dict[str, Any] = earlier.get("stages", {})
+
+    def _matching(self, path: Path) -> dict[str, Any]:
+        with suppress(OSError, ValueError):
+            earlier = json.loads(path.read_text("utf-8"))
+            if self._identity.items() <= earlier.items():
+                return earlier
+        return {}
+
+    @property
+    def cases(self) -> dict[str, Any]:
+        return self.stages.get("benchmark", {}).get("cases", {})
+
+    def update(self, verdicts: Mapping[str, Verdict]) -> bool:
+        """Writes the file if the verdicts change it, and returns whether they did."""
+        stages = self.stages | {
+            name: {"result": result, "summary": summary} | facts
+            for name, (result, summary, facts) in verdicts.items()
+        }
+        if "benchmark" in verdicts:
+            stages["benchmark"]["cases"] = self.cases | stages["benchmark"]["cases"]
+        if stages == self.stages and (self.path.exists() or not verdicts):
+            return False
+        self.stages = stages
+        whole = self._head | headlines(stages) | self._identity | {"stages": stages}
+        write_atomically(self.path, json.dumps(whole, indent=1).encode() + b"\n")
+        return True

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench.contenders import GPU_PEERS
 from bench.gpu_check.commands import Command
 from bench.gpu_check.scale import Scale
 
-PASSED, FAILED, SKIPPED = "passed", "FAILED", "skipped"
+PASSED, FAILED, SKIPPED, UNFINISHED = "passed", "FAILED", "skipped", "UNFINISHED"
 _MOST_POINTS_LOST = 0.3  # of accuracy, by bfloat16
 _MOST_REASONS = 3
 # cuBLAS's kernels are not ours to check for races, and would take minutes.
@@ -34,7 +33,8 @@ class Setup:
     scale: Scale
     folder: Path  # for output, and gone afterwards
     cores: int
-    precisions: Sequence[str]
+    precisions: Sequence[str]  # those of the benchmark
+    has_bfloat16: bool
     data: str | None
 
     def module(self, name: str, *arguments: str, under: Sequence[str] = ()) -> Command:
@@ -55,6 +55,19 @@ class Stage:
     shared: list[Command] = field(default_factory=list)
     preparing: list[Command] = field(default_factory=list)
     alone: list[Command] = field(default_factory=list)
+
+    @property
+    def commands(self) -> list[Command]:
+        return [*self.shared, *self.alone, *self.preparing]
+
+    def verdict(self) -> Verdict | None:
+        """What the stage has found so far, or None if it has not started."""
+        commands = [*self.shared, *self.alone]
+        if commands and not any(command.has_started for command in commands):
+            return None
+        verdict = self.judge()
+        is_finished = all(command.status is not None for command in commands)
+        return verdict if is_finished else verdict._replace(result=UNFINISHED)
 
 
 def _by_status(commands: Sequence[Command], if_passed: str) -> Verdict:
@@ -87,7 +100,7 @@ def judge_tests(command: Command) -> Verdict:
 
 def pytest_stage(setup: Setup, name: str, selection: Sequence[str], workers: int) -> Stage:
     options = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "bench.gpu_check.tally"]
-    options += ["-m", "cuda and not slow", f"--tally={setup.folder / name}.tally"]
+    options += ["-m", "cuda and not slow and not network", f"--tally={setup.folder / name}.tally"]
     if workers > 1 and find_spec("xdist"):
         options += ["-n", str(workers), "--max-worker-restart=100"]
     command = Command(name, [sys.executable, "-m", "pytest", *selection, *options], setup.folder)
@@ -136,7 +149,8 @@ def judge_training(commands: dict[str, Command], scale: Scale) -> Verdict:
     facts: dict[str, Any] = {"accuracy": means, "runs": accuracies}
     parts = [f"{name} {mean:.4f} ({len(accuracies[name])} seeds)" for name, mean in means.items()]
     is_good = all(mean >= scale.least_accuracy for mean in means.values())
-    gaps = [100 * (b - a) for a, b in zip(accuracies["float32"], accuracies["bfloat16"], strict=False)]
+    pairs = zip(accuracies["float32"], accuracies.get("bfloat16", ()), strict=False)
+    gaps = [100 * (narrow - wide) for wide, narrow in pairs]
     if len(gaps) > 1:
         gap, error = statistics.mean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
         facts |= {"bfloat16_points": gap, "standard_error": error}
@@ -164,40 +178,42 @@ def train(setup: Setup) -> Stage:
     )
     commands = {
         precision: setup.module(f"train-{precision}", *arguments, "--precision", precision)
-        for precision in ("float32", "bfloat16")
+        for precision in ["float32", *["bfloat16"] * setup.has_bfloat16]
     }
     return Stage(lambda: judge_training(commands, scale), list(commands.values()))
 
 
-def judge_benchmark(command: Command, wanted: Sequence[str]) -> Verdict:
-    """It passes if all was measured, whatever the figures are."""
-    cases = {f"{line['workload']}:{line['precision']}": line for line in command.json_lines()}
+def judge_benchmark(commands: Sequence[Command], wanted: Sequence[str]) -> Verdict:
+    """It passes if all was measured, whatever the figures are. A case's last line is its fullest."""
+    lines = [line for command in commands for line in command.json_lines()]
+    cases = {f"{line['workload']}:{line['precision']}": line for line in lines}
     problems = [
         f"{name}, {who}: {why}" for name, case in cases.items() for who, why in case["problems"].items()
     ]
+    problems += [f"{command.name} {command.ending}" for command in commands if command.status]
     if absent := [name for name in wanted if name not in cases]:
-        problems.append(f"it {command.ending} before {', '.join(absent)}")
-    summary = "; ".join(problems) or f"timed {len(cases)} cases"
+        problems.append(f"not timed: {', '.join(absent)}")
+    summary = "; ".join([f"timed {len(cases)} of {len(wanted)} cases", *problems])
     return Verdict(FAILED if problems else PASSED, summary, {"cases": cases})
 
 
 def benchmark(setup: Setup) -> Stage:
-    """an epoch of each workload, beside PyTorch's modes"""
-    scale = setup.scale
+    """an epoch of each workload beside PyTorch's modes, and each launch beside PyTorch's layer"""
+    scale, preparing, timing, wanted = setup.scale, [], [], []
     module = ["bench.gpu_check.epochs", *["--rehearse"] * scale.is_rehearsal]
-    cases = [f"{workload}:{precision}" for precision in setup.precisions for workload in scale.workloads]
-    options = {name: GPU_PEERS[name].options for name in scale.peers}
-    compiled = [name for name, own in options.items() if "compile_mode" in own and "as_graph" not in own]
-    sides = {"pytorch": compiled, "dlcore": []} if compiled else {"dlcore": []}
-    preparing = [
-        setup.module(
-            f"compile-{side}-{case.replace(':', '-')}", *module, case, "--compile", "--peers", *peers
-        )
-        for side, peers in sides.items()
-        for case in cases
-    ]
-    timing = setup.module("benchmark", *module, *cases, "--peers", *scale.peers)
-    return Stage(lambda: judge_benchmark(timing, cases), preparing=preparing, alone=[timing])
+    for precision in setup.precisions:
+        peers = "--peers", *(scale.peers if precision == "bfloat16" else scale.other_peers)
+        cases = [f"{workload}:{precision}" for workload in scale.workloads]
+        preparing += [
+            setup.module(f"compile-{side}-{case.replace(':', '-')}", *module, case, "--compile", side, *peers)
+            for case in cases
+            for side in (["ours"] if scale.is_rehearsal else ["pytorch", "ours"])
+        ]
+        profile = ["--profile"] * (precision == setup.precisions[0])
+        timing.append(setup.module(f"benchmark-{precision}", *module, *cases, *profile, *peers))
+        wanted += cases
+    return Stage(lambda: judge_benchmark(timing, wanted), preparing=preparing, alone=timing)
 
 
 STAGES = {stage.__name__: stage for stage in (tests, sanitizer, parity, train, ranks, benchmark)}
+CORRECTNESS = [name for name in STAGES if name != "benchmark"]

@@ -36,7 +36,7 @@ def test_cupy_gets_the_nvrtc_of_its_own_version(beside_nvrtc_12):
 
 
 def test_cupys_lookup_is_answered_when_the_other_version_would_win(beside_nvrtc_12):
-    """CuPy 14.2, which the `cuda12` extra installs, looks NVRTC up in this way. Later lookups are as before."""
+    """CuPy 14.2, which the `cuda12` extra installs, looks NVRTC up so. Later lookups are as before."""
     done = beside_nvrtc_12(
         "from cuda import pathfinder as p; "
         "version = lambda: int(p.load_nvidia_dynamic_lib('nvrtc').abs_path[-2:]); "
