@@ -1,6 +1,7 @@
 """Activations, each with its formula and gradient, its function and its module. All keep NaN.
 
-A new one needs this file alone: with its names in `__all__`, every device, saving and export have it.
+With its names in `__all__`, a new one works on every device, and saves and exports. To be saved as part of a
+`Pointwise` function, its rule also needs a name in `pointwise.RULES`.
 """
 
 from collections.abc import Callable

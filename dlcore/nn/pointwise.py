@@ -11,12 +11,51 @@ from dlcore.ops import symbolic
 from dlcore.ops.rules import pointwise
 from dlcore.ops.tensor import Tensor
 
-# What a saved function can be made of. Files hold these names, so a rule keeps its own.
+# The operations of a saved function. These names are part of the file format: add to them, but change none.
 RULES = {
-    name.lstrip("_"): rule
-    for family in (pointwise, symbolic, activation)
-    for name, rule in vars(family).items()
-    if isinstance(rule, pointwise.PointwiseRule)
+    "absolute": pointwise.absolute,
+    "add": pointwise.add,
+    "clamp": pointwise.clamp,
+    "clamp_max": pointwise.clamp_max,
+    "clamp_min": pointwise.clamp_min,
+    "cube": pointwise.cube,
+    "detached": symbolic.detached,
+    "deviation": pointwise.deviation,
+    "divide": pointwise.divide,
+    "elu": activation._elu,
+    "equal": pointwise.equal,
+    "exp": pointwise.exp,
+    "expm1": pointwise.expm1,
+    "floor_divide": pointwise.floor_divide,
+    "fourth_power": pointwise.fourth_power,
+    "gelu": activation._gelu,
+    "gelu_by_tanh": activation._gelu_by_tanh,
+    "leaky_relu": activation._leaky_relu,
+    "less": pointwise.less,
+    "less_equal": pointwise.less_equal,
+    "log": pointwise.log,
+    "log1p": pointwise.log1p,
+    "logical_and": pointwise.logical_and,
+    "logical_not": pointwise.logical_not,
+    "logical_or": pointwise.logical_or,
+    "maximum": pointwise.maximum,
+    "minimum": pointwise.minimum,
+    "multiply": pointwise.multiply,
+    "nearest_whole": pointwise.nearest_whole,
+    "negate": pointwise.negate,
+    "not_equal": pointwise.not_equal,
+    "power": pointwise.power,
+    "relu": pointwise.relu,
+    "remainder": pointwise.remainder,
+    "select": pointwise.select,
+    "sigmoid": pointwise.sigmoid,
+    "silu": activation._silu,
+    "softplus": activation._softplus,
+    "softsign": activation._softsign,
+    "sqrt": pointwise.sqrt,
+    "square": pointwise.square,
+    "subtract": pointwise.subtract,
+    "tanh": pointwise.tanh,
 }
 
 

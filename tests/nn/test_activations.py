@@ -9,9 +9,11 @@ import pytest
 import dlcore as dl
 from dlcore import nn
 from dlcore.errors import UsageError
+from dlcore.nn import activation
 from dlcore.nn import functional as F
 from dlcore.nn.pointwise import RULES
 from dlcore.ops import symbolic
+from dlcore.ops.rules import pointwise
 from dlcore.program.compile import watcher
 from tests.pytorch import assert_close, assert_identical, cases, compare, normal, torch
 
@@ -151,12 +153,13 @@ def test_one_with_a_name_is_pickled():
     assert repr(copy) == "Pointwise(mish)"
 
 
-def test_the_names_in_saved_steps_stay():
-    names = """absolute add clamp_max clamp_min cube detached divide elu equal exp expm1 floor_divide
-        fourth_power gelu gelu_by_tanh leaky_relu less less_equal log log1p logical_and logical_not logical_or
-        maximum minimum multiply negate not_equal power relu remainder select sigmoid silu softplus softsign
-        sqrt square subtract tanh"""
-    assert set(names.split()) <= set(RULES)
+def test_every_pointwise_rule_has_a_name_in_the_file_format():
+    families = (vars(family).values() for family in (pointwise, symbolic, activation))
+    rules = {rule for family in families for rule in family if isinstance(rule, pointwise.PointwiseRule)}
+    assert rules == set(RULES.values()) and len(rules) == len(RULES)
+
+
+def test_a_function_is_saved_as_its_steps():
     assert symbolic.as_text(mish, RULES) == "softplus(x, 1.0, 20.0); tanh(#0); multiply(x, #1)"
 
 
