@@ -10,7 +10,6 @@ from dlcore.backends import available_devices, device
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.errors import Error
 from dlcore.export import export_onnx, summary
-from dlcore.ops.autograd import enable_grad, no_grad, set_grad_enabled
 from dlcore.ops.functions import (
     arange,
     as_tensor,
@@ -32,6 +31,10 @@ from dlcore.ops.functions import (
     zeros,
     zeros_like,
 )
+from dlcore.ops.functions import function_form as _function
+from dlcore.ops.functions import pow as pow
+from dlcore.ops.grad_mode import enable_grad, no_grad, set_grad_enabled
+from dlcore.ops.grad_mode import inference_mode as inference_mode
 from dlcore.ops.interchange import from_dlpack
 from dlcore.ops.random import manual_seed
 from dlcore.ops.tensor import Tensor
@@ -44,21 +47,15 @@ from dlcore.version import __version__
 ranks.join()
 
 # PyTorch has these as functions too.
-abs, exp, log, sqrt, clamp, matmul = (
-    Tensor.abs,
-    Tensor.exp,
-    Tensor.log,
-    Tensor.sqrt,
-    Tensor.clamp,
-    Tensor.matmul,
-)
-relu, sigmoid, tanh, softmax = Tensor.relu, Tensor.sigmoid, Tensor.tanh, Tensor.softmax
-flatten, sum, mean, max, argmax = Tensor.flatten, Tensor.sum, Tensor.mean, Tensor.max, Tensor.argmax
-maximum, minimum, min, argmin = Tensor.maximum, Tensor.minimum, Tensor.min, Tensor.argmin
-pow, square, isnan, flip = Tensor.pow, Tensor.square, Tensor.isnan, Tensor.flip
-log_softmax, reshape, var, std = Tensor.log_softmax, Tensor.reshape, Tensor.var, Tensor.std
-round, chunk, squeeze, unsqueeze = Tensor.round, Tensor.chunk, Tensor.squeeze, Tensor.unsqueeze
-inference_mode = no_grad
+matmul, maximum, minimum = Tensor.matmul, Tensor.maximum, Tensor.minimum
+abs, exp, log, sqrt = map(_function, (Tensor.abs, Tensor.exp, Tensor.log, Tensor.sqrt))
+square, round, clamp, isnan = map(_function, (Tensor.square, Tensor.round, Tensor.clamp, Tensor.isnan))
+relu, sigmoid, tanh = map(_function, (Tensor.relu, Tensor.sigmoid, Tensor.tanh))
+softmax, log_softmax = map(_function, (Tensor.softmax, Tensor.log_softmax))
+sum, mean, var, std = map(_function, (Tensor.sum, Tensor.mean, Tensor.var, Tensor.std))
+max, min, argmax, argmin = map(_function, (Tensor.max, Tensor.min, Tensor.argmax, Tensor.argmin))
+reshape, flatten, flip, chunk = map(_function, (Tensor.reshape, Tensor.flatten, Tensor.flip, Tensor.chunk))
+squeeze, unsqueeze = map(_function, (Tensor.squeeze, Tensor.unsqueeze))
 
 # NumPy's dtypes, under PyTorch's names.
 float32, float64, uint8, int32, int64 = map(_np.dtype, ("float32", "float64", "uint8", "int32", "int64"))

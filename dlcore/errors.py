@@ -35,6 +35,10 @@ class IndexingError(Error, IndexError):
     """An index or a dimension that is out of range."""
 
 
+class UnsupportedTypeError(Error, TypeError):
+    """A tensor that lacks what one of Python's protocols asks for, such as a length."""
+
+
 class FileError(Error, ValueError):
     """A file that cannot be read or written as asked."""
 

@@ -11,6 +11,7 @@ from dlcore.data import streams
 from dlcore.data.preparation import Preparation
 from dlcore.data.seeding import read_seeded
 from dlcore.errors import UsageError
+from dlcore.ops.conversion import plain_array
 from dlcore.ops.rules import expect
 
 Picks = slice | np.ndarray
@@ -83,10 +84,7 @@ class Arrays(Source):
 
     def __init__(self, x: Any, y: Any = ()) -> None:
         self.input_count, self.target_is_tuple = len(as_parts(x)), isinstance(y, tuple)
-        try:
-            self.arrays = [np.asarray(part) for part in (*as_parts(x), *as_parts(y))]
-        except ValueError as error:
-            raise UsageError(f"expected arrays with rows of one length, but {error}") from None
+        self.arrays = [plain_array(part) for part in (*as_parts(x), *as_parts(y))]
         shapes = [array.shape for array in self.arrays]
         if not self.input_count or not all(shapes) or len({shape[0] for shape in shapes}) != 1:
             parts = zip((*as_parts(x), *as_parts(y)), shapes, strict=True)
@@ -134,7 +132,7 @@ class Samples(Source):
 
     def _parts(self, index: int) -> list[np.ndarray]:
         """Copied at once, since a dataset may hand out the same array each time."""
-        return [np.array(np.asarray(part)) for side in self._sample(index) for part in as_parts(side)]
+        return [np.array(plain_array(part)) for side in self._sample(index) for part in as_parts(side)]
 
     def _sample(self, index: int) -> Sequence[Any]:
         sample = self.dataset[index]

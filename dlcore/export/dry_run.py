@@ -11,7 +11,7 @@ from dlcore.ir.graph import Spec, Value, check_size
 from dlcore.nn.arguments import check, whole
 from dlcore.nn.module import Module
 from dlcore.nn.runner import evaluating
-from dlcore.ops.core import dtype_name
+from dlcore.ops.conversion import dtype_name
 from dlcore.ops.tensor import Tensor
 from dlcore.program.plan import PlanCache
 from dlcore.program.splice import Spliced, splice

@@ -10,7 +10,7 @@ from dlcore.ir import layout
 from dlcore.ir.dtypes import FLOATS, INT64
 from dlcore.ir.formula import Formula
 from dlcore.ir.formula import constant as constant_expr
-from dlcore.ir.graph import Op, Spec, Value, View
+from dlcore.ir.graph import Op, Spec, Value, View, check_size
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Map, Permute, Reduce, Reshape
 
@@ -98,6 +98,7 @@ def expand(x: Value, shape: Shape) -> Value:
 
 def positions(shape: Shape, axis: int) -> Value:
     """Each element's index along `axis`, ready to broadcast to `shape`."""
+    check_size(shape)
     sizes = [size if place == axis else 1 for place, size in enumerate(shape)]
     return constant(np.arange(shape[axis], dtype=np.int64).reshape(sizes))
 

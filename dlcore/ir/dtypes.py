@@ -7,7 +7,7 @@ BFLOAT16 = "uint16"
 ITEMSIZE = {BOOL: 1, UINT8: 1, INT32: 4, INT64: 8, BFLOAT16: 2, FLOAT32: 4, FLOAT64: 8}
 # A tensor's types, in order of promotion: as in PyTorch, any float outranks any integer.
 TENSOR_DTYPES = (BOOL, UINT8, INT32, INT64, FLOAT32, FLOAT64)
-FLOATS = (FLOAT32, FLOAT64)
+INTEGERS, FLOATS = (UINT8, INT32, INT64), (FLOAT32, FLOAT64)
 _RANK = {dtype: rank for rank, dtype in enumerate(TENSOR_DTYPES)}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOATS, INT64
-from dlcore.ir.graph import Value
+from dlcore.ir.graph import Value, check_size
 from dlcore.ir.layout import Shape
 from dlcore.nn.arguments import check, integer, is_number, whole
 from dlcore.ops.core import apply
@@ -46,26 +46,33 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     sides = list(zip(input.shape, cells[-2::-2], cells[::-2], strict=True))
     fits = all(size + min(before, 0) + min(after, 0) >= 0 for size, before, after in sides)
     check("pad", "pad", pad, fits, f"numbers that remove no more than the shape {input.shape} has")
+    check_size(tuple(map(sum, sides)))
     if mode != "constant":
         return _pad_by_copying(input, sides, mode)
     kept = input[tuple(slice(max(-before, 0), size + min(after, 0)) for size, before, after in sides)]
     settings = tuple(max(before, 0) for _, before, _ in sides), tuple(map(sum, sides))
-    return apply(_surrounded, (kept, value or 0), settings)
+    return apply(_surrounded, (kept, kept._storable(value or 0)), settings)
 
 
 def _pad_by_copying(input: Tensor, sides: list[tuple[int, int, int]], mode: str) -> Tensor:
     how, excess = _COPYING_MODES[mode]
     for axis, (size, before, after) in enumerate(sides):
         if before or after:
-            fits = size and max(before, after) <= size + excess
-            check("pad", "pad", (before, after), fits, f"within what {size} cells give in the mode {mode}")
-            sources = np.pad(np.arange(size), (max(before, 0), max(after, 0)), how)
+            places = np.arange(size)
+            if mode == "circular":  # It wraps what is left after cropping, while the others crop last.
+                places = places[max(-before, 0) : size + min(after, 0)]
+                before, after = max(before, 0), max(after, 0)
+            fits = len(places) and max(before, after) <= len(places) + excess
+            expected = f"within what {len(places)} cells give in the mode {mode}"
+            check("pad", "pad", sides[axis][1:], fits, expected)
+            sources = np.pad(places, (max(before, 0), max(after, 0)), how)
             input = input[(*[slice(None)] * axis, sources[max(-before, 0) : len(sources) + min(after, 0)])]
     return input
 
 
 def _one_hot(labels: Value, classes: int) -> Result:
     expect(labels.dtype not in (BOOL, *FLOATS), "integer labels", labels.dtype)
+    check_size((max(labels.size, 1), classes))
     is_bad = build.map1(lambda label, n: (label < 0) | (label >= n), labels, build.scalar(classes, INT64))
     column, positions = build.reshape(labels, (*labels.shape, 1)), build.positions((classes,), 0)
     rows = build.map1(lambda label, here: (label == here).to(INT64), column, positions)

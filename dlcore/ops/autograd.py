@@ -3,70 +3,21 @@
 from __future__ import annotations
 
 import heapq
-import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ContextDecorator
 from functools import lru_cache
 from typing import Any
 
 from dlcore.errors import GradientError
 from dlcore.ir import build
 from dlcore.ir.graph import Spec
+from dlcore.ops.grad_mode import enable_grad, mode, no_grad
 from dlcore.ops.rules import pointwise
 from dlcore.ops.tracing import trace
 from dlcore.program.routine import Routine
 from dlcore.program.storage import Number, Storage, next_stamp
 from dlcore.program.tape import call, recording
 
-
-class _Mode(threading.local):
-    grad_enabled = True
-
-    def __init__(self) -> None:
-        self.outer: list[bool] = []
-
-
-mode = _Mode()
-
-
-class _GradMode(ContextDecorator):
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-
-    def __enter__(self) -> None:
-        mode.outer.append(mode.grad_enabled)
-        mode.grad_enabled = self.enabled
-
-    def __exit__(self, *exception: object) -> None:
-        mode.grad_enabled = mode.outer.pop()
-
-
-class set_grad_enabled:
-    """Turns gradient tracking on or off in this thread: from now on, or for a `with` block or a function."""
-
-    def __init__(self, enabled: bool) -> None:
-        self.enabled, self.before = bool(enabled), mode.grad_enabled
-        mode.grad_enabled = self.enabled
-
-    def __enter__(self) -> None:
-        mode.grad_enabled = self.enabled
-
-    def __exit__(self, *exception: object) -> None:
-        mode.grad_enabled = self.before
-
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        mode.grad_enabled = self.before
-        return _GradMode(self.enabled)(function)
-
-
-def no_grad(function: Callable[..., Any] | None = None) -> Any:
-    """Inside this block or decorated function, results do not require gradients."""
-    return _GradMode(False) if function is None else _GradMode(False)(function)
-
-
-def enable_grad(function: Callable[..., Any] | None = None) -> Any:
-    return _GradMode(True) if function is None else _GradMode(True)(function)
+__all__ = ["Node", "Transfer", "add", "backward", "branches", "enable_grad", "mode", "no_grad"]
 
 
 class Node:

@@ -14,11 +14,12 @@ from dlcore.errors import DeviceError, GradientError, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64
 from dlcore.ops import autograd
 from dlcore.ops.autograd import Node, mode
+from dlcore.ops.conversion import as_array, check_range
 from dlcore.ops.rules import Result, expect, pointwise
 from dlcore.ops.share import SHARE
 from dlcore.ops.tracing import trace
 from dlcore.program.replay import changes
-from dlcore.program.storage import DTYPE_NAMES, Live, Storage
+from dlcore.program.storage import Live, Storage
 from dlcore.program.tape import Tape, call, recording
 
 Device = str | Backend | None
@@ -27,29 +28,6 @@ Device = str | Backend | None
 def choose_backend(device: Device) -> Backend:
     """While a step is being recorded, new tensors are on its device unless they ask for another."""
     return recording.tape.backend if device is None and recording.tape else get_backend(device)
-
-
-def dtype_name(dtype: Any) -> str:
-    try:
-        return DTYPE_NAMES[np.dtype(dtype)]
-    except (KeyError, TypeError):
-        raise UsageError(
-            f"expected one of the dtypes {', '.join(DTYPE_NAMES.values())}, got {dtype!r}"
-        ) from None
-
-
-def as_array(data: Any, dtype: Any = None, floats: str = FLOAT32) -> np.ndarray:
-    """`data` in a dtype that tensors have. Without `dtype`, floats become `floats` and odd integers int64."""
-    try:
-        array = np.asarray(data)
-    except ValueError as error:
-        raise UsageError(f"expected an array of numbers with rows of one length, but {error}") from None
-    if array.dtype.kind not in "biuf":
-        got = f"dtype {array.dtype}" if array.ndim else type(data).__name__
-        raise UsageError(f"expected an array of real numbers, got {got}")
-    if dtype is None:
-        dtype = floats if array.dtype.kind == "f" else DTYPE_NAMES.get(array.dtype.newbyteorder("="), INT64)
-    return array.astype(dtype_name(dtype), copy=False)
 
 
 class TensorCore:
@@ -284,7 +262,10 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     if backend is None:
         backend = choose_backend(None)
     traced = trace(rule, tuple(signature), settings, SHARE.get())
-    forward, results, backward, saved, differentiated, with_gradient = traced
+    forward, results, backward, saved, differentiated, with_gradient, bounded = traced
+    for place, dtype in bounded:
+        if type(numbers[place]) is not Live:
+            check_range(numbers[place], dtype)
     outputs = call(forward, backend, storages, numbers)
     node = None
     if backward is not None:
@@ -320,6 +301,8 @@ def _from_numpy(operands: Sequence[Any]) -> list[Any]:
 
     def converted(operand: Any) -> Any:
         if operand is None or isinstance(operand, TensorCore | Live | StandIn):
+            return operand
+        if type(operand) is int:
             return operand
         if isinstance(operand, np.generic | int | float):
             return as_array(operand, floats="float64").item()

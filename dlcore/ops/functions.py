@@ -1,18 +1,38 @@
 """Making and combining tensors: the functions at the top of the package."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
+from math import ceil, isfinite
 from typing import Any
 
 import numpy as np
 
 from dlcore.errors import UsageError
-from dlcore.ir.dtypes import FLOAT32
+from dlcore.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
 from dlcore.ir.graph import check_size
 from dlcore.ops import random
-from dlcore.ops.core import Device, apply, as_array, choose_backend, dtype_name
+from dlcore.ops.conversion import as_array, as_scalar, check_range, dtype_name
+from dlcore.ops.core import Device, StandIn, apply, choose_backend
 from dlcore.ops.rules import expect, pointwise, shapes
 from dlcore.ops.tensor import Tensor, whole_numbers
 from dlcore.program.storage import Storage
+
+
+def function_form(method: Any) -> Callable[..., Any]:
+    """A method of `Tensor` as a function, whose `input` may also be an array or a number."""
+
+    @wraps(method)
+    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(input if isinstance(input, Tensor | StandIn) else tensor(input), *args, **kwargs)
+
+    return function
+
+
+def pow(input: Any, exponent: Any) -> Tensor:
+    """`input ** exponent`, where either may be a number."""
+    if isinstance(input, Tensor | StandIn):
+        return Tensor.pow(input, exponent)  # type: ignore[arg-type]
+    return apply(pointwise.power, (input, exponent))
 
 
 def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
@@ -44,6 +64,8 @@ def full(
     shape = whole_numbers((size,))
     expect(all(n >= 0 for n in shape), "sizes of at least 0", shape)
     check_size(shape)
+    if isinstance(fill_value, float):
+        check_range(fill_value, dtype_name(dtype or FLOAT32))
     return tensor(np.broadcast_to(as_array(fill_value, dtype), shape), dtype, device, requires_grad)
 
 
@@ -74,6 +96,8 @@ def randint(
     if size is None or high is None:
         low, high, size = 0, low, high if size is None else size
     expect(0 < high - low <= 2**31, "a range of 1 to 2**31 numbers", f"{low} to {high}")
+    for end in (low, high - 1):
+        check_range(end, dtype_name(dtype or INT64))
     coarse, fine = ((rand(size, device=device) * 2**24).long() for _ in range(2))  # A draw has 24 bits.
     return ((coarse * 2**24 + fine) % (high - low) + low).to(dtype=dtype)
 
@@ -81,15 +105,41 @@ def randint(
 def randperm(n: int, *, device: Device = None) -> Tensor:
     """The numbers from 0 to `n - 1`, in a random order."""
     expect(isinstance(n, int | np.integer) and n >= 0, "a count of at least 0", repr(n))
+    check_size((n,))
     return tensor(random.next_permutation(n), device=device)
 
 
-def arange(*bounds: float, dtype: Any = None, device: Device = None) -> Tensor:
+def _number(name: str, value: Any) -> Any:
+    """A bound of a range as a finite Python number."""
+    array = as_array(value, floats=FLOAT64)
+    expect(not array.ndim and isfinite(array), f"a finite number as {name}", repr(value))
+    return array.item()
+
+
+def arange(
+    start: float, end: float | None = None, step: float = 1, *, dtype: Any = None, device: Device = None
+) -> Tensor:
+    """The numbers from `start` up to but not including `end`, `step` apart. `arange(n)` starts at 0."""
+    if end is None:
+        start, end = 0, start
+    bounds = start, stop, step = _number("start", start), _number("end", end), _number("step", step)
+    expect(step and (stop - start) * step >= 0, f"a step that leads from {start} to {stop}", step)
+    if dtype is not None and dtype_name(dtype) not in FLOATS:
+        expect(all(n == int(n) for n in bounds), f"whole numbers for a range of {np.dtype(dtype)}", bounds)
+    check_size((ceil(min((stop - start) / step, 2**63)),))
     return tensor(np.arange(*bounds), dtype, device)
 
 
 def linspace(start: float, end: float, steps: int, *, dtype: Any = None, device: Device = None) -> Tensor:
-    return tensor(np.linspace(start, end, steps), dtype, device)
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+    expect(isinstance(steps, int | np.integer) and steps >= 0, "a count of at least 0 as steps", repr(steps))
+    check_size((steps,))
+    name = dtype_name(dtype or FLOAT32)
+    start, end = (as_scalar(_number(*bound), name) for bound in (("start", start), ("end", end)))
+    # Each half counts from its own end, as in PyTorch. That decides which way an integer is truncated.
+    step, places = (end - start) / max(steps - 1, 1), np.arange(steps)
+    values = np.where(places < max(steps // 2, 1), start + step * places, end - step * places[::-1])
+    return tensor(values, name, device)
 
 
 def zeros_like(input: Tensor) -> Tensor:

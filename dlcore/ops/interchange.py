@@ -12,7 +12,8 @@ from dlcore.backends import get_backend
 from dlcore.errors import Error, UsageError
 from dlcore.ir.graph import Spec
 from dlcore.ir.layout import from_memory
-from dlcore.ops.core import Device, TensorCore, apply, as_array, choose_backend
+from dlcore.ops.conversion import as_array, check_unmasked
+from dlcore.ops.core import Device, TensorCore, apply, choose_backend
 from dlcore.ops.rules import expect, shapes
 from dlcore.program.storage import Storage
 
@@ -76,6 +77,7 @@ def from_dlpack(ext_tensor: Any, *, device: Device = None) -> Any:
     """
     expected = "an array with __dlpack__, from NumPy, PyTorch, JAX, CuPy or the like"
     expect(hasattr(ext_tensor, "__dlpack_device__"), expected, type(ext_tensor).__name__)
+    check_unmasked(ext_tensor)
     kind, index = ext_tensor.__dlpack_device__()
     try:
         if kind in (_CUDA, _CUDA_MANAGED):

@@ -7,7 +7,8 @@ import numpy as np
 
 from dlcore.errors import IndexingError
 from dlcore.ir.layout import Shape
-from dlcore.ops.core import TensorCore, apply, as_array
+from dlcore.ops.conversion import as_array
+from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.rules import expect, indexing, shapes
 from dlcore.program.storage import Live, Storage
 from dlcore.program.tape import recording
@@ -107,6 +108,8 @@ def _fitted(value: Any, shape: Shape) -> Any:
 
 def replaced(x: Any, index: Any, value: Any) -> Any:
     """A copy of `x` with `value` at `index`. Where an index repeats, the last value stays."""
+    if isinstance(value, int | float):
+        value = x._storable(value)
     if (
         isinstance(index, TensorCore)
         and index.dtype == bool

@@ -17,7 +17,7 @@ import numpy as np
 
 from dlcore.errors import UsageError
 from dlcore.ir.dtypes import FLOAT32
-from dlcore.ir.formula import Expr
+from dlcore.ir.formula import Expr, constant, where
 from dlcore.ops.core import StandIn, apply
 from dlcore.ops.rules import expect, expect_floats
 from dlcore.ops.rules.pointwise import PointwiseRule
@@ -126,18 +126,20 @@ def _values(steps: Steps, operands: Sequence[Expr]) -> dict[int, Expr]:
 
 
 def _slope(steps: Steps, result: int, grad: Expr, operands: Sequence[Expr], position: int) -> Expr:
-    """The chain rule, from one operand forwards. That way a `where` drops the NaN of a branch not taken."""
+    """Differentiates by one operand in forward mode, so that `where` drops the NaN of a branch not taken."""
     values, slopes = _values(steps, operands), {~position: grad}
+    masked: set[int] = set()  # steps whose derivative a relu, clamp or the like may have set to 0
     for place, (rule, sources) in enumerate(steps):
         arguments = [values[place], *(values[source] for source in sources)]
-        terms = [
-            rule.gradient_term(which, slopes[source], *arguments)
-            for which, source in enumerate(sources)
-            if source in slopes and rule.gradient is not None
-        ]
-        if terms:
-            slopes[place] = sum(terms[1:], terms[0])
-    return slopes.get(result, grad * 0)
+        for which, source in enumerate(sources):
+            if source in slopes and rule.gradient is not None:
+                term = rule.gradient_term(which, slopes[source], *arguments)
+                if source in masked:  # It stays 0 even where this step's own is infinite: relu(x).sqrt().
+                    term = where(slopes[source] == 0, 0.0, term)
+                if term.op in ("where", "constant"):
+                    masked.add(place)
+                slopes[place] = slopes[place] + term if place in slopes else term
+    return slopes.get(result, constant(0, grad.dtype))
 
 
 class _Slopes:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dlcore.backends import get_backend
-from dlcore.errors import IndexingError
-from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
+from dlcore.errors import IndexingError, UnsupportedTypeError
+from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
 from dlcore.ops import random, subscripts
 from dlcore.ops.autograd import Transfer, mode
-from dlcore.ops.core import TensorCore, apply, dtype_name
+from dlcore.ops.conversion import as_scalar, check_range, dtype_name
+from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.interchange import Interchange
 from dlcore.ops.rules import Result, axis_of, draws, expect, pointwise, products, reductions, shapes
 from dlcore.program.storage import Storage
@@ -53,7 +54,11 @@ def _unary(rule: Callable[..., Result]) -> Callable[[Tensor], Tensor]:
     return lambda self: apply(rule, (self,))
 
 
-def _binary(rule: Callable[..., Result], swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
+def _binary(rule: Callable[..., Result]) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: apply(rule, (self, other))
+
+
+def _operator(rule: Callable[..., Result], swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
@@ -66,6 +71,21 @@ def _in_place(rule: Callable[..., Result]) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: self._write(apply(rule, (self, other)))
 
 
+def _scaled(other: Any, alpha: Any, dtype: np.dtype) -> Any:
+    """`other * alpha` for adding to a tensor of `dtype`. It is widened first, or uint8 would wrap round."""
+    if alpha == 1:
+        return other
+    if isinstance(other, Tensor):
+        other = other.to(dtype=promote(other._storage.spec.dtype, dtype_name(dtype)))
+        alpha = alpha.item() if isinstance(alpha, Tensor | np.generic) else alpha
+        expect(
+            other.dtype.kind == "f" or isinstance(alpha, int), f"an integer alpha for {other.dtype}", alpha
+        )
+        check_range(abs(alpha), other._storage.spec.dtype)
+        alpha = bool(alpha) if other.dtype == BOOL else alpha
+    return other * alpha
+
+
 class Tensor(Interchange):
     """An array on a device, with gradients. Make one with `dlcore.tensor`.
 
@@ -76,26 +96,28 @@ class Tensor(Interchange):
     __array_ufunc__ = None  # Makes `array + tensor` a tensor.
     __hash__ = object.__hash__
 
-    __add__, __radd__ = _binary(pointwise.add), _binary(pointwise.add, swap=True)
-    __sub__, __rsub__ = _binary(pointwise.subtract), _binary(pointwise.subtract, swap=True)
-    __mul__, __rmul__ = _binary(pointwise.multiply), _binary(pointwise.multiply, swap=True)
-    __truediv__, __rtruediv__ = _binary(pointwise.divide), _binary(pointwise.divide, swap=True)
-    __floordiv__, __rfloordiv__ = _binary(pointwise.floor_divide), _binary(pointwise.floor_divide, swap=True)
-    __mod__, __rmod__ = _binary(pointwise.remainder), _binary(pointwise.remainder, swap=True)
-    __matmul__, __rmatmul__ = _binary(products.matmul), _binary(products.matmul, swap=True)
-    __rpow__ = _binary(pointwise.power, swap=True)
-    __lt__, __gt__ = _binary(pointwise.less), _binary(pointwise.less, swap=True)
-    __le__, __ge__ = _binary(pointwise.less_equal), _binary(pointwise.less_equal, swap=True)
-    __eq__, __ne__ = _binary(pointwise.equal), _binary(pointwise.not_equal)  # type: ignore[assignment]
-    __and__, __or__ = _binary(pointwise.logical_and), _binary(pointwise.logical_or)
+    __add__, __radd__ = _operator(pointwise.add), _operator(pointwise.add, swap=True)
+    __sub__, __rsub__ = _operator(pointwise.subtract), _operator(pointwise.subtract, swap=True)
+    __mul__, __rmul__ = _operator(pointwise.multiply), _operator(pointwise.multiply, swap=True)
+    __truediv__, __rtruediv__ = _operator(pointwise.divide), _operator(pointwise.divide, swap=True)
+    __floordiv__ = _operator(pointwise.floor_divide)
+    __rfloordiv__ = _operator(pointwise.floor_divide, swap=True)
+    __mod__, __rmod__ = _operator(pointwise.remainder), _operator(pointwise.remainder, swap=True)
+    __matmul__, __rmatmul__ = _operator(products.matmul), _operator(products.matmul, swap=True)
+    __rpow__ = _operator(pointwise.power, swap=True)
+    __lt__, __gt__ = _operator(pointwise.less), _operator(pointwise.less, swap=True)
+    __le__, __ge__ = _operator(pointwise.less_equal), _operator(pointwise.less_equal, swap=True)
+    __eq__, __ne__ = _operator(pointwise.equal), _operator(pointwise.not_equal)  # type: ignore[assignment]
+    __and__, __or__ = _operator(pointwise.logical_and), _operator(pointwise.logical_or)
     __neg__, __invert__ = _unary(pointwise.negate), _unary(pointwise.logical_not)
     __iadd__, __isub__ = _in_place(pointwise.add), _in_place(pointwise.subtract)
     __imul__, __itruediv__ = _in_place(pointwise.multiply), _in_place(pointwise.divide)
     __ifloordiv__, __imod__ = _in_place(pointwise.floor_divide), _in_place(pointwise.remainder)
-    mul_, div_, matmul, eq = __imul__, __itruediv__, __matmul__, __eq__
-    add, sub, mul, div, mm = __add__, __sub__, __mul__, __truediv__, __matmul__
-    copy_ = fill_ = _in_place(pointwise.fill)
-    abs = __abs__ = _unary(pointwise.absolute)
+    __iand__, __ior__ = _in_place(pointwise.logical_and), _in_place(pointwise.logical_or)
+    mul, div, eq = _binary(pointwise.multiply), _binary(pointwise.divide), _binary(pointwise.equal)
+    mul_, div_ = _in_place(pointwise.multiply), _in_place(pointwise.divide)
+    matmul, mm = _binary(products.matmul), _binary(products.matmul)
+    abs, __abs__ = _unary(pointwise.absolute), _unary(pointwise.absolute)
     exp, log, sqrt = _unary(pointwise.exp), _unary(pointwise.log), _unary(pointwise.sqrt)
     relu, sigmoid, tanh = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(pointwise.tanh)
     round = _unary(pointwise.nearest_whole)
@@ -105,7 +127,9 @@ class Tensor(Interchange):
     def __pow__(self, power: Any) -> Tensor:
         if type(power) is int and self.dtype.kind != "f":
             expect(power >= 0, "a power of at least 0 for a tensor of integers", power)
-            half = self.square() ** (power // 2) if power > 1 else apply(pointwise.ones_like, (self,))
+            if self.dtype == BOOL:
+                return self.long() ** power
+            half = self.square() ** (as_scalar(power, self.dtype.name) // 2) if power > 1 else self * 0 + 1
             return half * self if power % 2 else half
         if type(power) in (int, float) and power in _PRODUCTS and self.dtype.kind == "f":
             return apply(_PRODUCTS[power], (self,))
@@ -116,11 +140,31 @@ class Tensor(Interchange):
     def __ipow__(self, power: Any) -> Self:
         return self._write(self**power)
 
+    def add(self, other: Any, *, alpha: builtins.float = 1) -> Tensor:
+        return apply(pointwise.add, (self, _scaled(other, alpha, self.dtype)))
+
+    def sub(self, other: Any, *, alpha: builtins.float = 1) -> Tensor:
+        return apply(pointwise.subtract, (self, _scaled(other, alpha, self.dtype)))
+
     def add_(self, other: Any, *, alpha: builtins.float = 1) -> Tensor:
-        return self.__iadd__(other if alpha == 1 else other * alpha)
+        return self._write(self.add(other, alpha=alpha))
 
     def sub_(self, other: Any, *, alpha: builtins.float = 1) -> Tensor:
-        return self.__isub__(other if alpha == 1 else other * alpha)
+        return self._write(self.sub(other, alpha=alpha))
+
+    def _storable(self, value: Any) -> Any:
+        """A number or a tensor, converted to this tensor's dtype."""
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, int | float):
+            return as_scalar(value, self._storage.spec.dtype)
+        return value.to(dtype=self.dtype) if isinstance(value, Tensor) else self._like(value)
+
+    def fill_(self, value: Any) -> Self:
+        return self._write(apply(pointwise.fill, (self, self._storable(value))))
+
+    def copy_(self, other: Any) -> Self:
+        return self.fill_(other)
 
     def zero_(self) -> Tensor:
         return self.fill_(0)
@@ -135,15 +179,14 @@ class Tensor(Interchange):
 
     def clamp(self, min: Any = None, max: Any = None) -> Tensor:
         expect(min is not None or max is not None, "min or max", "neither")
-        if type(min) in (int, float) and type(max) in (int, float):
-            return apply(pointwise.clamp, (self, min, max))
-        raised = self if min is None else apply(pointwise.clamp_min, (self, min))
-        return raised if max is None else apply(pointwise.clamp_max, (raised, max))
+        if min is None:
+            return apply(pointwise.clamp_max, (self, max))
+        if max is None:
+            return apply(pointwise.clamp_min, (self, min))
+        return apply(pointwise.clamp, (self, min, max))
 
-    def masked_fill(self, mask: Tensor, value: builtins.float) -> Tensor:
-        if isinstance(value, float) and self.dtype.kind != "f":  # As floats, large integers would be rounded.
-            value = self.dtype.type(value).item()
-        return self._like(apply(pointwise.select, (mask, value, self)))
+    def masked_fill(self, mask: Tensor, value: builtins.float | Tensor) -> Tensor:
+        return apply(pointwise.select, (mask, self._storable(value), self))
 
     def isnan(self) -> Tensor:
         return apply(pointwise.not_equal, (self, self))
@@ -197,14 +240,14 @@ class Tensor(Interchange):
         if isinstance(dim, Tensor):
             return self.maximum(dim)
         if dim is None:
-            return self.amax(None, keepdim)
+            return apply(reductions.extreme, (self,), (None, keepdim, False, True))
         return Extremes(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, False)))
 
     def min(self, dim: builtins.int | Tensor | None = None, keepdim: builtins.bool = False) -> Any:
         if isinstance(dim, Tensor):
             return self.minimum(dim)
         if dim is None:
-            return self.amin(None, keepdim)
+            return apply(reductions.extreme, (self,), (None, keepdim, True, True))
         return Extremes(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, True)))
 
     def argmax(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Tensor:
@@ -214,10 +257,14 @@ class Tensor(Interchange):
         return apply(reductions.place_of_extreme, (self,), (_dims(dim), keepdim, True))
 
     def any(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
-        return self.bool().sum(dim, keepdim) > 0
+        return self._as_truth(self.bool().sum(dim, keepdim) > 0)
 
     def all(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
-        return ~(~self.bool()).any(dim, keepdim)
+        return self._as_truth((~self.bool()).sum(dim, keepdim) == 0)
+
+    def _as_truth(self, answer: Tensor) -> Tensor:
+        """PyTorch answers for a uint8 tensor in uint8."""
+        return answer.to(dtype=UINT8) if self.dtype == UINT8 else answer
 
     def softmax(self, dim: builtins.int) -> Tensor:
         return apply(reductions.softmax, (self,), (_dims(dim), False))
@@ -292,10 +339,11 @@ class Tensor(Interchange):
 
     def chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
         expect(chunks > 0, "at least one chunk", chunks)
-        return self.split(max(1, -(-self.size(dim) // chunks)), dim)
+        return self.split(-(-self.size(dim) // chunks) or [0] * chunks, dim)
 
-    def flip(self, *dims: Any) -> Tensor:
-        axes = {axis_of(dim, self.ndim) for dim in whole_numbers(dims)}
+    def flip(self, *listed: Any, dims: Sequence[builtins.int] = ()) -> Tensor:
+        axes = [axis_of(dim, self.ndim) for dim in whole_numbers(listed or (dims,))]
+        expect(len(set(axes)) == len(axes), "each dimension at most once", listed or dims)
         flipped = self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))]
         flipped._base = None  # In PyTorch it is a copy.
         return flipped
@@ -311,7 +359,7 @@ class Tensor(Interchange):
 
     def __len__(self) -> builtins.int:
         if not self.shape:
-            raise TypeError("a scalar tensor has no length")
+            raise UnsupportedTypeError("a scalar tensor has no length")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -366,7 +414,7 @@ class Tensor(Interchange):
 
     def __index__(self) -> builtins.int:
         if self._storage.spec.dtype in FLOATS or self.numel() != 1:
-            raise TypeError("only a tensor with one integer can be an index")
+            raise UnsupportedTypeError("only a tensor with one integer can be an index")
         return int(self)
 
     def __bool__(self) -> builtins.bool:
@@ -393,9 +441,16 @@ class Tensor(Interchange):
 
 TensorCore.plain_type = Tensor
 
+# Python's message for a wrong argument names the function, so those from a factory get their method's name.
+for _name, _method in vars(Tensor).items():
+    if "<locals>" in getattr(_method, "__qualname__", ""):
+        _method.__name__, _method.__qualname__ = _name, f"Tensor.{_name}"
+
 
 def device_and_dtype(device: Any, dtype: Any) -> tuple[Any, str | None]:
-    """The arguments of `to`, whose first may be a dtype."""
-    if isinstance(device, type | np.dtype):
+    """The arguments of `to`, whose first may be a dtype, or a tensor to take both from."""
+    if isinstance(device, Tensor):
+        device, dtype = device.device, device.dtype
+    elif isinstance(device, type | np.dtype):
         device, dtype = None, device
     return device, None if dtype is None else dtype_name(dtype)

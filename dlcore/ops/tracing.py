@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, promote
 from dlcore.ir.graph import Op, Spec, Value, View
-from dlcore.ops.rules import Result, expect
+from dlcore.ops.rules import PythonScalar, Result, expect
 from dlcore.program.routine import Routine
 
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
@@ -30,7 +30,8 @@ class Traced(NamedTuple):
     backward: Routine | None
     saved: list[int]  # places among the forward routine's inputs followed by its outputs
     differentiated: list[int]  # operands
-    with_gradient: int = 1
+    with_gradient: int
+    bounded: list[tuple[int, str]]  # the place of each number whose range is checked, and the dtype to fit
 
 
 @lru_cache(maxsize=4096)
@@ -46,9 +47,11 @@ def trace(
     result = rule(*operands, *settings)
     outputs = [result.output, *result.extras]
     forward = partial(Applied, rule, operands, settings, inputs, numbers)
+    dtypes = [result.scalar_dtype or (INT64 if number.dtype == INT64 else None) for number in numbers]
+    bounded = [(place, dtype) for place, dtype in enumerate(dtypes) if dtype]
     wanted = [place for place, entry in enumerate(signature) if isinstance(entry, tuple) and entry[1]]
     if not wanted or result.backward is None or result.output.dtype not in FLOATS:
-        return Traced(forward(outputs, result.checks), len(outputs), None, [], [])
+        return Traced(forward(outputs, result.checks), len(outputs), None, [], [], 1, bounded)
 
     given, backward_began = [Value(y.spec) for y in outputs[: result.with_gradient]], Op.next_serial()
     found = dict(enumerate(result.backward(*given)))
@@ -63,6 +66,7 @@ def trace(
         [(known + hidden).index(value) for value in saved],
         list(grads),
         len(given),
+        bounded,
     )
 
 
@@ -73,7 +77,7 @@ def _operand(entry: Any, tensor_dtype: str) -> Value | None:
         return Value(entry[0])
     if not isinstance(entry, str):
         entry = tensor_dtype if tensor_dtype in FLOATS else {bool: BOOL, int: INT64, float: FLOAT32}[entry]
-    return Value(Spec((), entry))
+    return PythonScalar(Spec((), entry))
 
 
 def _read_from_forward(grads: Sequence[Value], given: Sequence[Value], began: int) -> list[Value]:

@@ -136,7 +136,7 @@ ARGUMENTS = [
     (lambda: F.relu(None), "expected a tensor as input, got None"),
     (lambda: nn.ReLU().predict(ROWS, batch_size=0), "expected a batch_size of at least 1, got 0"),
     (lambda: nn.ReLU().predict(np.array(["a"])), "expected an array of real numbers, got dtype <U1"),
-    (lambda: nn.ReLU().predict([[1], [1, 2]]), "expected arrays with rows of one length"),
+    (lambda: nn.ReLU().predict([[1], [1, 2]]), "expected an array of numbers with rows of one length"),
     (lambda: nn.ReLU().to("gpu"), 'expected the device "auto", "cuda", "cuda:N", "cpu" or "numpy"'),
     (lambda: setattr(nn.Linear(1, 1), "bias", dl.ones(1)), "expected a Parameter or None for 'bias'"),
     (lambda: dl.ones(2, 3) + dl.ones(4), "expected shapes that broadcast together, got (2, 3) and (4,)"),

@@ -10,6 +10,7 @@ from dlcore.export.onnx.nodes import Builder, Wire, constant
 from dlcore.ir import formula as f
 from dlcore.ir.dtypes import BOOL, FLOAT32, INT32, UINT8
 from dlcore.ir.formula import Formula, Step
+from dlcore.ops.rules import pointwise
 
 _OPERATORS = {
     "add": "Add", "sub": "Sub", "mul": "Mul", "neg": "Neg", "abs": "Abs", "div": "Div", "pow": "Pow",
@@ -27,6 +28,8 @@ def _idioms() -> list[tuple[Formula, str]]:
         (lambda x: f.at_least(x, 0), "Relu"),
         (f.at_least, "Max"),
         (f.at_most, "Min"),
+        (pointwise.clamp_min.value, "Max"),
+        (pointwise.clamp_max.value, "Min"),
         (lambda x: 1.0 / (1.0 + f.exp(-x)), "Sigmoid"),
     ]
     return [(Formula.trace(made, [FLOAT32] * made.__code__.co_argcount), kind) for made, kind in functions]

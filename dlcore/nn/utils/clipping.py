@@ -1,10 +1,10 @@
 """Gradient clipping for hand-written loops. A `Trainer` takes `clip_norm` and `clip_value` instead."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from math import inf, isfinite
 from typing import Any
 
-from dlcore.errors import DivergenceError
+from dlcore.errors import DivergenceError, UsageError
 from dlcore.ir import build
 from dlcore.ir.formula import sqrt
 from dlcore.ir.graph import Value
@@ -26,6 +26,11 @@ def _grads(owner: str, parameters: Parameters, name: str, limit: float, foreach:
     check(owner, "foreach", foreach, foreach is None, "None, since all gradients are always clipped together")
     is_list = isinstance(parameters, Iterable) and not isinstance(parameters, Tensor)
     listed: list[Any] = list(parameters) if is_list else [parameters]
+    if not listed and isinstance(parameters, Iterator):
+        raise UsageError(
+            f"{owner} got an iterator that is empty or used up, so it would clip nothing: "
+            "call model.parameters() anew each time, or keep the parameters in a list"
+        )
     for item in listed:
         check(owner, "parameters", item, isinstance(item, Tensor), "tensors, such as model.parameters()")
     return [parameter.grad for parameter in dict.fromkeys(listed) if parameter.grad is not None]

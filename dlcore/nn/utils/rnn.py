@@ -7,6 +7,7 @@ import numpy as np
 
 from dlcore.nn.arguments import check, whole
 from dlcore.nn.recurrent import PackedSequence
+from dlcore.ops.conversion import plain_array
 from dlcore.ops.functions import arange, as_tensor, cat, tensor
 from dlcore.ops.tensor import Tensor
 
@@ -31,7 +32,9 @@ def pad_sequence(
     check(owner, "padding_side", padding_side, padding_side in ("left", "right"), '"left" or "right"')
     lengths = np.array([[shape[0]] for shape in shapes])
     parts = [part for part in parts if len(part)] or parts  # NumPy takes an empty list for floats.
-    joined = cat(parts) if isinstance(parts[0], Tensor) else tensor(np.concatenate(parts))
+    joined = (
+        cat(parts) if isinstance(parts[0], Tensor) else tensor(np.concatenate([*map(plain_array, parts)]))
+    )
     places = np.arange(lengths.max()) - (lengths.max() - lengths) * (padding_side == "left")
     is_padding = (places < 0) | (places >= lengths)
     rows = np.where(is_padding, 0, lengths.cumsum(0) - lengths + places)

@@ -21,6 +21,13 @@ class Result(NamedTuple):
     extras: Sequence[Value] = ()  # further outputs
     checks: Sequence[Check] = ()
     with_gradient: int = 1  # how many outputs, from the first, have one for `backward` to take
+    scalar_dtype: str | None = None  # a dtype that the Python numbers among the operands must fit
+
+
+class PythonScalar(Value):
+    """An operand that was given as a Python number, which yields to every tensor in type promotion."""
+
+    __slots__ = ()
 
 
 def expect(condition: object, expected: str, got: object) -> None:

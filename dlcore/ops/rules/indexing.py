@@ -5,7 +5,7 @@ from typing import Any
 
 from dlcore.errors import IndexingError
 from dlcore.ir import build
-from dlcore.ir.dtypes import BOOL, FLOATS, INT64
+from dlcore.ir.dtypes import BOOL, FLOATS, INT64, UINT8
 from dlcore.ir.formula import Expr, at_least, where
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
@@ -71,6 +71,8 @@ def take(x: Value, *arguments: Any) -> Result:
     row, checks = build.full(picked, 0, INT64), []
     for axis, index in zip(axes, indices, strict=True):
         expect(index.dtype not in FLOATS, "integer or bool indices", index.dtype)
+        is_ambiguous = index.dtype == UINT8  # PyTorch reads it as a mask, and NumPy as integers.
+        expect(not is_ambiguous, "an index made with .long(), or a mask made with .bool()", UINT8)
         size = build.scalar(x.shape[axis], INT64)
         message = f"index {{}} is out of range for dimension {axis} of size {x.shape[axis]}"
         is_bad = build.map1(lambda i, size: (i < -size) | (i >= size), index, size)
@@ -82,8 +84,11 @@ def take(x: Value, *arguments: Any) -> Result:
     rest = tuple(x.shape[axis] for axis in others)
     moved = build.permute(x, axes + others)
     table_shape = (prod(x.shape[axis] for axis in axes), prod(rest))
-    # Neighbouring indices leave their result where they stood; scattered ones put it first.
-    lead = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    # Neighbouring indices leave their result where they stood; scattered ones put it first. One with no
+    # dimensions counts as a plain integer, whose axis is gone by then.
+    spread = [axis for axis, index in zip(axes, indices, strict=True) if index.shape] or axes[:1]
+    before = {sum(other < axis for other in others) for axis in spread}
+    lead = before.pop() if len(before) == 1 else 0
     count = len(picked)
     order = (*range(count, count + lead), *range(count), *range(count + lead, count + len(rest)))
     # Whole rows move as they lie in memory, so that picking a batch of images does not rearrange them all.

@@ -9,18 +9,32 @@ from typing import Any
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir import formula as f
-from dlcore.ir.dtypes import BOOL, FLOATS, INT64, promote
+from dlcore.ir.dtypes import BOOL, FLOATS, INT64, INTEGERS, TENSOR_DTYPES, promote
 from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
-from dlcore.ops.rules import Result, expect, special
+from dlcore.ops.rules import PythonScalar, Result, expect, special
 from dlcore.program.routine import Check
 
 
-def _result_type(computed: str, operands: tuple[Value, ...]) -> str:
-    """As in PyTorch, a scalar does not widen an array of its own kind: bytes plus 1 are bytes."""
-    of_arrays = promote(BOOL, *(x.dtype for x in operands if x.shape))
-    same_kind = BOOL not in (computed, of_arrays) and (computed in FLOATS) == (of_arrays in FLOATS)
-    return of_arrays if same_kind else computed
+def _category(dtype: str) -> int:
+    return 2 if dtype in FLOATS else int(dtype != BOOL)
+
+
+def _common_type(operands: tuple[Value, ...]) -> str:
+    """PyTorch's type promotion, in which uint8 plus 1 is uint8.
+
+    Tensors with dimensions come first, then those without, then Python numbers. A later group decides only
+    if it is of a higher category: bool, integer or float.
+    """
+    priorities = [2 if isinstance(x, PythonScalar) else int(not x.shape) for x in operands]
+    groups = [[x.dtype for x, own in zip(operands, priorities, strict=True) if own == p] for p in range(3)]
+    return max((promote(BOOL, *dtypes) for dtypes in groups), key=_category)
+
+
+def _is_identity(result: Value, operand: Value) -> bool:
+    """Whether a `Map` only copies `operand`: its one step reads that input, and is not a constant."""
+    op = result.producer
+    return op is not None and op.inputs == (operand,) and len(op.primitive.formula.steps) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +42,14 @@ class PointwiseRule:
     """A rule from `value(*operands)` and `gradient(output gradient, output, *operands)`.
 
     `gradient` gives a term for each operand, or one term if only one operand can be a tensor. `accept`
-    refuses operands of the wrong type.
+    refuses operands of the wrong type. If the operands' common dtype is one of `bounded`, a Python number
+    outside its range is refused; otherwise it wraps round or overflows.
     """
 
     value: Callable[..., Expr]
     gradient: Callable[..., Any] | None = None
     accept: Callable[..., None] = lambda *operands: None
+    bounded: tuple[str, ...] = INTEGERS
 
     def gradient_term(self, position: int, g: Expr, *exprs: Expr) -> Expr:
         assert self.gradient is not None
@@ -41,21 +57,44 @@ class PointwiseRule:
         return (terms if isinstance(terms, Expr) else terms[position]).to(g.dtype)
 
     def __call__(self, *operands: Value) -> Result:
+        expect(None not in operands, "tensors or numbers as operands", None)
+        self.accept(*operands)
+        dtype = _common_type(operands)
+
         def typed(*exprs: Expr) -> Expr:
             result = self.value(*exprs)
-            return result.to(_result_type(result.dtype, operands))
+            if _category(result.dtype) > _category(dtype):  # As in uint8 / 256, all is computed in floats.
+                return result
+            return self.value(*(x if promote(x.dtype, dtype) == dtype else x.to(dtype) for x in exprs))
 
-        self.accept(*operands)
         output = build.map1(typed, *operands)
-        if self.gradient is None:
-            return Result(output)
 
         def gradient_of(position: int, grad: Value) -> Value:
             part = build.map1(partial(self.gradient_term, position), grad, output, *operands)
-            passes_through = part.producer and len(part.producer.primitive.formula.steps) == 1
-            return build.sum_to(grad if passes_through else part, operands[position].shape)
+            return build.sum_to(grad if _is_identity(part, grad) else part, operands[position].shape)
 
-        return Result(output, lambda grad: [gradient_of(position, grad) for position in range(len(operands))])
+        def backward(grad: Value) -> list[Value]:
+            return [gradient_of(position, grad) for position in range(len(operands))]
+
+        scalar_dtype = dtype if dtype in self.bounded else None
+        return Result(output, backward if self.gradient else None, scalar_dtype=scalar_dtype)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _CheckedForIntegers(PointwiseRule):
+    """A binary rule that refuses the integers for which `is_undefined` holds, as they have no NaN."""
+
+    is_undefined: Callable[[Expr, Expr], Expr]
+    message: str
+
+    def __call__(self, *operands: Value) -> Result:
+        result = super().__call__(*operands)
+        dtype = result.output.dtype
+        if dtype in FLOATS:
+            return result
+        flags = build.map1(lambda a, b: self.is_undefined(a.to(dtype), b.to(dtype)), *operands)
+        failed = build.map1(lambda count: count > 0, build.total(flags))
+        return result._replace(checks=[Check(failed, build.scalar(0, INT64), UsageError, self.message)])
 
 
 def _only_bools(*operands: Value) -> None:
@@ -71,17 +110,53 @@ def _bool_condition(condition: Value, a: Value, b: Value) -> None:
     expect(condition.dtype == BOOL, "a bool condition", condition.dtype)
 
 
+def _power(base: Expr, power: Expr) -> Expr:
+    """Integers are raised by squaring. A power outside 0 to 63 counts by its parity, as bases of ±1 need."""
+    dtype = promote(base.dtype, power.dtype)
+    if dtype in FLOATS:
+        return base**power
+    power = power.to(INT64)
+    left = where((power < 0) | (power > 63), 2 + abs(power - 2 * f.quot(power, f.constant(2, INT64))), power)
+    result = f.constant(1, dtype)
+    for bit in (32, 16, 8, 4, 2, 1):
+        result = result * result * where(left >= bit, base, f.constant(1, dtype))
+        left = where(left >= bit, left - bit, left)
+    return where((power < 0) & _is_beyond_one(base), f.constant(0, dtype), result)
+
+
+def _is_beyond_one(x: Expr) -> Expr:
+    return (x.to(INT64) > 1) | (x.to(INT64) < -1)
+
+
+def _square(x: Expr) -> Expr:
+    return x.to(INT64) if x.dtype == BOOL else x * x
+
+
+def _raised_to(x: Expr, low: Expr) -> Expr:
+    return where((x < low) | (low != low), low, x)
+
+
+def _lowered_to(x: Expr, high: Expr) -> Expr:
+    return where((x > high) | (high != high), high, x)
+
+
 def _power_gradient(g: Expr, y: Expr, base: Expr, power: Expr) -> tuple[Expr, Expr]:
     by_base = where(power == 0, 0.0, g * power * base ** (power - 1))
     return by_base, where((base == 0) & (power >= 0), 0.0, g * y * f.log(base))
 
 
-add = PointwiseRule(operator.add, lambda g, y, a, b: (g, g))
-subtract = PointwiseRule(operator.sub, lambda g, y, a, b: (g, -g), _some_numbers)
-multiply = PointwiseRule(operator.mul, lambda g, y, a, b: (g * b, g * a))
-divide = PointwiseRule(operator.truediv, lambda g, y, a, b: (g / b, -g * y / b))
-power = PointwiseRule(operator.pow, _power_gradient)
-square = PointwiseRule(lambda x: x * x, lambda g, y, x: 2 * g * x)
+# Wrapping round commutes with these, so uint8 + -1 is right. Division is done in floats.
+add = PointwiseRule(operator.add, lambda g, y, a, b: (g, g), bounded=())
+subtract = PointwiseRule(operator.sub, lambda g, y, a, b: (g, -g), _some_numbers, bounded=())
+multiply = PointwiseRule(operator.mul, lambda g, y, a, b: (g * b, g * a), bounded=())
+divide = PointwiseRule(operator.truediv, lambda g, y, a, b: (g / b, -g * y / b), bounded=())
+power = _CheckedForIntegers(
+    _power,
+    _power_gradient,
+    is_undefined=lambda base, power: (power.to(INT64) > 63) & _is_beyond_one(base),
+    message="expected integer powers of at most 63, since higher ones overflow: use .float()",
+)
+square = PointwiseRule(_square, lambda g, y, x: 2 * g * x)
 cube = PointwiseRule(lambda x: x * x * x, lambda g, y, x: 3 * g * x * x)
 fourth_power = PointwiseRule(lambda x: (x * x) * (x * x), lambda g, y, x: 4 * g * x * x * x)
 negate = PointwiseRule(operator.neg, lambda g, y, x: -g, _some_numbers)
@@ -93,13 +168,17 @@ log1p = PointwiseRule(special.log1p, lambda g, y, x: g / (1 + x))
 sqrt = PointwiseRule(f.sqrt, lambda g, y, x: g / (2 * y))
 # The root of a variance. Equal values get a gradient of 0, where `sqrt` would give NaN.
 deviation = PointwiseRule(f.sqrt, lambda g, y, x: where(y == 0, 0.0, g / (2 * y)))
-clamp_min = PointwiseRule(f.at_least, lambda g, y, x, low: (where(x >= low, g, 0.0), where(x < low, g, 0.0)))
-clamp_max = PointwiseRule(
-    f.at_most, lambda g, y, x, high: (where(x <= high, g, 0.0), where(x > high, g, 0.0))
-)
-clamp = PointwiseRule(
-    lambda x, low, high: f.at_most(f.at_least(x, low), high),
-    lambda g, y, x, low, high: where((x >= low) & (x <= high), g, 0.0),
+# The bounds of a clamp and the branches of a `where` are stored as they are, so they must fit any dtype.
+_storing = partial(PointwiseRule, bounded=TENSOR_DTYPES)
+clamp_min = _storing(_raised_to, lambda g, y, x, low: (where(x >= low, g, 0.0), where(x < low, g, 0.0)))
+clamp_max = _storing(_lowered_to, lambda g, y, x, high: (where(x <= high, g, 0.0), where(x > high, g, 0.0)))
+clamp = _storing(
+    lambda x, low, high: _lowered_to(_raised_to(x, low), high),
+    lambda g, y, x, low, high: (
+        where((x >= low) & (x <= high), g, 0.0),
+        where((x < low) & (low < high), g, 0.0),
+        where((x > high) | (high < low), g, 0.0),
+    ),
 )
 
 less, less_equal = PointwiseRule(operator.lt), PointwiseRule(operator.le)
@@ -113,7 +192,7 @@ relu = PointwiseRule(lambda x: f.at_least(x, 0), lambda g, y, x: where(y <= 0, 0
 sigmoid = PointwiseRule(special.sigmoid, lambda g, y, x: g * y * (1 - y))
 tanh = PointwiseRule(f.tanh, lambda g, y, x: g * (1 - y * y))
 
-select = PointwiseRule(
+select = _storing(
     where, lambda g, y, test, a, b: (g, where(test, g, 0.0), where(test, 0.0, g)), _bool_condition
 )
 
@@ -153,20 +232,13 @@ def _floor_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return where(too_far, whole - 1, whole).to(dtype), where(too_far, left + b, left).to(dtype)
 
 
-class _Division(PointwiseRule):
-    """Refuses to divide integers by 0, since they have no infinity or NaN to answer with."""
-
-    def __call__(self, *operands: Value) -> Result:
-        result = super().__call__(*operands)
-        if result.output.dtype in FLOATS:
-            return result
-        failed = build.map1(lambda zeros: zeros > 0, build.total(build.map1(lambda b: b == 0, operands[1])))
-        message = "expected integer divisors other than 0, got {}"
-        return result._replace(checks=[Check(failed, build.scalar(0, INT64), UsageError, message)])
-
-
-floor_divide = _Division(lambda a, b: _floor_divmod(a, b)[0])
-remainder = _Division(
+_division = partial(
+    _CheckedForIntegers,
+    is_undefined=lambda a, b: b == 0,
+    message="expected integer divisors other than 0, got 0",
+)
+floor_divide = _division(lambda a, b: _floor_divmod(a, b)[0])
+remainder = _division(
     lambda a, b: _floor_divmod(a, b)[1], lambda g, y, a, b: (g, -g * _floor_divmod(a, b)[0])
 )
 
@@ -189,6 +261,7 @@ def ones_like(x: Value) -> Result:
 
 def fill(x: Value, source: Value) -> Result:
     """`source`, broadcast to the shape and dtype of `x`."""
+    expect(source is not None, "a tensor or a number to fill with", None)
     fits = build.broadcast_shape(x.shape, source.shape) == x.shape
     expect(fits, f"a value that broadcasts to shape {x.shape}", f"shape {source.shape}")
     filled = build.map1(lambda source: source.to(x.dtype), source, shape=x.shape)

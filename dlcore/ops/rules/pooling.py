@@ -2,7 +2,7 @@
 
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
-from dlcore.ir.graph import Op, Value
+from dlcore.ir.graph import MAX_ELEMENTS, Op, Value, check_size
 from dlcore.ir.primitives import AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad
 from dlcore.ir.windows import Windows
 from dlcore.ops.rules import Result, expect, expect_floats
@@ -10,17 +10,21 @@ from dlcore.ops.rules.convolution import Pair, as_batch
 
 Sizes = tuple[int | None, int | None]
 
+# Adaptive windows are tabulated on the host, so enlarging is bounded: to so many cells, or by this factor.
+_MOST_CELLS, _MOST_GROWTH = 2**20, 16
+
 
 def _fixed(
     size: int, kernel: int, stride: int, pad: int, dilation: int, ceil_mode: bool, count_padding: bool = True
 ) -> Windows:
     span = (kernel - 1) * dilation + 1
+    expect(span <= MAX_ELEMENTS, f"a pooling window of at most {MAX_ELEMENTS:,} cells a side", f"{span:,}")
     out = (size + 2 * pad - span + (stride - 1 if ceil_mode else 0)) // stride + 1
     if (out - 1) * stride >= size + pad:  # It would hold nothing but padding.
         out -= 1
     expect(out > 0, f"images at least {span - 2 * pad} wide and high", f"a side of {size}")
     starts = range(-pad, out * stride - pad, stride)
-    cells = [[cell for cell in range(start, start + span, dilation) if 0 <= cell < size] for start in starts]
+    cells = [range(max(start, start % dilation), min(start + span, size), dilation) for start in starts]
     expect(
         all(cells), "every pooling window to reach the image", f"a side of {size} with dilation {dilation}"
     )
@@ -30,8 +34,17 @@ def _fixed(
     )
 
 
-def _adaptive(size: int, wanted: int | None) -> Windows:
-    out = size if wanted is None else wanted
+def _adaptive(x: Value, sizes: Sizes) -> tuple[Windows, Windows]:
+    batch, channels, height, width = as_batch(x).shape
+    rows, columns = sizes[0] or height, sizes[1] or width
+    most = max(_MOST_CELLS, _MOST_GROWTH * height * width)
+    expected = f"an output_size of at most {most:,} cells for an input of {height * width:,}"
+    expect(rows * columns <= most, expected, f"{rows * columns:,}")
+    check_size((batch, channels, rows, columns))
+    return _adaptive_axis(height, rows), _adaptive_axis(width, columns)
+
+
+def _adaptive_axis(size: int, out: int) -> Windows:
     starts = tuple(index * size // out for index in range(out))
     stops = tuple(-(-(index + 1) * size // out) for index in range(out))
     return Windows(size, starts, stops, 1, tuple(b - a for a, b in zip(starts, stops, strict=True)))
@@ -86,10 +99,8 @@ def avg_pool2d(
 
 
 def adaptive_max_pool2d(x: Value, sizes: Sizes, with_indices: bool) -> Result:
-    rows, columns = map(_adaptive, as_batch(x).shape[2:], sizes)
-    return _max(x, rows, columns, with_indices)
+    return _max(x, *_adaptive(x, sizes), with_indices)
 
 
 def adaptive_avg_pool2d(x: Value, sizes: Sizes) -> Result:
-    rows, columns = map(_adaptive, as_batch(x).shape[2:], sizes)
-    return _average(x, rows, columns)
+    return _average(x, *_adaptive(x, sizes))

@@ -33,6 +33,7 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Result:
 
 def matmul(a: Value, b: Value) -> Result:
     """As `numpy.matmul`: a vector counts as a row or a column, and stacks broadcast."""
+    expect(b is not None, "a tensor to multiply by", None)
     got = f"shapes {a.shape} and {b.shape}"
     expect(a.shape and b.shape, "two tensors with at least one dimension each", got)
     expect_floats(**{"left operand": a, "right operand": b})

@@ -52,8 +52,10 @@ def mean(x: Value, dims: Dims, keepdim: bool) -> Result:
 
 def _ranked(x: Value, smallest: bool) -> Value:
     """Values whose maximum is the wanted extreme. Applying this twice gives the values back."""
-    x = x if x.dtype in FLOATS else build.cast(x, INT64)
-    return build.map1(lambda x: -x, x) if smallest else x
+    if x.dtype in FLOATS:
+        return build.map1(lambda x: -x, x) if smallest else x
+    x = build.cast(x, INT64)
+    return build.map1(lambda x: -1 - x, x) if smallest else x  # The lowest int64 has no negative.
 
 
 def _extreme(x: Value, axes: Shape, smallest: bool) -> Value:
@@ -66,13 +68,16 @@ def _place_of_extreme(x: Value, axis: int, smallest: bool) -> Value:
     return Reduce("argmax", (axis,))(_ranked(x, smallest))
 
 
-def extreme(x: Value, dims: Dims, keepdim: bool, smallest: bool) -> Result:
-    """The maximum or minimum. Equal extremes share the gradient."""
+def extreme(x: Value, dims: Dims, keepdim: bool, smallest: bool, nans_tie: bool = False) -> Result:
+    """The maximum or minimum. Equal extremes share the gradient.
+
+    If there are NaNs, the gradient is NaN, as in `amax`, or with `nans_tie` they share it, as in `max`.
+    """
     axes = _axes(x, dims)
     best = _extreme(x, axes, smallest)
 
     def backward(grad: Value) -> list[Value]:
-        ties = build.map1(lambda x, best: ((x == best) | (x != x)).to(grad.dtype), x, best)
+        ties = build.map1(lambda x, best: ((x == best) | ((x != x) & nans_tie)).to(grad.dtype), x, best)
         count = build.reduce("sum", ties, axes)
         return [build.map1(lambda g, tie, n: g * tie / n, build.reshape(grad, best.shape), ties, count)]
 

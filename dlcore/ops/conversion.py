@@ -1,0 +1,91 @@
+"""Converts Python and NumPy data to the dtypes that tensors have, refusing what would be lost on the way."""
+
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from dlcore.errors import UsageError
+from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS
+from dlcore.program.storage import DTYPE_NAMES
+
+_RANGES: dict[str, tuple[float, float]] = {
+    BOOL: (-inf, inf),
+    **{name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in INTEGERS},
+    **{name: (float(np.finfo(name).min), float(np.finfo(name).max)) for name in (FLOAT32, FLOAT64)},
+}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a tensor dtype, given as anything that `np.dtype` takes."""
+    try:
+        return DTYPE_NAMES[np.dtype(dtype)]
+    except (KeyError, TypeError):
+        raise UsageError(
+            f"expected one of the dtypes {', '.join(DTYPE_NAMES.values())}, got {dtype!r}"
+        ) from None
+
+
+def check_range(number: float, dtype: str) -> None:
+    """Raises if a Python number would overflow `dtype`. Floats and bools take NaN and infinities."""
+    low, high = _RANGES[dtype]
+    if not low <= number <= high and (dtype in INTEGERS or abs(number) < inf):
+        raise UsageError(
+            f"expected a number that {dtype} can hold, from {low} to {high}, got {number}: "
+            "use a wider dtype, as with .long() or .float()"
+        )
+
+
+def as_scalar(number: float, dtype: str) -> float:
+    """A Python number as the bool, int or float that a tensor of `dtype` stores for it."""
+    check_range(number, dtype)
+    return float(number) if dtype in FLOATS else bool(number) if dtype == BOOL else int(number)
+
+
+def _has_masked_values(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        is_nested = any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, data)))
+        return is_nested and any(map(_has_masked_values, data))
+    return isinstance(data, np.ndarray) and hasattr(data, "filled") and bool(np.ma.is_masked(data))
+
+
+def check_unmasked(data: Any) -> None:
+    """Raises for a masked array that masks anything, also inside lists: `np.asarray` drops the mask."""
+    if type(data) is not np.ndarray and _has_masked_values(data):
+        raise UsageError(
+            "expected a plain array, got a masked array whose masked values would count as data: "
+            "replace them with .filled(value), or leave those samples out"
+        )
+
+
+def plain_array(data: Any) -> np.ndarray:
+    """`np.asarray`, which refuses masked values and ragged rows."""
+    if type(data) is np.ndarray:
+        return data
+    check_unmasked(data)
+    try:
+        return np.asarray(data)
+    except ValueError as error:
+        raise UsageError(f"expected an array of numbers with rows of one length, but {error}") from None
+
+
+def as_array(data: Any, dtype: Any = None, floats: str = FLOAT32) -> np.ndarray:
+    """`data` in a dtype that tensors have. Without `dtype`, floats become `floats` and other integers int64.
+
+    As in PyTorch, an array is cast to an integer `dtype` whatever it holds, but Python numbers must fit.
+    """
+    array = plain_array(data)
+    if array.dtype.kind not in "biuf":
+        if array.dtype == object and array.size and all(type(n) is int for n in array.flat):
+            check_range(max(array.flat, key=abs), INT64)
+        got = f"dtype {array.dtype}" if array.ndim else type(data).__name__
+        raise UsageError(f"expected an array of real numbers, got {got}")
+    must_fit = isinstance(data, int | float | list | tuple | range | np.generic)
+    if dtype is None:
+        dtype = floats if array.dtype.kind == "f" else DTYPE_NAMES.get(array.dtype.newbyteorder("="), INT64)
+        must_fit = array.dtype.kind == "u" and array.itemsize == 8
+    dtype = dtype_name(dtype)
+    if must_fit and dtype in INTEGERS and array.size:
+        check_range(array.min().item(), dtype)
+        check_range(array.max().item(), dtype)
+    return array.astype(dtype, copy=False)
