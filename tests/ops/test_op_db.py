@@ -1,0 +1,112 @@
+"""Every function that shares a name with PyTorch's agrees with it on its own samples, or raises clearly."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+import dlcore as dl
+from dlcore.errors import UsageError
+from tests.ops.op_db import known
+from tests.ops.op_db.outcomes import Verdict, describe, outcome
+from tests.ops.op_db.samples import entries_for, samples, shared_names
+from tests.pytorch import torch
+
+# These compute nothing from their inputs, or `op_db` has no inputs that suit them. Other tests cover them.
+_FUNCTIONS = """device enable_grad from_dlpack from_numpy get_num_threads inference_mode load manual_seed
+    no_grad randperm save set_num_threads"""
+_METHODS = """__array__ __cuda_array_interface__ __dlpack__ __dlpack_device__ __format__ __getstate__ __init__
+    __repr__ __setstate__ backward device dtype grad is_leaf requires_grad requires_grad_ retain_grad"""
+WITHOUT_SAMPLES = {*_FUNCTIONS.split(), *(f"Tensor.{name}" for name in _METHODS.split())}
+NAMES = [name for name in shared_names() if name not in WITHOUT_SAMPLES]
+# The other forms of a function run the same kernels, and differ only above the backends.
+KERNEL_NAMES = [name for name in NAMES if "." in name or f"Tensor.{name}" not in NAMES]
+LARGE = 50_000  # elements
+
+
+def is_small(sample):
+    return all(arg.numel() < LARGE for arg in sample.args if isinstance(arg, torch.Tensor))
+
+
+def some_of_each_kind(found, count):
+    """A seeded choice of `count` samples for each entry, source and dtype."""
+    groups = defaultdict(list)
+    for sample in found:
+        groups[sample.entry, sample.source, sample.dtype].append(sample)
+    choose = random.Random(0).sample
+    return [sample for group in groups.values() for sample in choose(group, min(count, len(group)))]
+
+
+def check(name, chosen):
+    outcomes = [(sample, outcome(name, sample)) for sample in chosen]
+    faults = [
+        f"{describe(sample)} {result.verdict.value}: {result.detail}"
+        for sample, result in outcomes
+        if not known.is_expected(name, sample, result)
+    ]
+    assert not faults, f"{name}, on {len(faults)} of {len(outcomes)} samples:\n" + "\n".join(faults[:5])
+    return [result.verdict for _, result in outcomes]
+
+
+@pytest.fixture
+def on_numpy(monkeypatch):
+    monkeypatch.setenv("DLCORE_DEVICE", "numpy")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_reference_device_agrees_with_pytorch(name, on_numpy):
+    assert entries_for(name), "borrow an entry's samples in op_db/samples.py, or list it in WITHOUT_SAMPLES"
+    assert Verdict.AGREES in check(name, filter(is_small, samples(name)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize("name", random.Random(0).sample(KERNEL_NAMES, 8))
+def test_kernels_agree_with_pytorch_on_a_few_samples(name, device):
+    found = [sample for sample in samples(name) if is_small(sample) and sample.source != "error"]
+    assert Verdict.AGREES in check(name, random.Random(0).sample(found, min(6, len(found))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERNEL_NAMES)
+def test_kernels_agree_with_pytorch(name, device):
+    assert Verdict.AGREES in check(name, samples(name))
+
+
+@pytest.mark.xfail(strict=True, reason="a loss of a NaN or an infinity differs from PyTorch's")
+@pytest.mark.parametrize(
+    "loss", ["l1_loss", "smooth_l1_loss", "binary_cross_entropy_with_logits", "binary_cross_entropy"]
+)
+def test_losses_agree_on_inputs_that_are_not_finite(loss, on_numpy):
+    name = f"nn.functional.{loss}"
+    verdicts = check(name, (sample for sample in samples(name) if sample.source == "extreme"))
+    assert not {Verdict.DIFFERS, Verdict.ACCEPTS} & set(verdicts)
+
+
+def _refuse(x):
+    raise UsageError("no")
+
+
+PLANTED_FAULTS = {
+    "value": lambda x: x.exp() * 1.001,
+    "dtype": lambda x: x.exp().double(),
+    "shape": lambda x: x.exp()[None],
+    "gradient": lambda x: x.exp().detach() + (x - x.detach() if x.requires_grad else 0),
+    "no gradient": lambda x: x.exp().detach(),
+    "changed argument": lambda x: [x.exp(), x.detach().zero_()][0],
+    "refusal": _refuse,
+    "raw error": lambda x: x.shape[9],
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED_FAULTS)
+def test_a_planted_fault_is_found(fault, on_numpy, monkeypatch):
+    chosen = [sample for sample in samples("exp") if sample.source == "sample"]
+    check("exp", chosen)
+    monkeypatch.setattr(dl, "exp", PLANTED_FAULTS[fault])
+    with pytest.raises(AssertionError, match=r"exp, on \d+ of"):
+        check("exp", chosen)
+
+
+def test_a_new_name_is_picked_up(monkeypatch):
+    monkeypatch.setattr(dl.Tensor, "sin", lambda x: x, raising=False)
+    assert "Tensor.sin" in shared_names() and entries_for("Tensor.sin")
