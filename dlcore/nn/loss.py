@@ -4,7 +4,7 @@ Where each output has a target of its own, the shapes must match, apart from a l
 broadcasts. A mean over nothing, such as a batch whose labels are all ignored, is 0.
 """
 
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from dlcore.ops.tensor import Tensor
 
 
 class _Loss(Module):
-    # What the outputs stand for, which tells a trainer its metrics. "logits" say yes or no by their sign.
-    answers: ClassVar[Literal["classes", "logits", "probabilities", "numbers"]] = "numbers"
-
     def __init__(self, size_average: None = None, reduce: None = None, reduction: str = "mean") -> None:
         self.reduction = reduction_of(type(self).__name__, reduction, size_average, reduce)
 
@@ -43,8 +40,6 @@ class _WeightedLoss(_Loss):
 class CrossEntropyLoss(_WeightedLoss):
     """Takes logits (N, C, ...), and integer labels (N, ...) or probabilities (N, C, ...)."""
 
-    answers = "classes"
-
     def __init__(
         self,
         weight: Any = None,
@@ -67,8 +62,6 @@ class CrossEntropyLoss(_WeightedLoss):
 class NLLLoss(_WeightedLoss):
     """Takes log-probabilities (N, C, ...), as from `LogSoftmax`, and integer labels (N, ...)."""
 
-    answers = "classes"
-
     def __init__(
         self,
         weight: Any = None,
@@ -90,7 +83,6 @@ class BCEWithLogitsLoss(_WeightedLoss):
     `weight` scales each term, and `pos_weight` the part of it that a positive target causes.
     """
 
-    answers = "logits"
     pos_weight: Tensor | None
 
     def __init__(
@@ -113,8 +105,6 @@ class BCEWithLogitsLoss(_WeightedLoss):
 class BCELoss(_WeightedLoss):
     """Takes probabilities, as from `Sigmoid`, and targets from 0 to 1."""
 
-    answers = "probabilities"
-
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
@@ -126,8 +116,6 @@ class PerceptronLoss(_Loss):
     Scores (N, C) with integer labels (N,) answer with the highest: a mistake adds `lr * x` to the right
     class's weights and takes it from the answer's. A wrong score of 0 costs nothing, so watch the accuracy.
     """
-
-    answers = "logits"
 
     def __init__(self, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)

@@ -1,7 +1,9 @@
 """One batch in parts: micro-batches one after another, each of them shared among the ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from dlcore.ops.rules import Result
 from dlcore.ops.share import Share, summed_over_ranks
 from dlcore.ops.tensor import Tensor
 from dlcore.program.routine import Check
+from dlcore.train.loss_terms import SLOTS, Term
 
 
 class Division(NamedTuple):
@@ -68,55 +71,72 @@ def _added(total: Value, term: Value) -> Result:
     return Result(build.view(Slice((0,), (1,), flat.shape)(flat), total.shape))
 
 
-def _divided(weight: Value, *totals: Value) -> Result:
-    """A batch whose labels are all ignored has no weight, and a loss of 0."""
-    factor = build.map1(lambda weight: where(weight == 0, 0.0, 1 / weight), weight)
-    return Result(
-        weight, extras=[build.map1(lambda x, factor: x * factor.to(x.dtype), x, factor) for x in totals]
+def _normalised(*arguments: Any) -> Result:
+    """From the parts' loss tables: the whole batch's loss, and the factor on each slot's weighted sum."""
+    *tables, is_sum = arguments
+    table = reduce(partial(build.map1, operator.add), tables)
+    weighted, weights, samples = (Slice((row * SLOTS,), (1,), (SLOTS,))(table) for row in range(3))
+    # A term whose labels are all ignored has no weight, and a loss of 0.
+    factors = build.map1(
+        lambda is_sum, weight, n, all_n: where(is_sum, 1.0, where(weight == 0, 0.0, n / all_n / weight)),
+        *(build.constant(np.array(is_sum)), weights, samples, Slice((0,), (1,), (1,))(samples)),
     )
+    each = [build.view(Slice((slot,), (1,), (1,))(factors), ()) for slot in range(SLOTS)]
+    return Result(build.total(build.map1(operator.mul, weighted, factors)), extras=each)
+
+
+def _add_gradients(totals: dict[Tensor, Tensor], grads: Mapping[Tensor, Tensor]) -> None:
+    with no_grad():
+        for leaf, grad in grads.items():
+            totals[leaf] = apply(_added, (totals[leaf], grad)) if leaf in totals else grad
 
 
 class Pooled:
-    """The loss and the gradients of a whole batch, from those of its parts. Each counts by its weight."""
+    """The loss and the gradients of a whole batch, from those of its parts.
 
-    def __init__(self, is_sum: bool) -> None:
-        self._is_sum = is_sum
-        self._losses: list[Tensor] = []
-        self._weights: list[Tensor] = []
-        self._grads: dict[Tensor, Tensor] = {}
-        self._waiting: tuple[Tensor, Tensor] | None = None
+    Each term of the loss counts by its own denominator, whose total is known only after the last part. Until
+    then each term has gradient sums and a backward pass of its own.
+    """
 
-    def add(self, loss: Tensor, factor: Tensor, weighted_loss: Tensor, weight: Tensor) -> None:
-        self._waiting = loss, factor
-        self._losses.append(weighted_loss)
-        self._weights.append(weight)
+    def __init__(self) -> None:
+        self._tables: list[Tensor] = []
+        self._is_sum = [False] * SLOTS
+        self._grads: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)  # by slot
+        self._waiting: list[tuple[Term, Tensor]] = []
+
+    def add(self, terms: Sequence[Term], table: Tensor, *factors: Tensor) -> None:
+        """Takes a part's terms, and what `Totals.add` returned for them."""
+        self._tables.append(table)
+        self._waiting = [pair for pair in zip(terms, factors, strict=True) if pair[0].value.requires_grad]
+        for term in terms:
+            self._is_sum[term.slot] = term.is_sum
 
     def run_backward(self) -> None:
         """For the latest part. Before the next part's forward pass, which then takes over its memory."""
-        if self._waiting is not None and self._waiting[0].requires_grad:
-            loss, factor = self._waiting
+        while self._waiting:
+            term, factor = self._waiting.pop()
+            _add_gradients(self._grads[term.slot], gradients_of(term.value * factor, bool(self._waiting)))
+
+    def finish(self, shared: Sequence[Tensor]) -> tuple[Tensor, Callable[[], dict[Tensor, Tensor]]]:
+        """The loss, and a function that records the gradients. Those of `shared` are all-reduced."""
+        loss, *scales = apply(_normalised, self._tables, (tuple(self._is_sum),))
+        last = [term.value * (factor * scales[term.slot]) for term, factor in self._waiting]
+        earlier = [(grads, scales[slot]) for slot, grads in self._grads.items()]
+
+        def gradients() -> dict[Tensor, Tensor]:
+            totals = gradients_of(reduce(operator.add, last)) if last else {}
+            for grads, scale in earlier:
+                _add_gradients(totals, {leaf: grad * scale for leaf, grad in grads.items()})
             with no_grad():
-                for leaf, storage in loss._leaf_grads(factor.reshape(loss.shape)).items():
-                    earlier, grad = self._grads.get(leaf), Tensor(storage)
-                    self._grads[leaf] = grad if earlier is None else apply(_added, (earlier, grad))
-        self._waiting = None
+                return totals | _from_all_ranks(shared, totals) if shared else totals
 
-    def _mean_of(self, totals: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self._is_sum or not totals:
-            return totals
-        return apply(_divided, (sum(self._weights[1:], self._weights[0]), *totals))[1:]
+        return loss, gradients
 
-    def loss(self) -> Tensor:
-        return self._mean_of([sum(self._losses[1:], self._losses[0])])[0]
 
-    def gradients(self, shared: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-        """Each leaf's gradient. Those of the `shared` parameters are added up over the ranks."""
-        self.run_backward()
-        grads = self._grads
-        with no_grad():
-            if shared:
-                grads |= _from_all_ranks(shared, grads)
-            return dict(zip(grads, self._mean_of(list(grads.values())), strict=True))
+def gradients_of(loss: Tensor, retain_graph: bool = False) -> dict[Tensor, Tensor]:
+    """The gradient of `loss` at each leaf that it depends on."""
+    found = loss._leaf_grads(None, retain_graph) if loss.requires_grad else {}
+    return {leaf: Tensor(grad) for leaf, grad in found.items()}
 
 
 def _exchanged(*arguments: Any) -> Result:

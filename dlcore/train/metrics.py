@@ -14,23 +14,42 @@ from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Reduce, ScatterAdd
 from dlcore.nn.arguments import check, whole
-from dlcore.nn.loss_functions import USUALLY_IGNORED
+from dlcore.nn.loss_functions import USUALLY_IGNORED, LossCall, ScoreKind
 from dlcore.ops.core import apply, as_array
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.share import batch_sums
+from dlcore.ops.tensor import Tensor
 
 
 class Reading(NamedTuple):
-    """What a loss takes the output for. `answers` is as in `nn.loss`, or None for a user's function."""
+    """How a classifier's scores are to be read. `kind` is None where no built-in loss has said."""
 
-    answers: str | None = None
+    kind: ScoreKind | None = None
     ignore_index: int = USUALLY_IGNORED
 
-    @staticmethod
-    def of(loss_function: Any) -> "Reading":
-        answers = getattr(loss_function, "answers", None)
-        return Reading(answers, loss_function.ignore_index) if answers == "classes" else Reading(answers)
+
+def classified(output: Any, target: Any, calls: Sequence[LossCall]) -> tuple[Tensor, Tensor, Reading] | None:
+    """The scores and the labels that a batch's loss compared, or None if that cannot be known.
+
+    `calls` are the built-in losses that it called. Of several, that on the model's own output wins.
+    """
+
+    def closeness(call: LossCall) -> tuple[bool, bool]:
+        pairs = (call.input, output), (call.target, target)
+        on_output, on_target = (isinstance(b, Tensor) and a._storage is b._storage for a, b in pairs)
+        return on_output, on_target
+
+    if calls := [call for call in calls if call.kind is not None]:
+        first, *others = sorted(calls, key=closeness, reverse=True)
+        rivals = (call for call in others if closeness(call) == closeness(first))
+        compared = {(c.input._storage, c.target._storage, c.kind, c.ignore_index) for c in (first, *rivals)}
+        reading = Reading(first.kind, first.ignore_index)
+        return (first.input, first.target, reading) if len(compared) == 1 else None
+    if not isinstance(output, Tensor) or not isinstance(target, Tensor):
+        return None
+    could_be_last = output.ndim > 2 and target.shape == output.shape[:-1]  # the dimension of the classes
+    return None if could_be_last else (output, target, Reading())
 
 
 class Batch(NamedTuple):
@@ -47,13 +66,13 @@ class Batch(NamedTuple):
     @property
     def is_yes_or_no(self) -> bool:
         """Whether each output is a decision of its own."""
-        return self.reading.answers in ("logits", "probabilities") and self.output.size == self.target.size
+        return self.reading.kind in ("logits", "probabilities") and self.output.size == self.target.size
 
     @property
     def is_one_of_many(self) -> bool:
-        output, answers = self.output, self.reading.answers
-        is_soft = answers == "classes" and output.ndim > 1 and self.target.shape == output.shape
-        return is_soft or (answers != "numbers" and self.has_class_labels)
+        output = self.output
+        is_soft = self.reading.kind == "classes" and output.ndim > 1 and self.target.shape == output.shape
+        return is_soft or self.has_class_labels
 
     def mismatch(self) -> str:
         return (
@@ -68,12 +87,15 @@ class Batch(NamedTuple):
             labels = build.reshape(self.target, (shape[0], 1, *shape[2:]))
         else:
             labels = Reduce("argmax", (1,))(build.cast(self.target, self.output.dtype))
-        ignored = build.scalar(self.reading.ignore_index, INT64)
-        return labels, build.map1(lambda label, ignored: label != ignored, labels, ignored)
+        # A hand-written loss that accepts a label outside the classes must be ignoring it.
+        return labels, build.map1(
+            lambda label, ignored, classes: (label != ignored) & (label >= 0) & (label < classes),
+            *(labels, build.scalar(self.reading.ignore_index, INT64), build.scalar(shape[1], INT64)),
+        )
 
     def decisions(self) -> tuple[Value, Value]:
         """Whether each output says yes, and whether its target does."""
-        threshold = 0.5 if self.reading.answers == "probabilities" else 0.0
+        threshold = 0.5 if self.reading.kind == "probabilities" else 0.0
         target = build.reshape(self.target, self.output.shape)
         return build.map1(lambda y: y > threshold, self.output), build.map1(lambda t: t > 0.5, target)
 
@@ -99,6 +121,7 @@ class Metric:
 
     name: str
     is_one_number: ClassVar[bool] = True
+    is_for_classes: ClassVar[bool] = False  # A trainer gives it the scores and labels that the loss got.
 
     def shapes(self, output: Shape) -> list[Shape]:
         """The shape of each sum."""
@@ -138,6 +161,7 @@ class Accuracy(Metric):
     """The share of right classes, or of right yes-or-no decisions. A trainer reports it unasked."""
 
     name = "accuracy"
+    is_for_classes = True
 
     def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
         return batch_sums(*right_and_asked(batch))
@@ -148,6 +172,7 @@ class TopK(Metric):
     """The share of samples whose class is among the `k` highest scores. A tie goes to the first."""
 
     k: int = 5
+    is_for_classes = True
 
     def __post_init__(self) -> None:
         whole("TopK", "k", self.k)
@@ -178,6 +203,7 @@ class ConfusionMatrix(Metric):
 
     name = "confusion_matrix"
     is_one_number = False
+    is_for_classes = True
 
     def shapes(self, output: Shape) -> list[Shape]:
         return [(max((*output[1:2], 2)),) * 2]
@@ -205,6 +231,7 @@ class F1(Metric):
     """The harmonic mean of precision and recall, over all yes-or-no decisions together."""
 
     name = "f1"
+    is_for_classes = True
 
     def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
         expected = "yes-or-no outputs, with a loss such as BCEWithLogitsLoss"

@@ -16,6 +16,7 @@ from dlcore.storage import save
 from dlcore.storage.run_dir import MODEL_FILE, RunDir, locked
 from dlcore.train import snapshot
 from dlcore.train.identity import SEED, Facts, Identity, differences, identify, listed, named_callbacks
+from dlcore.train.migration import migrate
 from dlcore.train.progress import announce
 
 if TYPE_CHECKING:
@@ -97,6 +98,7 @@ class Run:
 
     def _resume(self, state: dict[str, Any], batch_size: int | None) -> Position:
         path = self.folder.path
+        migrate(state)
         position = Position(**state["position"])
         position.batch_size = batch_size or position.batch_size
         given = self._identity(position.batch_size)

@@ -10,6 +10,7 @@ from dlcore import ranks
 from dlcore.augment import Compose
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, UsageError
+from dlcore.nn.loss_functions import observing_losses
 from dlcore.nn.module import Module
 from dlcore.nn.runner import Runner, evaluating, is_built_in
 from dlcore.ops import random
@@ -22,11 +23,12 @@ from dlcore.optim.optimizer import Optimizer
 from dlcore.program.guard import Guard
 from dlcore.program.replay import Recorded, changes
 from dlcore.program.storage import Live, Storage
-from dlcore.train.division import Division, Pooled
+from dlcore.train.division import Division, Pooled, gradients_of
 from dlcore.train.gradients import checked_and_clipped
 from dlcore.train.labels import check_labels, labels_at_hand
-from dlcore.train.metrics import Metric
-from dlcore.train.totals import Metrics, Totals, sums_its_samples
+from dlcore.train.loss_terms import split_loss
+from dlcore.train.metrics import Metric, classified
+from dlcore.train.totals import Metrics, Totals
 from dlcore.train.trail import Trail
 
 Loss = Callable[[Any, Any], Tensor]
@@ -175,35 +177,41 @@ class Steps:
         division = form.division
         if division is None:
             loss, _ = self._loss(tensors, form, is_training=True)
-            return loss, lambda: self._checked(loss, _gradients_of(loss), update)
-        pooled = Pooled(sums_its_samples(self.loss_function))
+            return loss, lambda: self._checked(loss, gradients_of(loss), update)
+        pooled = Pooled()
         for part, share in division.cut(tensors):
             pooled.run_backward()
             with sharing(share):
-                own, weighing = self._loss(part, form, is_training=True)
-            pooled.add(own, *weighing)
-        loss = pooled.loss()
+                pooled.add(*self._loss(part, form, is_training=True)[1])
         shared = [p for p in update.optimizer.parameters() if p.requires_grad] if division.has_ranks else []
-        return loss, lambda: self._checked(loss, pooled.gradients(shared), update)
+        loss, gradients = pooled.finish(shared)
+        return loss, lambda: self._checked(loss, gradients(), update)
 
-    def _loss(self, tensors: list[Tensor], form: Form, is_training: bool) -> tuple[Tensor, list[Tensor]]:
-        """The loss, and what `Totals.add` gives."""
+    def _loss(self, tensors: list[Tensor], form: Form, is_training: bool) -> tuple[Tensor, list[Any]]:
+        """Adds a batch to the totals. Returns its loss and, for a part of one, what `Pooled.add` takes."""
         inputs, targets = tensors[: form.input_count], tensors[form.input_count :]
         if is_training:
             inputs, targets = self.augment.batch(inputs, targets)
         target = tuple(targets) if form.target_is_tuple else targets[0]
-        output = self.model(*inputs)
-        loss = self.loss_function(output, target)
+        with observing_losses(is_training) as calls:
+            output = self.model(*inputs)
+            with enable_grad():  # In evaluation too, since `split_loss` differentiates it.
+                loss = self.loss_function(output, target)
         expect(isinstance(loss, Tensor), "the loss function to return a tensor", type(loss).__name__)
         if loss.numel() != 1:
             raise UsageError(f"expected the loss to be one number, the batch mean, got shape {loss.shape}")
         while self._unchecked_labels:
             check_labels(self.loss_function, self._unchecked_labels.pop(0), output)
         totals = self.training_totals if is_training else self.evaluation_totals
+        classes, samples = classified(output, target, calls), len(inputs[0])
         metrics = self.training_metrics if is_training else self.metrics
-        totals.add_metrics(metrics, self.loss_function, output, target, inputs[0])
-        is_part = is_training and form.division is not None
-        return loss, totals.add(self.loss_function, loss, output, target, len(inputs[0]), is_part)
+        totals.add_metrics(metrics, output, target, classes, inputs[0])
+        terms, is_part = split_loss(self.loss_function, loss, calls, samples), form.division is not None
+        # Of several targets, none is the one that a plain `accuracy` would be about.
+        weighing = totals.add(
+            terms, None if form.target_is_tuple else classes, samples, is_training and is_part
+        )
+        return loss, [terms, *weighing] if is_part else []
 
     def _checked(self, loss: Tensor, found: Grads, update: Update) -> Grads:
         """The gradient of each parameter that the optimizer has and the loss uses, checked and clipped."""
@@ -234,7 +242,3 @@ class Steps:
                 f"{', '.join(listed)}. Give them to it, or freeze them",
                 stacklevel=2,
             )
-
-
-def _gradients_of(loss: Tensor) -> Grads:
-    return {leaf: Tensor(grad) for leaf, grad in loss._leaf_grads().items()} if loss.requires_grad else {}

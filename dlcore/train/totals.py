@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from dlcore.backends.base import Backend
+from dlcore.errors import UsageError
 from dlcore.ir import build
-from dlcore.ir.dtypes import INT64
-from dlcore.ir.formula import Expr, where
+from dlcore.ir.dtypes import INT32, INT64
+from dlcore.ir.formula import Expr, constant, where
 from dlcore.ir.graph import Value
 from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import apply
@@ -18,9 +19,16 @@ from dlcore.ops.rules.losses import label_weights
 from dlcore.ops.share import batch_sums, if_counted
 from dlcore.ops.tensor import Tensor
 from dlcore.program.tape import recording
+from dlcore.train.loss_terms import SLOTS, Term
 from dlcore.train.metrics import Batch, Mean, Metric, Reading, right_and_asked
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
+Classified = tuple[Tensor, Tensor, Reading] | None  # see `metrics.classified`
+
+_UNKNOWN_CLASSES = (
+    "the metric {} needs one output of class scores and its labels, and the loss does not show which those "
+    "are. Call one loss such as F.cross_entropy on them, or write the metric as a function"
+)
 
 
 def _add_compensated(total: Expr, lost: Expr, term: Expr) -> tuple[Expr, Expr]:
@@ -31,43 +39,44 @@ def _add_compensated(total: Expr, lost: Expr, term: Expr) -> tuple[Expr, Expr]:
 
 
 def _tally(
-    sums: Value,
-    lost: Value,
-    counts: Value,
-    loss: Value,
-    output: Value | None,
-    target: Value | None,
-    class_weight: Value | None,
-    samples: int,
-    reading: Reading,
-    is_sum: bool,
-    is_part: bool,
+    sums: Value, lost: Value, counts: Value, scores: Value | None, labels: Value | None, *others: Any
 ) -> Result:
-    """Adds one batch to `sums` (loss, weight) and to `counts` (right answers, answers).
+    """Adds one batch to `sums`, a loss table, and to `counts` (right answers, answers).
 
-    For a part of a batch, it has three more extras: see `Totals.add`.
+    `others` are each term's value, labels and class weights, then the settings. For a part of a batch, the
+    extras end with the loss table of all ranks, and this rank's factor on each term.
     """
-    weight, is_first = build.scalar(samples, loss.dtype), build.constant(np.array([True, False]))
-    answers: list[Value] = []
-    if output is not None and target is not None:
-        batch = Batch(output, target, reading)
-        if reading.answers == "classes" and batch.has_class_labels:  # Its mean is weighted.
-            weights = label_weights(batch.labels()[0], class_weight, reading.ignore_index, loss.dtype)
-            weight = build.total(weights)
+    *operands, layouts, samples, reading, is_part = others
+    dtype, factors = sums.dtype, []
+    cells = {2 * SLOTS: build.scalar(samples, dtype)}
+    for place, (slot, is_sum, count, ignore_index) in enumerate(layouts):
+        value, own_labels, class_weight = operands[3 * place : 3 * place + 3]
+        weight = build.scalar(count, dtype)
+        if own_labels is not None:
+            weight = build.cast(
+                build.total(label_weights(own_labels, class_weight, ignore_index, dtype)), dtype
+            )
+        factors.append(build.scalar(1, dtype) if is_sum else weight)
+        cells[slot] = build.map1(lambda x, factor: x.to(dtype) * factor, build.view(value, ()), factors[-1])
+        cells[SLOTS + slot], cells[2 * SLOTS + slot] = weight, cells[2 * SLOTS]
+
+    def fill(position: Expr, *values: Expr) -> Expr:
+        result = constant(0, dtype)
+        for place, value in zip(cells, values, strict=True):
+            result = where(position == place, value, result)
+        return result
+
+    table = build.map1(fill, build.constant(np.arange(3 * SLOTS, dtype=INT32)), *cells.values())
+    answers = [build.scalar(0, dtype)] * 2
+    if scores is not None and labels is not None:
+        batch = Batch(scores, labels, reading)
         if batch.is_one_of_many or batch.is_yes_or_no:
-            answers = [build.cast(count, loss.dtype) for count in right_and_asked(batch)]
-    factor = build.scalar(1, loss.dtype) if is_sum else weight
-    weighted = build.map1(lambda loss, factor: loss * factor, build.view(loss, ()), factor)
-    weighted, weight, *answers = batch_sums(weighted, weight, *answers)
-    if answers:
-        counts = build.map1(
-            lambda n, first, a, b: n + where(first, a, b).to(INT64), counts, is_first, *answers
-        )
-    sums, lost = build.maps(
-        lambda total, lost, first, a, b: _add_compensated(total, lost, where(first, a, b)),
-        *(sums, lost, is_first, weighted, weight),
-    )
-    return Result(sums, extras=[lost, counts, *([if_counted(factor), weighted, weight] if is_part else [])])
+            answers = [build.cast(count, dtype) for count in right_and_asked(batch)]
+    table, *answers = batch_sums(table, *answers)
+    is_first = build.constant(np.array([True, False]))
+    counts = build.map1(lambda n, first, a, b: n + where(first, a, b).to(INT64), counts, is_first, *answers)
+    sums, lost = build.maps(_add_compensated, sums, lost, table)
+    return Result(sums, extras=[lost, counts, *([table, *map(if_counted, factors)] if is_part else [])])
 
 
 def _add_metric(output: Value, target: Value, *others: Any) -> Result:
@@ -80,44 +89,46 @@ def _add_metric(output: Value, target: Value, *others: Any) -> Result:
     return Result(first, extras=rest)
 
 
-def sums_its_samples(loss_function: Any) -> bool:
-    return getattr(loss_function, "reduction", "mean") == "sum"
-
-
 class Totals:
-    """Running totals. `add` is part of a recorded step; nothing waits for the device until `read`."""
+    """Running totals. `add` is part of a recorded step; nothing waits for the device until `read`.
+
+    The loss is kept as a loss table: three rows, with a column for each slot of `split_loss`. They sum each
+    term times its denominator, the denominator, and the samples in the batches that had the term.
+    """
 
     def __init__(self, backend: Backend, floats: str) -> None:
         self._backend, self._floats = backend, floats
-        self._core = [tensor(np.zeros(2), dtype, backend) for dtype in (floats, floats, INT64)]
+        parts = (3 * SLOTS, floats), (3 * SLOTS, floats), (2, INT64)
+        self._core = [tensor(np.zeros(size), dtype, backend) for size, dtype in parts]
         self._sums: dict[str, list[Tensor]] = {}  # by metric, once a batch has shown their shapes
 
-    def add(
-        self, loss_function: Any, loss: Tensor, output: Any, target: Any, samples: int, is_part: bool
-    ) -> list[Tensor]:
-        """For a part of a batch, gives the factor on its loss, and all ranks' weighted loss and weight."""
-        reading = Reading.of(loss_function)
-        operands: tuple[Tensor | None, ...] = None, None, None
-        if isinstance(output, Tensor) and isinstance(target, Tensor) and reading.answers != "numbers":
-            operands = output, target, loss_function.weight if reading.answers == "classes" else None
-        settings = samples, reading, sums_its_samples(loss_function), is_part
+    def add(self, terms: Sequence[Term], classes: Classified, samples: int, is_part: bool) -> list[Tensor]:
+        """Adds a batch. For a part of one, returns its loss table and the factor on each of its terms."""
+        scores, labels, reading = classes or (None, None, Reading())
+        operands = [x for term in terms for x in (term.value, term.labels, term.class_weight)]
+        layouts = tuple((term.slot, term.is_sum, term.count, term.ignore_index) for term in terms)
         with no_grad():
-            updated = apply(_tally, (*self._core, loss, *operands), settings)
+            updated = apply(
+                _tally, (*self._core, scores, labels, *operands), (layouts, samples, reading, is_part)
+            )
         _store(self._core, updated)
         return updated[len(self._core) :]
 
-    def add_metrics(self, metrics: Metrics, loss_function: Any, output: Any, target: Any, x: Tensor) -> None:
+    def add_metrics(self, metrics: Metrics, output: Any, target: Any, classes: Classified, x: Tensor) -> None:
         for name, metric in metrics.items():
             with no_grad():
-                if isinstance(metric, Metric):
-                    pair = output, target
-                    expected = f"one output and one target for the metric {name}"
-                else:
+                pair, reading = (output, target), Reading()
+                expected = f"one output and one target for the metric {name}"
+                if not isinstance(metric, Metric):
                     pair, metric = (metric(output, target), x), Mean(name)
                     expected = f"the metric {name} to return a tensor"
+                elif metric.is_for_classes:
+                    if classes is None:
+                        raise UsageError(_UNKNOWN_CLASSES.format(name))
+                    pair, reading = classes[:2], classes[2]
                 expect(all(isinstance(part, Tensor) for part in pair), expected, type(pair[0]).__name__)
                 state = self._state_for(name, metric.shapes(pair[0].shape) * 2)
-                _store(state, apply(_add_metric, (*pair, *state), (metric, Reading.of(loss_function))))
+                _store(state, apply(_add_metric, (*pair, *state), (metric, reading)))
 
     def _state_for(self, name: str, shapes: list[tuple[int, ...]]) -> list[Tensor]:
         if [part.shape for part in self._sums.get(name, ())] != shapes:
@@ -144,8 +155,9 @@ class Totals:
     def read(self, metrics: Metrics) -> dict[str, Any]:
         """The mean loss so far, a classifier's accuracy, and the `metrics`."""
         sums, lost, (right, asked) = _as_float64(self._core)
-        loss, weight = sums + lost
-        found = {"loss": float(loss / weight) if weight else 0.0}
+        table = (sums + lost).reshape(3, SLOTS)
+        weighted, weights, samples = table[:, table[1] != 0]
+        found = {"loss": float(np.sum(weighted / weights * (samples / table[2, 0])))}
         found |= {"accuracy": float(right / asked)} if asked else {}
         for name, metric in metrics.items():
             if parts := _as_float64(self._sums.get(name, [])):
