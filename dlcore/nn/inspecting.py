@@ -1,14 +1,18 @@
 """For tools that run a model only to look at it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dlcore.nn.module import Module
 from dlcore.ops import random
 from dlcore.ops.tensor import Tensor
 from dlcore.program.replay import changes
 from dlcore.program.storage import Live, next_stamp
+
+if TYPE_CHECKING:
+    from dlcore.nn.module import Module
 
 
 @contextmanager

@@ -48,6 +48,6 @@ class JoinedOutput:
 
     def _refusal(self, finding: str) -> UsageError:
         return UsageError(
-            f"predict joins its batches along dimension 0, so it needs a row for each sample there, but "
+            f"expected an output that follows the samples along dimension 0, where batches are joined, but "
             f"{finding}. Return the samples first, or pass batch_size={self.total} to run them in one call"
         )

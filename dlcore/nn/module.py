@@ -61,6 +61,7 @@ class Module:
     _takes_any_input = False  # whether it only passes its input on
     _calls_users_code = False  # which is then recorded anew at each step
     _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
+    _vacant: frozenset[str] = frozenset()  # parameters and children that are None, and keep their place
     preparation: Any = PreparationSlot()  # How its data is read. `fit` sets it.
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -110,6 +111,12 @@ class Module:
             if value is old:  # after `+=`
                 return
             value = self._set_in_step(tape, name, value)
+        if isinstance(value, Module | Parameter):
+            # As in PyTorch, members are ordered by when they became members. Optimizer state relies on it.
+            if not isinstance(old, Module | Parameter) and name not in self._vacant:
+                vars(self).pop(name, None)
+        elif isinstance(old, Module | Parameter):
+            self._vacant |= {name}
         object.__setattr__(self, name, value)
         changes.note()
 
@@ -144,6 +151,8 @@ class Module:
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         setattr(self, name, param)
+        if param is None:
+            self._vacant |= {name}
 
     def add_module(self, name: str, module: Module) -> None:
         expect(isinstance(module, Module), f"a module as '{name}'", repr(module))
@@ -221,11 +230,18 @@ class Module:
 
     @property
     def training(self) -> bool:
-        return self._training and not evaluation.active
+        overrides = evaluation.overrides
+        return self._training if overrides is None else id(self) in overrides
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training = mode
+        overrides = evaluation.overrides
+        if overrides is None:
+            self._training = mode
+        elif mode:
+            overrides[id(self)] = self
+        else:
+            overrides.pop(id(self), None)
 
     def train(self, mode: bool = True) -> Self:
         expect(isinstance(mode, bool), "True or False as the training mode", repr(mode))

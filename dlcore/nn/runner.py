@@ -13,8 +13,10 @@ from dlcore.backends.base import Backend
 from dlcore.backends.rows import Rows
 from dlcore.data.batches import Source, open_source
 from dlcore.data.matching import for_model
-from dlcore.errors import UsageError
+from dlcore.errors import Error, UsageError
 from dlcore.ir.dtypes import INT64, UINT8
+from dlcore.nn.inspecting import leaving_unchanged
+from dlcore.nn.joining import JoinedOutput
 from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import apply, as_array
 from dlcore.ops.rules import expect, shapes
@@ -29,7 +31,8 @@ if TYPE_CHECKING:
 
 
 class _Evaluation(threading.local):
-    active = False
+    # In `evaluating`, the modules that `forward` has put into training mode, by id. Otherwise None.
+    overrides: dict[int, Module] | None = None
 
 
 evaluation = _Evaluation()
@@ -37,13 +40,16 @@ evaluation = _Evaluation()
 
 @contextmanager
 def evaluating() -> Iterator[None]:
-    """Evaluation mode with no gradients, for this thread alone, whatever mode the modules are in."""
-    outer, evaluation.active = evaluation.active, True
+    """Evaluation mode with no gradients, for this thread alone, whatever mode the modules are in.
+
+    A call of `train` or `eval` meanwhile takes effect, and lasts until the block ends.
+    """
+    outer, evaluation.overrides = evaluation.overrides, {}
     try:
         with no_grad():
             yield
     finally:
-        evaluation.active = outer
+        evaluation.overrides = outer
 
 
 def has_built_in_forward(module: Module) -> bool:
@@ -62,29 +68,6 @@ def is_built_in(function: object) -> bool:
 def check_batch_size(batch_size: object) -> None:
     if not isinstance(batch_size, int | np.integer) or batch_size < 1:
         raise UsageError(f"expected a batch_size of at least 1, got {batch_size!r}")
-
-
-class _Joined:
-    """One output for all the samples, filled in batch by batch."""
-
-    def __init__(self, first: np.ndarray, samples: int, total: int) -> None:
-        if samples == 1 and not first.ndim:
-            first = first[None]
-        has_rows = first.ndim and len(first) and len(first) % samples == 0
-        expected = f"outputs with a row for each of the {samples} samples in a batch"
-        expect(has_rows, expected, f"shape {first.shape}")
-        self.rows_per_sample = len(first) // samples
-        self.array = np.empty((total * self.rows_per_sample, *first.shape[1:]), first.dtype)
-        self.put(first, 0, samples)
-
-    def put(self, part: np.ndarray, start: int, samples: int) -> None:
-        place = self.array[start * self.rows_per_sample : (start + samples) * self.rows_per_sample]
-        if len(place) == 1 and part.shape == place.shape[1:]:  # `squeeze()` took a lone sample's dimension.
-            part = part[None]
-        if part.shape != place.shape or part.dtype != place.dtype:
-            expected, got = (f"{array.dtype} of shape {array.shape}" for array in (place, part))
-            raise UsageError(f"expected an output like the first batch's, {expected}, got {got}")
-        place[...] = part
 
 
 class Runner:
@@ -139,7 +122,7 @@ class Runner:
             backend,
             self.replayer.plans,
             guard=guard,
-            inference=evaluation.active,
+            inference=evaluation.overrides is not None,
             samples=len(batch[0]),
             precision=self.precision,
             describe=model.locate,
@@ -168,7 +151,7 @@ class Runner:
         outputs = self._predict_batch(model, source.inputs(slice(0, batch_size)))
         if total <= batch_size:
             return outputs
-        joined = [_Joined(first, batch_size, total) for first in outputs]
+        joined = [JoinedOutput(first, batch_size, total) for first in outputs]
         starts = range(batch_size, total, batch_size)
         with closing(source.batches(slice(start, start + batch_size) for start in starts)) as batches:
             for start, batch in zip(starts, batches, strict=True):
@@ -176,7 +159,25 @@ class Runner:
                 expect(len(outputs) == len(joined), f"{len(joined)} outputs for every batch", len(outputs))
                 for whole, part in zip(joined, outputs, strict=True):
                     whole.put(part, start, min(batch_size, total - start))
+        # A short last batch has shown which dimension follows the samples, but not the order of several rows.
+        others = joined[0].array.shape[1:]
+        is_ambiguous = len(joined) > 1 or batch_size in others or not others
+        if (is_ambiguous and total % batch_size == 0) or any(x.rows_per_sample > 1 for x in joined):
+            self._probe(model, source, joined, min(batch_size - 1, 8) if batch_size > 2 else batch_size + 1)
         return [whole.array for whole in joined]
+
+    def _probe(self, model: Module, source: Source, joined: list[JoinedOutput], samples: int) -> None:
+        """Checks the joined outputs against one batch of another size, with samples from all over."""
+        indices = np.linspace(0, len(source) - 1, samples).astype(np.int64)
+        try:
+            with leaving_unchanged(model):
+                outputs = self._predict_batch(model, source.inputs(indices))
+        except (
+            Error
+        ):  # The samples differ in shape, or the model takes one batch size: there is no other result.
+            return
+        for whole, part in zip(joined, outputs, strict=False):
+            whole.compare(part, indices)
 
     def _predict_batch(self, model: Module, inputs: Sequence[Any]) -> list[np.ndarray]:
         batch = self.host_arrays(model, inputs)

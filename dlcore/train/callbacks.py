@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dlcore.nn.arguments import whole
+from dlcore.nn.module import Module
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.monitor import Best
 from dlcore.storage import save
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 
 class Callback:
     """Override what you need. If a hook raises, `fit` writes a checkpoint and then lets the error out."""
+
+    def _attach(self, model: Module, validation: Callable[[], object]) -> None:
+        """Starts every `fit`, also one that has finished before. `validation()` identifies that data."""
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         """On a resume too, and then before `load_state_dict`."""
@@ -63,7 +68,8 @@ class EarlyStopping(Callback, Best):
 class BestWeights(Callback, Best):
     """Keeps the weights of the best epoch of any `fit`, also as `best.safetensors` in a run's folder.
 
-    With `restore`, the model has them when a `fit` ends, whether or not it stopped early.
+    With `restore`, the model has them when a `fit` ends, whether or not it stopped early. It starts afresh
+    with another model, and with other validation data, whose scores cannot be compared.
     """
 
     def __init__(self, *, monitor: str = "val_loss", mode: str | None = None, restore: bool = True) -> None:
@@ -71,10 +77,22 @@ class BestWeights(Callback, Best):
         self.restore = restore
         self.epoch: int | None = None
         self.weights: dict[str, np.ndarray] = {}
+        self._scored: tuple[Module, object] | None = None  # the model and the data that `best` is about
+
+    def _attach(self, model: Module, validation: Callable[[], object]) -> None:
+        before, self._scored = (
+            self._scored,
+            (model, validation() if self.monitor.startswith("val_") else None),
+        )
+        if before is not None and (before[0] is not model or before[1] != self._scored[1]):
+            self._forget()
+
+    def _forget(self) -> None:
+        self.best, self.epoch, self.weights = None, None, {}
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         if self.weights and _shapes(self.weights) != _shapes(trainer.model.state_dict()):  # a new head, say
-            self.best, self.epoch, self.weights = None, None, {}
+            self._forget()
 
     def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         if self.note(metrics):

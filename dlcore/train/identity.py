@@ -31,6 +31,13 @@ def argument_facts(data: Source, validation: Source | float | None, epochs: int,
     return facts | {"validation": str(validation)}
 
 
+def validation_facts(data: Source, validation: Source | float | None) -> Facts:
+    """What identifies the samples that a `fit` validates on."""
+    if isinstance(validation, Source):
+        return data_facts("validation", validation)
+    return {"validation": str(validation)} | data_facts("training", data)
+
+
 def data_facts(role: str, source: Source) -> Facts:
     names = [f"input {place}" for place in range(source.input_count)]
     lines = fingerprint(source)

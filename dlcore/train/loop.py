@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,16 +17,21 @@ from dlcore.data.batches import Source
 from dlcore.data.splits import batch_bounds
 from dlcore.errors import DivergenceError
 from dlcore.nn.normalization import BatchNorm
+from dlcore.nn.runner import is_built_in
 from dlcore.ops import random
 from dlcore.optim.schedules import Factors, Stage, rate_factors
 from dlcore.train.interrupts import Interruptions
+from dlcore.train.modes import Modes
 from dlcore.train.progress import Progress, announce
 from dlcore.train.run import Position, Run
+from dlcore.train.scheduled_rates import showing_rates
 from dlcore.train.steps import Form
 from dlcore.train.trail import Epoch
 
 if TYPE_CHECKING:
     from dlcore.train.trainer import Trainer
+
+T = TypeVar("T")
 
 
 class Course(NamedTuple):
@@ -68,6 +74,9 @@ class Loop:
         self._next_save = math.inf if run is None else 0.0
         self._saved_step = trainer._steps.done
         self._epoch_began = 0.0
+        self._modes = Modes.of(trainer.model)
+        may_draw = not (is_built_in(trainer.model) and is_built_in(trainer.loss))
+        self._generators = run.generators if run is not None and may_draw else None
         self._begun: dict[int, _Batch] = {}  # this epoch's, by step
 
     def finish(self) -> None:
@@ -89,11 +98,27 @@ class Loop:
 
     def _call(self, hook: str, *arguments: Any) -> None:
         """An error waits until every callback has had its turn, so that a checkpoint is whole."""
-        for callback in self.trainer.callbacks:
-            try:
-                getattr(callback, hook)(self.trainer, *arguments)
-            except BaseException as error:
-                self.interruptions.hold(error)
+        trainer = self.trainer
+        with showing_rates(trainer.optimizer, self.position.rate_factor):
+            for callback in trainer.callbacks:
+                self._modes = self._modes.refreshed(trainer.model)
+                try:
+                    getattr(callback, hook)(trainer, *arguments)
+                except BaseException as error:
+                    self.interruptions.hold(error)
+                if hook != "on_fit_end":
+                    self._modes.undo_eval(trainer.model)
+
+    def _attempt(self, work: Callable[[], T]) -> T:
+        """Runs a step or a validation pass. If it fails, a resume repeats it from the same host draws."""
+        if self._generators is None:
+            return work()
+        before = self._generators.state()
+        try:
+            return work()
+        except BaseException:
+            self._generators.load(before)
+            raise
 
     def _epoch(self) -> None:
         trainer, position = self.trainer, self.position
@@ -102,7 +127,7 @@ class Loop:
         progress = Progress(number, number - 1 + self.epochs - position.epoch, self._batches_in_epoch)
         if not position.samples:
             trainer._current_steps().training_totals.clear()
-        source, trail = self.training.seeded(trainer.seed, number), trainer._steps.trail
+        source, trail = self.training.seeded(trainer._draw_seed, number), trainer._steps.trail
         batches = self._batches()
         trail.epoch = _epoch_for_trail(source, batches, trainer._steps.done)
         try:
@@ -116,7 +141,7 @@ class Loop:
             progress.close()
         row = self._scores()
         if self.held_out is not None:
-            scores = trainer._evaluate(self.held_out, position.batch_size)
+            scores = self._attempt(partial(trainer._evaluate, self.held_out, position.batch_size))
             row |= {f"val_{name}": score for name, score in scores.items() if isinstance(score, float)}
         if "lr" in trainer.optimizer.param_groups[0]:
             row["lr"] = trainer.optimizer.param_groups[0]["lr"] * position.rate_factor
@@ -138,7 +163,7 @@ class Loop:
         if not self.shuffle:
             return np.arange(count)
         if position.shuffle is None:
-            position.shuffle = trainer.seed, trainer._shuffles
+            position.shuffle = trainer._draw_seed, trainer._shuffles
             trainer._shuffles += 1
         return random.permutation(count, *position.shuffle, random.Purpose.SHUFFLE)
 
@@ -182,7 +207,7 @@ class Loop:
                 schedule, factors = trainer.schedule, self._rate_factors()
             factor = factors(first + done)
             self._begun[steps.done] = batch
-            loss = trainer._train(next(arrays), batch.form, factor)
+            loss = self._attempt(partial(trainer._train, next(arrays), batch.form, factor))
             position.samples, position.rate_factor = batch.stop, factor
             if trainer.callbacks:
                 self._call("on_step_end", trainer._as_loss(loss))

@@ -1,25 +1,45 @@
 """Brings the checkpoints of earlier releases up to date as they are resumed."""
 
+import ast
 from typing import Any
 
 import numpy as np
 
+from dlcore.train.identity import FROZEN, Identity
 from dlcore.train.loss_terms import SLOTS
 
 
-def migrate(state: dict[str, Any]) -> None:
-    """Changes a checkpoint's `state` in place. One that is up to date stays as it is."""
+def migrate(state: dict[str, Any], given: Identity) -> None:
+    """Changes a checkpoint's `state` in place, for a trainer with the identity `given`."""
+    if "round" in state["random"]:  # Version 0.1 wrote none.
+        return
+    state["random"] |= {"round": 0, "host": {}}
     _widen_loss_totals(state)
+    _reorder_parameters(state, given)
+
+
+def _reorder_parameters(state: dict[str, Any], given: Identity) -> None:
+    """Version 0.1 listed a layer where its attribute was first set, even if that was to None."""
+    for place, group in enumerate(state["optimizer"]["param_groups"]):
+        name = f"parameter group {place}"
+        saved, wanted = (
+            ast.literal_eval(x.get(name, "[]")) for x in (state["identity"]["fixed"], given.fixed)
+        )
+        if saved != wanted and sorted(map(str, saved)) == sorted(map(str, wanted)):
+            numbers = list(zip(saved, group["params"], strict=True))
+            group["params"] = [numbers.pop([key for key, _ in numbers].index(key))[1] for key in wanted]
+            state["identity"]["fixed"][name] = given.fixed[name]
+    for facts in (state["began"]["adjustable"], state["identity"]["adjustable"]):
+        if set(ast.literal_eval(facts[FROZEN])) == set(ast.literal_eval(given.adjustable[FROZEN])):
+            facts[FROZEN] = given.adjustable[FROZEN]
 
 
 def _widen_loss_totals(state: dict[str, Any]) -> None:
     """Version 0.1 kept one weighted sum and its weight, where `Totals` has a column for each loss term."""
     sums, lost, counts = state["totals"]
-    if sums.size != 2:
-        return
     samples = state["position"]["samples"]
     table = np.zeros((3, SLOTS))
-    table[2, 0] = samples
+    table[1:, 0] = samples
     weighted, weight = sums.astype(np.float64) + lost
     table[:, 0 if weight == samples else 1] = weighted, weight, samples
     state["totals"] = [table.ravel(), np.zeros(table.size), counts]

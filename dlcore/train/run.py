@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,15 +13,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dlcore import ranks
 from dlcore.data.fingerprint import UNREPEATABLE
 from dlcore.errors import DamagedFileError, FileError, UsageError
+from dlcore.ops import random
 from dlcore.storage import save
 from dlcore.storage.run_dir import MODEL_FILE, RunDir, locked
 from dlcore.train import snapshot
+from dlcore.train.generators import HostGenerators
 from dlcore.train.identity import SEED, Facts, Identity, differences, identify, listed, named_callbacks
 from dlcore.train.migration import migrate
 from dlcore.train.progress import announce
 
 if TYPE_CHECKING:
     from dlcore.train.trainer import Trainer
+
+# Settings that a script changes to fit a machine, or that leave the weights alone.
+_PER_MACHINE = {"precision", "micro_batch_size", "the list of metrics"}
 
 
 @dataclass
@@ -57,7 +63,10 @@ class Run:
         self.trainer, self.folder, self._arguments = trainer, folder, arguments
         self._call = 1
         self._began: Identity | None = None
-        self._callback_states: dict[str, Any] | None = None
+        self._resumed: dict[str, Any] | None = None  # the checkpoint, until `finish_restoring`
+        self.generators = HostGenerators(
+            {"model": trainer.model, "loss": trainer.loss} | named_callbacks(trainer)
+        )
 
     def enter(self, resume: bool, batch_size: int | None, fresh: Position) -> Position:
         """Where this call starts. If that is at a checkpoint, the trainer now has its state."""
@@ -72,7 +81,7 @@ class Run:
             advice = "pass resume=True to go on with it, or " if last_call else ""
             raise FileError(f"{path} already holds a run: {advice}give another run_dir")
         if is_on_disk and (state := ranks.on_first(lambda: self._newest(last_call))) is not None:
-            return self._resume(state, batch_size)
+            return self._resume(state, batch_size, last_call)
         if self._call < last_call:
             announce(f"skipping fit {self._call} of the run in {path}: a later one has begun")
             self._remember(position := Position(fresh.batch_size, is_finished=True))
@@ -96,9 +105,9 @@ class Run:
     def _identity(self, batch_size: int) -> Identity:
         return identify(self.trainer, self._arguments, batch_size)
 
-    def _resume(self, state: dict[str, Any], batch_size: int | None) -> Position:
+    def _resume(self, state: dict[str, Any], batch_size: int | None, last_call: int) -> Position:
         path = self.folder.path
-        migrate(state)
+        migrate(state, self._identity(1))
         position = Position(**state["position"])
         position.batch_size = batch_size or position.batch_size
         given = self._identity(position.batch_size)
@@ -113,8 +122,10 @@ class Run:
         self._began = Identity(began.fixed, began.adjustable | {k: given.adjustable[k] for k in adjusted})
         if not position.is_finished:
             self._report_inexact(list(adjusted.values()))
+        elif adjusted:
+            self._report_finished_otherwise(adjusted, last_call)
         snapshot.restore(self.trainer, state, adjusted)
-        self._callback_states = state["callbacks"]
+        self._resumed = {part: state[part] for part in ("callbacks", "random")}
         self._remember(position)
         if position.is_finished:
             announce(f"this fit has already finished in {path}")
@@ -129,13 +140,37 @@ class Run:
         if reasons:
             warnings.warn(f"this resume is not exact: {listed(reasons)}", stacklevel=2)
 
-    def restore_callbacks(self) -> None:
-        if self._callback_states is not None:
-            for name, callback in named_callbacks(self.trainer).items():
-                if name in self._callback_states:
-                    callback.load_state_dict(self._callback_states.pop(name))
-            for name in self._callback_states:
-                warnings.warn(f"this resume is not exact: the callback {name} is missing", stacklevel=2)
+    def _report_finished_otherwise(self, adjusted: dict[str, str], last_call: int) -> None:
+        """Raises, unless the differences only suit another machine or a later `fit` has work left."""
+        message = (
+            f"this fit has already finished in {self.folder.path}, but {listed(list(adjusted.values()))}"
+        )
+
+        def run_has_finished() -> bool:
+            last = self.folder.newest(last_call)
+            return last is not None and last["position"]["is_finished"]
+
+        if adjusted.keys() - _PER_MACHINE and ranks.on_first(run_has_finished):
+            raise UsageError(f"{message}. Give another run_dir to train with the new settings")
+        warnings.warn(f"{message}. Its saved result stands", stacklevel=2)
+
+    def finish_restoring(self) -> None:
+        """Loads the state that `on_fit_begin` could have changed: the callbacks' and the generators'."""
+        if self._resumed is None:
+            return
+        states, draws = self._resumed["callbacks"], self._resumed["random"]
+        for name, callback in named_callbacks(self.trainer).items():
+            if name in states:
+                callback.load_state_dict(states.pop(name))
+        for name in states:
+            warnings.warn(f"this resume is not exact: the callback {name} is missing", stacklevel=2)
+        random.set_global_state(*draws["global"])
+        # The checkpoint has rank 0's generators. A rank that was seeded apart keeps its own.
+        own = {name: pickle.dumps(state) for name, state in self.generators.state().items()}
+        first = ranks.on_first(lambda: own)
+        self.generators.load(
+            {name: x for name, x in draws["host"].items() if own.get(name) == first.get(name)}
+        )
 
     def save(self, position: Position) -> None:
         """Every rank has the whole state, so rank 0 can write it at any time. All wait only for the last."""
@@ -152,6 +187,7 @@ class Run:
             "began": self._began._asdict(),
             "identity": self._identity(position.batch_size)._asdict(),
         }
+        state["random"]["host"] = self.generators.state()
         if position.is_finished:  # First, so that no finished run lacks its model.
             save(self.trainer.model, self.folder.path / MODEL_FILE)
         self.folder.add(self._call, state)

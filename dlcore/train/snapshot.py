@@ -69,6 +69,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
             "global": random.global_state(),
             "seed": trainer._own_seed,
             "split_seed": trainer._split_seed,
+            "round": trainer._round or 0,
             "shuffles": trainer._shuffles,
             "steps": steps.done,
         },
@@ -97,7 +98,8 @@ def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) 
     if trainer._own_seed is None:
         trainer._own_seed = draws["seed"]
     trainer._split_seed, trainer._shuffles = draws["split_seed"], draws["shuffles"]
-    steps.count.value = draws["steps"]
+    trainer._round, steps.count.value = draws["round"], draws["steps"]
+    trainer._note_training()
     steps.training_totals.load(state)
     trainer.history[:] = state["history"]
 

@@ -48,7 +48,7 @@ def _tally(
     """
     *operands, layouts, samples, reading, is_part = others
     dtype, factors = sums.dtype, []
-    cells = {2 * SLOTS: build.scalar(samples, dtype)}
+    cells = dict.fromkeys((SLOTS, 2 * SLOTS), build.scalar(samples, dtype))  # No remainder is one of 0.
     for place, (slot, is_sum, count, ignore_index) in enumerate(layouts):
         value, own_labels, class_weight = operands[3 * place : 3 * place + 3]
         weight = build.scalar(count, dtype)

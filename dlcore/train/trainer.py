@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,16 @@ from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.optim.schedules import Schedule, check_schedule
 from dlcore.program.storage import Live, Storage
+from dlcore.train import lineage
 from dlcore.train.agreement import agree, weight_facts
 from dlcore.train.callbacks import Callback
 from dlcore.train.division import divide
 from dlcore.train.feeding import kept_on_device
-from dlcore.train.identity import Facts, argument_facts, data_facts, identify
+from dlcore.train.identity import Facts, argument_facts, data_facts, identify, validation_facts
 from dlcore.train.interrupts import deferred_signals
 from dlcore.train.loop import Course, Loop
 from dlcore.train.metrics import by_name
+from dlcore.train.modes import Modes, training_mode
 from dlcore.train.progress import announce
 from dlcore.train.run import Position, Run, Visit, shared_folder
 from dlcore.train.standardizing import empty_layers, fit_statistics
@@ -93,6 +96,8 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self._own_seed = None if seed is None else random.checked_seed(seed)
         self._split_seed: int | None = None
+        self._round: int | None = None  # see `_draw_seed`
+        self._has_noted_training = False
         self._shuffles = 0
         self._has_stepped = False
         self._visits: dict[Path, Visit] = {}
@@ -111,6 +116,17 @@ class Trainer:
     @property
     def seed(self) -> int:
         return random.initial_seed() if self._own_seed is None else self._own_seed
+
+    @property
+    def _draw_seed(self) -> int:
+        """The seed of shuffles, masks and noise. Under the global seed, it is new for each trainer."""
+        if self._round is None:
+            self._round = lineage.next_round(self.model) if self._own_seed is None else 0
+        return random.seed_for_round(self.seed, self._round)
+
+    def _note_training(self) -> None:
+        lineage.note_training(self.model, self._round or 0, self._split_seed)
+        self._has_noted_training = True
 
     @property
     def augment(self) -> Compose:
@@ -170,11 +186,13 @@ class Trainer:
 
     def _train(self, arrays: Sequence[np.ndarray], form: Form, factor: float) -> Storage:
         steps = self._current_steps()
-        update = Update(self.optimizer, factor, self.seed, self.clip_value, self.clip_norm)
+        update = Update(self.optimizer, factor, self._draw_seed, self.clip_value, self.clip_norm)
         loss = steps.train(arrays, form, update)
         is_cheap = not loss.backend.is_asynchronous or steps.trail.is_split
         if is_cheap or steps.count.value % _STEPS_BETWEEN_CHECKS == 0:
             steps.raise_failure()
+        if not self._has_noted_training:
+            self._note_training()
         return loss
 
     def step(self, x: Any, y: Any) -> Tensor:
@@ -253,6 +271,7 @@ class Trainer:
         non_negative("Trainer.fit", "checkpoint_seconds", checkpoint_seconds)
         source, validation = _not_empty(data), _checked_validation(validation)
         self._current_steps().raise_failure()
+        self._has_noted_training = False
         with ExitStack() as stack:
             stack.enter_context(ranks.together())
             stack.enter_context(self._fitting())
@@ -268,12 +287,17 @@ class Trainer:
                 with deferred_signals(with_termination=False):
                     position = run.enter(resume, batch_size, position)
             self._position = position
+            scored_on = cache(partial(validation_facts, source, validation))
+            for callback in self.callbacks:
+                callback._attach(self.model, scored_on)
             if not position.is_finished:
                 training, held_out = stack.enter_context(self._prepared(source, validation))
                 for callback in self.callbacks:
+                    modes = Modes.of(self.model)
                     callback.on_fit_begin(self)
+                    modes.undo_eval(self.model)
             if run is not None:
-                run.restore_callbacks()
+                run.finish_restoring()
             if not position.is_finished:
                 interruptions = stack.enter_context(deferred_signals(with_termination=run is not None))
                 may_change = not all(type(c).__module__.startswith("dlcore.") for c in self.callbacks)
@@ -292,16 +316,11 @@ class Trainer:
 
     @contextmanager
     def _fitting(self) -> Iterator[None]:
-        """Puts a model that is in evaluation mode into training mode, for the length of a `fit`."""
-        modes = [] if self.model.training else [(module, module.training) for module in self.model.modules()]
         try:
-            if modes:
-                self.model.train()
-            yield
+            with training_mode(self.model):
+                yield
         finally:
             self.run_dir = self._position = None
-            for module, was_training in modes:
-                module.training = was_training
 
     @contextmanager
     def _prepared(
@@ -331,7 +350,8 @@ class Trainer:
         if not isinstance(validation, float):
             return source, validation
         if self._split_seed is None:  # Kept, so that reseeding never trains on what was held out.
-            self._split_seed = self.seed
+            inherited = lineage.split_seed(self.model)
+            self._split_seed = self.seed if inherited is None else inherited
         kept, held = split_indices(source.first_target(), validation, self._split_seed)
         return Subset(source, kept), Subset(source, held)
 

@@ -6,6 +6,8 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import dlcore as dl
 from dlcore import nn
@@ -196,3 +198,21 @@ def test_a_users_forward_takes_anything(device):
 
     assert nn.Sequential(nn.Identity())([1]) == [1]
     assert Scale()([dl.ones(1)], 3, None).tolist() == [3]
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from(["none", "layer", "weight", "vacant"]))))
+@settings(max_examples=200)
+def test_members_are_in_pytorchs_order_whatever_they_were_before(assignments):
+    def names(lib):
+        model = lib.nn.Module()
+        for name, kind in assignments:
+            if kind == "vacant" and not hasattr(model, f"weight_{name}"):
+                model.register_parameter(f"weight_{name}", None)
+            elif kind == "none":
+                setattr(model, f"layer_{name}", None), setattr(model, f"weight_{name}", None)
+            elif kind != "vacant":
+                new = lib.nn.Linear(1, 1) if kind == "layer" else lib.nn.Parameter(lib.ones(1))
+                setattr(model, f"{kind}_{name}", new)
+        return [name for name, _ in model.named_parameters()], list(model.state_dict())
+
+    assert names(dl) == names(torch)

@@ -2,9 +2,11 @@
 
 from math import nan
 
+import numpy as np
 import pytest
 
 import dlcore as dl
+from dlcore import nn
 from dlcore.callbacks import BestWeights, Callback, EarlyStopping
 from dlcore.errors import UsageError
 from tests.pytorch import assert_identical
@@ -96,3 +98,43 @@ def test_mistakes_are_named(tmp_path):
     unsavable.losses.append({1})
     with pytest.raises(UsageError, match=r"'callbacks.Losses.losses.0' is a set"):
         fit(new_trainer(unsavable), tmp_path)
+
+
+def rates_seen(change):
+    """The rate that a callback reads after each of four steps, and the one that each step really used."""
+
+    class Watch(dl.callbacks.Callback):
+        def on_step_end(self, trainer, loss):
+            group = trainer.optimizer.param_groups[0]
+            read.append(float(group["lr"]))
+            weights.append(model.weight.item())
+            if len(read) == 2:
+                group["lr"] = change(group["lr"])
+
+        def on_epoch_end(self, trainer, metrics):
+            assert trainer.optimizer.param_groups[0]["lr"] == metrics["lr"]
+
+    model = nn.Linear(1, 1, bias=False)
+    read, weights, optimizer = [], [model.weight.item()], dl.optim.SGD(model.parameters(), 0.8)
+    trainer = dl.Trainer(
+        model, lambda y, _: y.mean(), optimizer, schedule=lambda t: 1 - t, callbacks=[Watch()]
+    )
+    trainer.fit((np.ones((4, 1)), np.ones(4)), epochs=1, batch_size=1)
+    return read, -np.diff(weights), optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize(
+    ("change", "base"),
+    [
+        (lambda lr: lr, 0.8),
+        (lambda lr: lr * 0.5, 0.4),
+        (lambda lr: np.float64(0.5) * lr, 0.4),
+        (lambda lr: max(lr / 4, 1e-6), 0.2),
+        (lambda lr: 0.1, 0.1),
+    ],
+)
+def test_a_callback_reads_the_rate_in_use_and_changes_the_base_rate(change, base, device):
+    read, used, afterwards = rates_seen(change)
+    assert afterwards == base
+    assert read == pytest.approx([0.8, 0.6, base / 2, base / 4])
+    assert read == pytest.approx(used, abs=1e-6)

@@ -126,6 +126,17 @@ def test_a_term_that_only_some_batches_have_counts_for_those_alone(device):
     assert trainer_for(ours, loss).evaluate((X, Y), 12)["loss"] == pytest.approx(expected.item(), rel=2e-5)
 
 
+def test_batches_with_one_loss_and_batches_with_another_are_averaged(device):
+    def loss(lib, out, y):
+        steps.append(None)
+        return out.square().mean() if len(steps) == 1 else tagging(lib, out, y)
+
+    steps, (ours, theirs), y = [], twins(build), torch.tensor(Y)
+    out = theirs(torch.tensor(X).double())
+    expected = (out[:8].square().mean() + 2 * tagging(torch, out[8:], y[8:])) / 3
+    assert trainer_for(ours, loss).evaluate((X, Y), 8)["loss"] == pytest.approx(expected.item(), rel=2e-5)
+
+
 def test_a_function_gives_what_the_module_gives(device):
     model, y = nn.Linear(5, CLASSES), Y[:, 0]
     metrics = [dl.metrics.TopK(2), dl.metrics.ConfusionMatrix()]

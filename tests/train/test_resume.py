@@ -302,3 +302,32 @@ def test_a_missing_callback_is_reported(tmp_path):
     interrupted(tmp_path, 7, EarlyStopping())
     with pytest.warns(UserWarning, match="not exact: the callback EarlyStopping is missing"):
         finished(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("trainer_options", "fit_options", "named"),
+    [
+        ({"lr": 0.5}, {}, "lr of parameter group 0 was 0.01, and is now 0.5"),
+        ({"clip_norm": 1}, {}, "clip_norm was None"),
+        ({"schedule": None}, {}, "the schedule was OneCycle"),
+        ({}, {"batch_size": 4}, "batch_size was 8"),
+    ],
+)
+def test_a_finished_run_is_never_passed_off_as_one_with_other_settings(
+    trainer_options, fit_options, named, tmp_path
+):
+    finished(tmp_path)
+    trainer = new_trainer(**trainer_options)
+    with pytest.raises(UsageError, match=f"already finished.*{named}.*another run_dir"):
+        fit(trainer, tmp_path, resume=True, **fit_options)
+    assert not trainer.history
+
+
+def test_a_script_with_work_left_goes_past_a_finished_fit_with_other_settings(tmp_path):
+    first = new_trainer(Losses(20))
+    fit(first, tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        fit(first, tmp_path, epochs=2)
+    again = new_trainer(Losses())
+    with pytest.warns(UserWarning, match="already finished.*batch_size was 8, and is now 4"):
+        assert len(fit(again, tmp_path, resume=True, batch_size=4)) == 3
