@@ -1,42 +1,38 @@
 """What one trainer leaves on a model for the next, so that the next repeats no draws and keeps the split."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from dlcore.nn.module import Module
 from dlcore.ops import random
+from dlcore.optim.optimizer import Optimizer
 
 _ATTRIBUTE = "_dlcore_lineage"
 
 
-class _Lineage(NamedTuple):
+class _Record(NamedTuple):
     seeding: int  # which call of `manual_seed` the rounds count from
-    rounds: int  # how many trainers have trained it since
+    rounds: int
     split_seed: int | None
 
 
-def _trainable(model: Module) -> Iterator[Module]:
-    """Each layer has a record, which therefore survives a new head or a wrapper round the model."""
-    return (m for m in model.modules() if any(p.requires_grad for p in m.parameters(recurse=False)))
+class Lineage:
+    """The past training of the layers of `model` that `optimizer` updates.
 
+    Each layer holds a record, which therefore survives a copy, a new head or a wrapper round the model.
+    """
 
-def _records(model: Module) -> Iterator[_Lineage]:
-    return filter(None, (vars(module).get(_ATTRIBUTE) for module in _trainable(model)))
+    def __init__(self, model: Module, optimizer: Optimizer) -> None:
+        updated = {param for param in optimizer.parameters() if param.requires_grad}
+        self._layers = [m for m in model.modules() if not updated.isdisjoint(m.parameters(recurse=False))]
+        records: list[_Record] = [vars(m)[_ATTRIBUTE] for m in self._layers if _ATTRIBUTE in vars(m)]
+        # How many trainers have trained them since the last `manual_seed`.
+        self.rounds = max((r.rounds for r in records if r.seeding == random.seeding()), default=0)
+        # The seed of the validation split that they were trained with, if any.
+        self.split_seed = next((r.split_seed for r in records if r.split_seed is not None), None)
 
-
-def next_round(model: Module) -> int:
-    """The number of trainers that have trained `model` since the last `manual_seed`."""
-    return max((record.rounds for record in _records(model) if record.seeding == random.seeding()), default=0)
-
-
-def split_seed(model: Module) -> int | None:
-    """The seed of the validation split that `model` has been trained with, if any."""
-    return next((record.split_seed for record in _records(model) if record.split_seed is not None), None)
-
-
-def note_training(model: Module, round_number: int, own_split_seed: int | None) -> None:
-    """Records that a trainer has updated `model`."""
-    seed = split_seed(model) if own_split_seed is None else own_split_seed
-    record = _Lineage(random.seeding(), max(next_round(model), round_number + 1), seed)
-    for module in _trainable(model):
-        vars(module)[_ATTRIBUTE] = record
+    def note_training(self, round_number: int, split_seed: int | None) -> None:
+        """Records that a trainer has updated the layers."""
+        split_seed = self.split_seed if split_seed is None else split_seed
+        record = _Record(random.seeding(), max(self.rounds, round_number + 1), split_seed)
+        for layer in self._layers:
+            vars(layer)[_ATTRIBUTE] = record

@@ -14,6 +14,7 @@ from dlcore.ops import autograd
 from dlcore.ops.autograd import Node
 from dlcore.ops.core import apply
 from dlcore.ops.rules import pointwise
+from dlcore.ops.share import SHARE
 from dlcore.ops.tensor import Tensor
 from dlcore.program.tape import recording
 
@@ -29,7 +30,7 @@ class Term(NamedTuple):
     slot: int
     value: Tensor
     is_sum: bool
-    count: int  # its denominator, unless it has `labels`
+    denominator: int  # unless it has `labels`
     labels: Tensor | None = None
     class_weight: Tensor | None = None
     ignore_index: int = 0
@@ -65,9 +66,10 @@ def _has_own_denominator(call: LossCall) -> bool:
     """Whether the call's denominator may be out of proportion to the number of samples.
 
     It may with class labels, and once `forward` or the loss has read a value, as indexing by a mask does.
+    Ranks must decide alike, so they assume that one of them has.
     """
-    tape = recording.tape
-    return call.has_labels or (call.reduction == "mean" and tape is not None and not tape.repeatable)
+    may_vary = SHARE.get() is not None or (recording.tape is not None and not recording.tape.repeatable)
+    return call.has_labels or (call.reduction == "mean" and may_vary)
 
 
 def _denominator_key(call: LossCall) -> Any:

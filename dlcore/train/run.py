@@ -150,7 +150,7 @@ class Run:
             last = self.folder.newest(last_call)
             return last is not None and last["position"]["is_finished"]
 
-        if adjusted.keys() - _PER_MACHINE and ranks.on_first(run_has_finished):
+        if not adjusted.keys() <= _PER_MACHINE and ranks.on_first(run_has_finished):
             raise UsageError(f"{message}. Give another run_dir to train with the new settings")
         warnings.warn(f"{message}. Its saved result stands", stacklevel=2)
 

@@ -195,6 +195,7 @@ class Steps:
         target = tuple(targets) if form.target_is_tuple else targets[0]
         with observing_losses(is_training) as calls:
             output = self.model(*inputs)
+            in_forward = len(calls)  # Those may be about anything, so they decide no accuracy.
             with enable_grad():  # In evaluation too, since `split_loss` differentiates it.
                 loss = self.loss_function(output, target)
         expect(isinstance(loss, Tensor), "the loss function to return a tensor", type(loss).__name__)
@@ -203,7 +204,7 @@ class Steps:
         while self._unchecked_labels:
             check_labels(self.loss_function, self._unchecked_labels.pop(0), output)
         totals = self.training_totals if is_training else self.evaluation_totals
-        classes, samples = classified(output, target, calls), len(inputs[0])
+        classes, samples = classified(output, target, calls[in_forward:]), len(inputs[0])
         metrics = self.training_metrics if is_training else self.metrics
         totals.add_metrics(metrics, output, target, classes, inputs[0])
         terms, is_part = split_loss(self.loss_function, loss, calls, samples), form.division is not None

@@ -49,9 +49,9 @@ def _tally(
     *operands, layouts, samples, reading, is_part = others
     dtype, factors = sums.dtype, []
     cells = dict.fromkeys((SLOTS, 2 * SLOTS), build.scalar(samples, dtype))  # No remainder is one of 0.
-    for place, (slot, is_sum, count, ignore_index) in enumerate(layouts):
+    for place, (slot, is_sum, denominator, ignore_index) in enumerate(layouts):
         value, own_labels, class_weight = operands[3 * place : 3 * place + 3]
-        weight = build.scalar(count, dtype)
+        weight = build.scalar(denominator, dtype)
         if own_labels is not None:
             weight = build.cast(
                 build.total(label_weights(own_labels, class_weight, ignore_index, dtype)), dtype
@@ -106,7 +106,7 @@ class Totals:
         """Adds a batch. For a part of one, returns its loss table and the factor on each of its terms."""
         scores, labels, reading = classes or (None, None, Reading())
         operands = [x for term in terms for x in (term.value, term.labels, term.class_weight)]
-        layouts = tuple((term.slot, term.is_sum, term.count, term.ignore_index) for term in terms)
+        layouts = tuple((term.slot, term.is_sum, term.denominator, term.ignore_index) for term in terms)
         with no_grad():
             updated = apply(
                 _tally, (*self._core, scores, labels, *operands), (layouts, samples, reading, is_part)

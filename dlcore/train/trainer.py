@@ -27,13 +27,13 @@ from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.optim.schedules import Schedule, check_schedule
 from dlcore.program.storage import Live, Storage
-from dlcore.train import lineage
 from dlcore.train.agreement import agree, weight_facts
 from dlcore.train.callbacks import Callback
 from dlcore.train.division import divide
 from dlcore.train.feeding import kept_on_device
 from dlcore.train.identity import Facts, argument_facts, data_facts, identify, validation_facts
 from dlcore.train.interrupts import deferred_signals
+from dlcore.train.lineage import Lineage
 from dlcore.train.loop import Course, Loop
 from dlcore.train.metrics import by_name
 from dlcore.train.modes import Modes, training_mode
@@ -121,11 +121,11 @@ class Trainer:
     def _draw_seed(self) -> int:
         """The seed of shuffles, masks and noise. Under the global seed, it is new for each trainer."""
         if self._round is None:
-            self._round = lineage.next_round(self.model) if self._own_seed is None else 0
+            self._round = Lineage(self.model, self.optimizer).rounds if self._own_seed is None else 0
         return random.seed_for_round(self.seed, self._round)
 
     def _note_training(self) -> None:
-        lineage.note_training(self.model, self._round or 0, self._split_seed)
+        Lineage(self.model, self.optimizer).note_training(self._round or 0, self._split_seed)
         self._has_noted_training = True
 
     @property
@@ -350,7 +350,7 @@ class Trainer:
         if not isinstance(validation, float):
             return source, validation
         if self._split_seed is None:  # Kept, so that reseeding never trains on what was held out.
-            inherited = lineage.split_seed(self.model)
+            inherited = Lineage(self.model, self.optimizer).split_seed
             self._split_seed = self.seed if inherited is None else inherited
         kept, held = split_indices(source.first_target(), validation, self._split_seed)
         return Subset(source, kept), Subset(source, held)

@@ -52,6 +52,19 @@ def weighted_labels(folder):
     return outcome(trainer, loss=float(trainer.step(X[:8], np.where(np.arange(8) < 4, -100, Y[:8]))))
 
 
+def loss_of_several_terms(folder):
+    def loss(output, target):
+        labels = nn.functional.cross_entropy(output, target, ignore_index=0)
+        weighted = nn.functional.cross_entropy(output, target, dl.tensor([0.1, 1.0, 4.0]))
+        return labels + 0.5 * weighted + nn.functional.mse_loss(output, output.tanh())
+
+    trainer = trainer_for(network(), loss)
+    losses = [float(trainer.step(X[:8], np.sort(Y[:8])))]
+    trainer.micro_batch_size = 4
+    losses.append(float(trainer.step(X[:8], np.sort(Y[:8]))))
+    return outcome(trainer, losses=losses, **trainer.evaluate((X[:12], Y[:12]), batch_size=4))
+
+
 def fit(folder):
     """The last batch of training has two samples, and that of evaluation one."""
     augment = [dl.augment.Flip(), dl.augment.Translate(1), dl.augment.Noise(0.1)]
@@ -82,7 +95,7 @@ def own_code_in_micro_batches(folder):
     return outcome(trainer)
 
 
-SAME_AS_ONE_PROCESS = steps, weighted_labels, fit, own_code_in_micro_batches
+SAME_AS_ONE_PROCESS = steps, weighted_labels, loss_of_several_terms, fit, own_code_in_micro_batches
 
 
 def raised(function):

@@ -141,7 +141,7 @@ def test_memory_is_flat_over_many_steps(build, device):
 def test_steady_training_compiles_once(device):
     trainer = new_trainer(subclassed, schedule=dl.optim.OneCycle(), clip_norm=1.0)
     trainer.fit((X, Y), epochs=5)
-    trainer.loss = lambda output, target: dl.nn.functional.cross_entropy(output, target)
+    trainer.loss = lambda output, target: 2 * dl.nn.functional.cross_entropy(output, target)
     plans = trainer._steps.runner.replayer.plans
     assert len(plans) == 1
     for _ in range(3):
