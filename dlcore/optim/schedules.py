@@ -137,15 +137,11 @@ class OneCycle(Staged):
             check("OneCycle", name, value, is_number(value) and value > 0, "above 0")
 
     def __call__(self, progress: float, steps: float = inf) -> float:
-        first = 1 / self.div_factor
-        return self.through((first, 1.0, first / self.final_div_factor), progress, steps)
-
-    def through(self, values: tuple[float, float, float], progress: float, steps: float) -> float:
         """In a run of so many `steps`, each of the two phases reaches its end value on its own last step."""
-        (first, middle, last), peak = values, self.pct_start - 1 / steps
+        first, peak = 1 / self.div_factor, self.pct_start - 1 / steps
         if progress < peak:
-            return half_cosine(first, middle, progress / peak)
-        return half_cosine(middle, last, (progress - peak) / (1 - self.pct_start))
+            return half_cosine(first, 1.0, progress / peak)
+        return half_cosine(1.0, first / self.final_div_factor, (progress - peak) / (1 - self.pct_start))
 
     def factors(self, stage: Stage) -> Factors:
         steps = stage.steps
