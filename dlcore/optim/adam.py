@@ -1,12 +1,14 @@
 """Adam and AdamW."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from dlcore.ir.formula import Expr, expm1, sqrt
 from dlcore.nn.arguments import check, is_number, non_negative
 from dlcore.optim.built_in import BuiltIn, Options, log_of_decay
 from dlcore.optim.optimizer import Group, Recipe
+
+_DECOUPLED = "decoupled_weight_decay"  # the key by which PyTorch tells AdamW from Adam
 
 
 def _adam(
@@ -60,6 +62,9 @@ class Adam(BuiltIn):
         is_pair = isinstance(betas, tuple | list) and len(betas) == 2
         valid = is_pair and all(is_number(beta) and 0 <= beta < 1 for beta in betas)
         check(type(self).__name__, "betas", betas, valid, "two numbers from 0 up to, but not including, 1")
+        decoupled = group.get(_DECOUPLED, self.decouples_decay)
+        expected = f"{self.decouples_decay} (AdamW decouples weight decay, and Adam does not)"
+        check(type(self).__name__, _DECOUPLED, decoupled, bool(decoupled) == self.decouples_decay, expected)
 
     def own_recipe(self, group: Group, lr: float) -> Recipe:
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
@@ -84,3 +89,7 @@ class AdamW(Adam):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+    def loaded_group(self, saved: Mapping[str, Any]) -> Group:
+        """As in PyTorch, the decay stays decoupled even if the state is Adam's."""
+        return super().loaded_group({name: value for name, value in saved.items() if name != _DECOUPLED})

@@ -1,7 +1,7 @@
 """What each built-in optimizer can add to its own rule, group by group: penalties, and a moving average."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypedDict
@@ -26,6 +26,10 @@ class Options(TypedDict, total=False):
 
 
 OPTIONS_OFF: Group = {"l1": 0, "l2": 0, "ema_decay": 0}
+
+# PyTorch's settings that dlcore lacks. The first three choose among its kernels, and change no result.
+_KERNEL_CHOICES = ("foreach", "fused", "capturable")
+_UNSUPPORTED = (*_KERNEL_CHOICES, "amsgrad", "maximize", "differentiable")
 
 
 def log_of_decay(decay: float) -> float:
@@ -76,9 +80,15 @@ class BuiltIn(Optimizer):
     def check_group(self, group: Group) -> None:
         owner, decay = type(self).__name__, group["ema_decay"]
         self.check_own(group)
+        for name in _UNSUPPORTED:
+            is_off = name in self.defaults or not group.get(name)
+            check(owner, name, group.get(name), is_off, "False, since dlcore does not implement it")
         for name in ("l1", "l2"):
             non_negative(owner, name, group[name])
         check(owner, "ema_decay", decay, is_number(decay) and 0 <= decay < 1, "at least 0 and below 1")
+
+    def loaded_group(self, saved: Mapping[str, Any]) -> Group:
+        return super().loaded_group({name: v for name, v in saved.items() if name not in _KERNEL_CHOICES})
 
     def recipe(self, group: Group, lr: float) -> Recipe:
         update, state, numbers, switches = recipe = self.own_recipe(group, lr)

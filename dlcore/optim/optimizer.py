@@ -51,10 +51,17 @@ class Recipe(NamedTuple):
 class _Reading(NamedTuple):
     """A group's settings when they were last read, and what followed from them."""
 
-    settings: Group
+    settings: Group  # a deep copy of the entries that have defaults
+    others: Group  # the rest, which may be any objects, and so are compared by identity
     rate_factor: float
     recipe: Recipe
     numbers: list[Live]
+
+    def matches(self, group: Group) -> bool:
+        for name, value in self.others.items():
+            if group.get(name, self) is not value:
+                return False
+        return len(group) == len(self.settings) + len(self.others) and self.settings.items() <= group.items()
 
 
 class Optimizer:
@@ -96,6 +103,7 @@ class Optimizer:
         return [param for group in self.param_groups for param in group["params"]]
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Adds a dict of "params", any settings that differ from the defaults, and any keys of your own."""
         name, given = type(self).__name__, param_group.get("params")
         check(name, "each group", param_group, given is not None, 'a dict with "params"')
         params = [given] if isinstance(given, Tensor) else list(given or ())
@@ -107,9 +115,9 @@ class Optimizer:
                 raise UsageError(f"{name} was given one parameter, of shape {param.shape}, twice")
             seen.add(param)
         for key, value in param_group.items():
-            # PyTorch lets a group carry labels; a number under an unknown name is a misspelt setting.
-            known = key == "params" or key in self.defaults or isinstance(value, str)
-            check(name, "a group's setting", key, known, f"one of {', '.join(self.defaults)}")
+            if key not in ("params", *self.defaults) and not isinstance(value, str):
+                meant = _misspelt_setting(str(key), self.defaults)
+                check(name, "a group's key", key, not meant, f"{meant!r}, or a name unlike any setting")
         group = {**self.defaults, **param_group, "params": params}
         self.check_group(group)
         self.param_groups.append(group)
@@ -157,17 +165,18 @@ class Optimizer:
             self._recorded_state, self._version = state, next_stamp()
         key: list[Hashable] = []
         for place, (group, reading) in enumerate(zip(groups, readings, strict=True)):
-            if reading.rate_factor != rate_factor or not reading.settings.items() <= group.items():
+            if reading.rate_factor != rate_factor or not reading.matches(group):
                 reading = readings[place] = self._read(group, rate_factor, reading)
             key += reading.recipe.update, reading.recipe.switches, *map(id, group["params"])
         return self._version, *key
 
     def _read(self, group: Group, rate_factor: float, last: _Reading | None) -> _Reading:
-        if last is not None and last.settings.items() <= group.items():
-            settings = last.settings
+        if last is not None and last.matches(group):
+            settings, others = last.settings, last.others
         else:
             self.check_group(group)
             settings = deepcopy({name: group[name] for name in self.defaults})
+            others = {name: value for name, value in group.items() if name not in settings}
         recipe = self.recipe(group, group["lr"] * rate_factor)
         if last is not None and len(last.numbers) == len(recipe.numbers):
             numbers = last.numbers
@@ -175,7 +184,7 @@ class Optimizer:
             numbers, self._version = [Live(0.0) for _ in recipe.numbers], next_stamp()
         for live, number in zip(numbers, recipe.numbers, strict=True):
             live.value = float(number)
-        return _Reading(settings, rate_factor, recipe, numbers)
+        return _Reading(settings, others, rate_factor, recipe, numbers)
 
     def _state_storage(self) -> list[Storage | None]:
         return [getattr(value, "_storage", None) for state in self.state.values() for value in state.values()]
@@ -187,7 +196,7 @@ class Optimizer:
             for group, reading in zip(self.param_groups, self._readings, strict=True)
         ]
         self._recorded_state = self._state_storage()
-        for rows, (_, _, recipe, numbers) in zip(tables, self._readings, strict=True):
+        for rows, (*_, recipe, numbers) in zip(tables, self._readings, strict=True):
             if rows:
                 operands = [*numbers, *(value for row in rows for value in row)]
                 settings = recipe.update, len(numbers), len(rows[0]), recipe.switches
@@ -228,23 +237,30 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes this class's `state_dict`, or PyTorch's. On an error, nothing has changed."""
+        """Restores this class's `state_dict`, or PyTorch's. On an error, nothing has changed.
+
+        Each group takes the saved group's keys, the user's own included. A setting that was not saved stays.
+        """
         saved_groups, saved_states = state_dict["param_groups"], state_dict["state"]
         sizes, saved_sizes = ([len(g["params"]) for g in gs] for gs in (self.param_groups, saved_groups))
         expect(sizes == saved_sizes, f"optimizer state for groups of {sizes} parameters", saved_sizes)
         state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         settings = []
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            for name in ("amsgrad", "maximize"):
-                check(type(self).__name__, name, True, name in self.defaults or not saved.get(name), "False")
-            settings.append({name: saved.get(name, group[name]) for name in self.defaults})
+            kept = {name: group[name] for name in self.defaults}
+            settings.append(kept | self.loaded_group(saved) | {"params": group["params"]})
             self.check_group(settings[-1])
             for param, number in zip(group["params"], saved["params"], strict=True):
                 if number in saved_states:
                     state[param] = self._loaded(saved_states[number], param)
         for group, loaded in zip(self.param_groups, settings, strict=True):
+            group.clear()
             group.update(loaded)
         self.state = state
+
+    def loaded_group(self, saved: Mapping[str, Any]) -> Group:
+        """Returns the entries that a group takes from a saved one."""
+        return deepcopy(dict(saved))
 
     def _loaded(self, saved: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
         if self.has_own_step:
@@ -260,6 +276,17 @@ class Optimizer:
                 state[name].shape == shape, f"optimizer state '{name}' of shape {shape}", state[name].shape
             )
         return state
+
+
+def _misspelt_setting(key: str, settings: Iterable[str]) -> str | None:
+    """The setting that `key` nearly spells. A longer name built on one, such as "lr_scale", is the user's."""
+    from difflib import get_close_matches  # Seldom needed, so kept out of `import dlcore`.
+
+    spellings = {name: name for name in settings if name not in key}
+    if "lr" in spellings:
+        spellings["learning_rate"] = "lr"
+    close = get_close_matches(key.lower(), spellings, n=1, cutoff=0.87)
+    return spellings[close[0]] if close else None
 
 
 def _update_all(*arguments: Any) -> Result:
