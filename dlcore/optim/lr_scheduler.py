@@ -35,7 +35,9 @@ class LRScheduler:
         can_start = last_epoch == -1 or all("initial_lr" in group for group in optimizer.param_groups)
         expected = "-1, since the groups have no 'initial_lr' (to resume, load the optimizer's state first)"
         check(type(self).__name__, "last_epoch", last_epoch, can_start, expected)
-        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+        self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
         self._step_count, self._is_initial = 0, True
         self.step()
         self._is_initial = False
