@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from dlcore.ir.formula import Expr, expm1, sqrt
 from dlcore.nn.arguments import check, is_number, non_negative
+from dlcore.optim.bounds import SMALLEST_EPS, Bounds
 from dlcore.optim.built_in import BuiltIn, Options, log_of_decay
 from dlcore.optim.optimizer import Group, Recipe
 
@@ -33,6 +34,29 @@ def _adam(
     # 1 - beta**step would lose most of its digits in float32.
     step_size, square_scale = lr / -expm1(step * log_beta1), 1.0 / -expm1(step * log_beta2)
     return [param - (shrink * param + step_size * mean / (sqrt(square * square_scale) + eps)), mean, square]
+
+
+def _growth(
+    bounds: Bounds,
+    grad: float,
+    lr: float,
+    eps: float,
+    decay: float,
+    shrink: float,
+    mean_rate: float,
+    square_rate: float,
+    *unused: float,
+) -> tuple[float, ...] | None:
+    """Bounds the results of `_adam`: see `bounds.Growth`."""
+    if eps < SMALLEST_EPS or square_rate > 0.99:  # A smaller beta2 loses too many digits.
+        return None
+    grad += decay * bounds.weight
+    mean = max(bounds.first, grad)
+    square = (1 - square_rate) * bounds.second + square_rate * grad * grad
+    # The new second moment is at least each of its two terms. The 1e-6 covers the rounding of beta1.
+    ratio = (1 + 1e-6 - mean_rate) * bounds.ratio / (1 - square_rate) ** 0.5 + mean_rate / square_rate**0.5
+    step_size = lr / mean_rate  # that of the first step, which is the largest
+    return (1 + shrink) * bounds.weight + step_size * ratio, mean, square, ratio, step_size * mean
 
 
 class Adam(BuiltIn):
@@ -70,7 +94,7 @@ class Adam(BuiltIn):
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
         decays = (0.0, lr * decay) if self.decouples_decay else (decay, 0.0)
         numbers = lr, group["eps"], *decays, 1 - beta1, 1 - beta2, log_of_decay(beta1), log_of_decay(beta2)
-        return Recipe(_adam, ("exp_avg", "exp_avg_sq"), numbers)
+        return Recipe(_adam, ("exp_avg", "exp_avg_sq"), numbers, growth=_growth)
 
 
 class AdamW(Adam):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypedDict
 
 import numpy as np
@@ -12,9 +12,8 @@ from dlcore.errors import UsageError
 from dlcore.ir.formula import Expr, expm1, where
 from dlcore.nn.arguments import check, is_number, non_negative
 from dlcore.ops.tensor import Tensor
+from dlcore.optim.bounds import AVERAGE, Bounds, Growth
 from dlcore.optim.optimizer import Group, Optimizer, Recipe, Update
-
-_AVERAGE = "average"
 
 
 class Options(TypedDict, total=False):
@@ -61,6 +60,15 @@ def _averaged(update: Update, state_count: int) -> Update:
     return with_average
 
 
+def _penalized_growth(growth: Growth, bounds: Bounds, grad: float, l1: float, l2: float, *rest: float) -> Any:
+    return growth(bounds, grad + l1 + 2 * l2 * bounds.weight, *rest)
+
+
+def _averaged_growth(growth: Growth, bounds: Bounds, grad: float, *numbers: float) -> Any:
+    """An average lies between its old value and the new weight, so the weights' bound covers it."""
+    return growth(bounds, grad, *numbers[2:])
+
+
 class BuiltIn(Optimizer):
     """A subclass gives its own rule, which the options wrap in the same kernel."""
 
@@ -91,19 +99,20 @@ class BuiltIn(Optimizer):
         return super().loaded_group({name: v for name, v in saved.items() if name not in _KERNEL_CHOICES})
 
     def recipe(self, group: Group, lr: float) -> Recipe:
-        update, state, numbers, switches = recipe = self.own_recipe(group, lr)
+        update, state, numbers, switches, growth = recipe = self.own_recipe(group, lr)
         l1, l2, decay = group["l1"], group["l2"], group["ema_decay"]
         if not (l1 or l2 or decay):
             return recipe
         if l1 or l2:
             update, numbers = _penalized(update, len(state)), (l1, l2, *numbers)
+            growth = growth and partial(_penalized_growth, growth)
         if decay:
             update, numbers = _averaged(update, len(state)), (1 - decay, log_of_decay(decay), *numbers)
-            state = (*state, _AVERAGE)
-        return Recipe(update, state, numbers, switches)
+            state, growth = (*state, AVERAGE), growth and partial(_averaged_growth, growth)
+        return Recipe(update, state, numbers, switches, growth)
 
     def initial_state(self, param: Tensor, name: str) -> np.ndarray:
-        return param.numpy() if name == _AVERAGE else super().initial_state(param, name)
+        return param.numpy() if name == AVERAGE else super().initial_state(param, name)
 
     def refresh(self, rate_factor: float) -> Hashable:
         if self._is_swapped:
@@ -118,11 +127,11 @@ class BuiltIn(Optimizer):
             type(self).__name__, "ema_decay", 0, groups, "above 0 in some group, for there to be an average"
         )
         params = [param for group in groups for param in group["params"]]
-        trained = {param: param.numpy() for param in params if _AVERAGE in self.state.get(param, ())}
+        trained = {param: param.numpy() for param in params if AVERAGE in self.state.get(param, ())}
         was_swapped, self._is_swapped = self._is_swapped, True
         try:
             for param in trained:
-                param.data = self.state[param][_AVERAGE].numpy()
+                param.data = self.state[param][AVERAGE].numpy()
             yield
         finally:
             self._is_swapped = was_swapped

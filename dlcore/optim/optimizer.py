@@ -22,6 +22,7 @@ from dlcore.ops.core import apply
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.tensor import Tensor
+from dlcore.optim.bounds import Growth
 from dlcore.program.replay import Repeater
 from dlcore.program.storage import Live, Storage, next_stamp
 from dlcore.program.tape import recording
@@ -46,6 +47,7 @@ class Recipe(NamedTuple):
     state: tuple[str, ...]
     numbers: Sequence[float]
     switches: tuple[bool, ...] = ()
+    growth: Growth | None = None  # Without it, a `Trainer` checks each update's results on the device.
 
 
 class _Reading(NamedTuple):

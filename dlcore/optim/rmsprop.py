@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from dlcore.ir.formula import Expr, at_least, sqrt
 from dlcore.nn.arguments import fraction, non_negative
+from dlcore.optim.bounds import SMALLEST_EPS, Bounds
 from dlcore.optim.built_in import BuiltIn, Options
 from dlcore.optim.optimizer import Group, Recipe
 
@@ -23,6 +24,19 @@ def _rmsprop(param: Expr, grad: Expr, step: Expr, square: Expr, *others: Any) ->
         change = momentum * optional_state[-1] + change
         state.append(change)
     return [param - lr * change, *state]
+
+
+def _growth(bounds: Bounds, grad: float, *settings: float) -> tuple[float, ...] | None:
+    """Bounds the results of `_rmsprop`: see `bounds.Growth`."""
+    lr, eps, decay, rate, momentum, is_centered, _ = settings
+    if eps < SMALLEST_EPS:
+        return None
+    grad += decay * bounds.weight
+    square = (1 - rate) * bounds.second + rate * grad * grad
+    # Unless it is centered, the variance is at least `rate * grad**2`.
+    change = momentum * bounds.first + (grad / eps if is_centered or rate < SMALLEST_EPS else rate**-0.5)
+    mean = grad if is_centered else 0.0
+    return bounds.weight + lr * change, max(change, mean), square, bounds.ratio, grad
 
 
 class RMSprop(BuiltIn):
@@ -51,4 +65,4 @@ class RMSprop(BuiltIn):
         is_centered, has_momentum = bool(group["centered"]), bool(group["momentum"])
         state = ("square_avg", *["grad_avg"] * is_centered, *["momentum_buffer"] * has_momentum)
         numbers = lr, group["eps"], group["weight_decay"], 1 - group["alpha"], group["momentum"]
-        return Recipe(_rmsprop, state, numbers, (is_centered, has_momentum))
+        return Recipe(_rmsprop, state, numbers, (is_centered, has_momentum), _growth)

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from dlcore.ir.formula import Expr, where
 from dlcore.nn.arguments import check, fraction, non_negative
+from dlcore.optim.bounds import Bounds
 from dlcore.optim.built_in import BuiltIn, Options
 from dlcore.optim.optimizer import Group, Recipe
 
@@ -27,6 +28,16 @@ def _with_momentum(
     grad = grad + decay * param
     velocity = momentum * velocity + where(step == 1, 1.0, gain) * grad
     return [param - lr * (grad + momentum * velocity if nesterov else velocity), velocity]
+
+
+def _growth(
+    bounds: Bounds, grad: float, lr: float, decay: float, momentum: float, *unused: float
+) -> tuple[float, ...]:
+    """Bounds the results of both formulas, with or without Nesterov momentum: see `bounds.Growth`."""
+    grad += decay * bounds.weight
+    velocity = momentum * bounds.first + grad
+    change = (1 + momentum) * velocity
+    return bounds.weight + lr * change, velocity, bounds.second, bounds.ratio, change
 
 
 class SGD(BuiltIn):
@@ -55,5 +66,5 @@ class SGD(BuiltIn):
     def own_recipe(self, group: Group, lr: float) -> Recipe:
         numbers = lr, group["weight_decay"], group["momentum"], 1 - group["dampening"]
         if not group["momentum"]:
-            return Recipe(_plain, (), numbers)
-        return Recipe(_with_momentum, ("momentum_buffer",), numbers, (bool(group["nesterov"]),))
+            return Recipe(_plain, (), numbers, growth=_growth)
+        return Recipe(_with_momentum, ("momentum_buffer",), numbers, (bool(group["nesterov"]),), _growth)

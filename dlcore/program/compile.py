@@ -1,7 +1,8 @@
 """From a program to something that runs: lower, set aside what rarely changes, fuse, normalise, bind."""
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from dlcore.backends.base import Backend, Buffer, Executable
 from dlcore.ir import build
@@ -22,6 +23,16 @@ class _Watcher(threading.local):
 
 
 watcher = _Watcher()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Hides programs from the watcher, for bookkeeping that is no part of a step's results."""
+    see, watcher.see = watcher.see, None
+    try:
+        yield
+    finally:
+        watcher.see = see
 
 
 class Compiled:

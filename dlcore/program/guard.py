@@ -1,6 +1,7 @@
 """Keeps a bad step from changing anything, without making the host wait to find out."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
 from dlcore.ir.primitives import AllReduce
 from dlcore.program.journal import Journal
+from dlcore.program.overflow import StateOverflowError, Write, by_producer, first_overflow
 from dlcore.program.routine import Check
 from dlcore.program.storage import Live, Storage
 
@@ -24,20 +26,29 @@ class Guard:
     def __init__(self, backend: Backend, step: Live) -> None:
         self.backend, self.step = backend, step
         self.journal: Journal = []
-        self._checks: dict[tuple[Any, ...], Check] = {}
+        # For each check, what makes its error from its detail.
+        self._errors: dict[tuple[Any, ...], Callable[[int], Error]] = {}
         # The check's number (from 1; 0 for none), its detail, and the step.
         self.record = [Storage.from_array(np.zeros((), np.int64), backend) for _ in range(3)]
 
     def gate(
-        self, writes: dict[Value, Value], checks: list[Check], record: list[Value], step: Value
+        self,
+        writes: dict[Value, Value],
+        checks: list[Check],
+        must_be_finite: Sequence[Write],
+        record: list[Value],
+        step: Value,
     ) -> dict[Value, Value]:
         """The writes of a step, made conditional on its checks, and the writes to the record."""
         found = tuple(record)
         for check in checks:
             found = self._noted(check, found, step)
-        if checks and ranks.count() > 1:
+        if must_be_finite:
+            found = self._overflow_noted(must_be_finite, found, step)
+        can_fail = bool(checks or must_be_finite)
+        if can_fail and ranks.count() > 1:
             found = self._noted(_on_any_rank(found[0]), found, step)
-        gated = dict(zip(record, found, strict=True)) if checks else {}
+        gated = dict(zip(record, found, strict=True)) if can_fail else {}
         # Values that are made together are gated together, so that they still fuse into one pass.
         together = defaultdict(list)
         for target, new in writes.items():
@@ -48,10 +59,21 @@ class Guard:
         return gated
 
     def _noted(self, check: Check, record: tuple[Value, ...], step: Value) -> tuple[Value, ...]:
-        key = check.error, check.message, check.layer
-        self._checks.setdefault(key, check)
-        number = build.scalar(list(self._checks).index(key) + 1, INT64)
+        number = self._number((check.error, check.message, check.layer), check.to_error)
         return build.maps(_keep_first, check.failed, number, check.detail, step, *record)
+
+    def _overflow_noted(
+        self, writes: Sequence[Write], record: tuple[Value, ...], step: Value
+    ) -> tuple[Value, ...]:
+        groups = by_producer(writes)
+        names = tuple(tuple(write.name for write in group) for group in groups)
+        number = self._number(names, lambda position: StateOverflowError(names[position - 1]))
+        position = first_overflow(groups)
+        return build.maps(_keep_first, build.map1(lambda n: n > 0, position), number, position, step, *record)
+
+    def _number(self, key: tuple[Any, ...], make_error: Callable[[int], Error]) -> Value:
+        self._errors.setdefault(key, make_error)
+        return build.scalar({known: n for n, known in enumerate(self._errors, 1)}[key], INT64)
 
     def take_failure(self) -> tuple[int, Error] | None:
         """Waits for the device. If a step has failed, clears the record and gives that step and its error."""
@@ -60,7 +82,7 @@ class Guard:
             return None
         which, detail, step = (int(storage.to_array()) for storage in self.record)
         number.overwrite(np.zeros(1))
-        return step, list(self._checks.values())[which - 1].to_error(detail)
+        return step, list(self._errors.values())[which - 1](detail)
 
 
 def _on_any_rank(failure: Value) -> Check:

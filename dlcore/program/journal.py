@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from dlcore.backends.base import Buffer
 from dlcore.ir.graph import Op, Program, Value
+from dlcore.program.overflow import Write
 from dlcore.program.storage import Storage
 
 
@@ -13,6 +14,7 @@ class Anatomy(NamedTuple):
     program: Program
     layers: dict[Op, tuple[str, str]]  # path and description
     watched: list[Value]  # what its checks require to be finite
+    state: list[Write]  # the writes that must be finite
 
 
 class Executed(NamedTuple):

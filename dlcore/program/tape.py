@@ -15,6 +15,7 @@ from dlcore.program.compile import Compiled
 from dlcore.program.footprint import check_fits
 from dlcore.program.guard import Guard
 from dlcore.program.journal import Anatomy
+from dlcore.program.overflow import StateName, Write
 from dlcore.program.plan import Plan, PlanCache
 from dlcore.program.routine import Routine, verdicts
 from dlcore.program.splice import Call, splice
@@ -87,6 +88,7 @@ class Tape:
         self.owner: Any = None  # the module that is running
         self.born = next_stamp()
         self.writes: dict[Holder, Storage] = {}  # each changed tensor's original storage
+        self.must_be_finite: dict[Holder, StateName] = {}  # Under a guard, an overflow here fails the step.
         # What gradients flow to. `repeatable` is false if that cannot be told from the calls and these.
         self.leaves: list[Any] = []
         self.repeatable = True
@@ -214,10 +216,15 @@ class Tape:
         values, numbers, checks, layers = splice(inputs, self._described_calls(), given.calls)
         watched = [value for check in checks for value in check.watched]
         writes = {values[target]: values[new] for target, new in write_slots}
+        state = [
+            Write(self.must_be_finite[holder], values[target], values[new])
+            for holder, (target, new) in zip(self.writes, write_slots, strict=False)
+            if holder in self.must_be_finite
+        ]
         if guard:
             step = Value(Spec((), INT64))
             numbers[step] = guard.step
-            writes, checks = guard.gate(writes, checks, [values[slot] for slot in record], step), []
+            writes, checks = guard.gate(writes, checks, state, [values[slot] for slot in record], step), []
         steady: set[Value] = set()
         if self.inference:
             steady.update(v for v, s in zip(inputs, self.inputs, strict=True) if s.stamp < self.born)
@@ -237,7 +244,7 @@ class Tape:
             more_inputs=list(self.inputs)[given.inputs :],
             more_numbers=list(numbers.values())[given.numbers :],
             keep_alive=list(self.leaves),
-            anatomy=Anatomy(program, layers, watched),
+            anatomy=Anatomy(program, layers, watched, state),
             journal=self.guard.journal if self.guard and not self.inference else None,
         )
         self.plans.add(key, plan)

@@ -5,14 +5,16 @@ infinity, or a missing value that the model handles, is blamed only if it really
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dlcore.backends.numpy.arrays import compute
+from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.graph import Op, Value, ops_behind
 from dlcore.ir.primitives import Map, Reduce
-from dlcore.program.journal import Anatomy, Executed
+from dlcore.program.journal import Executed
+from dlcore.program.overflow import StateName, Write
 from dlcore.program.storage import Storage
 
 _LOWER_THE_RATE = "Lower the learning rate, or check what is computed there"
@@ -78,18 +80,24 @@ class _Replay:
         self._names = names
         self.arrays: dict[Value, np.ndarray] = {}
         self.causes: dict[Value, _Cause | None] = {}
+        self._numbers: dict[Value, float] = {}  # as Python had them: a rate of 1e39 is infinite in float32
         # A `forward` that reads a value splits its step, and buffers carry causes from part to part.
         self._by_buffer: dict[int, _Cause | None] = {}
 
-    def run(self, executed: Executed, batch: Batch | None, is_last: bool) -> None:
-        program, _, watched = executed.anatomy
+    def run(self, executed: Executed, batch: Batch | None, is_last: bool, state: Sequence[Write]) -> None:
+        program, layers, watched, _ = executed.anatomy
         self._load(executed, batch)
-        wanted = watched if is_last else program.outputs
+        wanted = [*watched, *(write.new for write in state)] if is_last else program.outputs
         ops = ops_behind(wanted)
         forward = set(ops_behind(watched[:1]) if is_last else ops)
+        backward = set(ops_behind(watched) if is_last else ()) - forward
         last_reader = {value: op for op in ops for value in op.inputs if value not in wanted}
         for op in ops:
-            self._apply(op, executed.anatomy, "forward" if op in forward else "backward")
+            layer = layers.get(op, ("", ""))
+            # What feeds neither the loss nor a gradient is a layer's running statistic, or else the update.
+            is_update = op not in forward and op not in backward and not any(layer)
+            source = f"the {'backward' if op in backward else 'forward'} pass of {_place(layer)}"
+            self._apply(op, "the optimizer's update" if is_update else source, layer[0])
             for value in op.inputs:
                 if last_reader.get(value) is op:
                     self.arrays.pop(value, None)
@@ -102,6 +110,7 @@ class _Replay:
         self.arrays = {
             v: np.array(n, v.dtype) for v, n in zip(program.numbers, executed.numbers, strict=True)
         }
+        self._numbers = dict(zip(program.numbers, executed.numbers, strict=True))
         if batch is not None:
             for place, (value, array) in enumerate(zip(program.inputs, batch.arrays, strict=False)):
                 self.arrays[value], self.causes[value] = array.reshape(-1), _bad_sample(batch, place)
@@ -113,7 +122,7 @@ class _Replay:
                     text = f"'{self._names[storage]}' held {flaw} before the step"
                     self.causes[value] = _Cause(-1, flaw == "NaN", text, "Go back to earlier weights")
 
-    def _apply(self, op: Op, anatomy: Anatomy, phase: str) -> None:
+    def _apply(self, op: Op, source: str, layer_path: str) -> None:
         operands = [self.arrays[v] if v.constant is None else v.constant for v in op.inputs]
         inherited = [cause for value in op.inputs if (cause := self.causes.get(value))]
         for value, result in zip(op.outputs, _results(op, operands), strict=True):
@@ -123,21 +132,46 @@ class _Replay:
             if inherited:
                 cause = min(inherited, key=lambda cause: (not cause.has_nan, cause.serial))
             else:
-                layer = anatomy.layers.get(op, ("", ""))
+                numbers = np.array([self._numbers.get(v, 0.0) for v in op.inputs if v.dtype in FLOATS])
                 text = (
-                    f"the first {flaw} came from the {phase} pass of {_place(layer)}, "
-                    f"whose finite operands were as large as {_largest(operands):.2g}"
+                    f"the first {flaw} came from {source}, "
+                    f"whose finite operands were as large as {_largest([*operands, numbers]):.2g}"
                 )
-                cause = _Cause(op.serial, False, text, _LOWER_THE_RATE, layer[0])
+                cause = _Cause(op.serial, False, text, _LOWER_THE_RATE, layer_path)
             self.causes[value] = cause._replace(has_nan=flaw == "NaN")
 
 
-def investigate(parts: Sequence[Executed], batch: Batch, names: Mapping[Storage, str]) -> Finding | None:
-    """None if the replay stays finite, as it may at the very edge of overflow."""
+def overflow_of(suspects: Sequence[StateName], names: Mapping[Storage, str]) -> str:
+    """Says that one of these tensors overflows, naming each as the model's `state_dict` does."""
+
+    def described(tensor: Any, entry: str) -> str:
+        if tensor is None:
+            return f"the optimizer's '{entry}'"
+        key = tensor if isinstance(tensor, str) else names.get(tensor._storage)
+        own = f"'{key}'" if key else f"a tensor of shape {tensor.shape} outside the model"
+        return f"the optimizer's '{entry}' for {own}" if entry else own
+
+    return f"{' or '.join(described(*name) for name in suspects)} would become NaN or infinite"
+
+
+def investigate(
+    parts: Sequence[Executed], batch: Batch, names: Mapping[Storage, str], suspects: Sequence[StateName]
+) -> Finding | None:
+    """Explains a failed step. `suspects` is the state that overflowed, if the loss and gradients passed.
+
+    Returns None if the replay stays finite, as it may at the very edge of overflow.
+    """
     replay = _Replay(names)
+    state = [write for write in parts[-1].anatomy.state if write.name in set(suspects)]
     with np.errstate(all="ignore"):
         for part in parts:
-            replay.run(part, batch if part is parts[0] else None, is_last=part is parts[-1])
+            replay.run(part, batch if part is parts[0] else None, part is parts[-1], state)
+        if suspects:
+            for write in state:
+                if cause := replay.causes.get(write.new):
+                    what = overflow_of([write.name], names)
+                    return Finding(what, cause.text, cause.advice, cause.layer_path)
+            return None
         anatomy = parts[-1].anatomy
         loss, *grads = anatomy.watched
         for what, values in (("the loss", [loss]), ("a gradient", grads)):

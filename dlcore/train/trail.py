@@ -10,9 +10,14 @@ from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, Error
 from dlcore.nn.module import Module
 from dlcore.program.journal import Executed, Journal
-from dlcore.train.divergence import Batch, Finding, investigate
+from dlcore.program.overflow import StateName, StateOverflowError
+from dlcore.program.storage import Storage
+from dlcore.train.divergence import Batch, Finding, investigate, overflow_of
 
 Convert = Callable[[Module, Sequence[np.ndarray]], list[np.ndarray]]
+
+_PASSED = "the loss and the gradients are finite"
+_SCALE_DOWN = "Lower the learning rate, or scale the data"
 
 
 class Epoch(NamedTuple):
@@ -51,21 +56,25 @@ class Trail:
         self._latest = -1, (), 0
 
     def explained(self, step: int, error: Error, model: Module, convert: Convert) -> DivergenceError:
-        finding = None
+        """Returns the error to show for a failed step, with the cause that a replay of it finds."""
+        finding, told, advice = None, str(error), "Check the data for NaN, or lower the learning rate"
+        suspects = error.names if isinstance(error, StateOverflowError) else ()
         with suppress(MemoryError):  # The replay needs more than the fused step did.
-            finding = self._investigate(step, model, convert)
-        told = f"{finding.what}: {finding.cause}" if finding else str(error)
-        advice = finding.advice if finding else "Check the data for NaN, or lower the learning rate"
+            finding = self._investigate(step, model, convert, suspects)
+        if finding:
+            told, advice = f"{finding.what}: {finding.cause}", finding.advice
+        elif suspects:
+            told, advice = f"{overflow_of(suspects, _names(model))}, although {_PASSED}", _SCALE_DOWN
         if finding is None and step != self._latest[0]:
             advice += ". To learn the layer, read the loss of each step before the next"
-        explained = DivergenceError(
-            f"at step {step + 1}, {told}. The weights are as the step before left them. {advice}"
-        )
+        explained = _failed_at(step, told, advice)
         explained.layer_path = finding.layer_path if finding else ""
         explained.is_from_elsewhere = finding is None
         return explained
 
-    def _investigate(self, step: int, model: Module, convert: Convert) -> Finding | None:
+    def _investigate(
+        self, step: int, model: Module, convert: Convert, suspects: Sequence[StateName]
+    ) -> Finding | None:
         epoch, (latest, arrays, input_count) = self.epoch, self._latest
         picks = epoch.order[slice(*epoch.bounds[step])] if epoch and step in epoch.bounds else None
         if step == latest and self._journal and self._journal[-1].anatomy.watched:
@@ -75,5 +84,21 @@ class Trail:
         else:
             return None
         indices = epoch.source.original_indices(picks) if epoch and picks is not None else None
-        names = {value._storage: key for key, value in (*model.named_parameters(), *model.named_buffers())}
-        return investigate(parts, Batch(list(map(np.asarray, arrays)), input_count, indices), names)
+        batch = Batch(list(map(np.asarray, arrays)), input_count, indices)
+        return investigate(parts, batch, _names(model), suspects)
+
+
+def overflow_in_own_step(step: int, error: StateOverflowError, model: Module) -> DivergenceError:
+    """Returns the error to show when an optimizer's own `step` method overflowed."""
+    told = f"{overflow_of(error.names, _names(model))} in the optimizer's own step, although {_PASSED}"
+    return _failed_at(step, told, _SCALE_DOWN)
+
+
+def _failed_at(step: int, told: str, advice: str) -> DivergenceError:
+    return DivergenceError(
+        f"at step {step + 1}, {told}. The weights are as the step before left them. {advice}"
+    )
+
+
+def _names(model: Module) -> dict[Storage, str]:
+    return {value._storage: key for key, value in (*model.named_parameters(), *model.named_buffers())}
