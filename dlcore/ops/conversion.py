@@ -88,4 +88,6 @@ def as_array(data: Any, dtype: Any = None, floats: str = FLOAT32) -> np.ndarray:
     if must_fit and dtype in INTEGERS and array.size:
         check_range(array.min().item(), dtype)
         check_range(array.max().item(), dtype)
+        if array.dtype.kind == "f":  # A large integer beside a float has been rounded.
+            return np.array(data, dtype)
     return array.astype(dtype, copy=False)

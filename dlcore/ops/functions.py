@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.errors import UsageError
-from dlcore.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
+from dlcore.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, promote
 from dlcore.ir.graph import check_size
 from dlcore.ops import random
 from dlcore.ops.conversion import as_array, as_scalar, check_range, dtype_name
@@ -39,7 +39,12 @@ def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: 
     """A copy of `array` on a device. Floating input becomes float32 unless `dtype` says otherwise."""
     if isinstance(array, Tensor):
         device = device or array.device
-    result = Tensor(Storage.from_array(as_array(array, dtype), choose_backend(device)))
+    values, first = as_array(array, dtype), array
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if first is not array and isinstance(first, Tensor) and first.numel() == 1:  # In a list it is a number.
+        values = values.reshape(values.shape[: values.ndim - first.ndim])
+    result = Tensor(Storage.from_array(values, choose_backend(device)))
     return result.requires_grad_() if requires_grad else result
 
 
@@ -170,7 +175,11 @@ def _expect_tensors(tensors: object) -> None:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """As in PyTorch, a tensor of shape (0,) joins tensors of any shape."""
     _expect_tensors(tensors)
-    return apply(shapes.concatenate, [part for part in tensors if part.shape != (0,)] or tensors, (dim,))
+    filled = [part for part in tensors if part.shape != (0,)]
+    joined = apply(shapes.concatenate, filled or tensors, (dim,))
+    if len(filled) < len(tensors):
+        return joined.to(dtype=promote(*(part.dtype.name for part in tensors)))
+    return joined
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -14,6 +14,7 @@ from dlcore.program.storage import Live, Storage
 from dlcore.program.tape import recording
 
 _FIRST_ROWS = 4
+_LONGEST_TUPLE_LIST = 31  # PyTorch reads a nested list up to this length as a tuple, and NumPy as an array.
 
 
 def _is_array(item: Any) -> bool:
@@ -22,6 +23,11 @@ def _is_array(item: Any) -> bool:
 
 def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
     """One item for each axis, and `None` for each new one. A mask becomes the places where it holds."""
+    if isinstance(index, list) and len(index) <= _LONGEST_TUPLE_LIST and any(map(_is_array, index)):
+        raise IndexingError(
+            "a list that holds lists, arrays or tensors is ambiguous as an index: write x[tuple(index)] to "
+            "index several dimensions, or x[dlcore.tensor(index)] to index the first"
+        )
     items = []
     for item in index if isinstance(index, tuple) else (index,):
         if _is_array(item) and not isinstance(item, TensorCore):

@@ -24,8 +24,8 @@ from dlcore.program.storage import Storage
 Dims = int | tuple[int, ...] | list[int] | None
 
 
-# These powers cost far less as products.
-_PRODUCTS = {2: pointwise.square, 3: pointwise.cube, 4: pointwise.fourth_power}
+# These powers cost far less as a root or as products.
+_CHEAP_POWERS = {0.5: pointwise.sqrt, 2: pointwise.square, 3: pointwise.cube, 4: pointwise.fourth_power}
 
 
 class Extremes(NamedTuple):
@@ -69,6 +69,11 @@ def _operator(rule: Callable[..., Result], swap: bool = False) -> Callable[[Tens
 
 def _in_place(rule: Callable[..., Result]) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: self._write(apply(rule, (self, other)))
+
+
+def _count(flags: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """The sum for `any` and `all`, where an empty `dim` reduces nothing. Elsewhere it reduces everything."""
+    return flags if _dims(dim) == () else flags.sum(dim, keepdim)
 
 
 def _scaled(other: Any, alpha: Any, dtype: np.dtype) -> Any:
@@ -131,8 +136,8 @@ class Tensor(Interchange):
                 return self.long() ** power
             half = self.square() ** (as_scalar(power, self.dtype.name) // 2) if power > 1 else self * 0 + 1
             return half * self if power % 2 else half
-        if type(power) in (int, float) and power in _PRODUCTS and self.dtype.kind == "f":
-            return apply(_PRODUCTS[power], (self,))
+        if type(power) in (int, float) and power in _CHEAP_POWERS and self.dtype.kind == "f":
+            return apply(_CHEAP_POWERS[power], (self,))
         return apply(pointwise.power, (self, power))
 
     pow = __pow__
@@ -171,6 +176,8 @@ class Tensor(Interchange):
 
     def uniform_(self, a: builtins.float = 0.0, b: builtins.float = 1.0) -> Self:
         expect(a <= b, "a range whose start is not above its end", f"{a} and {b}")
+        for number in (a, b, b - a):
+            check_range(number, FLOAT64 if self.dtype == FLOAT64 else FLOAT32)
         return self._write(apply(draws.uniform, (*random.next_draw(), self, (a + b) / 2, b - a)))
 
     def normal_(self, mean: builtins.float = 0.0, std: builtins.float = 1.0) -> Self:
@@ -257,10 +264,10 @@ class Tensor(Interchange):
         return apply(reductions.place_of_extreme, (self,), (_dims(dim), keepdim, True))
 
     def any(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
-        return self._as_truth(self.bool().sum(dim, keepdim) > 0)
+        return self._as_truth(_count(self.bool(), dim, keepdim) > 0)
 
     def all(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
-        return self._as_truth((~self.bool()).sum(dim, keepdim) == 0)
+        return self._as_truth(_count(~self.bool(), dim, keepdim) == 0)
 
     def _as_truth(self, answer: Tensor) -> Tensor:
         """PyTorch answers for a uint8 tensor in uint8."""

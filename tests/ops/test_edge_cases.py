@@ -8,7 +8,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.errors import UsageError
+from dlcore.errors import IndexingError, UsageError
 from dlcore.nn import functional as F
 from dlcore.ops.core import apply
 from dlcore.ops.rules.pointwise import PointwiseRule
@@ -76,6 +76,28 @@ def test_an_index_without_dimensions_counts_as_an_integer(index, device):
         return x[tuple(item if isinstance(item, slice) else lib.tensor(item) for item in index)]
 
     compare(pick, (2, 3, 2))
+
+
+SMALL_PROGRAMS = {
+    "any over no dimensions": lambda lib: lib.arange(4).view(2, 2).any(()),
+    "all over no dimensions": lambda lib: lib.arange(4).view(2, 2).all([]),
+    "the sign of a rounded zero": lambda lib: 1 / lib.tensor([-0.4, 0.4, -0.5]).round(),
+    "a root of minus infinity": lambda lib: lib.tensor([-np.inf, 4]) ** 0.5,
+    "a list of tensors with one element": lambda lib: lib.tensor([lib.ones(1), lib.zeros(1)]),
+    "a large integer beside a float": lambda lib: lib.tensor([2**60 + 1, 1.0], dtype=lib.int64),
+    "the dtype of an empty part": lambda lib: lib.cat([lib.tensor([]), lib.arange(2)]),
+    "chunks of nothing": lambda lib: lib.stack(lib.ones(0).chunk(3)),
+}
+
+
+@pytest.mark.parametrize(**cases(SMALL_PROGRAMS))
+def test_a_small_program_gives_pytorchs_result(case, device):
+    np.testing.assert_array_equal(case(dl).numpy(), case(torch).numpy(), strict=True)
+
+
+def test_a_nested_list_as_an_index_is_refused():
+    with pytest.raises(IndexingError, match=r"x\[tuple\(index\)\]"):
+        dl.ones(2, 2)[[[0, 1], [1, 0]]]
 
 
 def test_a_uint8_index_is_refused():

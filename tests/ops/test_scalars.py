@@ -64,6 +64,7 @@ REFUSED = {
     "randint": lambda x: dl.randint(456, (2,), dtype=dl.uint8),
     "pad": lambda x: F.pad(x, (1, 1), value=456),
     "uint64": lambda x: dl.tensor(np.array([2**63], np.uint64)),
+    "uniform_": lambda x: x.float().uniform_(-3e38, 3e38),
     "float32": lambda x: x.float().masked_fill(x > 0, -1e39),
 }
 

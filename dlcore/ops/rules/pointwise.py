@@ -214,7 +214,8 @@ def _nearest_whole(x: Expr) -> Expr:
         return x
     below = f.floor(x)
     is_odd = f.floor(below / 2) != below / 2
-    return where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
+    above = -f.floor(-x)  # Unlike `below + 1`, it keeps the sign of a zero.
+    return where((x - below > 0.5) | ((x - below == 0.5) & is_odd), above, below)
 
 
 nearest_whole = PointwiseRule(_nearest_whole, lambda g, y, x: f.constant(0, g.dtype))

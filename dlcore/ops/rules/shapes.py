@@ -44,6 +44,7 @@ def expand(x: Value, sizes: Shape) -> Result:
     own = (1,) * (len(sizes) - x.ndim) + x.shape
     shape = tuple(have if size == -1 else size for have, size in zip(own, sizes, strict=False))
     fits = len(own) == len(sizes) and all(a in (1, b) and b >= 0 for a, b in zip(own, shape, strict=True))
+    fits = fits and -1 not in sizes[: len(sizes) - x.ndim]
     expect(fits, f"a shape that {x.shape} broadcasts to", sizes)
     return Result(build.expand(x, shape), lambda grad: [build.sum_to(grad, x.shape)])
 
