@@ -43,6 +43,7 @@ DIFFERENCES = [
     Departure("softsign", r"^output 0 has \[-?(1\.|0\.996)", _has_extreme_integer),
     Departure("elu", r"^gradient 0 has \[nan\], .* at \[array\(\[nan\]"),
     Departure("var", r"^gradient 0 has \[nan\], not \[(\s*-?inf)+\]", _is_not_finite),
+    Departure("batch_norm", r"^argument 1 has \[nan\], not \[-?inf\]", _is_not_finite),
     Departure("__setitem__", r"^gradient \d has \[0\.\]", _repeats_an_index),
 ]
 

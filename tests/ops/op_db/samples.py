@@ -99,8 +99,9 @@ def _arguments(name: str, sample: Any) -> tuple[Any, ...]:
         return (args[1], args[0], *args[2:]) if len(args) > 1 else args
     if name == "nn.functional.embedding" and len(args) == 2:  # Its samples have the weight first.
         return args[::-1]
-    if name in ("Tensor.to", "Tensor.type"):  # The flags say how to copy, which does not show.
-        return tuple(arg for arg in args if not isinstance(arg, bool))
+    if name in ("Tensor.to", "Tensor.type"):  # They ask for float64, which one device has, and how to copy.
+        targets = [torch.int32 if arg is torch.float64 else arg for arg in args[1:] if type(arg) is not bool]
+        return args[0], *(arg.int() if isinstance(arg, torch.Tensor) else arg for arg in targets)
     if name == "Tensor.__setitem__":
         return (*args, args[0].detach()[args[1]].flip(()).roll(1).requires_grad_(args[0].requires_grad))
     return args
