@@ -43,11 +43,10 @@ def _finding(outcome: Outcome, step: Capture) -> Finding:
     operation = f"{type(op.primitive).__name__} giving {op.outputs[0]}"
     if others:
         operation += f" (fused with {', '.join(others)})"
-    residual, tolerance = outcome.difference
+    residual, tolerance, kinks, kink_error = outcome.difference
     kind = step.kinds.get(layer, "")
-    return Finding(
-        outcome.backend.name, layer, kind, phase, operation, outcome.trial, norm(residual), tolerance
-    )
+    place = outcome.backend.name, layer, kind, phase, operation, outcome.trial
+    return Finding(*place, norm(residual), tolerance, kinks, kink_error)
 
 
 def try_on(

@@ -27,6 +27,7 @@ from dlcore.parity.trials import ALONE, RECORDED
 from dlcore.storage import container
 from dlcore.train.standardizing import fit_statistics
 from dlcore.train.trainer import Trainer
+from dlcore.version import __version__
 
 FORMAT = 1
 _FORMAT_KEY = "parity_format"
@@ -103,12 +104,13 @@ class _Trial:
 class Record:
     """One device's results for some models."""
 
-    def __init__(self, device: str, identity: str, entries: dict[str, Entry]) -> None:
+    def __init__(self, device: str, identity: str, entries: dict[str, Entry], version: str | None) -> None:
         self.device, self.identity, self.entries = device, identity, entries
+        self.version = version  # of the dlcore that made it. The first release did not record this.
 
     @staticmethod
     def start(backend: Backend) -> "Record":
-        return Record(backend.name, _identity(backend), {})
+        return Record(backend.name, _identity(backend), {}, __version__)
 
     def add(self, name: str, case: Case, backend: Backend) -> Report:
         trial = _Trial(case)
@@ -124,7 +126,7 @@ class Record:
                 "itself: use another machine, or choose another device with DLCORE_DEVICE"
             )
         entry, trial = self.entries[name], _Trial(case)
-        _expect_same_start(name, entry, trial, len(case.x))
+        _expect_same_start(name, entry, trial, len(case.x), self.version)
         report, alone, residuals = trial.run(backend)
         if residuals.shape != entry.residuals.shape:
             raise FileError(f"the record is damaged: it lacks a sketch for each result of {name}")
@@ -132,7 +134,7 @@ class Record:
         with np.errstate(invalid="ignore"):
             distances = map(norm, residuals - entry.residuals)
         between = [
-            finding._replace(device=recorded, trial=RECORDED, error=distance)
+            finding._replace(device=recorded, trial=RECORDED, error=distance, kinks=0, kink_error=0.0)
             for finding, distance in zip(alone, distances, strict=True)
         ]
         failures = [entry.failure._replace(device=recorded)] if entry.failure else []
@@ -153,6 +155,7 @@ class Record:
             _FORMAT_KEY: FORMAT,
             "device": self.device,
             "identity": self.identity,
+            "version": self.version,
             "models": models,
         }
         container.write(path, arrays, description)
@@ -169,7 +172,8 @@ class Record:
             )
         try:
             entries = {name: _entry(name, model, arrays) for name, model in description["models"].items()}
-            return Record(str(description["device"]), str(description["identity"]), entries)
+            device, identity = str(description["device"]), str(description["identity"])
+            return Record(device, identity, entries, description.get("version"))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise FileError(f"{path} is damaged: its description is malformed ({error!r})") from None
 
@@ -181,10 +185,17 @@ def _entry(name: str, model: dict[str, Any], arrays: Mapping[str, np.ndarray]) -
     return Entry(int(model["batch_size"]), model["program"], named, residuals, failure)
 
 
-def _expect_same_start(name: str, entry: Entry, trial: _Trial, batch_size: int) -> None:
+def _expect_same_start(name: str, entry: Entry, trial: _Trial, batch_size: int, version: str | None) -> None:
     if entry.batch_size != batch_size:
         raise UsageError(f"the record of {name} has a batch of {entry.batch_size}, and this one {batch_size}")
-    if entry.program != trial.program or entry.anchors.keys() != trial.anchors.keys():
+    has_same_state = entry.anchors.keys() == trial.anchors.keys()
+    if has_same_state and entry.program != trial.program and version != __version__:
+        raise UsageError(
+            f"the record of {name} was made by another version of dlcore ({version or 'an earlier one'}; "
+            f"this is {__version__}) and has other operations: the two versions' programs cannot be "
+            "compared. Record it again, with the same version on both machines"
+        )
+    if entry.program != trial.program or not has_same_state:
         raise UsageError(
             f"the record of {name} has other operations: use the same model, the same kind of data and "
             "the same version of dlcore on both machines"

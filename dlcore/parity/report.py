@@ -28,6 +28,8 @@ class Finding(NamedTuple):
     trial: str
     error: float
     tolerance: float
+    kinks: int = 0  # elements that moved because a comparison within rounding of a tie went the other way
+    kink_error: float = 0.0  # their part of `error`, which adds to the rest in squares
 
     @property
     def passed(self) -> bool:
@@ -39,6 +41,13 @@ class Finding(NamedTuple):
         if self.tolerance and not math.isnan(self.error):
             return self.error / self.tolerance
         return 0.0 if self.passed else math.inf
+
+    @property
+    def rounding_share(self) -> float:
+        """`share` without the elements that a flipped kink moved: how near rounding comes to a failure."""
+        if not self.kink_error:
+            return self.share
+        return math.sqrt(max(self.share**2 - (self.kink_error / self.tolerance) ** 2, 0.0))
 
     def as_json(self) -> dict[str, Any]:
         """JSON has no NaN or infinity, so such an error is null."""
@@ -88,6 +97,16 @@ class Report:
     def worst(self) -> Finding:
         return _worst(self.findings)
 
+    @property
+    def worst_rounding(self) -> Finding:
+        """The finding whose error, apart from flipped kinks, comes nearest to its tolerance."""
+        return max(self.findings, key=lambda finding: (finding.rounding_share, finding.tolerance))
+
+    @property
+    def kinks(self) -> int:
+        """The number of elements, over all comparisons, that a flipped kink moved."""
+        return sum(finding.kinks for finding in self.findings)
+
     def layers(self) -> dict[tuple[str, str], dict[str, Finding]]:
         """For each layer's path and class, its worst finding in each phase."""
         rows: dict[tuple[str, str], dict[str, Finding]] = {}
@@ -103,6 +122,8 @@ class Report:
             "devices": self.devices,
             "comparisons": len(self.findings),
             "worst": self.worst.as_json(),
+            "rounding_share": self.worst_rounding.rounding_share if self.passed else None,
+            "kinks": self.kinks,
             "first_failure": failure and failure.as_json(),
             "layers": [
                 {"layer": layer, "kind": kind} | {phase: found.as_json() for phase, found in row.items()}
@@ -113,9 +134,10 @@ class Report:
     def verdict(self) -> str:
         if failure := self.first_failure:
             return f"FAILED. The first operation that differs is in {failure}"
+        kinks = f", apart from flipped kinks in {self.kinks:,} of the values" if self.kinks else ""
         return (
             f"{' and '.join(self.devices)} agree in {len(self.findings):,} comparisons. "
-            f"The worst error is {self.worst.share:.0%} of its tolerance"
+            f"The worst error is {self.worst_rounding.rounding_share:.0%} of its tolerance{kinks}"
         )
 
     def __str__(self) -> str:

@@ -5,7 +5,7 @@ gradient of 0. And a comparison inside a fused kernel may go either way when its
 rounding. The slack of a bool is 1 where it may differ. Values that a device was given have none.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce, singledispatch
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 # Twice a jump is allowed, so that taking the other branch is well inside the slack and not at its edge.
 _JUMP = 2.0
 _STEPS_THAT_DO_NOT_ROUND = ("constant", "cast", "where", "neg", "abs", "floor")
+_DISCONTINUOUS = (*COMPARISONS, "floor")
 
 
 class Loose(NamedTuple):
@@ -34,12 +35,24 @@ class Loose(NamedTuple):
     slack: Array
 
 
-def slack_of(ops: Sequence[Op], values: Mapping[Value, Array]) -> dict[Value, Array]:
-    """The slack of each result of `ops`, given the reference's `values`."""
+def has_kinks(ops: Sequence[Op]) -> bool:
+    """Whether any of `ops` has a step at which rounding can change the result by a jump."""
+    formulas = (op.primitive.formula for op in ops if isinstance(op.primitive, p.Map))
+    return any(step.op in _DISCONTINUOUS for formula in formulas for step in formula.steps)
+
+
+def slack_of(ops: Sequence[Op], values: Mapping[Value, Array], kinks: bool = True) -> dict[Value, Array]:
+    """The slack of each result of `ops`, given the reference's `values`.
+
+    Without `kinks` it covers rounding alone: every comparison must go the way it does in the reference.
+    """
     slacks: dict[Value, Array] = {}
     for op in ops:
         inputs = [Loose(values[value], slacks.get(value, NO_SLACK)) for value in op.inputs]
-        found = _slack(op.primitive, [values[value] for value in op.outputs], *inputs)
+        if isinstance(op.primitive, p.Map):
+            found = _map(op.primitive, inputs, _loose_step if kinks else _step_without_kinks)
+        else:
+            found = _slack(op.primitive, [values[value] for value in op.outputs], *inputs)
         slacks.update(zip(op.outputs, found, strict=True))
     return slacks
 
@@ -74,6 +87,12 @@ def _loose_step(step: Step, *arguments: Loose) -> Loose:
     return Loose(result, reduce(np.maximum, causes, NO_SLACK))
 
 
+def _step_without_kinks(step: Step, *arguments: Loose) -> Loose:
+    if step.op in _DISCONTINUOUS:
+        return Loose(wide_step(step, *(argument.value for argument in arguments)), NO_SLACK)
+    return _loose_step(step, *arguments)
+
+
 def _summed(terms: Loose, shape: Shape, axes: Shape) -> Array:
     """Rounding errors add as a random walk. Jumps add in full: equal pixels cross a kink together."""
     value, slack = (np.broadcast_to(part, shape) for part in terms)
@@ -90,9 +109,8 @@ def _slack(primitive: Primitive, results: Arrays, *inputs: Loose) -> Arrays:
     return [NO_SLACK] * len(results)
 
 
-@_slack.register
-def _map(op: p.Map, results: Arrays, *inputs: Loose) -> Arrays:
-    found = op.formula.evaluate(inputs, _loose_step)
+def _map(op: p.Map, inputs: Sequence[Loose], run_step: Callable[..., Loose]) -> Arrays:
+    found = op.formula.evaluate(inputs, run_step)
     return [_summed(result, op.shape, op.sum_axes) if op.sum_axes else result.slack for result in found]
 
 

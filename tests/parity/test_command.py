@@ -188,6 +188,16 @@ def test_a_record_of_something_else_is_refused(parity):
     assert "has other operations" in refusal(parity("run", "--against", "record"))
 
 
+@pytest.mark.parametrize(("version", "shown"), [(None, "an earlier one"), ("9.9", "9.9")])
+def test_another_versions_record_is_compared_only_if_the_programs_match(parity, version, shown):
+    parity("run", "--record", "record", on="numpy")
+    edit_record(lambda _, description: description.update(version=version))
+    assert parity("run", "--against", "record")[0] == 0
+    edit_record(lambda _, description: description["models"]["saved model"].update(program="another"))
+    message = refusal(parity("run", "--against", "record"))
+    assert shown in message and "the two versions' programs cannot be compared" in message
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

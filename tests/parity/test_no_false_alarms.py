@@ -7,16 +7,20 @@ import dlcore as dl
 from dlcore import nn
 from dlcore.ir import build
 from dlcore.parity import Report, check_parity
+from dlcore.parity.compare import difference
 from tests.parity.cases import images, small_cnn
 from tests.parity.faults import Faulty, Twin, changing, is_relu_gradient
 
 # A check that comes nearer than this to its tolerance would raise a false alarm on some other seed.
 HEADROOM = 0.5
+# A value within rounding of a kink is rare. Many flips would mean that the allowance hides a fault.
+MOST_SEEDS_WITH_KINKS = 5
 BATCH_SIZES = {"mlp": 128, "lenet": 128, "cnn": 32}
 
 
 def assert_clear(report: Report) -> None:
-    assert report.worst.share < HEADROOM, report.worst
+    assert report.passed, report.first_failure
+    assert report.worst_rounding.rounding_share < HEADROOM, report.worst_rounding
 
 
 def check_seed(name: str, seed: int) -> Report:
@@ -38,9 +42,13 @@ def test_real_images(name, seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BATCH_SIZES)
 def test_real_images_with_100_seeds(name):
-    worst = max((check_seed(name, seed).worst for seed in range(100)), key=lambda finding: finding.share)
-    print(f"{name}: {worst.share:.1%} of the tolerance, in {worst}")
-    assert worst.share < HEADROOM
+    reports = [check_seed(name, seed) for seed in range(100)]
+    worst = max((report.worst_rounding for report in reports), key=lambda finding: finding.rounding_share)
+    kinks = {seed: report.kinks for seed, report in enumerate(reports) if report.kinks}
+    print(f"{name}: {worst.rounding_share:.1%} of the tolerance, in {worst}. Flipped kinks by seed: {kinks}")
+    for report in reports:
+        assert_clear(report)
+    assert len(kinks) <= MOST_SEEDS_WITH_KINKS
 
 
 @pytest.mark.slow
@@ -91,8 +99,20 @@ def test_a_mask_may_differ_only_where_its_margin_is_within_tolerance():
     shut_mask = changing(is_relu_gradient, lambda grad: build.full(grad.shape, 0, grad.dtype))
     shut_when_fused = Faulty(shut_mask, when=lambda program, _: len(program.ops) > 1)
     assert check(0.0, Twin()).passed
-    assert check(1e-6, shut_when_fused).passed
+    flipped = check(1e-6, shut_when_fused)
+    assert_clear(flipped)
+    assert flipped.kinks and flipped.worst.share > 10 * flipped.worst_rounding.rounding_share
+    assert f"flipped kinks in {flipped.kinks:,} of the values" in flipped.verdict()
+    assert check(1e-3, Twin()).kinks == 0
     assert check(1e-3, shut_when_fused).first_failure.phase == "backward"
+
+
+def test_only_a_gap_that_needs_a_flipped_comparison_counts_as_a_kink():
+    expected, slack, rounding_slack = np.ones(4), np.array([0, 2, 2, 2.0]), np.array([0, 0, 2, 0.0])
+    actual = expected + np.array([1e-5, 1, 1, 3])  # rounding, a flip, cancellation, more than a flip
+    found = difference(actual, expected, 1e-4, slack, rounding_slack)
+    assert (found.kinks, found.kink_error) == (1, found.residual[1])
+    np.testing.assert_array_equal(found.residual, difference(actual, expected, 1e-4, slack).residual)
 
 
 class Assorted(nn.Module):

@@ -83,7 +83,7 @@ def test_an_interrupted_command_ends_as_it_would_have():
 def test_a_parity_record_is_compared_or_says_that_the_programs_differ(capsys, monkeypatch):
     monkeypatch.setenv("DLCORE_DEVICE", "cpu")
     status = main(["parity", "kinds", "--batch-size", "16", "--against", "kinds.parity"])
-    assert status == 0 or "version of dlcore" in capsys.readouterr().err
+    assert status == 0 or "two versions' programs cannot be compared" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
