@@ -9,7 +9,7 @@ from dlcore.errors import UsageError
 
 def check(owner: str, name: str, value: Any, valid: object, expected: str) -> None:
     if not valid:
-        error = UsageError(f"expected {name} to be {expected}, got {value!r}")
+        error = UsageError(f"expected {name} to be {expected}, got {value!r:.500}")
         error.layer = owner
         raise error
 

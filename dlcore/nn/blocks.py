@@ -1,7 +1,10 @@
 """Blocks with skip connections, of which the built-in models are made."""
 
+from typing import ClassVar
+
 from dlcore.nn.activation import ReLU
 from dlcore.nn.containers import Identity, Sequential
+from dlcore.nn.layer import Layer
 from dlcore.nn.linear import Conv2d
 from dlcore.nn.module import Module
 from dlcore.nn.normalization import BatchNorm2d
@@ -21,10 +24,25 @@ def _shortcut(inputs: int, outputs: int, stride: int) -> Module:
     return Sequential(Conv2d(inputs, outputs, 1, stride, bias=False), BatchNorm2d(outputs))
 
 
-class BasicBlock(Module):
+class _Block(Layer):
+    _child_names: ClassVar[tuple[str, ...]]
+    downsample: Module | None  # torchvision's blocks have None in place of `Identity`
+
+    def _validate(self) -> None:
+        for name in (*self._child_names, "downsample"):
+            child = vars(self).get(name)
+            is_unused = child is None and name == "downsample" and name in vars(self)
+            self._expect(name, child, isinstance(child, Module) or is_unused, "a module")
+
+    def _skipped(self, input: Tensor) -> Tensor:
+        return input if self.downsample is None else self.downsample(input)
+
+
+class BasicBlock(_Block):
     """The block of ResNet-18, under torchvision's names."""
 
     expansion = 1
+    _child_names = ("conv1", "bn1", "relu", "conv2", "bn2")
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         self.conv1 = Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
@@ -36,13 +54,14 @@ class BasicBlock(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         hidden = self.relu(self.bn1(self.conv1(input)))
-        return self.relu(self.bn2(self.conv2(hidden)) + self.downsample(input))
+        return self.relu(self.bn2(self.conv2(hidden)) + self._skipped(input))
 
 
-class Bottleneck(Module):
+class Bottleneck(_Block):
     """The block of ResNet-50, under torchvision's names."""
 
     expansion = 4
+    _child_names = ("conv1", "bn1", "conv2", "bn2", "conv3", "bn3", "relu")
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         width = outputs // self.expansion
@@ -58,4 +77,4 @@ class Bottleneck(Module):
     def forward(self, input: Tensor) -> Tensor:
         hidden = self.relu(self.bn1(self.conv1(input)))
         hidden = self.relu(self.bn2(self.conv2(hidden)))
-        return self.relu(self.bn3(self.conv3(hidden)) + self.downsample(input))
+        return self.relu(self.bn3(self.conv3(hidden)) + self._skipped(input))

@@ -1,10 +1,11 @@
 """Modules that hold others, or only pass their input on."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from dlcore.errors import IndexingError
-from dlcore.nn.arguments import check
+from dlcore.nn.arguments import check, integer
+from dlcore.nn.layer import Layer
 from dlcore.nn.module import Module
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
@@ -108,11 +109,15 @@ class Identity(Module):
         return input
 
 
-class Flatten(Module):
+class Flatten(Layer):
     """Joins dimensions, in logical order: by default, (N, C, H, W) to (N, C * H * W)."""
 
+    _settings: ClassVar = {"start_dim": integer, "end_dim": integer}
+    start_dim: int
+    end_dim: int
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim, self.end_dim = start_dim, end_dim
+        self._configure(start_dim=start_dim, end_dim=end_dim)
 
     def forward(self, input: Tensor) -> Tensor:
         return input.flatten(self.start_dim, self.end_dim)

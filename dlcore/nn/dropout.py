@@ -1,12 +1,13 @@
 """Dropout of elements and of whole channels. `p` is the probability of dropping."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from dlcore.ir import build
 from dlcore.ir.graph import Value
 from dlcore.nn.activation import result_of
 from dlcore.nn.arguments import fraction
-from dlcore.nn.module import Module
+from dlcore.nn.layer import Layer, flag
 from dlcore.ops import random
 from dlcore.ops.core import apply
 from dlcore.ops.rules import Result, draws, expect, expect_floats, pointwise
@@ -52,10 +53,13 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     return _drop(_drop_channels, input, p, inplace, _IMAGES) if training else input
 
 
-class _Dropping(Module):
+class _Dropping(Layer):
+    _settings: ClassVar = {"p": fraction, "inplace": flag}
+    p: float
+    inplace: bool
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p = fraction(type(self).__name__, "p", p)
-        self.inplace = inplace
+        self._configure(p=p, inplace=inplace)
 
 
 class Dropout(_Dropping):

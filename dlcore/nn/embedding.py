@@ -1,10 +1,10 @@
 """A table of learned vectors."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from dlcore.nn import init
-from dlcore.nn.arguments import check, whole
-from dlcore.nn.module import Module
+from dlcore.nn.arguments import check, is_number
+from dlcore.nn.layer import Layer, count, satisfying
 from dlcore.nn.parameter import Parameter
 from dlcore.nn.sequence_functions import check_embedding, embedding
 from dlcore.ops.autograd import no_grad
@@ -13,11 +13,34 @@ from dlcore.ops.functions import as_tensor, zeros
 from dlcore.ops.tensor import Tensor
 
 
-class Embedding(Module):
+def _lookup_option(owner: str, name: str, value: Any) -> Any:
+    """Checks one option as `functional.embedding` does, with the others at their defaults."""
+    defaults: dict[str, Any] = dict.fromkeys(("padding_idx", "max_norm", "scale_grad_by_freq", "sparse"))
+    check_embedding(owner, **defaults | {name: value})
+    return value
+
+
+class Embedding(Layer):
     """From indices of any shape to their vectors, (..., embedding_dim).
 
     The vector of `padding_idx` starts as zeros and gets no gradient.
     """
+
+    _settings: ClassVar = {
+        "num_embeddings": count,
+        "embedding_dim": count,
+        "padding_idx": _lookup_option,
+        "max_norm": _lookup_option,
+        "norm_type": satisfying(is_number, "a number"),
+        "scale_grad_by_freq": _lookup_option,
+        "sparse": _lookup_option,
+    }
+    _tensor_names = ("weight",)
+    num_embeddings: int
+    embedding_dim: int
+    padding_idx: int | None
+    # Only these values have any effect here, so instances and saved files need not hold them.
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
 
     def __init__(
         self,
@@ -33,11 +56,10 @@ class Embedding(Module):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        rows = self.num_embeddings = whole("Embedding", "num_embeddings", num_embeddings)
-        self.embedding_dim = whole("Embedding", "embedding_dim", embedding_dim)
+        self._configure(num_embeddings=num_embeddings, embedding_dim=embedding_dim, padding_idx=padding_idx)
         check_embedding("Embedding", padding_idx, max_norm, scale_grad_by_freq, sparse)
-        fits = padding_idx is None or -rows <= padding_idx < rows
-        check("Embedding", "padding_idx", padding_idx, fits, f"from {-rows} to {rows - 1}")
+        rows = self.num_embeddings
+        self._check_padding_idx(rows)
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
         shape = rows, self.embedding_dim
         table = zeros(shape, device=device, dtype=dtype) if _weight is None else _weight
@@ -45,6 +67,16 @@ class Embedding(Module):
         self.weight = Parameter(table, requires_grad=not _freeze)
         if _weight is None:
             self.reset_parameters()
+
+    def _check_padding_idx(self, rows: int) -> None:
+        index = self.padding_idx
+        self._expect(
+            "padding_idx", index, index is None or -rows <= index < rows, f"from {-rows} to {rows - 1}"
+        )
+
+    def _check_tensors(self) -> None:
+        rows, _ = self._expect_floats("weight", (None, None))
+        self._check_padding_idx(rows)
 
     @classmethod
     def from_pretrained(
@@ -74,4 +106,5 @@ class Embedding(Module):
             self.weight[self.padding_idx] = 0
 
     def forward(self, input: Tensor) -> Tensor:
-        return embedding(input, self.weight, self.padding_idx)
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return embedding(input, self._required("weight"), self.padding_idx, *options)

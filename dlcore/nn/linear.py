@@ -6,16 +6,21 @@ from typing import Any, ClassVar
 
 from dlcore.nn import functional as F
 from dlcore.nn import init
-from dlcore.nn.arguments import check, conv_padding, pair, whole
-from dlcore.nn.module import Module
+from dlcore.nn.arguments import conv_padding, pair
+from dlcore.nn.layer import Check, Layer, bounded, count, extent, satisfying
 from dlcore.nn.parameter import Parameter
 from dlcore.nn.sequence_functions import conv1d, single
 from dlcore.ops.core import Device
 from dlcore.ops.functions import zeros
+from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
-class _Weighted(Module):
+
+class _Weighted(Layer):
+    _tensor_names = ("weight", "bias")
+
     def __init__(self, shape: tuple[int, ...], bias: bool, device: Device, dtype: Any) -> None:
         self.weight = Parameter(zeros(shape, device=device, dtype=dtype))
         self.bias = Parameter(zeros(shape[0], device=device, dtype=dtype)) if bias else None
@@ -32,19 +37,52 @@ class _Weighted(Module):
 class Linear(_Weighted):
     """`x @ weight.T + bias`, from (..., in_features) to (..., out_features)."""
 
+    _settings: ClassVar = {"in_features": count, "out_features": count}
+    in_features: int
+    out_features: int
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Device = None, dtype: Any = None
     ) -> None:
-        self.in_features = whole("Linear", "in_features", in_features)
-        self.out_features = whole("Linear", "out_features", out_features)
+        self._configure(in_features=in_features, out_features=out_features)
         super().__init__((self.out_features, self.in_features), bias, device, dtype)
 
+    def _check_tensors(self) -> None:
+        outputs, _ = self._expect_floats("weight", (None, None))
+        self._expect_floats("bias", (outputs,), required=False)
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight, self.bias)
+        return F.linear(input, self._required("weight"), self.bias)
+
+
+def _convolution_settings(sizes: Callable[..., Any]) -> dict[str, Check]:
+    """`sizes` checks a size, and gives it for each spatial axis."""
+
+    def padding(owner: str, name: str, value: Any) -> Any:
+        return conv_padding(owner, value) if isinstance(value, str) else sizes(owner, name, value, 0)
+
+    return {
+        "in_channels": count,
+        "out_channels": count,
+        "kernel_size": bounded(sizes),
+        "stride": bounded(sizes),
+        "padding": extent(padding),
+        "dilation": extent(sizes),
+        "groups": count,
+        "padding_mode": satisfying(_PADDING_MODES.__contains__, f"one of {', '.join(_PADDING_MODES)}"),
+    }
 
 
 class _Convolution(_Weighted):
-    _sizes: ClassVar[Callable[..., Any]]  # checks a size, and gives it for each axis
+    _spatial_dims: ClassVar[int]
+    in_channels: int
+    out_channels: int
+    kernel_size: tuple[int, ...]
+    stride: F.Size
+    padding: F.Size | str
+    dilation: F.Size
+    groups: int
+    padding_mode: str
 
     def __init__(
         self,
@@ -60,41 +98,81 @@ class _Convolution(_Weighted):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        owner, sizes = type(self).__name__, type(self)._sizes
-        self.in_channels = whole(owner, "in_channels", in_channels)
-        self.out_channels = whole(owner, "out_channels", out_channels)
-        self.kernel_size = sizes(owner, "kernel_size", kernel_size)
-        self.stride = sizes(owner, "stride", stride)
-        is_named = isinstance(padding, str)
-        self.padding = conv_padding(owner, padding) if is_named else sizes(owner, "padding", padding, 0)
-        self.dilation = sizes(owner, "dilation", dilation)
-        self.groups = whole(owner, "groups", groups)
-        divides = in_channels % groups == 0 and out_channels % groups == 0
-        check(
-            owner, "groups", groups, divides, f"a divisor of both {in_channels} and {out_channels} channels"
+        self._configure(
+            in_channels=in_channels,
+            out_channels=out_channels,
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            padding_mode=padding_mode,
         )
-        check(owner, "padding_mode", padding_mode, padding_mode == "zeros", '"zeros"')
-        self.padding_mode = padding_mode
+        divides = in_channels % groups == 0 and out_channels % groups == 0
+        self._expect(
+            "groups", groups, divides, f"a divisor of both {in_channels} and {out_channels} channels"
+        )
         shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
         super().__init__(shape, bias, device, dtype)
+
+    def _check_tensors(self) -> None:
+        filters, *_ = self._expect_floats("weight", (None,) * (2 + self._spatial_dims))
+        self._expect("groups", self.groups, filters % self.groups == 0, f"a divisor of {filters} filters")
+        self._expect_floats("bias", (filters,), required=False)
+
+    def _padded(self, input: Tensor) -> tuple[Tensor, F.Size | str]:
+        """The input, padded unless the mode is "zeros", and the padding that is left to the convolution."""
+        if self.padding_mode == "zeros" or self.padding == "valid":
+            return input, self.padding
+        dims, owner = self._spatial_dims, type(self).__name__
+        expected = f"an input of {dims + 1} or {dims + 2} dimensions"
+        expect(input.ndim in (dims + 1, dims + 2), expected, f"shape {input.shape}")
+        padding, strides, dilations = (
+            self._settings[name](owner, name, getattr(self, name))
+            for name in ("padding", "stride", "dilation")
+        )
+        if padding == "same":
+            totals = list(
+                map(
+                    _same_padding, input.shape[-dims:], self._required("weight").shape[2:], strides, dilations
+                )
+            )
+        else:
+            totals = [2 * side for side in padding]
+        cells = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+        return F.pad(input, cells, self.padding_mode), 0
+
+
+def _same_padding(size: int, kernel_size: int, stride: int, dilation: int) -> int:
+    """The cells to add to an axis, both ends together, for an output of `ceil(size / stride)`."""
+    return max((size - 1) // stride * stride + (kernel_size - 1) * dilation + 1 - size, 0)
 
 
 class Conv1d(_Convolution):
     """Cross-correlation, from (N, in_channels, L) to (N, out_channels, L'). It pads as `Conv2d` does."""
 
-    _sizes = staticmethod(lambda *arguments: (single(*arguments),))
+    _spatial_dims = 1
+    _settings = _convolution_settings(lambda *arguments: (single(*arguments),))
 
     def forward(self, input: Tensor) -> Tensor:
-        return conv1d(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        input, padding = self._padded(input)
+        return conv1d(
+            input, self._required("weight"), self.bias, self.stride, padding, self.dilation, self.groups
+        )
 
 
 class Conv2d(_Convolution):
     """Cross-correlation, from (N, in_channels, H, W) to (N, out_channels, H', W').
 
     `padding="same"` works with any stride: H' is `ceil(H / stride)`, and spare padding goes at the end.
+    `padding_mode` is "zeros", or "reflect", "replicate" or "circular" as in `functional.pad`.
     """
 
-    _sizes = staticmethod(pair)
+    _spatial_dims = 2
+    _settings = _convolution_settings(pair)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.conv2d(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        input, padding = self._padded(input)
+        return F.conv2d(
+            input, self._required("weight"), self.bias, self.stride, padding, self.dilation, self.groups
+        )

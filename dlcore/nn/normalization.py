@@ -9,8 +9,8 @@ import numpy as np
 from dlcore.errors import UsageError
 from dlcore.nn import functional as F
 from dlcore.nn import init
-from dlcore.nn.arguments import check, fraction, non_negative, whole
-from dlcore.nn.module import Module
+from dlcore.nn.arguments import check, fraction, non_negative
+from dlcore.nn.layer import Layer, count, flag, optional
 from dlcore.nn.sample_norms import Affine
 from dlcore.ops.core import Device, apply
 from dlcore.ops.functions import ones, tensor, zeros
@@ -21,7 +21,19 @@ from dlcore.ops.tensor import Tensor
 class BatchNorm(Affine):
     """Normalises by the batch's statistics in training, and by their running averages otherwise."""
 
+    _settings: ClassVar = {
+        "num_features": count,
+        "eps": non_negative,
+        "momentum": optional(fraction),
+        "affine": flag,
+        "track_running_stats": flag,
+    }
+    _tensor_names = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
     input_shapes: ClassVar[dict[int, str]]
+    num_features: int
+    momentum: float | None
+    affine: bool
+    track_running_stats: bool
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -36,16 +48,26 @@ class BatchNorm(Affine):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        name, place = type(self).__name__, {"device": device, "dtype": dtype}
-        self.num_features = size = whole(name, "num_features", num_features)
-        self.eps = non_negative(name, "eps", eps)
-        self.momentum = None if momentum is None else fraction(name, "momentum", momentum)
-        self.affine, self.track_running_stats = affine, track_running_stats
-        super().__init__((size,), affine, True, device, dtype)
         tracked = track_running_stats
+        self._configure(
+            num_features=num_features, eps=eps, momentum=momentum, affine=affine, track_running_stats=tracked
+        )
+        size, place = self.num_features, {"device": device, "dtype": dtype}
+        super().__init__((size,), affine, True, device, dtype)
         self.register_buffer("running_mean", zeros(size, **place) if tracked else None)
         self.register_buffer("running_var", ones(size, **place) if tracked else None)
         self.register_buffer("num_batches_tracked", tensor(0, device=device) if tracked else None)
+
+    def _check_tensors(self) -> None:
+        self._check_affine((self.num_features,))
+        is_tracked = self.running_mean is not None or self.running_var is not None
+        for name in ("running_mean", "running_var"):
+            self._expect_floats(name, (self.num_features,), required=is_tracked)
+        if (batches := self.num_batches_tracked) is not None:
+            got = f"{batches.dtype} of shape {batches.shape}"
+            self._expect(
+                "num_batches_tracked", got, batches.dtype.kind == "i" and not batches.ndim, "an integer"
+            )
 
     def reset_running_stats(self) -> None:
         for state, start in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
@@ -97,12 +119,13 @@ class _Observer(threading.local):
 observer = _Observer()
 
 
-class Standardize(Module):
+class Standardize(Layer):
     """`(x - mean) / std` for each channel (dimension 1). The statistics are saved with the model.
 
     Left empty, the layer is fitted by the first `Trainer.fit`, on the training part of the data.
     """
 
+    _tensor_names = ("mean", "std")
     mean: Tensor
     std: Tensor
 
@@ -131,6 +154,10 @@ class Standardize(Module):
 
     def arguments(self) -> dict[str, Any]:
         return {}
+
+    def _check_tensors(self) -> None:
+        is_empty = self.mean is not None and not self.is_fitted
+        self._expect_floats("std", self._expect_floats("mean", (0 if is_empty else None,)))
 
     def _can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
         return len(shape) == 1

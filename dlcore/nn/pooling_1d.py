@@ -1,15 +1,20 @@
 """Pooling layers, from (N, C, L) to (N, C, L')."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from dlcore.nn import sequence_functions as F
-from dlcore.nn.module import Module
-from dlcore.nn.sequence_functions import Length, signal_window, single
+from dlcore.nn.layer import Layer, extent, flag
+from dlcore.nn.pooling import FixedPool, window_settings
+from dlcore.nn.sequence_functions import Length, single
 from dlcore.ops.tensor import Tensor
 
 
-class MaxPool1d(Module):
+class MaxPool1d(FixedPool):
     """The largest value in each window, or NaN if it holds one. The first of equals takes the gradient."""
+
+    _settings = window_settings(single) | {"dilation": extent(single), "return_indices": flag}
+    dilation: Length
+    return_indices: bool
 
     def __init__(
         self,
@@ -20,17 +25,20 @@ class MaxPool1d(Module):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
-        self.kernel_size, self.stride, self.padding = signal_window("MaxPool1d", kernel_size, stride, padding)
-        self.dilation = single("MaxPool1d", "dilation", dilation)
-        self.return_indices, self.ceil_mode = return_indices, ceil_mode
+        super().__init__(
+            kernel_size, stride, padding, ceil_mode, dilation=dilation, return_indices=return_indices
+        )
 
     def forward(self, input: Tensor) -> Any:
         window = self.kernel_size, self.stride, self.padding
-        return F.max_pool1d(input, *window, self.dilation, self.ceil_mode, self.return_indices)
+        return F.max_pool1d(input, *window, self.dilation, bool(self.ceil_mode), self.return_indices)
 
 
-class AvgPool1d(Module):
+class AvgPool1d(FixedPool):
     """The mean of each window."""
+
+    _settings = window_settings(single) | {"count_include_pad": flag}
+    count_include_pad: bool
 
     def __init__(
         self,
@@ -40,30 +48,35 @@ class AvgPool1d(Module):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> None:
-        self.kernel_size, self.stride, self.padding = signal_window("AvgPool1d", kernel_size, stride, padding)
-        self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
+        super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad=count_include_pad)
 
     def forward(self, input: Tensor) -> Tensor:
         window = self.kernel_size, self.stride, self.padding
-        return F.avg_pool1d(input, *window, self.ceil_mode, self.count_include_pad)
+        return F.avg_pool1d(input, *window, bool(self.ceil_mode), self.count_include_pad)
 
 
-class AdaptiveMaxPool1d(Module):
+class AdaptiveMaxPool1d(Layer):
     """Max pooling to a given length, from any length."""
 
+    _settings: ClassVar = {"output_size": extent(single), "return_indices": flag}
+    output_size: Length
+    return_indices: bool
+
     def __init__(self, output_size: Length, return_indices: bool = False) -> None:
-        self.output_size = single("AdaptiveMaxPool1d", "output_size", output_size)
-        self.return_indices = return_indices
+        self._configure(output_size=output_size, return_indices=return_indices)
 
     def forward(self, input: Tensor) -> Any:
         return F.adaptive_max_pool1d(input, self.output_size, self.return_indices)
 
 
-class AdaptiveAvgPool1d(Module):
+class AdaptiveAvgPool1d(Layer):
     """Average pooling to a given length, from any length."""
 
+    _settings: ClassVar = {"output_size": extent(single)}
+    output_size: Length
+
     def __init__(self, output_size: Length) -> None:
-        self.output_size = single("AdaptiveAvgPool1d", "output_size", output_size)
+        self._configure(output_size=output_size)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.adaptive_avg_pool1d(input, self.output_size)

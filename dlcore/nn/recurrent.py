@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass
 from math import sqrt
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from dlcore.errors import UsageError
 from dlcore.ir.recurrent import GATES
 from dlcore.nn import functional as F
 from dlcore.nn import init
-from dlcore.nn.arguments import check, fraction, whole
-from dlcore.nn.module import Module
+from dlcore.nn.arguments import fraction
+from dlcore.nn.layer import Layer, count, flag, satisfying
 from dlcore.nn.parameter import Parameter
 from dlcore.ops.core import Device, apply
 from dlcore.ops.functions import cat, zeros
@@ -36,7 +36,7 @@ class PackedSequence:
     batch_sizes = data
 
 
-class LSTM(Module):
+class LSTM(Layer):
     """From (T, N, input_size) to `output, (h_n, c_n)`, or from (N, T, input_size) with `batch_first`.
 
     The output is (T, N, directions * hidden_size), or (N, T, ...), and each state is
@@ -44,6 +44,24 @@ class LSTM(Module):
     """
 
     _takes_any_input = True  # The state is a pair.
+    _settings: ClassVar = {
+        "input_size": count,
+        "hidden_size": count,
+        "num_layers": count,
+        "bias": flag,
+        "batch_first": flag,
+        "dropout": fraction,
+        "bidirectional": flag,
+        "proj_size": satisfying(lambda size: size == 0, "0, since projections are not supported"),
+    }
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bias: bool
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    proj_size: int
 
     def __init__(
         self,
@@ -58,32 +76,63 @@ class LSTM(Module):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        self.input_size = whole("LSTM", "input_size", input_size)
-        self.hidden_size = whole("LSTM", "hidden_size", hidden_size)
-        self.num_layers = whole("LSTM", "num_layers", num_layers)
-        self.bias, self.batch_first, self.bidirectional = bool(bias), bool(batch_first), bool(bidirectional)
-        self.dropout = fraction("LSTM", "dropout", dropout)
-        check("LSTM", "proj_size", proj_size, proj_size == 0, "0, since projections are not supported")
-        self.proj_size = 0
+        self._configure(
+            input_size=input_size,
+            hidden_size=hidden_size,
+            num_layers=num_layers,
+            bias=bool(bias),
+            batch_first=bool(batch_first),
+            dropout=dropout,
+            bidirectional=bool(bidirectional),
+            proj_size=proj_size,
+        )
         if self.dropout and self.num_layers == 1:
             warnings.warn("an LSTM's dropout acts between layers, so one layer has none", stacklevel=2)
-        rows, width = GATES * self.hidden_size, self.input_size
         for layer in range(self.num_layers):
-            shapes = [(rows, width), (rows, self.hidden_size), (rows,), (rows,)] * self._directions
-            for name, shape in zip(self._names(layer), shapes, strict=True):
-                if self.bias or name.startswith("weight"):
+            for name, shape in self._shapes(layer).items():
+                if self._has(name):
                     setattr(self, name, Parameter(zeros(shape, device=device, dtype=dtype)))
-            width = self._directions * self.hidden_size
         self.reset_parameters()
 
     @property
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
 
-    def _names(self, layer: int) -> list[str]:
-        return [
-            f"{name}_l{layer}{end}" for end in ("", "_reverse")[: self._directions] for name in _PARAMETERS
-        ]
+    def _shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each parameter that a layer has if it has biases."""
+        rows = GATES * self.hidden_size
+        width = self._directions * self.hidden_size if layer else self.input_size
+        shapes = (rows, width), (rows, self.hidden_size), (rows,), (rows,)
+        return {
+            f"{name}_l{layer}{end}": shape
+            for end in ("", "_reverse")[: self._directions]
+            for name, shape in zip(_PARAMETERS, shapes, strict=True)
+        }
+
+    def _has(self, name: str) -> bool:
+        return self.bias or name.startswith("weight")
+
+    def _parameters_of(self, layer: int) -> list[Tensor | None]:
+        """A layer's parameters, which settings that were changed after construction may no longer fit."""
+        found: list[Any] = []
+        for name, shape in self._shapes(layer).items():
+            value: Any = vars(self).get(name)
+            if isinstance(value, Tensor):
+                fits, got = self._has(name) and value.shape == shape, value.shape
+            else:  # A bias may be set to None.
+                fits = value is None and name.startswith("bias") and (name in vars(self) or not self.bias)
+                got = value
+            if not fits:
+                expected = f"of shape {shape}" if self._has(name) else "absent"
+                self._expect(name, got, False, f"{expected} for these settings")
+            found.append(value)
+        return found
+
+    def _check_tensors(self) -> None:
+        for layer in range(self.num_layers):
+            self._parameters_of(layer)
+            for name, shape in self._shapes(layer).items():
+                self._expect_floats(name, shape, required=False)
 
     def reset_parameters(self) -> None:
         """Uniform within 1 / sqrt(hidden_size), as in PyTorch."""
@@ -119,12 +168,11 @@ class LSTM(Module):
         self, x: Tensor, hx: Any, lengths: Tensor | None, is_batch: bool
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         first = None if hx is None else self._first_state(hx, x.shape[:is_batch])
-        count, last = self._directions, []
+        sides, last = self._directions, []
         for layer in range(self.num_layers):
             x = F.dropout(x, self.dropout, self.training) if layer else x
-            state = (None, None) if first is None else [s[layer * count : (layer + 1) * count] for s in first]
-            parameters = map(vars(self).get, self._names(layer))
-            x, *ending = apply(recurrent.lstm, (x, lengths, *state, *parameters))
+            state = (None, None) if first is None else [s[layer * sides : (layer + 1) * sides] for s in first]
+            x, *ending = apply(recurrent.lstm, (x, lengths, *state, *self._parameters_of(layer)))
             last.append(ending)
         h, c = last[0] if len(last) == 1 else map(cat, zip(*last, strict=True))
         return x, (h, c)

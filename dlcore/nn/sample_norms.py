@@ -1,11 +1,11 @@
 """Layers that normalise each sample by itself, the same way in training and in evaluation."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from dlcore.nn import init
 from dlcore.nn.arguments import check, non_negative, whole
-from dlcore.nn.module import Module
+from dlcore.nn.layer import Layer, bounded, count, flag
 from dlcore.nn.parameter import Parameter
 from dlcore.ops.core import Device, apply
 from dlcore.ops.functions import ones, zeros
@@ -41,8 +41,11 @@ def group_norm(
     return apply(sample_norms.group_norm, operands, (whole("group_norm", "num_groups", num_groups),))
 
 
-class Affine(Module):
+class Affine(Layer):
     """A normalisation that may end with a `weight` and a `bias`, which start as 1 and 0."""
+
+    _tensor_names: ClassVar[tuple[str, ...]] = ("weight", "bias")
+    eps: float
 
     def __init__(self, shape: tuple[int, ...], weight: bool, bias: bool, device: Device, dtype: Any) -> None:
         self.weight = Parameter(ones(shape, device=device, dtype=dtype)) if weight else None
@@ -53,9 +56,21 @@ class Affine(Module):
             if parameter is not None:
                 init.constant_(parameter, start)
 
+    def _check_affine(self, shape: tuple[int, ...]) -> None:
+        for name in ("weight", "bias"):
+            self._expect_floats(name, shape, required=False)
+
 
 class LayerNorm(Affine):
     """Normalises over the last dimensions, which have the sizes `normalized_shape`."""
+
+    _settings: ClassVar = {
+        "normalized_shape": bounded(lambda owner, _, shape: _sizes(owner, shape)),
+        "eps": non_negative,
+        "elementwise_affine": flag,
+    }
+    normalized_shape: tuple[int, ...]
+    elementwise_affine: bool
 
     def __init__(
         self,
@@ -66,9 +81,11 @@ class LayerNorm(Affine):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        self.normalized_shape = _sizes("LayerNorm", normalized_shape)
-        self.eps, self.elementwise_affine = non_negative("LayerNorm", "eps", eps), elementwise_affine
+        self._configure(normalized_shape=normalized_shape, eps=eps, elementwise_affine=elementwise_affine)
         super().__init__(self.normalized_shape, elementwise_affine, bias, device, dtype)
+
+    def _check_tensors(self) -> None:
+        self._check_affine(_sizes("LayerNorm", self.normalized_shape))
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -76,6 +93,11 @@ class LayerNorm(Affine):
 
 class GroupNorm(Affine):
     """Normalises each of `num_groups` runs of channels in (N, C, ...), over all their cells."""
+
+    _settings: ClassVar = {"num_groups": count, "num_channels": count, "eps": non_negative, "affine": flag}
+    num_groups: int
+    num_channels: int
+    affine: bool
 
     def __init__(
         self,
@@ -86,12 +108,15 @@ class GroupNorm(Affine):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        self.num_groups = whole("GroupNorm", "num_groups", num_groups)
-        self.num_channels = whole("GroupNorm", "num_channels", num_channels)
-        divides = num_channels % num_groups == 0
-        check("GroupNorm", "num_groups", num_groups, divides, f"a divisor of {num_channels} channels")
-        self.eps, self.affine = non_negative("GroupNorm", "eps", eps), affine
+        self._configure(num_groups=num_groups, num_channels=num_channels, eps=eps, affine=affine)
         super().__init__((self.num_channels,), affine, True, device, dtype)
+
+    def _check_settings(self) -> None:
+        divides = self.num_channels % self.num_groups == 0
+        self._expect("num_groups", self.num_groups, divides, f"a divisor of {self.num_channels} channels")
+
+    def _check_tensors(self) -> None:
+        self._check_affine((self.num_channels,))
 
     def forward(self, input: Tensor) -> Tensor:
         fits = input.shape[1:2] == (self.num_channels,)

@@ -5,18 +5,19 @@ from typing import Any
 import numpy as np
 
 from dlcore.nn.arguments import check
-from dlcore.nn.module import Module
+from dlcore.nn.layer import Layer
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 
 
-class Unstandardize(Module):
+class Unstandardize(Layer):
     """`x * std + mean` for each column of (N, C), so that the layers before it work on a scale of about 1.
 
     With the targets' statistics, the model predicts in the targets' units, also once saved or exported.
     """
 
+    _tensor_names = ("mean", "std")
     mean: Tensor
     std: Tensor
 
@@ -31,6 +32,9 @@ class Unstandardize(Module):
 
     def arguments(self) -> dict[str, Any]:
         return {}
+
+    def _check_tensors(self) -> None:
+        self._expect_floats("std", self._expect_floats("mean", (None,)))
 
     def forward(self, input: Tensor) -> Tensor:
         width = self.mean.numel()

@@ -1,8 +1,9 @@
 """A tree of built-in modules as plain data, and back.
 
 The description lists each module once, after its children, and names tensors by their `state_dict` keys.
-Rebuilding calls no constructor: it would allocate whatever sizes a file claims, draw random weights only to
-drop them, and undo edits such as a replaced head. Memory therefore comes from the file's own arrays alone.
+Rebuilding does not go through the constructors of layers with weights: they would allocate whatever sizes a
+file claims, draw random weights only to drop them, and undo edits such as a replaced head. Memory therefore
+comes from the file's own arrays alone, and each module is validated once it has its attributes.
 """
 
 import inspect
@@ -13,8 +14,10 @@ import numpy as np
 
 from dlcore import nn
 from dlcore.backends.base import Backend
-from dlcore.errors import UsageError
+from dlcore.errors import DeviceError, Error, UsageError
+from dlcore.nn.arguments import check
 from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual
+from dlcore.nn.layer import Layer, expect_attributes
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
 
@@ -26,6 +29,9 @@ KINDS: dict[str, type[nn.Module]] = {
 }
 # With sharing, a few lines could describe a tree too large to walk.
 _MOST_MODULES, _MOST_DEPTH = 100_000, 100
+_PARTS = ("settings", "parameters", "buffers", "children")
+# Attributes in which dlcore keeps objects of its own on an instance.
+_RESERVED = ("_device", "_preparation", "_runner")
 _HOW_TO_LOAD = "build the model, and load the weights with dlcore.load(path, into=model)"
 
 
@@ -93,6 +99,32 @@ def rebuild(description: Any, arrays: Mapping[str, np.ndarray], backend: Backend
         raise UsageError(f"its description of the model is malformed ({error!r})") from None
 
 
+def _is_plain(setting: Any) -> bool:
+    items = setting if isinstance(setting, list) else [setting]
+    return all(
+        isinstance(x, str | float | None) or (isinstance(x, int) and -(2**63) <= x < 2**63) for x in items
+    )
+
+
+def _validate(module: nn.Module) -> None:
+    """Raises `UsageError` unless a rebuilt module has all that its `forward` needs."""
+    kind = type(module)
+    if isinstance(module, Layer):
+        module._validate()
+    elif isinstance(module, nn.Pointwise):
+        expect_attributes(module, ["function"])
+        is_known = isinstance(module.function, str | nn.Module) and module._code_as_settings() is not None
+        check("Pointwise", "function", module.function, is_known, "steps that this version of dlcore knows")
+    else:  # Activations, losses and containers allocate nothing, so their constructors can do the checking.
+        default = kind()
+        names = [name for name in default.arguments() if name not in default._buffers]
+        expect_attributes(module, [*names, *default._buffers])
+        kind(**{name: getattr(module, name) for name in names})
+        for name in default._buffers:
+            value = getattr(module, name)
+            check(kind.__name__, name, value, isinstance(value, Tensor | None), "a tensor or None")
+
+
 class _Builder:
     def __init__(self, arrays: Mapping[str, np.ndarray], fixed: set[str], backend: Backend) -> None:
         self.arrays, self.fixed, self.backend = arrays, fixed, backend
@@ -107,8 +139,21 @@ class _Builder:
         kind = KINDS[record["kind"]]
         self._check_names(kind, record)
         self._check_size(list(record["children"].values()))
+        try:
+            module = self._module(kind, record)
+            _validate(module)
+        except Error as error:
+            if isinstance(error, DeviceError):
+                raise
+            raise UsageError(
+                f"module {len(self.modules)} of its description is impossible: {error}"
+            ) from None
+        self.modules.append(module)
+
+    def _module(self, kind: type[nn.Module], record: dict[str, Any]) -> nn.Module:
         module = object.__new__(kind)
         for name, value in record["settings"].items():
+            check(kind.__name__, name, value, _is_plain(value), "a string, a flag or 64-bit numbers")
             setattr(module, name, tuple(value) if isinstance(value, list) else value)
         for name, key in record["parameters"].items():
             module.register_parameter(name, self._tensor(key, is_parameter=True))
@@ -117,16 +162,16 @@ class _Builder:
         for name, place in record["children"].items():
             setattr(module, name, self.modules[place])
         module.training, module._frozen = bool(record["training"]), bool(record["frozen"])
-        self.modules.append(module)
+        return module
 
     @staticmethod
     def _check_names(kind: type[nn.Module], record: dict[str, Any]) -> None:
         if unknown := record["settings"].keys() - inspect.signature(kind).parameters.keys():
             raise UsageError(f"in this version of dlcore, {kind.__name__} has no argument {min(unknown)!r}")
-        for part in ("settings", "parameters", "buffers", "children"):
-            for name in record[part]:
-                if hasattr(kind, name):
-                    raise UsageError(f"it would replace {kind.__name__}.{name}")
+        settings = kind._settings if issubclass(kind, Layer) else {}
+        for name in (name for part in _PARTS for name in record[part]):
+            if name in _RESERVED or (hasattr(kind, name) and name not in settings):
+                raise UsageError(f"it would replace {kind.__name__}.{name}")
 
     def _check_size(self, children: list[int]) -> None:
         self._sizes.append(1 + sum(self._sizes[place] for place in children))

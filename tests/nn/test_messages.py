@@ -117,7 +117,7 @@ ARGUMENTS = [
     (lambda: nn.Conv2d(3, 4, 3, groups=2), "Conv2d: expected groups to be a divisor of both 3 and 4"),
     (lambda: nn.Conv2d(3, 4, (3, 3, 3)), "Conv2d: expected kernel_size to be a whole number"),
     (lambda: nn.Conv2d(3, 4, 3, padding="full"), 'Conv2d: expected padding to be "same", "valid" or'),
-    (lambda: nn.Conv2d(3, 4, 3, padding_mode="reflect"), 'Conv2d: expected padding_mode to be "zeros"'),
+    (lambda: nn.Conv2d(3, 4, 3, padding_mode="wrap"), "Conv2d: expected padding_mode to be one of zeros"),
     (lambda: nn.MaxPool2d(2, padding=2), "MaxPool2d: expected padding to be at most half the kernel"),
     (lambda: nn.Dropout(1.5), "Dropout: expected p to be between 0 and 1, got 1.5"),
     (lambda: nn.Dropout(np.nan), "Dropout: expected p to be between 0 and 1, got nan"),

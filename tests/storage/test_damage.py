@@ -75,7 +75,7 @@ def test_a_false_description_is_refused(path, change, message):
 
 def test_claimed_sizes_allocate_nothing(path):
     arrays, description = container.read(path)
-    description["modules"][0]["settings"] |= {"in_features": 2**40, "out_features": 2**40}
+    description["modules"][0]["settings"] |= {"in_features": 2**30, "out_features": 2**30}
     container.write(path, arrays, description)
     assert dl.load(path)[0].weight.shape == (2, 3)
 

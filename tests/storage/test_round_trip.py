@@ -64,7 +64,7 @@ def test_a_model_loads_on_any_device(device, tmp_path):
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
-def test_every_kind_of_module_gets_all_its_attributes_back(path):
+def one_of_each_kind() -> nn.Module:
     model = nn.Module()
     model.parts = nn.ModuleList([every_layer(), nn.CrossEntropyLoss([1, 2]), nn.MSELoss(reduction="sum")])
     model.others = nn.ModuleList(
@@ -78,6 +78,11 @@ def test_every_kind_of_module_gets_all_its_attributes_back(path):
             *(nn.Unstandardize([3], [2]), Bottleneck(8, 16, 2), nn.Pointwise(lambda x: x * x.tanh())),
         ]
     )
+    return model
+
+
+def test_every_kind_of_module_gets_all_its_attributes_back(path):
+    model = one_of_each_kind()
     assert {type(module).__name__ for module in model.modules()} == set(KINDS)
     loaded = saved_and_loaded(model, path)
     assert_same_state(model, loaded)
