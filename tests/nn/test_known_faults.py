@@ -116,4 +116,4 @@ def test_a_tensor_past_the_size_limit_is_refused():
     with pytest.raises(UsageError, match="the limit is 2,147,483,647"):
         dl.zeros(2**16, 1) + dl.zeros(2**15)
     with pytest.raises(UsageError, match=r"Conv2d.*the limit is"):
-        nn.Conv2d(1, 1, 1, padding=2**15)(normal(1, 1, 1, 1))
+        nn.Conv2d(1, 64, 1, padding=2**12)(normal(1, 1, 1, 1))
