@@ -36,6 +36,8 @@ from dlcore.ops.rules import (
     products,
 )
 from dlcore.ops.tensor import Tensor
+from dlcore.program.overflow import StateName
+from dlcore.program.tape import recording
 
 Size = int | tuple[int, ...] | list[int]
 
@@ -142,4 +144,6 @@ def batch_norm(
     states = [state for state in (running_mean, running_var, num_batches_tracked) if state is not None]
     for state, new in zip(states, result[1:], strict=True):
         state._store(new._storage)
+    if (tape := recording.tape) is not None:
+        tape.must_be_finite |= {s: StateName(s) for s in states if s is not num_batches_tracked}
     return result[0]

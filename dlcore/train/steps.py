@@ -28,6 +28,8 @@ from dlcore.train.gradients import checked_and_clipped
 from dlcore.train.labels import check_labels, labels_at_hand
 from dlcore.train.loss_terms import split_loss
 from dlcore.train.metrics import Metric, classified
+from dlcore.train.overflow import UpdateCheck
+from dlcore.train.rollback import Rollback
 from dlcore.train.totals import Metrics, Totals
 from dlcore.train.trail import Trail
 
@@ -69,7 +71,7 @@ class Steps:
         self.runner = Runner(precision)
         self.placement = backend, floats = model.placement()
         self.guard = Guard(backend, count)
-        self.trail = Trail(self.guard.journal)
+        self.trail, self.update_check = Trail(self.guard.journal), UpdateCheck(model)
         self.training_totals, self.evaluation_totals = Totals(backend, floats), Totals(backend, floats)
         self._seed, self._clip_value, self._clip_norm = Live(0), Live(0.0), Live(0.0)
         self._unchecked_labels: list[np.ndarray] = []
@@ -109,32 +111,37 @@ class Steps:
         self._clip_value.value, self._clip_norm.value = float(clip_value or 0), float(clip_norm or 0)
         if optimizer.has_own_step:
             return self._train_with_own_step(batch, form, update)
-        key = form, optimizer.refresh(rate_factor), clip_value is None, clip_norm is None
+        settings = optimizer.refresh(rate_factor), self.update_check.begin_step(optimizer)
+        key = form, settings, clip_value is None, clip_norm is None
         results = self.runner.replayer.replay(batch, key)
         if results is None:
 
             def step(tensors: list[Tensor]) -> Recorded:
                 loss, backward = self._forward(tensors, form, update)
-                return Recorded([loss], lambda: optimizer.record_update(backward()))
+                return Recorded([loss], lambda: self.update_check.record_update(optimizer, backward()))
 
             with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
                 results = self._record(step, batch, form, key)
+        self.update_check.end_step(optimizer)
         self.count.value += 1
         return results[0]
 
     def _train_with_own_step(self, batch: list[np.ndarray], form: Form, update: Update) -> Storage:
         """The user's `step` may keep any state, so it is called only once the gradients have passed."""
         grads: dict[Tensor, Tensor] = {}
+        rollback = Rollback(self.model)
 
         def step(tensors: list[Tensor]) -> Recorded:
             loss, backward = self._forward(tensors, form, update)
             grads.update(backward())
+            rollback.keep_recorded_writes()
             return Recorded([loss])
 
         with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
             (loss,) = self.runner.record(self.model, step, batch, form.input_count, None, False, self.guard)
         self.raise_failure()
-        update.optimizer.step_with(grads, update.rate_factor)
+        with rollback.guarding(update.optimizer, self.done):
+            update.optimizer.step_with(grads, update.rate_factor)
         self.count.value += 1
         return loss
 

@@ -180,7 +180,7 @@ def test_a_step_that_cannot_be_taken_does_not_pass(x, y, error, message):
 
 def test_a_prediction_of_nan_does_not_pass():
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
-    model[1].running_var.data = np.full(3, np.nan)
+    model[1].running_var.data = np.full(3, -100.0)
     with pytest.raises(DivergenceError, match="prediction"):
         check(model)
 

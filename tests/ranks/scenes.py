@@ -114,6 +114,12 @@ def failed_steps(folder):
     spoilt[5, 1, 2, 3] = np.nan
     errors = [raised(lambda: float(trainer.step(X[:6], [0, 0, 0, 0, 0, 9])))]
     errors.append(raised(lambda: float(trainer.step(spoilt, Y[:6]))))
+    spoilt[5, 1, 2, 3] = 1e21
+    errors.append(raised(lambda: float(trainer.step(spoilt, Y[:6]))))
+    (group,) = trainer.optimizer.param_groups
+    rate, group["lr"] = group["lr"], 1e39
+    errors.append(raised(lambda: float(trainer.step(X[:6], Y[:6]))))
+    group["lr"] = rate
     is_unchanged = all(np.array_equal(before[key], x) for key, x in trainer.model.state_dict().items())
     return {"errors": errors, "is_unchanged": is_unchanged, "next loss": float(trainer.step(X[:6], Y[:6]))}
 

@@ -45,7 +45,9 @@ def test_ranks_train_as_one_process_does(count, device, tmp_path):
     # Every rank learns the cause, changes nothing, and goes on.
     next_loss = scenes.failed_steps(tmp_path)["next loss"]
     for failed in (rank["failed_steps"] for rank in (first, *others)):
-        label, divergence = failed["errors"]
+        label, divergence, variance, weight = failed["errors"]
+        assert variance.startswith("DivergenceError") and "running_var' would become NaN" in variance
+        assert weight.startswith("DivergenceError") and "'0.weight' would become NaN" in weight
         assert label.startswith("UsageError") and "got label 9" in label
         assert divergence.startswith("DivergenceError") and "has NaN in input 0, at [1, 2, 3]" in divergence
         assert failed["is_unchanged"] and failed["next loss"] == pytest.approx(next_loss, rel=2e-5)

@@ -184,6 +184,20 @@ def test_two_writers_cannot_share_a_run(run_dir):
 
 def test_an_update_that_overflows_reaches_no_checkpoint(run_dir):
     before, trainer = checkpoints(run_dir), new_trainer(Losses(), lr=1e300)
-    with pytest.raises(DivergenceError, match="no checkpoint was written"), pytest.warns(match="not exact"):
+    with (
+        pytest.raises(DivergenceError, match=r"at step 8, .* as large as 7.5e\+299"),
+        pytest.warns(match="not exact"),
+    ):
         fit(trainer, run_dir, resume=True)
     assert checkpoints(run_dir) == before
+
+
+def test_a_weight_that_a_callback_makes_infinite_reaches_no_checkpoint(run_dir):
+    class Spoil(Callback):
+        def on_epoch_end(self, trainer, metrics):
+            weight = next(trainer.model.parameters())
+            weight.data = dl.full(weight.shape, float("inf"))
+
+    with pytest.raises(DivergenceError, match="no checkpoint was written"):
+        fit(new_trainer(Losses(), Spoil()), run_dir, resume=True)
+    assert_resumes_exactly(run_dir)
