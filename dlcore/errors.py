@@ -60,7 +60,7 @@ class GradientError(Error, RuntimeError):
 
 
 class DivergenceError(Error, FloatingPointError):
-    """A training step whose loss or gradient was not finite."""
+    """A training step whose loss, gradient or update was not finite."""
 
 
 class RankError(Error, RuntimeError):

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from dlcore.ir.formula import Expr, expm1, sqrt
 from dlcore.nn.arguments import check, is_number, non_negative
 from dlcore.optim.bounds import SMALLEST_EPS, Bounds
-from dlcore.optim.built_in import BuiltIn, Options, log_of_decay
+from dlcore.optim.built_in import BuiltIn, Options, decayable, log_of_decay
 from dlcore.optim.optimizer import Group, Recipe
 
 _DECOUPLED = "decoupled_weight_decay"  # the key by which PyTorch tells AdamW from Adam
@@ -27,13 +27,14 @@ def _adam(
     log_beta1: Expr,
     log_beta2: Expr,
 ) -> list[Expr]:
-    grad = grad + decay * param
+    grad = grad + decay * decayable(param)
     # Written with 1 - beta, which float32 holds far more exactly than a beta near 1.
     mean = (mean - mean_rate * mean) + mean_rate * grad
     square = (square - square_rate * square) + square_rate * grad * grad
     # 1 - beta**step would lose most of its digits in float32.
     step_size, square_scale = lr / -expm1(step * log_beta1), 1.0 / -expm1(step * log_beta2)
-    return [param - (shrink * param + step_size * mean / (sqrt(square * square_scale) + eps)), mean, square]
+    change = shrink * decayable(param) + step_size * mean / (sqrt(square * square_scale) + eps)
+    return [param - change, mean, square]
 
 
 def _growth(

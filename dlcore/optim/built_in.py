@@ -35,6 +35,11 @@ def log_of_decay(decay: float) -> float:
     return math.log(decay) if decay else -math.inf
 
 
+def decayable(param: Expr) -> Expr:
+    """`param` as weight decay sees it. An infinite element, as in a mask, counts as 0: `0 * inf` is NaN."""
+    return where(abs(param) < math.inf, param, 0.0)
+
+
 @cache
 def _penalized(update: Update, state_count: int) -> Update:
     """Takes `l1` and `l2` as its first numbers."""

@@ -6,13 +6,13 @@ from typing import Any, Unpack
 from dlcore.ir.formula import Expr, at_least, sqrt
 from dlcore.nn.arguments import fraction, non_negative
 from dlcore.optim.bounds import SMALLEST_EPS, Bounds
-from dlcore.optim.built_in import BuiltIn, Options
+from dlcore.optim.built_in import BuiltIn, Options, decayable
 from dlcore.optim.optimizer import Group, Recipe
 
 
 def _rmsprop(param: Expr, grad: Expr, step: Expr, square: Expr, *others: Any) -> list[Expr]:
     *optional_state, lr, eps, decay, rate, momentum, is_centered, has_momentum = others
-    grad = grad + decay * param
+    grad = grad + decay * decayable(param)
     variance = square = (square - rate * square) + rate * grad * grad
     state = [square]
     if is_centered:

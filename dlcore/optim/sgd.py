@@ -6,12 +6,12 @@ from typing import Any, Unpack
 from dlcore.ir.formula import Expr, where
 from dlcore.nn.arguments import check, fraction, non_negative
 from dlcore.optim.bounds import Bounds
-from dlcore.optim.built_in import BuiltIn, Options
+from dlcore.optim.built_in import BuiltIn, Options, decayable
 from dlcore.optim.optimizer import Group, Recipe
 
 
 def _plain(param: Expr, grad: Expr, step: Expr, lr: Expr, decay: Expr, *unused: Expr) -> list[Expr]:
-    return [param - lr * (grad + decay * param)]
+    return [param - lr * (grad + decay * decayable(param))]
 
 
 def _with_momentum(
@@ -25,7 +25,7 @@ def _with_momentum(
     gain: Expr,
     nesterov: bool,
 ) -> list[Expr]:
-    grad = grad + decay * param
+    grad = grad + decay * decayable(param)
     velocity = momentum * velocity + where(step == 1, 1.0, gain) * grad
     return [param - lr * (grad + momentum * velocity if nesterov else velocity), velocity]
 

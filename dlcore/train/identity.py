@@ -81,7 +81,9 @@ def identify(trainer: Trainer, arguments: Facts, batch_size: int) -> Identity:
     }
     for place, group in enumerate(optimizer.param_groups):
         fixed[f"parameter group {place}"] = str([names.get(p, tuple(p.shape)) for p in group["params"]])
-        adjustable |= {setting_name(name, place): _described(group[name]) for name in optimizer.defaults}
+        adjustable |= {
+            setting_name(name, place): _described(x) for name, x in group.items() if name != "params"
+        }
     return Identity(fixed, adjustable)
 
 

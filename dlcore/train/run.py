@@ -117,8 +117,9 @@ class Run:
             conflicts.pop(SEED, None)
         if conflicts:
             raise UsageError(f"cannot resume the run in {path}: {listed(list(conflicts.values()))}")
-        known = {name: fact for name, fact in given.adjustable.items() if name in saved.adjustable}
-        adjusted = differences(known, began.adjustable, saved.adjustable)
+        in_both = given.adjustable.keys() & saved.adjustable.keys()
+        changed = differences(given.adjustable, began.adjustable, saved.adjustable)
+        adjusted = {name: difference for name, difference in changed.items() if name in in_both}
         self._began = Identity(began.fixed, began.adjustable | {k: given.adjustable[k] for k in adjusted})
         if not position.is_finished:
             self._report_inexact(list(adjusted.values()))

@@ -45,7 +45,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
     model, steps = trainer.model, trainer._current_steps()
     weights = {key: value.numpy() for key, value in _tensors(model).items()}
     for key, param in model.named_parameters():
-        # A finite gradient can still give an update that overflows.
+        # Steps never write such values, but a callback may.
         if param.requires_grad and not np.isfinite(weights[key]).all():
             raise DivergenceError(
                 f"after step {steps.done}, '{key}' holds NaN or infinity, so no checkpoint was "
@@ -85,9 +85,9 @@ def capture(trainer: Trainer) -> dict[str, Any]:
 
 def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) -> None:
     """Loads all but the callbacks, into a trainer of the same identity. The `adjusted` facts stay."""
-    for place, group in enumerate(state["optimizer"]["param_groups"]):
-        for name in [name for name in group if setting_name(name, place) in adjusted]:
-            del group[name]
+    groups = zip(state["optimizer"]["param_groups"], trainer.optimizer.param_groups, strict=False)
+    for place, (saved, given) in enumerate(groups):
+        saved |= {k: x for k, x in given.items() if k not in saved or setting_name(k, place) in adjusted}
     trainer.optimizer.load_state_dict(state["optimizer"])
     _restore_model(trainer.model, state, keeps_frozen=FROZEN in adjusted)
     for key, value in _outside_model(trainer).items():

@@ -190,3 +190,15 @@ def test_a_repeated_step_follows_whatever_changes_between_steps(device):
         return lib.cat([a, b]).detach().numpy()
 
     np.testing.assert_allclose(story(dl), story(torch), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop"])
+def test_a_weight_of_minus_infinity_stays_as_in_pytorch(name, device):
+    def stepped(lib):
+        logits = lib.nn.Parameter(lib.tensor([0.5, -np.inf, 1.0]))
+        optimizer = getattr(lib.optim, name)([logits], lr=0.1)
+        logits.softmax(0)[0].backward()
+        optimizer.step()
+        return logits.tolist()
+
+    assert stepped(dl) == pytest.approx(stepped(torch), rel=1e-5)

@@ -331,3 +331,17 @@ def test_a_script_with_work_left_goes_past_a_finished_fit_with_other_settings(tm
     again = new_trainer(Losses())
     with pytest.warns(UserWarning, match="already finished.*batch_size was 8, and is now 4"):
         assert len(fit(again, tmp_path, resume=True, batch_size=4)) == 3
+
+
+def test_a_groups_own_keys_follow_the_script_that_resumes(tmp_path):
+    def with_keys(*callbacks, **keys):
+        trainer = new_trainer(*callbacks)
+        trainer.optimizer.param_groups[0].update(keys)
+        return trainer
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(with_keys(Losses(7), lr_scale=0.5, depth=1), tmp_path)
+    trainer = with_keys(Losses(), lr_scale=0.25, name="all")
+    with pytest.warns(UserWarning, match="lr_scale of parameter group 0 was 0.5, and is now 0.25"):
+        fit(trainer, tmp_path, resume=True)
+    assert trainer.optimizer.param_groups[0].items() >= {("lr_scale", 0.25), ("name", "all"), ("depth", 1)}
