@@ -1,6 +1,7 @@
 """Every function that shares a name with PyTorch's agrees with it on its own samples, or raises clearly."""
 
 import random
+import re
 from itertools import islice
 
 import pytest
@@ -20,10 +21,17 @@ _METHODS = """__array__ __cuda_array_interface__ __dlpack__ __dlpack_device__ __
     __repr__ __setstate__ backward device dtype grad is_leaf requires_grad requires_grad_ retain_grad"""
 WITHOUT_SAMPLES = {*_FUNCTIONS.split(), *(f"Tensor.{name}" for name in _METHODS.split())}
 NAMES = [name for name in shared_names() if name not in WITHOUT_SAMPLES]
-# The other forms of a function run the same kernels, and differ only above the backends.
-KERNEL_NAMES = [name for name in NAMES if "." in name or f"Tensor.{name}" not in NAMES]
-KERNEL_NAMES.remove("Tensor.double")  # Only the reference device has float64.
 LARGE = 50_000  # elements
+
+
+def has_own_kernels(name):
+    """The function, in-place and reflected forms of a method run its kernels. Only `numpy` has float64."""
+    methods = {f"Tensor.{name}", name.removesuffix("_"), re.sub(r"\.__[ir]", ".__", name)}
+    methods.add(re.sub(r"\.__(\w+)__", r".\1", name))
+    return name != "Tensor.double" and (methods - {name}).isdisjoint(NAMES)
+
+
+KERNEL_NAMES = list(filter(has_own_kernels, NAMES))
 
 
 def is_small(sample):
