@@ -76,16 +76,6 @@ def test_kernels_agree_with_pytorch(name, device):
     assert Verdict.AGREES in check(name, filter(is_small, samples(name)) if is_emulated else samples(name))
 
 
-@pytest.mark.xfail(strict=True, reason="a loss of a NaN or an infinity differs from PyTorch's")
-@pytest.mark.parametrize(
-    "loss", ["l1_loss", "smooth_l1_loss", "binary_cross_entropy_with_logits", "binary_cross_entropy"]
-)
-def test_losses_agree_on_inputs_that_are_not_finite(loss, on_numpy):
-    name = f"nn.functional.{loss}"
-    verdicts = check(name, (sample for sample in samples(name) if sample.source == "extreme"))
-    assert not {Verdict.DIFFERS, Verdict.ACCEPTS} & set(verdicts)
-
-
 def _refuse(x):
     raise UsageError("no")
 

@@ -87,7 +87,7 @@ def _of_error(term: Callable[[Expr, Expr], Expr], slope: Callable[[Expr, Expr], 
 
 
 def _sign(error: Expr) -> Expr:
-    return where(error > 0, 1.0, where(error < 0, -1.0, error))
+    return where(error > 0, 1.0, where(error < 0, -1.0, 0.0))
 
 
 def _huber(error: Expr, delta: Expr) -> Expr:

@@ -45,19 +45,14 @@ DIFFERENCES = [
     Departure("var", r"^gradient 0 has \[nan\], not \[(\s*-?inf)+\]", _is_not_finite),
     Departure("batch_norm", r"^argument 1 has \[nan\], not \[-?inf\]", _is_not_finite),
     Departure("__setitem__", r"^gradient \d has \[0\.\]", _repeats_an_index),
-]
-
-# Losses whose input is not finite. Neither library gives a finite loss there.
-LOSS_DIFFERENCES = [
-    Departure("l1_loss|smooth_l1_loss", r"^gradient 0 has \[nan\], not \[0\.\]", _is_not_finite),
     Departure("binary_cross_entropy_with_logits", r"^output 0 has \[-?inf\], not \[nan\]", _is_not_finite),
-    Departure("binary_cross_entropy", "input should be between 0 and 1", lambda s: s.args[0].isnan().any()),
 ]
 
 # Calls that PyTorch refuses, and that have one plain meaning. The pattern is for PyTorch's error.
 EXTENSIONS = [
     Departure("max|min|maximum|minimum|pow", r"must be Tensor, not (int|float|bool)|arguments - got \(int, "),
     Departure("numpy", "requires grad"),
+    Departure("binary_cross_entropy", "input should be between 0 and 1", lambda s: s.args[0].isnan().any()),
     Departure("__rmod__", "derivative for aten::remainder is not implemented"),
     Departure("clamp", "doesn't match the broadcast shape"),
     Departure("masked_fill", "only supports a 0-dimensional value"),
@@ -88,8 +83,8 @@ REFUSALS = [
 ]
 
 _ALLOWED = {
-    Verdict.DIFFERS: DIFFERENCES + LOSS_DIFFERENCES,
-    Verdict.ACCEPTS: EXTENSIONS + LOSS_DIFFERENCES,
+    Verdict.DIFFERS: DIFFERENCES,
+    Verdict.ACCEPTS: EXTENSIONS,
     Verdict.REFUSES: REFUSALS,
     Verdict.CRASHES: [],
 }
