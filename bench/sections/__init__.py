@@ -6,6 +6,7 @@ from bench.sections import (
     loading,
     races,
     ranks,
+    real_tables,
     sequences,
     tables,
     techniques,
@@ -30,6 +31,7 @@ SECTIONS = {
     "sequences": sequences.sequences,
     "loading": loading.loading,
     "tables": tables.tables,
+    "real-tables": real_tables.real_tables,
     "augment": augmentation.augment,
     "techniques": techniques.techniques,
 }
