@@ -43,6 +43,17 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="D", help=choices)
 
 
+def add_encoding(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of a table, as in gbk or cp1250 (default: detected)"
+    )
+
+
+def add_labels(parser: argparse._ActionsContainer) -> None:
+    meaning = "a table of the photos' file names and targets (default: one that lies beside them)"
+    parser.add_argument("--labels", type=path, metavar="TABLE", help=meaning)
+
+
 def add_run(parser: argparse.ArgumentParser, what: str = "a run's folder, or a saved model") -> None:
     parser.add_argument("folder", type=path, metavar="DIR", help=what)
     parser.add_argument("--model", metavar="FILE.py:FUNCTION", help="needed for a model of your own")

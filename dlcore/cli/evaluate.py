@@ -3,7 +3,7 @@
 import argparse
 
 from dlcore.cli import tables
-from dlcore.cli.arguments import add_device, add_run, opened_run
+from dlcore.cli.arguments import add_device, add_encoding, add_labels, add_run, opened_run
 from dlcore.cli.outcome import Outcome
 
 
@@ -11,12 +11,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     meaning = "its test split is scored, or else all of it (default: what the run held out)"
     parser.add_argument("--data", metavar="NAME_OR_PATH", help=meaning)
+    add_labels(parser)
+    add_encoding(parser)
     add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
     with opened_run(arguments) as saved:
-        scores = saved.score(arguments.data).scores
+        scores = saved.score(arguments.data, labels=arguments.labels, encoding=arguments.encoding).scores
     parts = [tables.overall(scores)]
     if scores["task"] == "classify":
         parts.append(tables.by_class(scores))

@@ -50,7 +50,7 @@ class _Subject(NamedTuple):
         if self.run is None:
             return reading.load(given or FASHION_MINI)[0]
         usual = self.run.settings.data if self.run.settings else FASHION_MINI
-        return reading.load(given or usual, like=self.run.model)[0]
+        return reading.load(given or usual, **self.run.reader_options(given or usual))[0]
 
     def model(self, data: dl.data.Dataset) -> nn.Module:
         dl.manual_seed(0)
@@ -131,7 +131,7 @@ def _reports(
             data = subject.data(arguments.data)
             x, y = open_source(data).batch(slice(0, arguments.batch_size or subject.batch_size))
             print(f"checking {subject.name} on a batch of {len(x)}", file=sys.stderr)
-            trainer = build_trainer(subject.model(data), Recipe(), data.preparation.task)
+            trainer = build_trainer(subject.model(data), Recipe(), data)
             reports[subject.name] = check(subject.name, Case(trainer, x, y))
     return reports
 

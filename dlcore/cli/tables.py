@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dlcore.text import aligned, number, printable
-from dlcore.workflow.scores import Scores, baseline_words, headlines
+from dlcore.workflow.scores import Scores, baseline_words, headlines, verdict
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], align: str) -> str:
@@ -21,7 +21,12 @@ def overall(scores: Scores) -> str:
     part = "" if scores["split"] == "all" else f"{scores['split']} "
     rows = [(part + label, *figures) for label, *figures in headlines(scores)]
     grid = table((f"{scores['samples']:,} samples", "model", "baseline"), rows, "<>>")
-    return f"{grid}\nthe baseline always says {printable(baseline_words(scores))}"
+    lines = [f"the baseline always says {baseline_words(scores)}", *verdict(scores)]
+    if scores.get("seen_in_training"):
+        lines.append(
+            f"{scores['seen_in_training']:,} test samples that the training data also has are left out."
+        )
+    return "\n".join([grid, *map(printable, lines)])
 
 
 def by_class(scores: Scores) -> str:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from dlcore import augment, data, models, workflow
 from dlcore.cli import tables
-from dlcore.cli.arguments import add_device, amount, count, path, rate
+from dlcore.cli.arguments import add_device, add_encoding, add_labels, amount, count, path, rate
 from dlcore.cli.outcome import Outcome
 from dlcore.data.loading import FASHION_MINI
+from dlcore.data.preparation import RESIZES
 from dlcore.storage.run_dir import MODEL_FILE
 from dlcore.text import printable
 from dlcore.train.trainer import PRECISIONS
@@ -32,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=path, metavar="DIR", help="the run's folder (default: a new one in runs/)"
     )
 
-    add = parser.add_argument_group("data").add_argument
+    group = parser.add_argument_group("data")
+    add = group.add_argument
     sources = f"a folder of images or IDX files, a table, arrays, or one of {', '.join(data.NAMES)}"
     add("--data", default=FASHION_MINI, metavar="NAME_OR_PATH", help=sources + " (default: %(default)s)")
     add("--target", metavar="COLUMN", help="the column of a table to predict")
@@ -45,7 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="those to learn from (default: all but IDs)",
     )
     add("--ignore", type=_names, default=[], metavar="LIST", help="columns not to learn from")
-    add("--size", type=count, metavar="N", help="the side that photos are resized and cropped to")
+    add("--categories", type=_names, default=[], metavar="LIST", help="columns whose numbers are only labels")
+    add("--group", metavar="COLUMN", help="keep rows with the same value on one side of the split")
+    add_encoding(group)
+    add_labels(group)
+    add("--size", type=count, metavar="N", help="the side that photos are resized to")
+    add(
+        "--resize", choices=RESIZES, help="how photos get there (default: stretch, or crop with --pretrained)"
+    )
 
     add = parser.add_argument_group("recipe", "What is left out suits the model and the data.").add_argument
     add("--epochs", type=count, metavar="N", help="passes over the data")
@@ -57,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"as in flip,translate=2, from {', '.join(augment.BY_NAME)}; or none",
     )
+    add("--balance", action="store_true", help="weight the classes so that rare ones count as much")
     add("--precision", choices=PRECISIONS, default="float32", help="(default: %(default)s)")
 
     add = parser.add_argument_group("fine-tuning").add_argument

@@ -129,6 +129,7 @@ def array_dataset(
     task: str | None = None,
     size: tuple[int, int] | None = None,
     is_training: bool = False,
+    resize: str | None = None,
 ) -> Dataset:
     """`where` names the arrays. Images of another shape than `wanted`, or than `size`, are resized.
 
@@ -147,6 +148,8 @@ def array_dataset(
         expect(
             size in (None, wanted.input_shape[1:]), f"the shape {wanted.input_shape} that like brings", size
         )
+    if resize and wanted is not None and wanted.kind == "image" and not wanted.is_settled:
+        wanted = replace(wanted, resize=resize)
     inputs = _inputs(x, wanted, where)
     preparation = wanted or replace(Dataset(inputs).preparation, origin=None)
     if y is not None:

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
+from functools import lru_cache, partial
 
 # In a column of text, "none" and a dash may well be values.
 NO_TEXT = frozenset(("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"))
@@ -56,55 +58,118 @@ def looks_numeric(text: str) -> bool:
     return any(number(text.strip(), point) is not None for point in _NUMBERS)
 
 
+_CURRENCY = r"(?:USD|EUR|GBP|CHF|CNY|RMB|JPY|INR|CAD|AUD|US\$|R\$|Rs\.?|kr\.?|[\uffe5₩₽₺])"
+_WITH_UNIT = re.compile(
+    rf"(?P<before>{_CURRENCY}) ?(?P<late>[-+]?\d.*)"
+    r"|(?P<early>[-+\N{MINUS SIGN}]?[\d.,' ]*\d)\s?(?P<after>(?:[^\W\d_]|[°℃℉])[^\d]{0,11}|c?m[23])"
+)
+_MULTIPLIERS = {"k", "m", "b", "bn", "mn", "mio", "thousand", "million", "billion", "千", "万", "亿", "万元"}
+
+
+def split_unit(text: str) -> tuple[str, str]:
+    """Splits "12 kg" into "12" and "kg". Text with no unit comes back whole, with an empty one."""
+    if len(text) > _LONGEST_CELL or not (match := _WITH_UNIT.fullmatch(text)):
+        return text, ""
+    unit = (match["before"] or match["after"]).casefold()
+    return match["late"] or match["early"], unit.removesuffix("s") if len(unit) > 2 else unit
+
+
+def shared_unit(texts: list[str]) -> str:
+    """The unit that the cells agree on, or "" if there is none."""
+    counts = Counter(split_unit(text)[1] for text in texts)
+    bare = counts.pop("", 0)
+    unit, count = max(counts.items(), key=lambda item: item[1], default=("", 0))
+    # A bare 12 beside "13 kg" is in kilograms, but a bare 900 beside "1.2k" is not in thousands.
+    others = counts.total() - count + bare * (unit in _MULTIPLIERS)
+    return unit if count >= bare and others <= count // 20 else ""
+
+
+def _quantity(point: str, unit: str, text: str) -> float | None:
+    digits, found = split_unit(text) if unit else (text, "")
+    return number(digits if found == unit else text, point)
+
+
 _DAYS = {
     "day first": ("%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%d/%m/%y", "%d.%m.%y"),
     "month first": ("%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y"),
 }
 _PLAIN_DAYS = (
     "%Y/%m/%d",
+    "%Y-%m-%d",
     "%d %b %Y",
     "%d %B %Y",
     "%d-%b-%Y",
     "%d-%b-%y",
     "%b %d, %Y",
     "%B %d, %Y",
-    "%Y-%m-%d",
 )
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_DATE = re.compile(r"(\d{1,4}[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]|[A-Za-z]{3,9} \d\d?, )\d{1,4}([ T].{1,30})?")
+# These are read from version 2 on.
+_MORE_DAYS = (
+    *("%b %d %Y", "%B %d %Y", "%b-%d-%Y", "%b. %d, %Y", "%d %b %y", "%d/%b/%Y", "%d%b%Y", "%Y.%m.%d"),
+    *(
+        "%a, %d %b %Y",
+        "%a %b %d %Y",
+        "%A, %B %d, %Y",
+        "%A, %d %B %Y",
+        "%Y年%m月%d日",
+        "%Y년 %m월 %d일",
+        "%Y%m%d",
+    ),
+    *("%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%Y-%b", "%Y %b", "%Y年%m月"),
+)
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T].{1,30})?")
+_TIME = re.compile(r"\s+(\d\d?):([0-5]?\d)(?::([0-5]?\d(?:\.\d+)?))?(?:\s*([ap])m)?$", re.IGNORECASE)
+_QUARTER = re.compile(r"(?P<year>\d{4})[- ]?Q(?P<quarter>[1-4])")
+_ORDINAL = re.compile(r"(?<=\d)(st|nd|rd|th)\b")
+_LONGEST_CELL = 48
 
 
-def _date(patterns: list[str], text: str) -> float | None:
-    """Seconds since 1970, in UTC unless it names a zone."""
-    if not _DATE.fullmatch(text):
+@lru_cache(2**14)
+def _day(order: str, version: int, text: str) -> datetime | None:
+    if version > 1:
+        text = _QUARTER.sub(lambda found: f"{found['year']}-{3 * int(found['quarter']) - 2}", text)
+        text = _ORDINAL.sub("", text)
+    is_digits = text.isdigit()
+    if not re.search(r"\d\d", text) or (is_digits and len(text) != 8):
         return None
-    for pattern in patterns:
-        try:
-            moment = datetime.strptime(text, pattern) if pattern else datetime.fromisoformat(text)
-            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        except (ValueError, OverflowError):
-            continue
-        if pattern != patterns[0]:  # The next cell is most likely spelled alike.
-            patterns.insert(0, patterns.pop(patterns.index(pattern)))
-        return seconds
+    for pattern in (*_DAYS[order], *_PLAIN_DAYS, *(_MORE_DAYS if version > 1 else ())):
+        with suppress(ValueError):
+            day = datetime.strptime(text, pattern)
+            # 4711-03 is a part number, and no month.
+            return day if pattern not in _MORE_DAYS or 1700 <= day.year <= 2200 else None
     return None
+
+
+def _date(order: str, version: int, text: str) -> float | None:
+    """Seconds since 1970, in UTC unless it names a zone."""
+    if len(text) > _LONGEST_CELL:
+        return None
+    if _ISO_DATE.fullmatch(text):
+        with suppress(ValueError, OverflowError):
+            moment = datetime.fromisoformat(text)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    time = _TIME.search(text)
+    if (day := _day(order, version, text[: time.start()] if time else text)) is None:
+        return None
+    hour, minute, second, half = time.groups("0") if time else "0000"
+    if int(hour) > (23 if half == "0" else 12):
+        return None
+    hours = int(hour) if half == "0" else int(hour) % 12 + 12 * (half.lower() == "p")
+    return day.replace(tzinfo=UTC).timestamp() + 3600 * hours + 60 * int(minute) + float(second)
 
 
 Reading = Callable[[str], float | None]
 
 
-def readings(kind: str) -> dict[str, Reading]:
-    """The ways in which a column of numbers, or of dates, may be meant."""
+def readings(kind: str, unit: str = "", version: int = 2) -> dict[str, Reading]:
+    """The two ways in which a column of numbers, or of dates, may be meant, by the name of the format."""
     if kind == "number":
-        return {point: partial(number, point=point) for point in _NUMBERS}
-    return {
-        order: partial(_date, ["", *(day + time for day in (*days, *_PLAIN_DAYS) for time in _TIMES)])
-        for order, days in _DAYS.items()
-    }
+        return {point: partial(_quantity, point, unit) for point in _NUMBERS}
+    return {order: partial(_date, order, version) for order in _DAYS}
 
 
 def only_reading(kind: str, texts: Iterable[str]) -> str | None:
-    """The reading that the first cell with just one allows."""
+    """The format of the first cell that can be read in just one."""
     ways = readings(kind)
     for text in texts:
         if len(possible := [name for name, read in ways.items() if read(text) is not None]) == 1:

@@ -1,104 +1,164 @@
-"""What a table's columns hold: numbers, dates, categories, or nothing that a model should learn from."""
+"""Reads a table's columns as numbers, dates or categories."""
 
 import re
 from collections import Counter
-from functools import cached_property
-from itertools import islice
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from dlcore.data import cells
-from dlcore.data.grid import BETWEEN_CELLS, Grid
-from dlcore.data.notes import Notes, counted, some
-from dlcore.data.targets import loosely, numbers_as_names
+from dlcore.data.grid import Grid
+from dlcore.data.notes import counted, some
+from dlcore.data.preparation import Column
+from dlcore.data.targets import numbers_as_names
 from dlcore.errors import FileError
 
-_STRAY_SHARE, _FEW_WORDS, _FEW_NUMBERS, _CELLS_TRIED = 0.05, 3, 10, 1000
-_FILE_CELLS_TRIED = 2**16
+_STRAY_SHARE, _FEW_WORDS, _FEW_NUMBERS, _CELLS_TRIED, _DATES_TRIED = 0.05, 3, 10, 1000, 20
+_MOST_SAVED_WORDS = 1000
 _LARGEST_NUMBER = 1e37  # Differences must fit in float32.
-_ID_NAME = re.compile(
-    r"(?i:(.*[\W_])?(id|uuid|guid|key|no|nr|index|idx|row|number|#)\.?|id[\W_].*|unnamed: \d+)|.*[a-z](Id|ID)"
-)
 _ADVICE = {
     "number": "Write numbers with a decimal point and with no mark between thousands, separated by commas",
     "date": "Write dates as YYYY-MM-DD",
 }
+_DIGITS = re.compile(r"(\d{1,18})(\.0+)?")
+_REGIONS = {"EU", "AS", "AF", "SA", "OC", "EMEA", "APAC", "LATAM"}
 
 
 class Values(NamedTuple):
-    """Numbers and dates are float64, with NaN where missing. Categories are strings, with "" there."""
+    """A column's values, and how they were read.
 
-    kind: str
+    Numbers and dates are float64, with NaN where missing. Categories are strings, with "" there.
+    """
+
+    column: Column
     array: np.ndarray
+
+    @property
+    def kind(self) -> str:
+        return self.column.kind
 
     def are_present(self) -> np.ndarray:
         return self.array != "" if self.kind == "category" else ~np.isnan(self.array)
 
 
-class Interpreter:
-    def __init__(self, grid: Grid, notes: Notes) -> None:
-        self.grid, self.notes = grid, notes
+class ColumnReader:
+    """Reads the columns of `grid`. `saved_formats` are those of the training file, if this is another."""
+
+    def __init__(self, grid: Grid, version: int, saved_formats: set[str | None]) -> None:
+        self.grid, self.notes, self.version, self._saved_formats = grid, grid.notes, version, saved_formats
+        self._file_format = cache(self._find_file_format)
 
     def where(self, place: int) -> str:
         return f"the column {self.grid.names[place]!r} of {self.grid.path}"
 
-    def values(self, place: int, kind: str | None = None) -> Values:
-        """The column as this `kind`, or as the kind that most of its cells are."""
-        if kind in (None, "number") and (plain := self._plain_numbers(place)) is not None:
-            return self._finite(place, "number", plain)
-        strings = list(self.grid.cells(place))
-        counts = Counter(strings)
-        for tried in ("number", "date") if kind is None else () if kind == "category" else (kind,):
-            if (parsed := self._parse(place, tried, counts, kind is not None)) is not None:
-                array = np.fromiter(map(parsed.__getitem__, strings), np.float64, len(strings))
-                return self._finite(place, tried, array)
-        names = {cell: "" if cell in cells.NO_TEXT else " ".join(cell.split()) for cell in counts}
-        return Values("category", np.array([names[cell] for cell in strings], object))
+    def cell(self, place: int, row: int) -> str:
+        return f"{self.grid.cells(place)[row]!r:.60} on line {self.grid.lines[row]}"
 
-    def class_names(self, place: int) -> np.ndarray:
-        """As categories, but 1 and 1.0 are one class."""
-        names = self.values(place, "category").array
+    def new_values(self, place: int, is_input: bool = True) -> Values:
+        """The column as the kind that most of its cells are."""
+        name, finds_codes = self.grid.names[place], is_input and self.version > 1
+        values = self._plain_numbers(place, Column(name))
+        if values is None:
+            strings = self.grid.cells(place)
+            counts = Counter(strings)
+            filled = [cell for cell in counts if not cells.is_no_number(cell)]
+            if finds_codes and _are_codes(filled):
+                return self.categories(place)
+            unit = cells.shared_unit(_sample(filled, _CELLS_TRIED)) if self.version > 1 else ""
+            values = self._parse(place, Column(name, unit=unit), strings, counts, False)
+            values = values or self._parse(place, Column(name, "date"), strings, counts, False)
+        if values is None:
+            return self.categories(place)
+        if finds_codes and values.kind == "number" and _are_compact_dates(values.array):
+            return self.known_values(place, Column(name, "date", format="unknown"))
+        return values
+
+    def known_values(self, place: int, column: Column) -> Values:
+        """The column, read as the training data's `column` was."""
+        if column.kind == "category":
+            return self.categories(place, column)
+        values = self._plain_numbers(place, column) if column.kind == "number" else None
+        if values is None:
+            strings = self.grid.cells(place)
+            values = self._parse(place, column, strings, Counter(strings), True)
+        assert values is not None  # A kind that is required is read or refused.
+        return values
+
+    def categories(self, place: int, known: Column | None = None, keeps_na: bool = False) -> Values:
+        strings = self.grid.cells(place)
+        no_text = cells.NO_TEXT - {"NA"} if keeps_na else cells.NO_TEXT
+        names = {cell: "" if cell in no_text else " ".join(cell.split()) for cell in set(strings)}
+        numbers = {cell: int(found[1]) for cell in names if (found := _DIGITS.fullmatch(cell))}
+        if known is not None and known.format == "digits":  # A spreadsheet turns 01234 into 1234 or 1234.0.
+            codes = {
+                int(found[1]): found[0] for c in known.categories if (found := _DIGITS.fullmatch(c or ""))
+            }
+            names |= {c: codes.get(n, c) for c, n in numbers.items() if c not in known.categories}
+        is_digits = self.version > 1 and numbers and len(numbers) == sum(map(bool, names.values()))
+        column = Column(self.grid.names[place], "category", ("",), format="digits" if is_digits else None)
+        return Values(known or column, np.array(list(map(names.__getitem__, strings)), object))
+
+    def class_names(self, place: int, known: tuple[str, ...]) -> Values:
+        """As categories, but 1 and 1.0 are one class, and NA is a class among other codes, such as EU."""
+        column, names = self.categories(place, keeps_na=True)
+        others = set(names) - {"", "NA"}
+        is_code = others & _REGIONS or all(re.fullmatch("[A-Z]{2}", name) for name in others)
+        if not ("NA" in known if known else self.version > 1 and others and is_code):
+            names[names == "NA"] = ""
         present = names != ""
         if all(map(cells.looks_numeric, distinct := set(names[present]))):
-            numbers = self.values(place, "number").array[present]
+            numbers = self.known_values(place, Column(column.name)).array[present]
             if not any(re.match(r"0\d", name) for name in distinct) and (abs(numbers) < 2**53).all():
                 names[present] = numbers_as_names(numbers)
-        return names
+        return Values(column, names)
 
-    def _plain_numbers(self, place: int) -> np.ndarray | None:
+    def _plain_numbers(self, place: int, column: Column) -> Values | None:
         """The quick way, where there is no doubt about the decimal mark."""
-        text = self.grid.joined(place)
-        # Python reads 1_2 as 12.
-        if "_" in text or ("." in text and self._usual_readings["number"] != "."):
+        if (array := self.grid.numbers(place)) is None or self._default_format(column) != ".":
             return None
-        try:
-            return np.array([cell or "nan" for cell in text.split(BETWEEN_CELLS)], np.float64)
-        except ValueError:
-            return None
+        is_shown = self._file_format("number") == "." or (array != np.floor(array))[~np.isnan(array)].any()
+        return self._checked(place, self._in_format(column, "." if is_shown else None), array)
 
-    @cached_property
-    def _usual_readings(self) -> dict[str, str | None]:
-        """How the file writes numbers and dates, as far as its first rows agree."""
-        firsts = map(self.grid.cells, range(len(self.grid.names))[:_CELLS_TRIED])
-        rows = min(_CELLS_TRIED, _FILE_CELLS_TRIED // min(len(self.grid.names), _CELLS_TRIED))
-        columns = [[cell for cell in islice(column, rows) if not cell.isdigit()] for column in firsts]
-        found = {}
-        for kind in _ADVICE:
-            ways = {cells.only_reading(kind, column) for column in columns} - {None}
-            found[kind] = ways.pop() if len(ways) == 1 else "both" if ways else None
-        has_commas = any(re.fullmatch(r"\W*\d+,\d+\W*", cell) for column in columns for cell in column)
-        if found["number"] is None and self.grid.delimiter != ";" and not has_commas:
-            found["number"] = "."
-        return found
+    def _find_file_format(self, kind: str) -> str | None:
+        """How the file's first rows write numbers or dates: a format, "both", or None if nothing shows it."""
+        columns = [
+            [
+                row[place]
+                for row in self.grid.head
+                if place < len(row) and not row[place].lstrip("-").isdigit()
+            ]
+            for place in range(min(len(self.grid.names), _CELLS_TRIED))
+        ]
+        if kind == "date":  # Text is slow to rule out as a date.
+            columns = [
+                [cell for cell in column if re.match(r"\d+[-./]\d+[-./]\d", cell)] for column in columns
+            ]
+        found = {cells.only_reading(kind, dict.fromkeys(column)) for column in columns} - {None}
+        if kind == "number" and not found:
+            has_commas = any(re.fullmatch(r"\W*\d+,\d+\W*", cell) for column in columns for cell in column)
+            return None if has_commas or self.grid.delimiter == ";" else "probably ."
+        return found.pop() if len(found) == 1 else "both" if found else None
+
+    def _default_format(self, column: Column) -> str | None:
+        """The format for cells that could be in either: the training file's, unless this shows another."""
+        shown, formats = self._file_format(column.kind), cells.readings(column.kind)
+        if column.format in formats and (shown not in formats or shown in self._saved_formats):
+            return column.format
+        return "." if shown == "probably ." else shown if shown in formats else None
+
+    def _in_format(self, column: Column, found: str | None) -> Column:
+        return replace(column, format=found or "unknown") if self.version > 1 else column
 
     def _parse(
-        self, place: int, kind: str, counts: Counter[str], is_required: bool
-    ) -> dict[str, float] | None:
-        """The value of each distinct cell, or None if the column is not of this kind."""
-        filled = [cell for cell in counts if not cells.is_no_number(cell)]
-        ways = cells.readings(kind)
-        tried = filled[:: 1 + len(filled) // _CELLS_TRIED]
+        self, place: int, column: Column, strings: list[str], counts: Counter[str], is_required: bool
+    ) -> Values | None:
+        """Returns None if the cells are not of `column`'s kind, unless that kind `is_required`."""
+        kind, missing = column.kind, set(column.missing)
+        filled = [cell for cell in counts if not cells.is_no_number(cell) and cell not in missing]
+        ways = cells.readings(kind, column.unit, 1 if is_required and not column.format else self.version)
+        tried = _sample(filled, _DATES_TRIED if kind == "date" else _CELLS_TRIED)
         if filled and not is_required and all(read(c) is None for c in tried for read in ways.values()):
             return None
         read_as = {name: [read(cell) for cell in filled] for name, read in ways.items()}
@@ -108,78 +168,77 @@ class Interpreter:
         is_gap = len(words) <= _FEW_WORDS and len(filled) - len(words) > _FEW_NUMBERS
         if not (is_rare or is_gap):
             if is_required and strays > max(1, total / 2):
-                raise FileError(f"expected {kind}s in {self.where(place)}, got {self._cell(place, words[0])}")
+                example = self.cell(place, strings.index(words[0]))
+                raise FileError(f"expected {kind}s in {self.where(place)}, got {example}")
             if not is_required:
                 if 2 * strays < total:
                     self.notes.warn(
                         f"Read {self.where(place)} as text: beside {kind}s it has {some(words, 3)}."
                     )
                 return None
-        values = self._choose(place, kind, filled, read_as)
+        chosen = self._choose_format(place, column, filled, read_as)
         if words:
             self.notes.warn(
                 f"Took {counted(strays, 'cell')} with no {kind} in {self.where(place)} as missing, "
-                f"such as {self._cell(place, words[0])}."
+                f"such as {self.cell(place, strings.index(words[0]))}."
             )
-        found = dict(zip(filled, values, strict=True))
-        return {cell: np.nan if (value := found.get(cell)) is None else value for cell in counts}
+        if self.version > 1:
+            column = replace(column, missing=tuple(sorted(words)[:_MOST_SAVED_WORDS]))
+        found = dict(zip(filled, read_as[chosen or next(iter(ways))], strict=True))
+        array = np.array(list(map(found.get, strings)), np.float64)  # None becomes NaN.
+        return self._checked(place, self._in_format(column, chosen), array)
 
-    def _choose(
-        self, place: int, kind: str, filled: list[str], read_as: dict[str, list]
-    ) -> list[float | None]:
-        first, second = read_as.values()
-        differing = [row for row in zip(filled, first, second, strict=True) if row[1] != row[2]]
+    def _choose_format(
+        self, place: int, column: Column, filled: list[str], read_as: dict[str, list]
+    ) -> str | None:
+        """The format that the cells show, or else the default. None if both give the same values."""
+
+        def at(cell: str) -> str:
+            return self.cell(place, self.grid.cells(place).index(cell))
+
+        kind, (first, second) = column.kind, read_as
+        differing = [row for row in zip(filled, *read_as.values(), strict=True) if row[1] != row[2]]
         only_first = next((cell for cell, _, other in differing if other is None), None)
         only_second = next((cell for cell, other, _ in differing if other is None), None)
         if only_first and only_second:
             raise FileError(
-                f"{self.where(place)} writes {kind}s in two ways: {self._cell(place, only_first)} and "
-                f"{self._cell(place, only_second)}. {_ADVICE[kind]}"
+                f"{self.where(place)} writes {kind}s in two ways: {at(only_first)} and {at(only_second)}. "
+                f"{_ADVICE[kind]}"
             )
-        if only_first or only_second or not differing:
-            return second if only_second else first
-        if (usual := self._usual_readings[kind]) in read_as:
-            return read_as[usual]
+        if only_first or only_second:
+            return first if only_first else second
+        if not differing:
+            return shown if (shown := self._file_format(kind)) in read_as else None
+        if default := self._default_format(column):
+            return default
         cell, one, other = differing[0]
         meanings = f"{one:g} or {other:g}" if kind == "number" else "day first or month first"
         raise FileError(
-            f"in {self.where(place)}, {self._cell(place, cell)} is ambiguous: it may be {meanings}. "
-            f"{_ADVICE[kind]}"
+            f"in {self.where(place)}, {at(cell)} is ambiguous: it may be {meanings}. {_ADVICE[kind]}"
         )
 
-    def _cell(self, place: int, cell: str) -> str:
-        return f"{cell!r:.60} on line {self.grid.lines[list(self.grid.cells(place)).index(cell)]}"
-
-    def _finite(self, place: int, kind: str, array: np.ndarray) -> Values:
+    def _checked(self, place: int, column: Column, array: np.ndarray) -> Values:
         if (too_large := np.flatnonzero(abs(array) > _LARGEST_NUMBER)).size:
-            cell = list(self.grid.cells(place))[too_large[0]]
             raise FileError(
                 f"expected numbers up to {_LARGEST_NUMBER:g} in {self.where(place)}, "
-                f"got {self._cell(place, cell)}. Empty the cell to have it filled in"
+                f"got {self.cell(place, too_large[0])}. Empty the cell to have it filled in"
             )
-        return Values(kind, array)
+        return Values(column, array)
 
-    def reason_to_ignore(self, place: int, values: Values) -> str | None:
-        """Why a model could only learn this column by heart. Warns of one that is merely suspect."""
-        name, present = self.grid.names[place], values.array[values.are_present()]
-        count, has_id_name = len(present), bool(_ID_NAME.fullmatch(name))
-        if not count:
-            return "it is empty"
-        if values.kind == "category":
-            kinds = len(set(present))
-            is_unique = kinds > max(20, count / 2) or (kinds == count and (count > 9 or has_id_name))
-            return "most of its values occur once, like names or IDs" if is_unique else None
-        if values.kind == "date" or count < 3 or (present != np.floor(present)).any():
-            return None
-        if not has_id_name and len(np.unique(present[:_CELLS_TRIED])) < min(count, _CELLS_TRIED):
-            return None
-        distinct, steps = np.unique(present), np.diff(present)
-        is_count = count > 9 and distinct[0] in (0, 1) and distinct[-1] - distinct[0] == count - 1
-        is_unnamed = self.grid.has_header and name == f"column {place + 1}"
-        if (has_id_name or is_unnamed or is_count) and len(distinct) > 0.9 * count:
-            return "it numbers the rows, like an ID"
-        is_ordered = count > 9 and ((steps > 0).all() or (steps < 0).all())
-        is_code = count > 49 and len(str(int(distinct[0]))) == len(str(int(distinct[-1])))
-        if (loosely(name).endswith("id") and has_id_name) or is_ordered or is_code:
-            self.notes.warn(f"Learning from {self.where(place)}, which may be an ID: if it is, ignore it.")
-        return None
+
+def _sample(texts: list[str], most: int) -> list[str]:
+    return texts[:: 1 + len(texts) // most]
+
+
+def _are_codes(texts: list[str]) -> bool:
+    """Whether they are digits with leading zeros, as postcodes are. Quantities have none."""
+    digits = [text for text in texts if text.isdigit()]
+    return len(digits) >= 0.9 * len(texts) and any(len(text) > 2 and text[0] == "0" for text in digits)
+
+
+def _are_compact_dates(numbers: np.ndarray) -> bool:
+    """Whether they are all dates such as 20240131."""
+    if not 19000101 <= np.fmin.reduce(numbers) < np.fmax.reduce(numbers) <= 21001231:
+        return False
+    read = cells.readings("date")["day first"]
+    return all(n % 1 == 0 and read(f"{n:.0f}") is not None for n in np.unique(numbers[~np.isnan(numbers)]))

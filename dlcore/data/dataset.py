@@ -11,20 +11,26 @@ import numpy as np
 
 from dlcore.backends.threads import get_num_threads
 from dlcore.data.batches import Arrays, Picks, Source
+from dlcore.data.groups import find_groups
+from dlcore.data.notes import Notes
 from dlcore.data.preparation import Preparation, is_image_shape
 from dlcore.data.splits import split_indices
 from dlcore.data.streams import Stream, ahead
 from dlcore.ops import random
 from dlcore.ops.rules import expect
 
-_MOST_BYTES_AHEAD = 2**29
+_MOST_BYTES_AHEAD, _MOST_ARRAY_COLUMNS = 2**29, 100
 
 
 class Dataset:
     """Inputs `x` and targets `y`, with samples along the first dimension. `classes` names the labels.
 
     Readers give the rest. A sample's name is `prefix` and then its entry in `places`. `checksums` are those
-    of the files that the samples were decoded from, which are the same on any machine.
+    of the files that the samples were decoded from, which are the same on any machine. `ids` has each
+    sample's cell in the columns that identify it.
+
+    `groups` has a value for each sample, such as its patient, and no split parts samples with equal ones.
+    With `finds_groups`, they are worked out from the IDs and from copies when they are first needed.
     """
 
     def __init__(
@@ -33,11 +39,14 @@ class Dataset:
         y: Any = None,
         classes: Sequence[str] = (),
         *,
+        groups: Any = None,
         preparation: Preparation | None = None,
         prefix: str = "sample ",
         places: np.ndarray | None = None,
         checksums: np.ndarray | None = None,
         notes: Iterable[str] = (),
+        ids: dict[str, np.ndarray] | None = None,
+        finds_groups: bool = False,
     ) -> None:
         self.inputs: np.ndarray | Stream = x
         self.targets: Any = y
@@ -48,7 +57,13 @@ class Dataset:
             kind = "image" if self.inputs.dtype == np.uint8 and is_image_shape(shape) else "array"
             task = None if y is None else "classify" if classes else "regress"
             preparation = Preparation(kind, shape, task, classes=classes).as_origin()
-        self.preparation, self.notes = preparation, list(notes)
+        self.preparation, self.notes = preparation, Notes(notes)
+        self.ids, self.finds_groups = ids or {}, finds_groups
+        self._groups = None if groups is None else np.asarray(groups)
+        if self._groups is not None:
+            expect(
+                self._groups.shape == (len(self),), f"{len(self)} groups, one a sample", self._groups.shape
+            )
         self._prefix, self.checksums = prefix, checksums
         self._places = np.arange(len(self.inputs)) if places is None else places
 
@@ -60,6 +75,20 @@ class Dataset:
     def names(self) -> list[str]:
         """Each sample's file, or its place in one."""
         return [f"{self._prefix}{place}" for place in self._places.tolist()]
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """A value for each sample, equal for those that stay on one side of a split."""
+        if self._groups is None and self.finds_groups:
+            self._groups = find_groups([self], self.notes)
+        return self._groups
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Each input column by its name, if the samples are the rows of a table."""
+        is_table = isinstance(self.inputs, np.ndarray) and self.inputs.ndim == 2
+        if not is_table or self.inputs.shape[1] > _MOST_ARRAY_COLUMNS:
+            return {}
+        return {f"input {place}": column for place, column in enumerate(np.asarray(self.inputs).T)}
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -80,18 +109,20 @@ class Dataset:
         picks, part = np.asarray(indices), copy(self)
         vars(part).pop("names", None)
         part.inputs = self.inputs.subset(picks) if isinstance(self.inputs, Stream) else self.inputs[picks]
-        part.targets, part.checksums = (a if a is None else a[picks] for a in (self.targets, self.checksums))
-        part._places = self._places[picks]
+        optional = self.targets, self.checksums, self._groups
+        part.targets, part.checksums, part._groups = (a if a is None else a[picks] for a in optional)
+        part.ids = {name: column[picks] for name, column in self.ids.items()}
+        part._places, part.notes = self._places[picks], Notes(self.notes)
         return part
 
     def split(self, fraction: float, seed: int | None = None) -> tuple[Self, Self]:
         """The rest, and then a random `fraction` of each class. Both are prepared from the rest alone.
 
-        `seed` defaults to `dlcore.manual_seed`'s.
+        A group is never parted. `seed` defaults to `dlcore.manual_seed`'s.
         """
         expect(self.targets is not None, "data with targets to split", "inputs alone")
         seed = random.initial_seed() if seed is None else random.checked_seed(seed)
-        kept, held = split_indices(self.targets, fraction, seed)
+        kept, held = split_indices(self.targets, fraction, seed, self.groups)
         fitted = self.encoded_as(self.fitted_preparation(kept))
         return fitted.subset(kept), fitted.subset(held)
 

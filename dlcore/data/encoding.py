@@ -1,44 +1,130 @@
-"""A table's columns as a model's inputs, and the dataset that keeps both."""
+"""Turns a table's columns into a model's inputs, and the dataset that keeps both."""
 
 from collections import Counter
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
 import numpy as np
 
 from dlcore.backends.host_memory import host_bytes_free
 from dlcore.data.batches import Picks
-from dlcore.data.columns import Values
 from dlcore.data.dataset import Dataset
-from dlcore.data.preparation import Column, Preparation
+from dlcore.data.preparation import DATE_PARTS, Column, Preparation
 from dlcore.data.targets import in_class_order, number_text, places_among
 from dlcore.errors import FileError
 
 MOST_CATEGORIES = 1000
+_FEWEST_MARKED_GAPS = 5  # Fewer could not teach what a gap means.
+_FENCE = 1.5  # Values are linear up to so many interquartile ranges beyond the quartiles.
+_MARGIN = 0.25  # of the training range, by which new values may lie outside it
+_DAY = 86400
 
 
-def fit_column(name: str, values: Values, width: int | None = None) -> Column:
-    """`width` is the number of places for categories, where that is already settled."""
-    if values.kind == "category":
-        counts = Counter(values.array.tolist())
-        common = sorted(counts, key=lambda category: (-counts[category], category))[
-            : width or MOST_CATEGORIES
-        ]
+def with_extra_inputs(column: Column, array: np.ndarray) -> Column:
+    """Adds the calendar parts that vary, and a mark for gaps.
+
+    They are chosen on all rows, so that no split changes the input's width.
+    """
+    if column.kind == "category":
+        return column
+    is_missing = np.isnan(array)
+    column = replace(column, marks_missing=bool(is_missing.sum() >= _FEWEST_MARKED_GAPS))
+    if column.kind != "date" or is_missing.all():
+        return column
+    seconds = np.unique(array[~is_missing])
+    days, step = np.ptp(seconds) / _DAY, np.median(np.diff(seconds, append=np.inf)) / _DAY
+    # A cycle can be told from the trend only once it has come round.
+    shortest = {"weekday": 7, "day": 31, "month": 365, "season": 365, "hour": 1, "time": 1}
+    varying = {"season": "month"}  # The season of yearly dates varies only through leap days.
+    parts = [
+        part
+        for part, span in shortest.items()
+        if days > span
+        and (step < 27 or span > 31)
+        and np.ptp(_calendar(varying.get(part, part), seconds)) > 0
+    ]
+    has_trend = len(seconds) >= 2 * DATE_PARTS["trend"]
+    return replace(column, parts=(*["trend"] * has_trend, *parts))
+
+
+def fit_column(column: Column, array: np.ndarray, width: int | None = None) -> Column:
+    """Returns `column` with the statistics of `array`.
+
+    `width` is the number of places for categories, where that is already settled.
+    """
+    if column.kind == "category":
+        counts = Counter(array.tolist())
+        common = sorted(counts, key=lambda name: (-counts[name], name))[: width or MOST_CATEGORIES]
         spare = [None] * ((width or len(common)) - len(common))
-        return Column(name, "category", (*in_class_order(common), *spare))
-    present = values.array[values.are_present()]
-    if not present.size:
-        return Column(name, values.kind)
-    median = float(np.median(present))
+        return replace(column, categories=(*in_class_order(common), *spare))
+    ordered = np.sort(array)
+    ordered = ordered[: np.searchsorted(ordered, np.nan)]
+    if not (count := len(ordered)):
+        return replace(column, fill=0.0, offset=0.0, bounds=(), linear=())
+    low, high = float(ordered[0]), float(ordered[-1])
+    median = float(ordered[(count - 1) // 2] + ordered[count // 2]) / 2
     # Far from zero, as Unix times are, float32 would lose the differences before the model scales them.
-    is_far = abs(median) > min(2**24, 1e4 * present.std()) and present.min() < present.max()
-    return Column(name, values.kind, fill=median, offset=median if is_far else 0.0)
+    is_far = abs(median) > min(2**24, 1e4 * ordered.std()) and low < high
+    column = replace(column, fill=median, offset=median if is_far else 0.0)
+    if column.format is None:  # Version 1 takes values as they are.
+        return column
+    # Quartiles of the distinct values, so that neither many zeros nor many 9999s can move them.
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    first, third = (float(distinct[(len(distinct) - 1) * quarter // 4]) for quarter in (1, 3))
+    fences = first - _FENCE * (third - first), third + _FENCE * (third - first)
+    has_tails = column.kind == "number" and first < third and (low < fences[0] or high > fences[1])
+    margin = _MARGIN * (high - low)
+    return replace(column, bounds=(low - margin, high + margin), linear=fences if has_tails else ())
+
+
+def _calendar(part: str, seconds: np.ndarray) -> np.ndarray:
+    """A part of each date: an index from 0, or for "season" and "time" the fraction of a year or a day."""
+    days = np.floor(seconds / _DAY).astype(np.int64)
+    if part in ("month", "day"):
+        months = days.astype("datetime64[D]").astype("datetime64[M]")
+        return (
+            months.astype(np.int64) % 12
+            if part == "month"
+            else days - months.astype("M8[D]").astype(np.int64)
+        )
+    if part == "weekday":
+        return (days + 3) % 7
+    if part == "season":
+        return days / 365.2425 % 1
+    return (seconds % _DAY // 3600).astype(np.int64) % 24 if part == "hour" else seconds % _DAY / _DAY
+
+
+def _numeric_inputs(column: Column, array: np.ndarray) -> list[np.ndarray]:
+    is_missing = np.isnan(array)
+    filled = values = np.where(is_missing, column.fill, array)
+    if column.bounds:
+        values = values.clip(column.bounds[0], column.bounds[1])
+    if column.linear:
+        low, high = column.linear
+        tails, scale = np.flatnonzero((values < low) | (values > high)), (high - low) / (1 + 2 * _FENCE)
+        excess = values[tails] - (fence := values[tails].clip(low, high))
+        values[tails] = fence + np.sign(excess) * scale * (np.log(scale + abs(excess)) - np.log(scale))
+    inputs = [values - column.offset]
+    for part in column.parts:
+        width = DATE_PARTS[part]
+        if part == "trend":  # Ramps over the training period, which together can follow any slow curve.
+            low, high = column.bounds or (0, 0)
+            share = (values - low) / ((high - low) or 1) * (1 + 2 * _MARGIN) - _MARGIN
+            inputs += [(share * width - ramp).clip(0, 1) for ramp in range(width)]
+        elif width == 2:
+            angle = 2 * np.pi * _calendar(part, filled)
+            inputs += [np.sin(angle), np.cos(angle)]
+        else:
+            found = _calendar(part, filled)
+            inputs += [found] if width == 1 else [(found == index) & ~is_missing for index in range(width)]
+    return inputs + [is_missing] * column.marks_missing
 
 
 def encode(columns: Sequence[Column], arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns the float32 inputs (N, width) for each column's values."""
     shape = len(arrays[0]), sum(column.width for column in columns)
     if (size := 4 * shape[0] * shape[1]) > 2**26 and size > host_bytes_free() // 2:
         widest = max(columns, key=lambda column: column.width)
@@ -52,13 +138,20 @@ def encode(columns: Sequence[Column], arrays: Sequence[np.ndarray]) -> np.ndarra
             places = places_among(column.categories, array.tolist())
             x[places >= 0, start + places[places >= 0]] = 1
         else:
-            x[:, start] = np.where(np.isnan(array), column.fill, array) - column.offset
+            for place, values in enumerate(_numeric_inputs(column, array), start):
+                x[:, place] = values
         start += column.width
     return x
 
 
+def outside_bounds(column: Column, array: np.ndarray) -> np.ndarray:
+    """The rows whose value is clipped."""
+    low, high = column.bounds or (0, 0)
+    return np.flatnonzero((array < low) | (array > high)) if column.bounds else np.arange(0)
+
+
 class Table(Dataset):
-    """Keeps each column's values, so that any part of it can be prepared from that part alone.
+    """A dataset that keeps each column's values, so that any part of it can be prepared from that part alone.
 
     One that is not `is_own` was prepared from other data, and stays so.
     """
@@ -69,10 +162,26 @@ class Table(Dataset):
         super().__init__(encode(preparation.columns, arrays), y, preparation=preparation, **description)
         self._arrays, self._is_own = arrays, is_own
 
+    def columns(self) -> dict[str, np.ndarray]:
+        return dict(zip((column.name for column in self.preparation.columns), self._arrays, strict=True))
+
     def row(self, index: int) -> dict[str, str]:
         """The text of each input column, before any filling in."""
         pairs = zip(self.preparation.columns, self._arrays, strict=True)
-        return {column.name: _text(column, array[index]) for column, array in pairs}
+        return {column.name: as_text(column, array[index]) for column, array in pairs}
+
+    def cautions(self) -> dict[int, str]:
+        """A note for each row with a value unlike any in training, which makes its answer less certain."""
+        found: dict[int, list[str]] = {}
+        for column, array in zip(self.preparation.columns, self._arrays, strict=True):
+            if column.categories:
+                rows = np.flatnonzero(places_among(column.categories, array.tolist()) < 0)
+            else:
+                rows = outside_bounds(column, array)
+            problem = "was not seen in training" if column.categories else "is outside the training range"
+            for row in rows.tolist():
+                found.setdefault(row, []).append(f"{column.name} {as_text(column, array[row])!r} {problem}")
+        return {row: "; ".join(notes) for row, notes in found.items()}
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         part = super().subset(indices)
@@ -88,7 +197,7 @@ class Table(Dataset):
         if not self._is_own:
             return self.preparation
         columns = [
-            fit_column(column.name, Values(column.kind, array[picks]), column.width)
+            fit_column(column, array[picks], column.width)
             for column, array in zip(self.preparation.columns, self._arrays, strict=True)
         ]
         return replace(self.preparation, columns=tuple(columns))
@@ -102,11 +211,10 @@ class Table(Dataset):
         return other
 
 
-def _text(column: Column, value: Any) -> str:
+def as_text(column: Column, value: Any) -> str:
     if column.categories or np.isnan(value):
         return value if column.categories else ""
     if column.kind == "date":
-        return (
-            datetime.fromtimestamp(value, UTC).isoformat(" ").removesuffix("+00:00").removesuffix(" 00:00:00")
-        )
+        moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=value)
+        return moment.isoformat(" ").removesuffix("+00:00").removesuffix(" 00:00:00")
     return number_text(float(value))

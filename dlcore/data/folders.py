@@ -1,18 +1,12 @@
 """Folders as people and their systems leave them."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from dlcore.errors import FileError
 
 _SYSTEM_ENTRIES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
-_SPLIT = re.compile(
-    r"(.*[-_. ])?((?P<train>train(ing)?)|(?P<test>test(ing)?)|(?P<validation>val(id|idation)?))"
-    r"([-_ ]?(set|data|images))?",
-    re.IGNORECASE,
-)
 
 
 def is_system_entry(name: str) -> bool:
@@ -39,19 +33,6 @@ def files_under(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
         yield from files
         for inner in folders:
             yield from files_under(inner, seen)
-
-
-def by_split(paths: Iterable[Path]) -> dict[str, Path]:
-    """Those named as a "train", "test" or "validation" part."""
-    found: dict[str, Path] = {}
-    for path in paths:
-        if match := _SPLIT.fullmatch(path.name if path.is_dir() else stem(path)):
-            split = next(name for name, text in match.groupdict().items() if text)
-            if found.setdefault(split, path) != path:
-                raise FileError(
-                    f"both {found[split]} and {path} look like the {split} data: give one of them"
-                )
-    return found
 
 
 def suffix(path: Path) -> str:

@@ -1,205 +1,265 @@
-"""A text table as a grid of cells under a header. No line is dropped or repaired without a word."""
+"""Splits a table's text into a header and columns of cells. No line is dropped or repaired without a word."""
 
 import csv
-import gzip
-import io
 import re
-import tempfile
-import unicodedata
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dlcore.backends.host_memory import host_bytes_free
-from dlcore.data.cells import looks_numeric
+from dlcore.data import cells
 from dlcore.data.notes import Notes, counted, some
+from dlcore.data.table_files import Unreadable, expect_room
 from dlcore.data.targets import loosely
-from dlcore.errors import FileError
 
-MOST_COLUMNS, LONGEST_LINE, MOST_CHARACTERS = 2**15, 2**22, 2**32
-BETWEEN_CELLS = "\0"  # No file that has one is read.
-_BYTES_FOR_A_CELL = 48  # as text, as a number and as an input
-_SNIFFED_LINES, _SNIFFED_CHARACTERS, _ROWS_SEARCHED = 200, 2**18, 100
-_CELLS_IN_A_BLOCK, _FEWEST_ROWS = 2**12, 64  # A block that stays in the cache is read twice as fast.
-_DELIMITERS = ",;\t|"
-_DECIMAL_COMMA = re.compile(r"(?<![^;\t|\n])( *[-+]?[\d.]+),(\d+(?:[eE][-+]?\d+)? *)(?![^;\t|\n])")
+MOST_COLUMNS, LONGEST_LINE = 2**15, 2**22
+_HEAD_ROWS, _HEAD_CELLS, _ROWS_SEARCHED = 1000, 2**16, 100
+_DELIMITERS = "\t;|, "  # The first wins a tie: in "1,5;2,5" the commas are decimal.
+_SPACES_OUTSIDE_QUOTES = re.compile(r'("[^"]*")|[ \t]+')
+_PLAIN_NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *")
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
+# Infinity marks a cell that needs a closer look: no number at all, or a code such as 007.
+_AS_NUMBER = """case when {0} >= '00' and {0} < '0:' {1} then 'inf'::double else coalesce(
+    try_cast({0} as double), if({0} is null or {0} in ('NA', 'N/A', '?'), 'nan'::double, 'inf'::double))
+    end"""
 
-Row = tuple[int, list[str]]  # with the line on which it starts
-
-
-class Grid(NamedTuple):
-    path: Path
-    names: list[str]
-    has_header: bool
-    blocks: list[list[str]]  # For some rows, each column's cells as one text, which takes far less memory.
-    lines: np.ndarray
-    delimiter: str
-
-    def joined(self, place: int) -> str:
-        return BETWEEN_CELLS.join(block[place] for block in self.blocks)
-
-    def cells(self, place: int) -> Iterator[str]:
-        return map(str.strip, chain.from_iterable(block[place].split(BETWEEN_CELLS) for block in self.blocks))
+Row = tuple[int, int, list[str]]  # its first line, its last line, and its cells
 
 
-def read_grid(path: Path, expected: Collection[str], notes: Notes) -> Grid:
-    """`expected` are names that the header is likely to have."""
-    try:
-        with open(path, "rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
-            with io.TextIOWrapper(stream, "utf-8-sig") as text:
-                lines = _lines(text)
-                head = list(islice(lines, _SNIFFED_LINES))
-                delimiter = _sniff(head)
-                return _grid(path, _rows(chain(head, lines), delimiter), delimiter, expected, notes)
-    except UnicodeDecodeError:
-        problem = "it is not UTF-8 text. Save it as CSV with that encoding (in Excel, as 'CSV UTF-8')"
-    except (OSError, EOFError, zlib.error, csv.Error) as error:
-        problem = getattr(error, "strerror", None) or str(error)
-    raise FileError(f"cannot read the table {path}: {problem}")
+class Grid:
+    """A table's cells, by column, for as long as the DuckDB connection `db` is open.
 
-
-def _lines(text: IO[str]) -> Iterator[str]:
-    characters, most = 0, min(MOST_CHARACTERS, host_bytes_free() // 4)
-    for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
-        characters += len(line)
-        if len(line) > LONGEST_LINE:
-            raise csv.Error(f"line {number} is longer than the limit of {LONGEST_LINE:,} characters")
-        if characters > most:
-            raise csv.Error(f"it has more than {most:,} characters, the limit with the memory that is free")
-        if BETWEEN_CELLS in line:
-            raise UnicodeDecodeError("utf-8", b"\0", 0, 1, "UTF-16, or no text at all")
-        yield unicodedata.normalize("NFC", line)  # An accent has two spellings.
-
-
-def _sniff(head: list[str]) -> str:
-    """DuckDB sees a copy of the first lines, since it would take a user's file name for a glob or a URL.
-
-    It is not left to read the rows, because it passes over those above the widest in silence.
+    `expected` are names that the header is likely to have. `names` are the columns' names, `lines` is each
+    row's line in the file, and `head` has the first rows.
     """
-    import duckdb
 
-    # Decimal commas can outnumber the semicolons between them.
-    sample = [_DECIMAL_COMMA.sub(r"\1.\2", line) if re.search("[;\t|]", line) else line for line in head]
-    sample = sample[: max(5, _SNIFFED_CHARACTERS // max(map(len, sample), default=1))]
-    if max((line.count(mark) for line in sample for mark in _DELIMITERS), default=0) >= MOST_COLUMNS:
-        raise csv.Error(f"it has more columns than the limit of {MOST_COLUMNS:,}")
-    closed = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
-    query = """select Delimiter from sniff_csv(?, header = false, all_varchar = true, quote = '"',
-               escape = '"', comment = '', ignore_errors = true, strict_mode = false)"""
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=closed) as database:
-        (copy := Path(folder, "sample.csv")).write_text(text := "".join(sample), "utf-8")
-        with suppress(duckdb.Error):
-            if (delimiter := database.execute(query, [str(copy)]).fetchall()[0][0]) in text:
-                return delimiter
-    return max(_DELIMITERS, key=text.count)  # Reading the rows will name the line that is at fault.
+    lines: np.ndarray
+    _kept: np.ndarray  # the rows of the body that have not been left out
+    _columns: list[np.ndarray]
+
+    def __init__(
+        self, path: Path, text: str, db: Any, scratch: Path, expected: Collection[str], version: int
+    ) -> None:
+        self.path, self._db, self.notes = path, db, Notes()
+        wanted = {loosely(name) for name in expected if not cells.looks_numeric(name)}
+        if " " in text:  # DuckDB allows no space at a line's end, and only one before a quote.
+            text = re.sub(r'(?<! ) +(?=\n)|(?<! ) +(?= ")', "", text)
+        self.delimiter = _delimiter(text, wanted)
+        if self.delimiter == " ":
+            text = _SPACES_OUTSIDE_QUOTES.sub(lambda found: found[1] or "\t", text)
+            text, self.delimiter = re.sub(r"(?m)^\t|\t$", "", text), "\t"
+        rows = _rows(text, self.delimiter)
+        if not (head := list(islice(rows, _ROWS_SEARCHED))):
+            raise Unreadable("it is empty")
+        top, self.has_header = _find_top(head, wanted, version)
+        self._top, last, first = head[top]
+        if top:
+            above = f"Left out {counted(top, 'row')} above line {self._top} of {path}, as a title."
+            is_like_data = any(sum(map(cells.looks_numeric, row)) > 1 for *_, row in head[:top])
+            (self.notes.warn if is_like_data else self.notes.append)(above)
+        head += islice(rows, max(0, min(_HEAD_ROWS, _HEAD_CELLS // len(first)) - len(head)))
+        # A separator after each row adds no column.
+        width = max(_filled(row[: len(first)], 0)[-1] + 1 for *_, row in head[top:])
+        self._header = [cell.strip() for cell in first[:width]]
+        self.names = [
+            " ".join(cell.split()) * self.has_header or f"column {place}"
+            for place, cell in enumerate(self._header, 1)
+        ]
+        self.head = [[cell.strip() for cell in row] for *_, row in head[top + self.has_header :]]
+        self._read_body(text, last if self.has_header else self._top - 1, scratch / "body.csv")
+        if self.has_header:
+            self.leave_out(self._repeated_headers(), "a repeated header")
+
+    def numbers(self, place: int) -> np.ndarray | None:
+        """The column as float64, if every cell is empty (NaN) or a plain number with a decimal point."""
+        column = self._columns[place]
+        return None if column.dtype == object or np.isinf(column).any() else column
+
+    def cells(self, place: int) -> list[str]:
+        """The column as text."""
+        column = self._columns[place]
+        if column.dtype != object:
+            self._db.execute(f"create table if not exists body as from {self._source}")
+            (column,) = self._fetch([f"coalesce(c{place}, '')"], "body")
+            column = column[self._kept]
+        return list(map(str.strip, column))
+
+    def blank_rows(self) -> np.ndarray:
+        """The rows that have separators and nothing else."""
+        rows = np.arange(len(self.lines))
+        for column in self._columns:
+            part = column[rows]
+            rows = rows[np.isnan(part) if part.dtype != object else [not cell.strip() for cell in part]]
+            if not rows.size:
+                break
+        return rows
+
+    def total_row(self) -> tuple[int, int, str] | None:
+        """The row, column and word, if the last row has a word such as "Total" and then numbers."""
+        row = np.delete(np.arange(len(self.lines)), self.blank_rows())[-1:]
+        texts = [
+            self.cells(place)[row[0]] if column[row[0]] == np.inf else str(column[row[0]]).strip()
+            for place, column in enumerate(self._columns if row.size else ())
+        ]
+        filled = [place for place, text in enumerate(texts) if text not in ("", "nan")]
+        if len(filled) < 2 or not _SUMMARY.fullmatch(texts[filled[0]]):
+            return None
+        is_total = all(cells.looks_numeric(texts[place]) for place in filled[1:])
+        return (int(row[0]), filled[0], texts[filled[0]]) if is_total else None
+
+    def leave_out(self, rows: Any, reason: str | None) -> None:
+        if len(rows):
+            if reason:
+                self._left_out(self.lines[rows].tolist(), reason)
+            self.lines, self._kept, *self._columns = (
+                np.delete(array, rows) for array in (self.lines, self._kept, *self._columns)
+            )
+        if not len(self.lines):
+            raise Unreadable(f"it has no rows below its header, {some(self.names)}")
+
+    def _left_out(self, lines: list[int], reason: str) -> None:
+        self.notes.warn(f"Left out line {some(lines)} of {self.path}, as {reason}.")
+
+    def _fetch(self, expressions: list[str], source: str) -> list[np.ndarray]:
+        named = ", ".join(f"{expression} as e{place}" for place, expression in enumerate(expressions))
+        return list(self._db.execute(f"select {named} from {source}").fetchnumpy().values())
+
+    def _read_body(self, text: str, skipped: int, file: Path) -> None:
+        """Reads all below the first `skipped` lines. Columns that begin with numbers never become text."""
+        body, width = "".join(text.split("\n", skipped)[skipped:]), len(self.names)
+        body += "\n" * (body[-1:] not in "\n")
+        expect_room(line_count := body.count("\n"), width)
+        file.write_bytes(body.encode())
+        columns = {f"c{place}": "varchar" for place in range(width)}
+        quoted_file = str(file).replace("'", "''")
+        self._source = f"""read_csv('{quoted_file}', auto_detect = false, header = false, columns = {columns},
+            delim = '{self.delimiter}', quote = '"', escape = '"', new_line = '\\n', store_rejects = true,
+            max_line_size = {LONGEST_LINE})"""
+        sample = [row for row in self.head[:_ROWS_SEARCHED] if len(row) >= width]
+        has_underscores = "_" in body  # DuckDB reads 1_2 as 12.
+        expressions = [
+            _AS_NUMBER.format(name, f"or contains({name}, '_')" * has_underscores)
+            if all(row[place] in cells.NO_TEXT or _PLAIN_NUMBER.fullmatch(row[place]) for row in sample)
+            else f"coalesce({name}, '')"
+            for place, name in enumerate(columns)
+        ]
+        self._columns = self._fetch(expressions, self._source)
+        self._kept = np.arange(len(self._columns[0]))
+        is_regular = len(self._kept) == line_count
+        self.lines = skipped + 1 + (self._kept if is_regular else self._irregular_lines(body, skipped))
+        if width == 1:  # Here an empty line is an empty cell, but not at the end of the file.
+            self.leave_out(self._kept[self.lines > skipped + body.rstrip().count("\n") + 1], None)
+        self.leave_out((), None)
+
+    def _irregular_lines(self, body: str, skipped: int) -> np.ndarray:
+        """Each row's line in a body with empty lines, cells of several lines, remarks or faults."""
+        lines, width = body.split("\n")[:-1], len(self.names)
+        if max(map(len, lines)) > LONGEST_LINE:
+            raise Unreadable(f"a line is longer than the limit of {LONGEST_LINE:,} characters")
+        query = "select csv_line, bool_or(error_type not in ('MISSING COLUMNS', 'TOO MANY COLUMNS')) "
+        found = self._db.execute(query + "from reject_errors group by csv_line").fetchall()
+        rejected = {text.strip("\n").partition("\n")[0][:_HEAD_ROWS]: is_quote for text, is_quote in found}
+        odd = [n for n, line in enumerate(lines) if line[:_HEAD_ROWS] in rejected] if rejected else []
+        starts = np.setdiff1d([n for n, line in enumerate(lines) if line or width == 1], odd).astype(int)
+        remarks = []
+        for n in odd:
+            if rejected[lines[n][:_HEAD_ROWS]]:
+                raise Unreadable(f"a quoted cell that starts on line {skipped + n + 1} does not end properly")
+            row = next(csv.reader([lines[n]], delimiter=self.delimiter))
+            is_footnote = len(row) == 1 and (not starts.size or n > starts[-1])
+            if is_footnote or (len(row) < width and lines[n].lstrip('"').startswith("#")):
+                remarks.append(skipped + n + 1)
+            elif _filled(row):
+                raise Unreadable(
+                    f"line {skipped + n + 1} has {counted(len(row), 'cell')}, but line {self._top} has "
+                    f"{width}. Give every row the same number, and put quotes round text with the separator"
+                )
+        if remarks:
+            self._left_out(remarks, "a remark")
+        spans = np.ones(len(self._kept), int)
+        for column in self._columns if len(starts) > len(spans) else ():
+            if column.dtype == object:
+                spans += [cell.count("\n") if width == 1 else len(re.findall("\n+", cell)) for cell in column]
+        return starts[np.cumsum(spans) - spans]
+
+    def _repeated_headers(self) -> np.ndarray:
+        rows = np.arange(len(self.lines))
+        for place, name in enumerate(self._header):
+            if not rows.size or (name and not cells.looks_numeric(name) and self.numbers(place) is not None):
+                return rows[:0]
+            if name:
+                rows = rows[np.array(self.cells(place), object)[rows] == name]
+        return rows
 
 
-def _rows(lines: Iterator[str], delimiter: str) -> Iterator[Row]:
-    """Those that are not empty."""
-    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1
-    while True:
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if "limit of" in str(error) or "the limit" in str(error):
-                raise
-            raise csv.Error(
-                f"a quoted cell that starts on line {start} does not end properly ({error})"
-            ) from None
-        if cells is None:
-            return
-        if cells and (cells[0].strip() or any(map(str.strip, cells))):
-            yield start, cells
-        start = reader.line_num + 1
+def _lines(text: str) -> Iterator[str]:
+    for number, line in enumerate(re.finditer(r"[^\n]*\n|[^\n]+", text), 1):
+        if len(line[0]) > LONGEST_LINE:
+            raise Unreadable(f"line {number} is longer than the limit of {LONGEST_LINE:,} characters")
+        yield line[0]
 
 
-def _filled(cells: list[str]) -> list[int]:
-    return [place for place, cell in enumerate(cells) if cell.strip()]
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    """The rows that are not empty, up to the first whose quotes are faulty."""
+    reader, start = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True), 1
+    with suppress(csv.Error):  # Reading the body names the line.
+        for row in reader:
+            if len(row) > MOST_COLUMNS:
+                raise Unreadable(f"it has more columns than the limit of {MOST_COLUMNS:,}")
+            if _filled(row):
+                yield start, reader.line_num, row
+            start = reader.line_num + 1
 
 
-def _find_top(head: list[Row], expected: Collection[str]) -> tuple[int, bool]:
+def _filled(row: list[str], *always: int) -> list[int]:
+    return [place for place, cell in enumerate(row) if cell.strip() or place in always]
+
+
+def _delimiter(text: str, wanted: set[str]) -> str:
+    """The one that finds the most `wanted` names in a row, and then gives the most rows of one width."""
+
+    def merit(delimiter: str) -> tuple[int, bool, int]:
+        rows = [row for *_, row in islice(_rows(text, delimiter), _ROWS_SEARCHED)]
+        found = [(len(wanted.intersection(map(loosely, row))), len(row)) for row in rows[:20]]
+        named, width = max(found, key=lambda pair: pair[0], default=(0, 0))
+        counts = Counter(len(row) for row in rows if (len(row) == width if named else len(row) > 1))
+        agreeing = max(counts.values(), default=0)
+        return named, delimiter != " " and 2 * agreeing > len(rows), agreeing
+
+    return max((mark for mark in _DELIMITERS if mark == "\t" or mark in text), key=merit)
+
+
+def _find_top(head: list[Row], wanted: set[str], version: int) -> tuple[int, bool]:
     """The first row of the table proper, below any title, and whether it is a header."""
-    wanted = {loosely(name) for name in expected if not looks_numeric(name)}
-    counts = [len(_filled(cells)) for _, cells in head]
+    rows = [[cell.strip() for cell in row] for *_, row in head]
+    counts = [len(_filled(row)) for row in rows]
     usual = max(Counter(counts).items(), key=lambda item: (item[0] > 1, item[1], item[0]))[0]
     is_wide = [count > usual // 2 for count in counts]
-    named = [len(wanted.intersection(map(loosely, cells))) for _, cells in head]
+    named = [len(wanted.intersection(map(loosely, row))) for row in rows] if wanted else []
     if any(named):
-        return max(range(len(head)), key=lambda row: (named[row] * is_wide[row], named[row])), True
-    width = Counter(len(cells) for _, cells in head).most_common(1)[0][0]
-    for row, (_, cells) in enumerate(head):
-        is_data = any(map(looks_numeric, cells)) and len(cells) >= width
-        if is_wide[row] or is_data:
-            is_count = len(cells) > 2 and cells == [str(place) for place in range(len(cells))]
-            return row, is_count or not is_data
+        top = max(range(len(rows)), key=lambda row: (named[row] * is_wide[row], named[row]))
+        return top, version < 2 or named[top] > 1 or 2 * _recurring(rows[top:]) <= len(rows[top])
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    for top, row in enumerate(rows):
+        is_data = any(map(cells.looks_numeric, row)) and len(row) >= width
+        if is_wide[top] or is_data:
+            if version > 1 and not any(cells.looks_numeric(cell) for r in rows[top : top + 2] for cell in r):
+                # All is text. The model was trained without a header, or the "names" are among the values.
+                is_numbered = bool(wanted) and all(re.fullmatch(r"column\d+", name) for name in wanted)
+                is_data = is_numbered or bool(_recurring(rows[top:]))
+            is_count = len(row) > 2 and row == [str(place) for place in range(len(row))]
+            return top, is_count or not is_data
     return 0, True
 
 
-def _grid(path: Path, rows: Iterator[Row], delimiter: str, expected: Collection[str], notes: Notes) -> Grid:
-    head = list(islice(rows, _ROWS_SEARCHED))
-    if not head:
-        raise csv.Error("it is empty")
-    top, has_header = _find_top(head, expected)
-    line, first = head[top]
-    if len(first) > MOST_COLUMNS:
-        raise csv.Error(f"it has more columns than the limit of {MOST_COLUMNS:,}")
-    if top:
-        above = f"Left out {counted(top, 'row')} above line {line} of {path}, as a title."
-        is_like_data = any(sum(map(looks_numeric, cells)) > 1 for _, cells in head[:top])
-        (notes.warn if is_like_data else notes.append)(above)
-    names = [" ".join(cell.split()) * has_header or f"column {place}" for place, cell in enumerate(first, 1)]
-    body = _body(chain(head[top + has_header :], rows), first, has_header, line, path, notes)
-    blocks, lines, room = [], [], host_bytes_free() // _BYTES_FOR_A_CELL
-    while block := list(islice(body, max(_FEWEST_ROWS, _CELLS_IN_A_BLOCK // len(names)))):
-        lines.append(np.array([number for number, _ in block]))
-        blocks.append(list(map(BETWEEN_CELLS.join, zip(*(cells for _, cells in block), strict=True))))
-        if (room := room - len(block) * (len(names) + 1)) < 0:
-            raise csv.Error(f"the memory that is free holds it only up to line {block[-1][0]:,}")
-    if not blocks:
-        raise csv.Error(f"it has no rows below its header, {some(names)}")
-    return Grid(path, names, has_header, blocks, np.concatenate(lines), delimiter)
-
-
-def _body(
-    rows: Iterator[Row], first: list[str], has_header: bool, top: int, path: Path, notes: Notes
-) -> Iterator[Row]:
-    """The rows of data, each as wide as the `first` row, without remarks, repeated headers and totals."""
-    width, used = len(first), _filled(first)[-1] + 1
-    left_out: dict[str, list[int]] = {"a remark": [], "a repeated header": [], "a total": []}
-    short: Row | None = None  # Lone cells are a footnote if no row follows them.
-    last: Row | None = None
-    for row in rows:
-        line, cells = row
-        if has_header and cells == first:
-            left_out["a repeated header"].append(line)
-        elif len(cells) < used and (len(cells) == 1 or cells[0].startswith("#")):
-            left_out["a remark"].append(line)
-            short = short or (None if cells[0].startswith("#") else row)
-        elif short or (len(cells) != width and (len(cells) < used or _filled(cells)[-1] >= width)):
-            line, cells = short or row
-            raise csv.Error(
-                f"line {line} has {counted(len(cells), 'cell')}, but line {top} has {width}. "
-                "Give every row the same number, and put quotes round text that holds the separator"
-            )
-        else:
-            if last is not None:
-                yield last
-            last = row if len(cells) == width else (line, (cells + [""] * width)[:width])
-    if last is not None:
-        label, *rest = [cell.strip() for cell in last[1] if cell.strip()]
-        if _SUMMARY.fullmatch(label) and rest and all(map(looks_numeric, rest)):
-            left_out["a total"].append(last[0])
-        else:
-            yield last
-    for reason, lines in left_out.items():
-        if lines:
-            notes.warn(f"Left out line {some(lines)} of {path}, as {reason}.")
+def _recurring(rows: list[list[str]]) -> int:
+    """How many cells of the first row come again in their own column, other than in a repeated header."""
+    first, *rest = rows
+    others = [row for row in rest if row != first]
+    if len(rest) - len(others) > max(2, len(rest) // 10):
+        return len(first)
+    return sum(any(row[place : place + 1] == [first[place]] for row in others) for place in _filled(first))

@@ -1,27 +1,30 @@
-"""A folder of photos, with one folder for each class."""
+"""Reads photos as a dataset: from one folder for each class, or with a table of labels."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dlcore.data import layouts, pixel_depth
 from dlcore.data.dataset import Dataset
-from dlcore.data.folders import by_split, entries, files_under, suffix
+from dlcore.data.folders import entries, files_under, suffix
 from dlcore.data.images import Size, Unreadable, image_preparation, open_image
 from dlcore.data.notes import Notes, counted, some
 from dlcore.data.photos import failure_report, read_photos
-from dlcore.data.preparation import Preparation
+from dlcore.data.preparation import VERSION, Preparation
+from dlcore.data.table_files import TABLE_SUFFIXES
 from dlcore.data.targets import with_labels
 from dlcore.errors import FileError
 
 _USUAL_SIZE, _LONGEST_KEPT_SIDE, _FILES_MEASURED = (64, 64), 128, 200
 # Any other file may be a photo, so it is either read or reported.
 _NOT_PHOTOS = {
-    *(".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".html", ".pdf", ".xlsx", ".log"),
+    *(".md", ".json", ".xml", ".yaml", ".yml", ".html", ".pdf", ".log", *TABLE_SUFFIXES),
     *(".py", ".ipynb", ".npy", ".npz", ".zip", ".tar", ".xmp", ".aae", ".safetensors"),
 }
 
@@ -30,50 +33,86 @@ def may_be_photo(path: Path) -> bool:
     return suffix(path) not in _NOT_PHOTOS and path.name.upper() not in ("LICENSE", "README")
 
 
-def split_folders(folder: Path) -> dict[str, Path]:
-    """Its train/, test/ and val/. A class that is called "train" has no folders in it, or has company."""
-    folders = entries(folder)[0]
-    found = by_split(folders)
-    if "train" in found and (len(found) == len(folders) or len(entries(found["train"])[0]) > 1):
-        return found
-    return {}
-
-
 def image_folder(
-    path: str | PathLike[str], size: Size | None = None, *, channels: int | None = None, like: Any = None
+    path: str | PathLike[str],
+    size: Size | None = None,
+    *,
+    channels: int | None = None,
+    resize: str | None = None,
+    like: Any = None,
+    version: int = VERSION,
 ) -> Dataset:
-    """The photos in a folder's class folders, resized and cropped about their centres to `size`.
+    """Reads the photos in a folder's class folders, as uint8 of shape (channels, H, W).
 
-    Left out, `size` is the images' own if they share a small one, and otherwise 64. With `like`, a model or
-    a dataset, the size and the classes are its own.
+    Args:
+        size: A side, or (H, W). Left out, it is the images' own if they share a small one, and otherwise 64.
+        channels: 3, the default, or 1 for grey.
+        resize: How a photo gets that shape: "crop" about its centre (the default), "pad" or "stretch".
+        like: A model or a dataset, which settles all of these, and the classes.
+        version: 1 gives the pixels and splits of dlcore 0.1, to resume a fit that it began.
     """
     folder, notes = Path(path).expanduser(), Notes()
-    preparation = image_preparation(size, channels, like)
-    if splits := split_folders(folder):
+    if splits := layouts.split_folders(folder, version):
         raise FileError(f"{folder} is split into parts: give {splits['train']}, or use dlcore.data.load")
-    files, names = _labelled_files(folder, notes)
-    preparation = preparation or Preparation("image", (channels or 3, *_default_size(files, notes)))
+    if version > 1:
+        layouts.expect_classes(folder)
+    files, names = _labelled_files(folder, notes, version)
+    preparation = photo_preparation(files, size, channels, resize, like, version, notes)
     preparation, labels = with_labels(preparation, names, str(folder))
+    return photo_dataset(folder, files, labels, preparation, {}, version, notes)
+
+
+def photo_preparation(
+    files: Sequence[Path],
+    size: Size | None,
+    channels: int | None,
+    resize: str | None,
+    like: Any,
+    version: int,
+    notes: Notes,
+) -> Preparation:
+    """How the photos are to be read: as the arguments say, and for the rest as suits the files."""
+    if size is None and like is None:
+        size = _default_size(files, notes)
+    preparation = image_preparation(size, channels, like, resize)
+    assert preparation is not None
+    if version > 1 and not preparation.is_settled and (pixel_range := _pixel_range(files)):
+        notes.append("In images of more than 8 bits, {:g} is black and {:g} is white.".format(*pixel_range))
+        preparation = replace(preparation, pixel_range=pixel_range)
+    return preparation
+
+
+def photo_dataset(
+    folder: Path,
+    files: Sequence[Path],
+    targets: np.ndarray,
+    preparation: Preparation,
+    ids: dict[str, np.ndarray],
+    version: int,
+    notes: Notes,
+) -> Dataset:
+    """Decodes `files`, and leaves out those that cannot be."""
     photos = read_photos(files, preparation)
-    if lost := np.setdiff1d(labels, labels[photos.kept]).tolist():
-        raise FileError(
-            f"the class {preparation.classes[lost[0]]!r} in {folder} has no image that can be read. "
-            + failure_report(photos.failures)
-        )
+    lost = np.setdiff1d(targets, targets[photos.kept]).tolist() if preparation.classes else []
+    if lost or not photos.kept.size:
+        what = f"the class {preparation.classes[lost[0]]!r} in {folder}" if lost else folder
+        raise FileError(f"{what} has no image that can be read. {failure_report(photos.failures)}")
     if photos.failures:
         notes.warn(f"{failure_report(photos.failures)}. The rest are used.")
     return Dataset(
         photos.pixels,
-        labels[photos.kept],
+        targets[photos.kept],
         preparation=preparation,
         prefix="",
         places=np.array(files, object)[photos.kept],
         checksums=photos.checksums,
         notes=notes,
+        ids={name: column[photos.kept] for name, column in ids.items()},
+        finds_groups=version > 1,
     )
 
 
-def _labelled_files(folder: Path, notes: Notes) -> tuple[list[Path], list[str]]:
+def _labelled_files(folder: Path, notes: Notes, version: int) -> tuple[list[Path], list[str]]:
     class_folders, loose = entries(folder)
     files: list[Path] = []
     names: list[str] = []
@@ -82,14 +121,22 @@ def _labelled_files(folder: Path, notes: Notes) -> tuple[list[Path], list[str]]:
     for class_folder in class_folders:
         before = len(files)
         for file in files_under(class_folder):
-            (files if may_be_photo(file) else others).append(file)
+            is_read = may_be_photo(file) and (version > 1 or suffix(file) not in (".heic", ".heif"))
+            (files if is_read else others).append(file)
         # macOS spells accents in file names in another way than other systems.
         names += [unicodedata.normalize("NFC", class_folder.name)] * (len(files) - before)
         if len(files) == before:
             empty.append(class_folder.name)
+    unlabelled = [file.name for file in loose if may_be_photo(file)]
     if not files:
-        raise FileError(f"expected a folder of images for each class in {folder}, but found none")
-    if unlabelled := [file.name for file in loose if may_be_photo(file)]:
+        advice = (
+            f". It has {counted(len(unlabelled), 'file')} in no folder, such as {unlabelled[0]!r}: put each "
+            "in its class's folder, or give a table of file names and classes with --labels"
+            if unlabelled
+            else ""
+        )
+        raise FileError(f"expected a folder of images for each class in {folder}, but found none{advice}")
+    if unlabelled:
         notes.warn(f"Left out {counted(len(unlabelled), 'file')} in no class folder: {some(unlabelled)}.")
     if empty:
         notes.warn(f"Left out {counted(len(empty), 'folder')} with no images in {folder}: {some(empty)}.")
@@ -98,14 +145,33 @@ def _labelled_files(folder: Path, notes: Notes) -> tuple[list[Path], list[str]]:
     return files, names
 
 
-def _default_size(files: Sequence[Path], notes: Notes) -> tuple[int, int]:
-    sizes = set()
-    for file in files[:: 1 + len(files) // _FILES_MEASURED]:
+def _opened(files: Sequence[Path]) -> Iterator[Any]:
+    for file in files:
         with suppress(Unreadable), open_image(file) as image:
-            sizes.add((image.height, image.width))
-        if len(sizes) > 1:
-            break
+            yield image
+
+
+def _default_size(files: Sequence[Path], notes: Notes) -> tuple[int, int]:
+    sizes = {(image.height, image.width) for image in _opened(files[:: 1 + len(files) // _FILES_MEASURED])}
     if len(sizes) == 1 and max(size := sizes.pop()) <= _LONGEST_KEPT_SIDE:
         return size
-    notes.append("The images are resized and cropped to {}x{}. Give a size for another.".format(*_USUAL_SIZE))
+    notes.append("The images are resized to {}x{}. Give a size for another.".format(*_USUAL_SIZE))
     return _USUAL_SIZE
+
+
+def _pixel_range(files: Sequence[Path]) -> tuple[float, ...]:
+    """The range that the deep images use, or () if there are none."""
+    sample = files[:: 1 + len(files) // _FILES_MEASURED]
+    lossless = [file for file in sample if suffix(file) not in (".jpg", ".jpeg")]
+    are_deep = [pixel_depth.is_deep(image) for image in _opened(lossless)]
+
+    def deep_images() -> Iterator[np.ndarray]:
+        for image in filter(pixel_depth.is_deep, _opened(files)):
+            with suppress(OSError, ValueError, SyntaxError):  # Decoding the photos names a damaged one.
+                yield pixel_depth.deep_values(image)
+
+    found = pixel_depth.range_of(deep_images()) if any(are_deep) else ()
+    if found and sum(are_deep) < len(sample) and found[0] >= 0:
+        # Beside 8-bit images, which are not stretched, only the unused high bits are dropped.
+        return 0.0, 2.0 ** np.ceil(np.log2(max(found[1], 1) + 1)).item() - 1
+    return found

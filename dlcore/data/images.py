@@ -1,5 +1,6 @@
 """Decoding one photo: upright, opaque, 8 bits a channel, and resized once."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from os import PathLike
@@ -8,15 +9,17 @@ from typing import IO, Any
 
 import numpy as np
 
+from dlcore.data import pixel_depth
 from dlcore.data.preparation import Preparation, resolve_like
-from dlcore.errors import FileError
+from dlcore.errors import FileError, MissingExtraError
+from dlcore.extras import require
 from dlcore.ops.rules import expect
 
 MOST_PIXELS = 2**27
 Size = int | tuple[int, int]
 
 # Not every format of Pillow's: some start other programs, such as Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 # A JPEG is decoded at a fraction of its size while this many times the wanted pixels remain on each side.
@@ -28,10 +31,13 @@ class Unreadable(Exception):
 
 
 @cache
-def _formats() -> list[str]:
+def formats() -> list[str]:
+    """The formats that can be read with the libraries that are installed."""
     from PIL import Image
 
     Image.init()
+    with suppress(MissingExtraError):  # The message about a file that needs it names the extra.
+        require("pillow_heif", "heic", "HEIC").register_heif_opener()
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
@@ -41,9 +47,12 @@ def open_image(file: Path | IO[bytes]) -> Any:
 
     limit = f"it has more pixels than the limit of {MOST_PIXELS:,}"
     try:
-        image = Image.open(file, formats=_formats())
+        image = Image.open(file, formats=formats())
     except Image.UnidentifiedImageError:
-        raise Unreadable(f"it is damaged, or in none of the formats {', '.join(_formats())}") from None
+        advice = (
+            "" if "HEIF" in formats() else '. For HEIC, run in your clone of dlcore: pip install ".[heic]"'
+        )
+        raise Unreadable(f"it is damaged, or in none of the formats {', '.join(formats())}{advice}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise Unreadable(limit) from None
     except Exception as error:
@@ -63,10 +72,14 @@ def _unreadable(error: Exception) -> Exception:
 
 def decode(file: Path | IO[bytes], channels: int, preparation: Preparation | None) -> np.ndarray:
     """uint8 pixels (C, H, W), at the image's own size if there is no `preparation`."""
-    from PIL import ImageOps
+    from PIL import Image, ImageOps
 
     with open_image(file) as image:
         try:
+            if preparation is not None and preparation.pixel_range and pixel_depth.is_deep(image):
+                values, deep = pixel_depth.deep_values(image), image
+                image = Image.fromarray(pixel_depth.as_bytes(values, preparation.pixel_range))
+                image.getexif()[_ORIENTATION] = deep.getexif().get(_ORIENTATION, 1)
             size = image.size[:: -1 if image.getexif().get(_ORIENTATION) in _SIDEWAYS else 1]
             if preparation is not None:
                 scale = _DRAFT_MARGIN * _scale(size, preparation)
@@ -111,17 +124,26 @@ def _scale(size: tuple[int, int], preparation: Preparation) -> float:
 
 
 def _fitted(image: Any, preparation: Preparation) -> Any:
-    """A resize and then a centre crop, rounded as in torchvision, of which only the crop is computed."""
+    """Resizes an image to the preparation's shape, by cropping, padding or stretching it."""
     from PIL import Image
 
-    wanted, scale = preparation.input_shape[:0:-1], _scale(image.size, preparation)
-    starts, stops = [], []
+    wanted, scale = (preparation.input_shape[2], preparation.input_shape[1]), _scale(image.size, preparation)
+    resampling = Image.Resampling[preparation.interpolation.upper()]
+    if preparation.resize == "stretch":
+        return image.resize(wanted, resampling)
+    if preparation.resize == "pad":
+        scale = min(wanted[0] / image.width, wanted[1] / image.height)
+        width, height = (max(1, round(side * scale)) for side in image.size)
+        padded, corner = Image.new(image.mode, wanted), ((wanted[0] - width) // 2, (wanted[1] - height) // 2)
+        padded.paste(image.resize((width, height), resampling), corner)
+        return padded
+    starts, stops = [], []  # Rounded as in torchvision. Only the crop is computed.
     for side, part in zip(image.size, wanted, strict=True):
         scaled = int(side * scale + 1e-6)
         start = round((scaled - part) / 2)
         starts.append(start * side / scaled)
         stops.append((start + part) * side / scaled)
-    return image.resize(wanted, Image.Resampling[preparation.interpolation.upper()], (*starts, *stops))
+    return image.resize(wanted, resampling, (*starts, *stops))
 
 
 def as_size(size: Any) -> tuple[int, int]:
@@ -131,28 +153,38 @@ def as_size(size: Any) -> tuple[int, int]:
     return int(sides[0]), int(sides[1])
 
 
-def image_preparation(size: Size | None, channels: int | None, like: Any) -> Preparation | None:
+def image_preparation(
+    size: Size | None, channels: int | None, like: Any, resize: str | None = None
+) -> Preparation | None:
     """What a reader's arguments ask for. None leaves the size open."""
     expect(channels in (None, 1, 3), "1 or 3 channels", repr(channels))
     given = resolve_like(like)
     if given is None:
         expect(like is None or size is not None, "a size, as this model has no preparation", "none")
-        return None if size is None else Preparation("image", (channels or 3, *as_size(size)))
+        shape = None if size is None else (channels or 3, *as_size(size))
+        return None if shape is None else Preparation("image", shape, resize=resize or "crop")
     expect(given.kind == "image", f"{given.kind}s, like those that were learned from", "image files")
     asked = (channels or given.input_shape[0], *(given.input_shape[1:] if size is None else as_size(size)))
     is_allowed = asked == given.input_shape or not given.is_settled
     expect(is_allowed, f"the shape {given.input_shape} that like brings", asked)
-    return replace(given, input_shape=asked)
+    is_allowed = resize in (None, given.resize) or not given.is_settled
+    expect(is_allowed, f"the resize {given.resize!r} that like brings", repr(resize))
+    return replace(given, input_shape=asked, resize=resize or given.resize)
 
 
 def read_image(
-    path: str | PathLike[str], size: Size | None = None, *, channels: int | None = None, like: Any = None
+    path: str | PathLike[str],
+    size: Size | None = None,
+    *,
+    channels: int | None = None,
+    resize: str | None = None,
+    like: Any = None,
 ) -> np.ndarray:
     """uint8 pixels (3, H, W), upright, with white behind what is transparent.
 
-    With `size`, or `like` a model or a dataset, it is resized and cropped as in `image_folder`.
+    With `size`, or `like` a model or a dataset, it is resized as in `image_folder`.
     """
-    preparation = image_preparation(size, channels, like)
+    preparation = image_preparation(size, channels, like, resize)
     channels = (channels or 3) if preparation is None else preparation.input_shape[0]
     try:
         return decode(Path(path).expanduser(), channels, preparation).copy()

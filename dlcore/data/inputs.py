@@ -23,15 +23,19 @@ from dlcore.data.notes import Notes, some
 from dlcore.data.photos import failure_report, read_photos
 from dlcore.data.preparation import Preparation, resolve_like
 from dlcore.data.streams import Stream
-from dlcore.data.tables import TABLE_SUFFIXES, read_table_inputs, table_preparation
+from dlcore.data.table_files import TABLE_SUFFIXES
+from dlcore.data.tables import read_table_inputs, table_preparation
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
 
 AnyPath = str | PathLike[str]
 
 
-def read_inputs(paths: AnyPath | Sequence[AnyPath], *, like: Any) -> Dataset:
-    """Images, folders of them, tables or arrays, for `like.predict`. Its `names` say which is which."""
+def read_inputs(paths: AnyPath | Sequence[AnyPath], *, like: Any, encoding: str | None = None) -> Dataset:
+    """Reads images, folders of them, tables or arrays, for `like.predict`.
+
+    The dataset's `names` and `ids` say which sample is which. `encoding` is that of the tables.
+    """
     preparation = resolve_like(like)
     paths = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | PathLike) else paths)]
     expect(paths, "at least one file or folder", "none")
@@ -42,7 +46,7 @@ def read_inputs(paths: AnyPath | Sequence[AnyPath], *, like: Any) -> Dataset:
         if kind == "image":
             parts.append(_read_images(list(group), preparation))
         elif kind == "table":
-            parts += [read_table_inputs(path, table_preparation(preparation)) for path in group]
+            parts += [read_table_inputs(path, table_preparation(preparation), encoding) for path in group]
         else:
             parts += [array_dataset(_read_array(path), None, str(path), preparation) for path in group]
     return parts[0] if len(parts) == 1 else _joined(parts)
@@ -97,6 +101,10 @@ def _joined(parts: list[Dataset]) -> Dataset:
         "prefix": "",
         "places": names,
         "notes": [note for part in parts for note in part.notes],
+        "ids": {
+            name: np.concatenate([part.ids.get(name, np.full(len(part), "", object)) for part in parts])
+            for name in dict.fromkeys(name for part in parts for name in part.ids)
+        },
     }
     if tables := [part._arrays for part in parts if isinstance(part, Table)]:
         return Table(

@@ -1,6 +1,7 @@
 """Data by name or by path: which reader it needs, and its parts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.data import folders
+from dlcore.data import folders, layouts
 from dlcore.data.archives import is_archive, unpacked
 from dlcore.data.array_files import ARRAY_SUFFIXES, read_npy, read_npz, role_of
 from dlcore.data.arrays import array_dataset
@@ -16,11 +17,13 @@ from dlcore.data.cifar import holds_cifar, read_cifar
 from dlcore.data.dataset import Dataset
 from dlcore.data.downloads import PUBLISHED, fetch
 from dlcore.data.idx_folder import holds_idx, is_idx_name, read_idx_folder
-from dlcore.data.image_folders import image_folder, may_be_photo, split_folders
+from dlcore.data.image_folders import image_folder, may_be_photo
 from dlcore.data.images import Size, as_size
+from dlcore.data.label_tables import NoPhotosNamed, labelled_photos
 from dlcore.data.notes import Notes, some
-from dlcore.data.preparation import TASKS, Preparation, resolve_like
-from dlcore.data.tables import TABLE_SUFFIXES, Name, read_table
+from dlcore.data.preparation import TASKS, VERSION, Preparation, resolve_like
+from dlcore.data.table_files import DATA_SUFFIXES, TABLE_SUFFIXES
+from dlcore.data.tables import Name, NoTargets, read_table
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
 
@@ -30,8 +33,15 @@ _FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-_KNOWN = "a folder of images or of IDX files, a CSV, TSV, NPZ or NPY file, or a ZIP or tar archive of one"
+_KNOWN = (
+    "a folder of images or of IDX files, a CSV, spreadsheet, Parquet, NPZ or NPY file, "
+    "or a ZIP or tar archive of one"
+)
 Parts = tuple[Dataset, Dataset | None]
+
+
+_FOR_TABLES = ("columns", "ignore", "categories")
+_FOR_LABELS = ("target", "group", "encoding", "labels")
 
 
 class _Request(NamedTuple):
@@ -40,15 +50,25 @@ class _Request(NamedTuple):
     size: Size | None
     columns: Sequence[Name] | None
     ignore: Sequence[Name] | None
+    categories: Sequence[Name] | None
+    group: Name | None
+    encoding: str | None
+    resize: str | None
+    labels: str | PathLike[str] | None
     like: Any
+    version: int
 
     def refuse(self, what: str, *names: str) -> None:
         for name in names:
             expect(getattr(self, name) is None, f"no {name} for {what}", repr(getattr(self, name)))
 
     def check_for_images(self) -> None:
-        self.refuse("images", "target", "columns", "ignore")
+        self.refuse("images with no table of labels", *_FOR_LABELS, *_FOR_TABLES)
         expect(self.task != "regress", "the task classify for images in classes", self.task)
+
+    def wants_a_table(self) -> bool:
+        given = resolve_like(self.like)
+        return self.target is not None if given is None else given.kind == "table"
 
 
 def load(
@@ -59,13 +79,21 @@ def load(
     size: Size | None = None,
     columns: Sequence[Name] | None = None,
     ignore: Sequence[Name] | None = None,
+    categories: Sequence[Name] | None = None,
+    group: Name | None = None,
+    encoding: str | None = None,
+    resize: str | None = None,
+    labels: str | PathLike[str] | None = None,
     like: Any = None,
+    version: int = VERSION,
 ) -> Parts:
-    """`(train, test)` from one of `NAMES`, or from a folder, a table, arrays or an archive.
+    """Returns `(train, test)` from one of `NAMES`, or from a folder, a table, arrays or an archive.
 
-    With no test split, `test` is None. The arguments are those of `read_table` and `image_folder`.
+    With no test split, `test` is None. `labels` is a table with a column of the photos' file names, and their
+    `target`. The other arguments are those of `read_table` and `image_folder`.
     """
-    request, given = _Request(target, task, size, columns, ignore, like), resolve_like(like)
+    options = target, task, size, columns, ignore, categories, group, encoding, resize, labels, like, version
+    request, given = _Request(*options), resolve_like(like)
     expect(task in (*TASKS, None), f"one of {TASKS} as task", repr(task))
     if given is not None and given.task is not None:
         expect(task in (None, given.task), f"the task {given.task} of like", task)
@@ -78,12 +106,20 @@ def load(
     return _adapted(read_idx_folder(folder, _FASHION_CLASSES if "fashion" in name_or_path else None), request)
 
 
-def expect_images(name_or_path: str, target: Name | None) -> None:
-    """Raises if the data is missing or is a table, without reading it."""
-    if name_or_path not in NAMES:
-        _expect_exists(path := Path(name_or_path).expanduser())
-        is_table = target is not None or folders.suffix(path) in TABLE_SUFFIXES
-        expect(not is_table, "images for pretrained weights", f"the table {path}")
+def kind_of_data(name_or_path: str) -> str:
+    """Tells from file names whether data is "photos", a "table" or "arrays". Raises if it is missing."""
+    if name_or_path in NAMES:
+        return "arrays"
+    _expect_exists(path := Path(name_or_path).expanduser())
+    place, kind = unpacked(path) if not path.is_dir() and is_archive(path) else path, "photos"
+    for file in folders.files_under(place) if place.is_dir() else [place]:
+        if layouts.is_photo(file):
+            return "photos"
+        if folders.suffix(file) in ARRAY_SUFFIXES or is_idx_name(file) or holds_cifar(file.parent):
+            return "arrays"
+        if folders.suffix(file) in DATA_SUFFIXES or file == place:
+            kind = "table"
+    return kind
 
 
 def _expect_exists(path: Path) -> None:
@@ -101,27 +137,38 @@ def _load_path(path: Path, request: _Request) -> Parts:
         return _load_array_file(path, request)
     if is_idx_name(path):
         raise FileError(f"{path} is one file of a dataset: give the folder that holds it")
-    if folders.suffix(path) in (".xls", ".xlsx", ".ods", ".numbers", ".parquet"):
-        raise FileError(f"cannot read {path}: save it as CSV")
-    if folders.suffix(path) not in TABLE_SUFFIXES and request.target is None:
+    if folders.suffix(path) not in TABLE_SUFFIXES and not request.wants_a_table():
         raise FileError(f"expected {_KNOWN}, got {path}")
     return _load_tables({"train": path}, request)
 
 
 def _load_folder(folder: Path, request: _Request) -> Parts:
     inner, files = folders.entries(folder)
+    tables = [file for file in files if folders.suffix(file) in DATA_SUFFIXES]
+    if request.version < 2:
+        tables = [file for file in tables if folders.suffix(file) in (".csv", ".tsv")]
+    if request.labels is not None:
+        table = Path(request.labels).expanduser()
+        table = folder / table if (folder / table).is_file() else table
+        return _load_labelled(folder, _table_splits(tables) | {"train": table}, request)
     if holds_cifar(folder):
         request.check_for_images()
         return _adapted(read_cifar(folder), request)
     if holds_idx(folder):
         request.check_for_images()
         return _adapted(read_idx_folder(folder), request)
-    if splits := split_folders(folder):
-        return _load_images(splits, request)
-    tables = [file for file in files if folders.suffix(file) in (".csv", ".tsv")]
+    if request.version > 1 and _may_have_labels(folder, request):
+        for table in sorted(
+            tables, key=lambda table: (layouts.split_of(table) != "train", "label" not in table.name)
+        ):
+            with suppress(NoPhotosNamed):
+                if layouts.split_of(table) in ("train", None):
+                    return _load_labelled(folder, _table_splits(tables) | {"train": table}, request)
+    if splits := layouts.split_folders(folder, request.version):
+        return _load_images(folder, splits, request)
     arrays = [file for file in files if folders.suffix(file) in ARRAY_SUFFIXES]
-    if tables and (request.target is not None or not inner):
-        splits = {"train": tables[0]} if len(tables) == 1 else folders.by_split(tables)
+    if tables and (request.wants_a_table() or not (inner or any(map(layouts.is_photo, files)))):
+        splits = {"train": tables[0]} if len(tables) == 1 else _table_splits(tables, request.version)
         if "train" not in splits:
             raise FileError(
                 f"{folder} holds several tables, {some(t.name for t in tables)}: give one of them"
@@ -131,43 +178,100 @@ def _load_folder(folder: Path, request: _Request) -> Parts:
         return _load_array_file(arrays[0], request) if len(arrays) == 1 else _load_npy_files(folder, request)
     if len(inner) == 1 and _is_wrapper(inner[0]):
         return _load_folder(inner[0], request)
-    if not inner:
+    if not inner and not any(map(layouts.is_photo, files)):
         raise FileError(
             f"expected {_KNOWN}, but {folder} has no folder for each class, and none of the others"
         )
-    return _load_images({"train": folder}, request)
+    return _load_images(folder, {"train": folder}, request)
+
+
+def _table_splits(tables: list[Path], version: int = VERSION) -> dict[str, Path]:
+    """The only table that is named as no part, as adult.data beside adult.test, is the training part."""
+    unnamed = [table for table in tables if layouts.split_of(table, version) is None]
+    return ({"train": unnamed[0]} if len(unnamed) == 1 else {}) | layouts.by_split(tables, version)
+
+
+def _may_have_labels(folder: Path, request: _Request) -> bool:
+    """Whether it has photos that are not sorted into class folders, or photos and a target is asked for."""
+    inner, files = folders.entries(folder)
+    if (given := resolve_like(request.like)) is not None and given.kind != "image":
+        return False
+    if not any(folders.suffix(file) in DATA_SUFFIXES for file in files):
+        return False
+    parts = [layouts.unwrapped(path) for path in inner if layouts.split_of(path) == "train"] or [folder]
+    is_sorted = (
+        sum(any(map(layouts.is_photo, folders.files_under(f))) for f in folders.entries(parts[0])[0]) > 1
+    )
+    has_target = request.target is not None or (given is not None and given.target is not None)
+    return (has_target or not is_sorted) and any(map(layouts.is_photo, folders.files_under(folder)))
 
 
 def _is_wrapper(only: Path) -> bool:
     """Whether a folder's only folder is the data, as unzippers leave it, and not a lone class."""
     inner, files = folders.entries(only)
-    return not only.is_symlink() and (bool(inner) or holds_cifar(only) or not any(map(may_be_photo, files)))
+    has_table = any(folders.suffix(file) in DATA_SUFFIXES for file in files)
+    return not only.is_symlink() and (
+        bool(inner) or holds_cifar(only) or not any(map(may_be_photo, files)) or has_table
+    )
 
 
 def _held_out(splits: Mapping[str, Any], notes: Notes) -> str | None:
-    if {"test", "validation"} <= splits.keys():
-        notes.warn("The data has a test part and a validation part, of which the test part is used.")
-    return next((split for split in ("test", "validation") if split in splits), None)
+    held = [split for split in layouts.HELD_OUT if split in splits]
+    if len(held) > 1:
+        notes.warn(
+            f"The data has a {held[0]} part and a {held[1]} part, of which the {held[0]} part is used."
+        )
+    return held[0] if held else None
 
 
-def _load_images(splits: dict[str, Path], request: _Request) -> Parts:
+def _first_labelled(splits: dict[str, Path], read: Callable[[str], Dataset], notes: Notes) -> Dataset | None:
+    """Reads the first held-out table that has targets. A competition's test.csv has none."""
+    for split in [split for split in layouts.HELD_OUT if split in splits]:
+        try:
+            test = read(split)
+        except (NoTargets, NoPhotosNamed):
+            notes.warn(f"Left out {splits.pop(split)}, which has no targets to score against.")
+        else:
+            _held_out(splits, notes)
+            return test
+    return None
+
+
+def _load_images(folder: Path, splits: dict[str, Path], request: _Request) -> Parts:
     request.check_for_images()
-    train, notes = image_folder(splits["train"], request.size, like=request.like), Notes()
+    options: Any = {"resize": request.resize, "like": request.like, "version": request.version}
+    train = image_folder(splits["train"], request.size, **options)
+    for path in folders.entries(folder)[0] if splits["train"] != folder else ():
+        if not any(part.is_relative_to(path) for part in splits.values()):
+            train.notes.warn(f"Left out {path}, which is neither the training part nor a test part.")
     for split in sorted(splits.keys() - {"train"}):
         if not folders.entries(splits[split])[0]:
-            notes.warn(f"Left out {splits.pop(split)}, which has no class folders.")
-    held = _held_out(splits, notes)
-    train.notes += notes
-    return train, None if held is None else image_folder(splits[held], like=train)
+            train.notes.warn(f"Left out {splits.pop(split)}, which has no class folders.")
+    held = _held_out(splits, train.notes)
+    return train, None if held is None else image_folder(splits[held], like=train, version=request.version)
+
+
+def _load_labelled(folder: Path, tables: dict[str, Path], request: _Request) -> Parts:
+    request.refuse("photos", *_FOR_TABLES)
+    parts = layouts.by_split(folders.entries(folder)[0], request.version)
+    train = labelled_photos(folder, tables["train"], parts.get("train"), request)
+    alike = request._replace(like=train, size=None, target=None, group=None)
+    tables = {split: table for split, table in tables.items() if not table.samefile(tables["train"])}
+
+    def read(split: str) -> Dataset:
+        return labelled_photos(folder, tables[split], parts.get(split), alike)
+
+    return train, _first_labelled(tables, read, train.notes)
 
 
 def _load_tables(splits: dict[str, Path], request: _Request) -> Parts:
-    request.refuse("a table", "size")
-    options: Any = {name: getattr(request, name) for name in ("task", "columns", "ignore", "like")}
-    train, notes = read_table(splits["train"], request.target, **options), Notes()
-    split = _held_out(splits, notes)
-    train.notes += notes
-    return train, None if split is None else read_table(splits[split], like=train)
+    request.refuse("a table", "size", "resize", "labels")
+    shared: Any = {"encoding": request.encoding, "version": request.version}
+    options: Any = {name: getattr(request, name) for name in ("task", "group", "like", *_FOR_TABLES)}
+    train = read_table(splits["train"], request.target, **options, **shared)
+    return train, _first_labelled(
+        splits, lambda split: read_table(splits[split], like=train, **shared), train.notes
+    )
 
 
 def _load_array_file(path: Path, request: _Request) -> Parts:
@@ -190,7 +294,7 @@ def _load_npy_files(folder: Path, request: _Request, only: Path | None = None) -
 
 
 def _load_arrays(path: Path, arrays: dict[str, np.ndarray], request: _Request) -> Parts:
-    request.refuse("arrays", "target", "columns", "ignore")
+    request.refuse("arrays", *_FOR_LABELS, *_FOR_TABLES)
     splits: dict[str, dict[str, np.ndarray]] = {}
     for name, array in arrays.items():
         split, role = role_of(name) or ("train", "x")
@@ -203,13 +307,15 @@ def _load_arrays(path: Path, arrays: dict[str, np.ndarray], request: _Request) -
             f"expected arrays called x and y in {path}, or x_train, y_train, x_test and y_test, "
             f"got {some(arrays) or 'none'}"
         )
-    x, y, notes = splits["train"]["x"], splits["train"]["y"], Notes()
-    train = array_dataset(x, y, str(path), resolve_like(request.like), request.task, _size(request), True)
-    held = _held_out(splits, notes)
-    train.notes += notes
-    if held is None:
-        return train, None
-    return train, array_dataset(splits[held]["x"], splits[held]["y"], f"{path} ({held})", train.preparation)
+    x, y = splits["train"]["x"], splits["train"]["y"]
+    given, size = resolve_like(request.like), _size(request)
+    train = array_dataset(x, y, str(path), given, request.task, size, True, request.resize)
+    test = None
+    if held := _held_out(splits, train.notes):
+        test = array_dataset(splits[held]["x"], splits[held]["y"], f"{path} ({held})", train.preparation)
+    for part in (train, test or train):
+        part.finds_groups = request.version > 1
+    return train, test
 
 
 def _size(request: _Request) -> tuple[int, int] | None:
@@ -224,7 +330,9 @@ def _adapted(parts: Parts, request: _Request) -> Parts:
 
     def again(part: Dataset, wanted: Preparation | None, split: str, size: tuple[int, int] | None) -> Dataset:
         x, y = part.arrays()
-        return array_dataset(x, np.array(part.classes)[y], split, wanted, None, size, split == "train")
+        return array_dataset(
+            x, np.array(part.classes)[y], split, wanted, None, size, split == "train", request.resize
+        )
 
     own = parts[0].preparation
     if given is None or not given.is_settled:  # The labels keep their order.

@@ -53,7 +53,7 @@ def _input_difference(given: Preparation, wanted: Preparation) -> str | None:
     if given.kind == "image":
         if wanted.task is None and given.input_shape[0] == wanted.input_shape[0]:
             return None  # A new head may learn at any size.
-        ways = [f"{p.input_shape}, {p.interpolation}, crop {p.crop:g}" for p in (given, wanted)]
+        ways = [_image_format(given), _image_format(wanted)]
         return None if ways[0] == ways[1] else f"its images are {ways[0]}, not {ways[1]}"
     names = [[column.name for column in preparation.columns] for preparation in (given, wanted)]
     if names[0] != names[1]:
@@ -62,6 +62,12 @@ def _input_difference(given: Preparation, wanted: Preparation) -> str | None:
         if ours != theirs:
             return f"its column {ours.name!r} has other {'categories' if ours.categories else 'fill values'}"
     return None
+
+
+def _image_format(preparation: Preparation) -> str:
+    resize = f"crop {preparation.crop:g}" if preparation.resize == "crop" else preparation.resize
+    levels = ", levels {:g} to {:g}".format(*preparation.pixel_range) if preparation.pixel_range else ""
+    return f"{preparation.input_shape}, {preparation.interpolation}, {resize}{levels}"
 
 
 def _target_difference(given: Preparation, wanted: Preparation) -> str | None:

@@ -16,7 +16,7 @@ import numpy as np
 from dlcore.backends.threads import get_num_threads
 from dlcore.data import streams
 from dlcore.data.cache import Entry
-from dlcore.data.images import Unreadable, decode
+from dlcore.data.images import Unreadable, decode, formats
 from dlcore.data.notes import counted
 from dlcore.data.preparation import Preparation
 from dlcore.data.streams import Stream
@@ -83,8 +83,8 @@ def _through_cache(files: Sequence[Path], preparation: Preparation, size: int) -
         return Stream(partial(np.take, np.asarray(pixels), axis=0), np.arange(len(kept)), shape, _UINT8)
 
     shape, home = preparation.input_shape, os.path.commonpath([file.absolute() for file in files])
-    way = shape, preparation.interpolation, preparation.crop
-    entry = Entry("photos", (home, way, pillow, _DECODER_VERSION), files)
+    way = shape, preparation.interpolation, preparation.crop, preparation.resize, preparation.pixel_range
+    entry = Entry("photos", (home, way, pillow, formats(), _DECODER_VERSION), files)
     with entry.locked():
         if not entry.path.is_dir():
             if not entry.make_room(size):

@@ -2,15 +2,37 @@
 
 import hashlib
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from dlcore.errors import UsageError
 from dlcore.ops.rules import expect
 
 KINDS, TASKS = ("image", "table", "array"), ("classify", "regress")
-INTERPOLATIONS = ("bilinear", "bicubic")
+INTERPOLATIONS, RESIZES = ("bilinear", "bicubic"), ("crop", "pad", "stretch")
 MOST_CHANNELS, LONGEST_SIDE = 4, 4096
+# The rules by which readers choose columns, folders and groups. A run keeps to the version that began it.
+VERSION = 2
+# The inputs that each part of a date gives.
+DATE_PARTS = {"trend": 32, "weekday": 7, "month": 12, "day": 1, "season": 2, "hour": 24, "time": 2}
+_FORMATS = {
+    "number": (None, "unknown", ".", ","),
+    "date": (None, "unknown", "day first", "month first"),
+    "category": (None, "digits"),
+}
+
+
+def _optional(default: Any) -> Any:
+    """A field that is saved only when it is set.
+
+    A file without it means what it always meant, and a dlcore that lacks it refuses a file that needs it.
+    """
+    return field(default=default, repr=False, metadata={"optional": True})
+
+
+def _set_fields(value: Any) -> dict[str, Any]:
+    pairs = ((f, getattr(value, f.name)) for f in fields(value))
+    return {f.name: x for f, x in pairs if not f.metadata or x != f.default}
 
 
 def _is_finite(value: Any) -> bool:
@@ -24,9 +46,21 @@ def _as_tuple(owner: Any, name: str, kinds: Any) -> None:
     object.__setattr__(owner, name, tuple(value))
 
 
+def _as_range(owner: Any, name: str) -> None:
+    _as_tuple(owner, name, int | float)
+    value = getattr(owner, name)
+    is_valid = not value or (len(value) == 2 and all(map(_is_finite, value)) and value[0] <= value[1])
+    expect(is_valid, f"a low and a high number as {name}", f"{value!r:.80}")
+
+
 @dataclass(frozen=True)
 class Column:
-    """A table's column. A number or a date gives one input: its value, or `fill`, less `offset`.
+    """How a table's column is read, and which inputs it gives.
+
+    A number or a date (in seconds) is read in `format`, without its `unit`. Where it is empty or one of the
+    words in `missing`, it becomes `fill`. It is clipped to `bounds`, grows only logarithmically outside
+    `linear`, and has `offset` subtracted. After that input come a date's calendar `parts` and, with
+    `marks_missing`, an input that is 1 for a missing value.
 
     A category gives one input for each of `categories`, and any other value sets none of them. None holds
     the place of a category that only held-out rows have, so that a split never changes the input's width.
@@ -37,6 +71,13 @@ class Column:
     categories: tuple[str | None, ...] = ()
     fill: float = 0.0
     offset: float = 0.0
+    format: str | None = _optional(None)
+    unit: str = _optional("")
+    missing: tuple[str, ...] = _optional(())
+    bounds: tuple[float, ...] = _optional(())
+    linear: tuple[float, ...] = _optional(())
+    parts: tuple[str, ...] = _optional(())
+    marks_missing: bool = _optional(False)
 
     def __post_init__(self) -> None:
         expect(isinstance(self.name, str), "text as a column's name", f"{self.name!r:.80}")
@@ -45,17 +86,29 @@ class Column:
         is_valid = bool(self.categories) == (self.kind == "category")
         expect(is_valid, "categories in a category column alone", f"{len(self.categories)} in a {self.kind}")
         expect(_is_finite(self.fill) and _is_finite(self.offset), "a finite fill and offset", self.name)
+        expect(self.format in _FORMATS[self.kind], f"a format of a {self.kind}", f"{self.format!r:.80}")
+        expect(isinstance(self.unit, str), "text as a unit", f"{self.unit!r:.80}")
+        expect(isinstance(self.marks_missing, bool), "a bool as marks_missing", f"{self.marks_missing!r:.80}")
+        for name in ("missing", "parts"):
+            _as_tuple(self, name, str)
+        for name in ("bounds", "linear"):
+            _as_range(self, name)
+        expect(not self.linear or self.linear[0] < self.linear[1], "a linear range with a width", self.name)
+        expect(DATE_PARTS.keys() >= set(self.parts), "known parts of a date", f"{self.parts!r:.80}")
 
     @property
     def width(self) -> int:
-        return len(self.categories) or 1
+        return len(self.categories) or 1 + sum(map(DATE_PARTS.__getitem__, self.parts)) + self.marks_missing
 
 
 @dataclass(frozen=True)
 class Preparation:
     """`input_shape` is one sample's. With no `task`, it says only how to read inputs.
 
-    A photo is scaled until the share `crop` of it covers the input, which is then cut from its centre.
+    With `resize` "crop", a photo is scaled until the share `crop` of it covers the input, which is then cut
+    from its centre. "pad" and "stretch" keep all of it. `pixel_range` is black and white in photos of more
+    than 8 bits. A table's `encoding` is that of its training file, unless that was Unicode. `ids` are its
+    columns that identify rows, and `groups` those of them whose rows stay on one side of a split.
     `origin` is shared by the preparations that were fitted on parts of the same data.
     """
 
@@ -68,13 +121,21 @@ class Preparation:
     interpolation: str = "bilinear"
     crop: float = 1.0
     origin: str | None = field(default=None, compare=False, repr=False)
+    resize: str = _optional("crop")
+    pixel_range: tuple[float, ...] = _optional(())
+    encoding: str | None = _optional(None)
+    ids: tuple[str, ...] = _optional(())
+    groups: tuple[str, ...] = _optional(())
 
     def __post_init__(self) -> None:
-        for name, kinds in (("input_shape", int), ("classes", str), ("columns", Column)):
+        members = {"input_shape": int, "classes": str, "columns": Column, "ids": str, "groups": str}
+        for name, kinds in members.items():
             _as_tuple(self, name, kinds)
+        _as_range(self, "pixel_range")
+        expect(self.resize in RESIZES, f"one of {RESIZES} as resize", f"{self.resize!r:.80}")
         for name, known in (("kind", KINDS), ("task", (*TASKS, None)), ("interpolation", INTERPOLATIONS)):
             expect(getattr(self, name) in known, f"one of {known} as {name}", f"{getattr(self, name)!r:.80}")
-        for name in ("target", "origin"):
+        for name in ("target", "origin", "encoding"):
             expect(isinstance(getattr(self, name), str | None), f"text or None as {name}", "something else")
         expect(_is_finite(self.crop) and 0.1 <= self.crop <= 1, "a crop from 0.1 to 1", f"{self.crop!r:.80}")
         shape = self.input_shape
@@ -105,12 +166,12 @@ class Preparation:
         return replace(self, origin=hashlib.sha256(repr(self).encode()).hexdigest()[:16])
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return _set_fields(self) | {"columns": [_set_fields(column) for column in self.columns]}
 
     @staticmethod
-    def from_json(fields: Any) -> "Preparation":
+    def from_json(saved: Any) -> "Preparation":
         try:
-            return Preparation(**fields | {"columns": [Column(**column) for column in fields["columns"]]})
+            return Preparation(**saved | {"columns": [Column(**column) for column in saved["columns"]]})
         except (TypeError, LookupError, UsageError) as error:
             raise UsageError(f"its preparation of the data is malformed ({error})") from None
 

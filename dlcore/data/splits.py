@@ -6,18 +6,30 @@ from dlcore.ops.random import Purpose, permutation
 from dlcore.ops.rules import expect
 
 
-def split_indices(targets: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The samples that stay and those held out. With class labels, each class gives up its own share."""
+def split_indices(
+    targets: np.ndarray, fraction: float, seed: int, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the samples that stay and those held out. With class labels, each class gives up its share.
+
+    Samples with equal `groups` stay together, so the held-out part is then only near `fraction`.
+    """
     count = len(targets)
     expect(0 < fraction < 1, "a fraction between 0 and 1", fraction)
     held = min(max(round(count * fraction), 1), count - 1)
     expect(held > 0, "at least two samples to split", count)
-    order = permutation(count, seed, 0, Purpose.SPLIT)
+    firsts = members = np.arange(count)
+    if groups is not None:
+        _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+        expect(len(firsts) > 1, "at least two groups to split", "only copies of one sample, or one ID")
+    order, sizes = permutation(len(firsts), seed, 0, Purpose.SPLIT), np.bincount(members)
     if targets.size == count:
-        labels = targets.reshape(count)[order]
+        labels = targets.reshape(count)[firsts[order]]
         if labels.dtype.kind != "f" or np.isin(labels, (0, 1)).all():
             order = order[_by_share_of_class(labels)]
-    return np.sort(order[held:]), np.sort(order[:held])
+    order = order[np.argsort(sizes[order] > 2 * held, kind="stable")]  # A huge group is never held out.
+    taken = 1 + np.argmin(abs(np.cumsum(sizes[order[:-1]]) - held))
+    is_held = np.isin(members, order[:taken])
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
 def _by_share_of_class(labels: np.ndarray) -> np.ndarray:

@@ -1,27 +1,34 @@
-"""CSV and TSV files: which columns are read, and what is to be predicted."""
+"""Reads a table as a dataset: which columns are inputs, and what is to be predicted."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dlcore.data import cells
-from dlcore.data.columns import Interpreter, Values
-from dlcore.data.encoding import MOST_CATEGORIES, Table, fit_column
-from dlcore.data.grid import Grid, read_grid
+from dlcore.data import cells, roles, table_files
+from dlcore.data.columns import ColumnReader, Values
+from dlcore.data.encoding import MOST_CATEGORIES, Table, fit_column, outside_bounds, with_extra_inputs
+from dlcore.data.grid import Grid
+from dlcore.data.groups import Agreement
 from dlcore.data.notes import Notes, counted, some
-from dlcore.data.preparation import TASKS, Column, Preparation, resolve_like
+from dlcore.data.preparation import TASKS, VERSION, Column, Preparation, resolve_like
 from dlcore.data.targets import guess_task, loosely, numbers_as_names, places_among, with_labels
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data")
 Name = str | int
+_EXTREME = 1000  # times the width of a column's linear range
+
+
+class NoTargets(FileError):
+    """The table lacks the target column, or that is empty."""
 
 
 def read_table(
@@ -31,50 +38,57 @@ def read_table(
     task: str | None = None,
     columns: Sequence[Name] | None = None,
     ignore: Sequence[Name] | None = None,
+    categories: Sequence[Name] | None = None,
+    group: Name | None = None,
+    encoding: str | None = None,
     like: Any = None,
+    version: int = VERSION,
 ) -> Table:
-    """A table's rows, for predicting its column `target`: a name, or a position such as -1.
+    """Reads a CSV, spreadsheet or Parquet file as a dataset. A column is a name, or a position such as -1.
 
-    The inputs are `columns`, or else all others but those to `ignore` and those that look like IDs. `task` is
-    "classify" or "regress", and is guessed if left out. `like`, a model or a dataset, settles all of these.
+    Args:
+        target: The column to predict.
+        task: "classify" or "regress". It is guessed if left out.
+        columns: The inputs. By default, all columns but IDs, copies of the target and those to `ignore`.
+        categories: Inputs that are categories, even if they look like numbers or IDs.
+        group: A column, such as a patient's ID, whose rows stay on one side of a split.
+        encoding: That of a text file. It is detected if left out.
+        like: A model or a dataset, which settles the target, the task and the columns.
+        version: 1 gives the inputs and splits of dlcore 0.1, to resume a fit that it began.
     """
     given = resolve_like(like)
     expect(task in (*TASKS, None), f"one of {TASKS} as task", repr(task))
-    for names in (columns, ignore):
+    for names in (columns, ignore, categories):
         expect(isinstance(names, list | tuple | None), "a list of columns", repr(names))
+        expect(
+            like is None or names is None, "no columns, ignore or categories, since like brings them", "some"
+        )
     expect(columns is None or ignore is None, "columns or ignore", "both")
     if like is not None:
-        expect(columns is None and ignore is None, "no columns or ignore, since like brings them", "some")
         given = table_preparation(given)
         expect(not given.task or task in (None, given.task), f"the task {given.task} of like", task)
         target, task = given.target if target is None else target, given.task or task
-    known = [
-        target,
-        *(columns or ignore or ()),
-        *(column.name for column in (given.columns if given else ())),
-    ]
-    reader = _Reader(Path(path).expanduser(), [name for name in known if isinstance(name, str)])
-    if target is None:
-        raise FileError(f"give the target: the column of {path} to predict, among {some(reader.names, 30)}")
-    place = reader.place_of(target)
-    if given is not None and given.target is not None:
-        expect(reader.place_of(given.target) == place, f"the target {given.target!r} of like", repr(target))
-    task, y, rows = reader.target(place, task)
-    if given is None:
-        inputs, arrays = reader.new_inputs(place, columns, ignore or (), rows)
-    else:
-        inputs, arrays = given, reader.known_inputs(given, rows)
-        is_input = place in (reader.place_of(column.name) for column in given.columns)
-        expect(not is_input, "a target that is none of the inputs", repr(target))
-    inputs = replace(inputs, target=inputs.target or reader.names[place])
-    if task == "classify":
-        preparation, y = with_labels(inputs, y.tolist(), reader.where(place))
+    named = [target, group, *(columns or ignore or ()), *(categories or ())]
+    with open_table(Path(path).expanduser(), named, encoding, given, version) as reader:
+        if target is None:
+            raise FileError(
+                f"give the target: the column of {path} to predict, among {some(reader.names, 30)}"
+            )
+        place = reader.place_of(target, NoTargets)
+        if given is not None and given.target is not None:
+            expect(
+                reader.place_of(given.target) == place, f"the target {given.target!r} of like", repr(target)
+            )
+        y = reader.read_target(place, task, given.classes if given else ())
         if given is None:
-            reader.check_classes(place, preparation.classes, y)
-    else:
-        preparation, y = replace(inputs, task=task), y[:, None]
-    preparation = preparation if given else preparation.as_origin()
-    return reader.table(arrays, y, preparation, given is None, rows)
+            inputs, arrays = reader.new_inputs(place, y, columns, ignore or (), categories or (), group)
+        else:
+            inputs, arrays = reader.with_group(given, group), reader.known_inputs(given)
+            is_input = place in (reader.place_of(column.name) for column in given.columns)
+            expect(not is_input, "a target that is none of the inputs", repr(target))
+        preparation, targets = reader.with_targets(inputs, place, y)
+        preparation = preparation if given else preparation.as_origin()
+        return reader.table(arrays, targets, preparation, given is None, preparation.groups)
 
 
 def table_preparation(given: Preparation | None) -> Preparation:
@@ -84,23 +98,55 @@ def table_preparation(given: Preparation | None) -> Preparation:
     return given
 
 
-def read_table_inputs(path: Path, preparation: Preparation) -> Table:
-    """Every row, with or without a target."""
-    reader = _Reader(path, [column.name for column in preparation.columns])
-    return reader.table(reader.known_inputs(preparation, slice(None)), None, preparation, False, slice(None))
+def read_table_inputs(path: Path, preparation: Preparation, encoding: str | None) -> Table:
+    """Reads every row, with or without a target, and the columns that identify it."""
+    with open_table(path, [preparation.target], encoding, preparation, VERSION) as reader:
+        if (blank := reader.grid.blank_rows()).size:
+            reader.notes.warn(
+                f"Line {some(reader.grid.lines[blank].tolist())} of {path} has no values at all."
+            )
+        arrays = reader.known_inputs(preparation)
+        used = {_key(column.name) for column in preparation.columns} | {_key(preparation.target or "")}
+        ids = [name for name in reader.names if roles.has_id_name(name) and _key(name) not in used]
+        return reader.table(arrays, None, preparation, False, [*preparation.ids, *ids])
 
 
-class _Reader(Interpreter):
-    def __init__(self, path: Path, expected: list[str]) -> None:
+@contextmanager
+def open_table(
+    path: Path, named: Sequence[Name | None], encoding: str | None, given: Preparation | None, version: int
+) -> Iterator["TableReader"]:
+    """`named` are columns that the user expects, and `given` is the preparation of the training data."""
+    columns = given.columns if given else ()
+    expected = [name for name in (*named, *(column.name for column in columns)) if isinstance(name, str)]
+    with table_files.reading(path) as (db, scratch):
         notes = Notes()
-        grid: Grid = read_grid(path, expected, notes)
-        super().__init__(grid, notes)
-        self.names = grid.names
+        text, encoding = table_files.read_text(
+            path, db, scratch, encoding, given.encoding if given else None, notes
+        )
+        grid = Grid(path, text, db, scratch, expected, version)
+        del text
+        grid.notes[:0] = notes
+        if total := grid.total_row():
+            row, place, word = total
+            # In a column of ratings, "average" is a value.
+            is_value = grid.cells(place).count(word) > 1 or any(word in c.categories for c in columns)
+            if version < 2 or not is_value:
+                grid.leave_out([row], "a total")
+        yield TableReader(grid, version, columns, encoding)
+
+
+class TableReader(ColumnReader):
+    """Picks the target and the inputs from a grid. `rows` are those that become samples."""
+
+    def __init__(self, grid: Grid, version: int, known: Sequence[Column], encoding: str | None) -> None:
+        super().__init__(grid, version, {column.format for column in known})
+        self.names, self.encoding = grid.names, encoding
+        self.rows: np.ndarray | slice = slice(None)
         self._places: dict[str, list[int]] = defaultdict(list)
         for place, name in enumerate(self.names):
             self._places[_key(name)].append(place)
 
-    def place_of(self, name: Name) -> int:
+    def place_of(self, name: Name, error: type[FileError] = FileError) -> int:
         places = self._places.get(_key(name), []) if isinstance(name, str) else []
         if len(places) > 1:
             places = [place for place in places if self.names[place] == name] or places
@@ -114,37 +160,50 @@ class _Reader(Interpreter):
             "" if self.grid.has_header else ". It has no header, so give a position, such as -1 for the last"
         )
         if len(self.names) == 1:
-            hint = ". Columns must be separated by commas, semicolons, tabs or bars"
-        raise FileError(f"{self.grid.path} has no column {name!r}: it has {some(self.names, 30)}{hint}")
+            hint = ". Columns must be separated by commas, semicolons, tabs, bars or spaces"
+        raise error(f"{self.grid.path} has no column {name!r}: it has {some(self.names, 30)}{hint}")
 
-    def target(self, place: int, task: str | None) -> tuple[str, np.ndarray, np.ndarray]:
-        """The task; the class names or the numbers; and the rows that have one."""
-        if task == "classify":
-            values = Values("category", self.class_names(place))
-        else:
-            values = self.values(place, task and "number")
-        rows = np.flatnonzero(values.are_present())
-        if not rows.size:
-            raise FileError(f"{self.where(place)} is empty, so there is nothing to predict")
-        if dropped := np.delete(self.grid.lines, rows).tolist():
+    def read_target(self, place: int, task: str | None, classes: tuple[str, ...]) -> Values:
+        """Returns the class names, or the numbers of a regression. Rows that lack them are dropped."""
+        self.grid.leave_out(self.grid.blank_rows(), None)
+        values = None if task == "classify" else self.new_values(place, is_input=False)
+        if task == "regress" and values is not None and values.kind != "number":
+            values = self.known_values(place, Column(self.names[place]))
+        if values is None or values.kind == "category":
+            values = self.class_names(place, classes)
+        is_present = values.are_present()
+        if not is_present.any():
+            raise NoTargets(f"{self.where(place)} is empty, so there is nothing to predict")
+        if dropped := self.grid.lines[~is_present].tolist():
+            self.rows = np.flatnonzero(is_present)
             self.notes.warn(
                 f"Dropped {counted(len(dropped), 'row')} with a missing target in {self.where(place)}: "
                 f"line {some(dropped)}."
             )
-        y = values.array[rows]
+        column, y = values.column, values.array[self.rows]
         if task is None and values.kind == "category":
             task = "classify"
-            self.notes.append(
-                f"The target {self.names[place]!r} is text, so the task is guessed to be classify."
-            )
+            self.notes.append(f"The target {column.name!r} is text, so the task is guessed to be classify.")
         elif task is None:
             expect(values.kind == "number", f"classes or numbers in {self.where(place)}", "dates")
-            task = guess_task(y, f"The target {self.names[place]!r}", self.notes)
+            task = guess_task(y, f"The target {column.name!r}", self.notes)
             if task == "classify":
-                y = np.array(numbers_as_names(y), object)
-        return task, y, rows
+                column, y = Column(column.name, "category", ("",)), np.array(numbers_as_names(y), object)
+        if task == "regress":
+            self._check_extremes(place, fit_column(column, y), values.array, "")
+        return Values(column, y)
 
-    def check_classes(self, place: int, classes: Sequence[str], labels: np.ndarray) -> None:
+    def with_targets(self, inputs: Preparation, place: int, y: Values) -> tuple[Preparation, np.ndarray]:
+        """Returns the whole preparation, and the labels (N,) or the numbers (N, 1)."""
+        inputs = replace(inputs, target=inputs.target or self.names[place])
+        if y.kind != "category":
+            return replace(inputs, task="regress"), y.array[:, None]
+        preparation, labels = with_labels(inputs, y.array.tolist(), self.where(place))
+        if not inputs.is_settled:
+            self._check_classes(place, preparation.classes, labels)
+        return preparation, labels
+
+    def _check_classes(self, place: int, classes: Sequence[str], labels: np.ndarray) -> None:
         if len(classes) > max(20, len(labels) / 2):
             raise FileError(
                 f"{self.where(place)} has {len(classes):,} different values in {len(labels):,} rows, such as "
@@ -162,44 +221,117 @@ class _Reader(Interpreter):
                 f"Kept apart {some(alike)} in {self.where(place)}, which differ only in spelling."
             )
 
+    def _check_extremes(self, place: int, column: Column, array: np.ndarray, remedy: str) -> None:
+        low, high = column.linear or (-np.inf, np.inf)
+        reach = _EXTREME * (high - low)
+        if column.linear and (rows := np.flatnonzero((array < low - reach) | (array > high + reach))).size:
+            self.notes.warn(
+                f"In {self.where(place)}, {self.cell(place, rows[0])} is far from all the usual "
+                f"values{remedy}. If it stands for a missing one, empty such cells."
+            )
+
+    def with_group(self, preparation: Preparation, group: Name | None) -> Preparation:
+        """Puts the user's `group` first, so that it is the one that is always kept to."""
+        if group is None:
+            return preparation
+        name = self.names[self.place_of(group)]
+        ids, groups = (
+            tuple(dict.fromkeys((name, *names))) for names in (preparation.ids, preparation.groups)
+        )
+        return replace(preparation, ids=ids, groups=groups)
+
     def new_inputs(
-        self, target: int, chosen: Sequence[Name] | None, ignore: Sequence[Name], rows: np.ndarray
+        self,
+        target: int,
+        y: Values,
+        chosen: Sequence[Name] | None,
+        ignore: Sequence[Name],
+        categories: Sequence[Name],
+        group: Name | None,
     ) -> tuple[Preparation, list[np.ndarray]]:
-        others = sorted(set(range(len(self.names))) - {target, *map(self.place_of, ignore)})
+        """Chooses and fits the input columns, and returns their preparation and their values."""
+        grouping = [] if group is None else [self.place_of(group)]
+        as_categories = set(map(self.place_of, categories))
+        others = sorted(set(range(len(self.names))) - {target, *grouping, *map(self.place_of, ignore)})
         places = others if chosen is None else list(dict.fromkeys(map(self.place_of, chosen)))
-        expect(target not in places, "columns without the target", repr(self.names[target]))
-        columns, arrays, ignored = [], [], []
+        expect(
+            target not in (*places, *grouping),
+            "columns and a group without the target",
+            repr(self.names[target]),
+        )
+        judge = _Judge(y, self.version)
+        columns, arrays, found = [], [], {}
         for place in places:
-            name, values = self.names[place], self.values(place)
-            reason = self.reason_to_ignore(place, values) if chosen is None else None
-            if reason is None or (
-                len(places) == 1 and values.kind == "number" and values.are_present().any()
-            ):
-                self.place_of(name)  # Prediction must be able to find it.
-                values = Values(values.kind, values.array[rows])
-                columns.append(fit_column(name, values))
-                arrays.append(values.array)
-                self._check_spelling(place, columns[-1].categories)
+            name = self.names[place]
+            values = self.categories(place) if place in as_categories else self.new_values(place)
+            if self.version > 1 and roles.is_code(values):
+                values = self.categories(place)
+            is_unnamed = self.grid.has_header and name == f"column {place + 1}"
+            is_asked_for = chosen is not None or place in as_categories
+            role = roles.Role() if is_asked_for else judge.role(values, self.rows, is_unnamed)
+            # A table's only input is kept, if it can be learned from at all.
+            is_only = (
+                len(places) == 1
+                and values.are_present().any()
+                and (values.kind == "number" or not role.is_id)
+            )
+            if role.reason is None or is_only:
+                columns.append(self._fit_input(place, values, role.doubt))
+                arrays.append(values.array[self.rows])
             elif name != f"column {place + 1}" or values.are_present().any():
-                ignored.append(name)
-                self.notes.warn(f"Ignored {self.where(place)}: {reason}. To use it, list it in columns.")
+                found[name] = role
+                self.notes.warn(f"Ignored {self.where(place)}: {role.reason}. To use it, list it in columns.")
         if not columns:
-            left = f", but for {some(ignored)}" if ignored else ""
+            left = f", but for {some(found)}. To use any, list them in columns" if found else ""
             raise FileError(f"{self.grid.path} has no column to learn from beside its target{left}")
         self._report_gaps(columns, arrays, is_new=True)
-        return Preparation(
-            "table", (sum(column.width for column in columns),), columns=tuple(columns)
-        ), arrays
+        preparation = Preparation("table", (sum(column.width for column in columns),), columns=tuple(columns))
+        if self.version > 1:
+            # An ID that the user left out still says which rows belong together.
+            unused = sorted(set(range(len(self.names))) - {target, *grouping, *places})
+            groups = (*(name for name, role in found.items() if role.is_group), *self.groups_among(unused, y))
+            ids = tuple(dict.fromkeys((*(name for name, role in found.items() if role.is_id), *groups)))
+            preparation = replace(preparation, ids=ids, groups=groups, encoding=self.encoding)
+        return self.with_group(preparation, group), arrays
 
-    def known_inputs(self, preparation: Preparation, rows: np.ndarray | slice) -> list[np.ndarray]:
+    def groups_among(self, places: list[int], y: Values) -> tuple[str, ...]:
+        """The names of those columns that are repeating IDs, among some that are no inputs.
+
+        Numbers count only by their name: a column that gives the target away also agrees with it.
+        """
+        judge, names = _Judge(y, self.version), []
+        for place in places:
+            if self.grid.numbers(place) is None or roles.has_id_name(self.names[place]):
+                names += [self.names[place]] * judge.role(self.categories(place), self.rows, False).is_group
+        return tuple(names)
+
+    def _fit_input(self, place: int, values: Values, doubt: str | None) -> Column:
+        self.place_of(self.names[place])  # Prediction must be able to find it.
+        column, array = values.column, values.array[self.rows]
+        column = fit_column(with_extra_inputs(column, array) if self.version > 1 else column, array)
+        if doubt:
+            self.notes.warn(f"Learning from {self.where(place)}, which {doubt}.")
+        self._check_spelling(place, column.categories)
+        self._check_extremes(place, column, values.array, ", so its size is damped")
+        return column
+
+    def known_inputs(self, preparation: Preparation) -> list[np.ndarray]:
         columns = preparation.columns
         if missing := [column.name for column in columns if _key(column.name) not in self._places]:
             raise FileError(
                 f"{self.grid.path} lacks the column {some(missing)}: it has {some(self.names, 30)}"
                 + ("" if self.grid.has_header else ", as it has no header")
             )
-        arrays = [self.values(self.place_of(column.name), column.kind).array[rows] for column in columns]
+        arrays = [
+            self.known_values(self.place_of(column.name), column).array[self.rows] for column in columns
+        ]
         self._report_gaps(columns, arrays, is_new=False)
+        for column, array in zip(columns, arrays, strict=True):
+            if lines := self.grid.lines[self.rows][outside_bounds(column, array)].tolist():
+                self.notes.warn(
+                    f"On line {some(lines)} of {self.grid.path}, the column {column.name!r} is far outside "
+                    "the range of the training data, and is taken to be just outside it."
+                )
         return arrays
 
     def _report_gaps(self, columns: Sequence[Column], arrays: list[np.ndarray], is_new: bool) -> None:
@@ -223,16 +355,50 @@ class _Reader(Interpreter):
                 f"median of the training rows, in {some(names)}."
             )
 
+    def read_ids(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """The text of those columns that the file has."""
+        places = {place: name for name in reversed(names) for place in self._places.get(_key(name), ())[:1]}
+        return {places[place]: self.categories(place).array[self.rows] for place in sorted(places)}
+
     def table(
-        self,
-        arrays: list[np.ndarray],
-        y: Any,
-        preparation: Preparation,
-        is_own: bool,
-        rows: np.ndarray | slice,
+        self, arrays: list[np.ndarray], y: Any, preparation: Preparation, is_own: bool, ids: Sequence[str]
     ) -> Table:
-        prefix, lines = f"{self.grid.path} line ", self.grid.lines[rows]
-        return Table(arrays, y, preparation, is_own, prefix=prefix, places=lines, notes=self.notes)
+        return Table(
+            arrays,
+            y,
+            preparation,
+            is_own,
+            prefix=f"{self.grid.path} line ",
+            places=self.grid.lines[self.rows],
+            notes=self.notes,
+            ids=self.read_ids(ids),
+            finds_groups=self.version > 1 and y is not None,
+        )
+
+
+class _Judge:
+    """Gives columns their roles, with what it takes to compare them with the target `y`."""
+
+    def __init__(self, y: Values, version: int) -> None:
+        if y.kind == "category":
+            classes = tuple(set(y.array))
+            y = Values(replace(y.column, categories=classes), places_among(sorted(classes), y.array.tolist()))
+        self._y, self._version = y, version
+        self._agreement = cache(lambda: Agreement(y.array, y.kind == "category"))
+
+    def role(self, values: Values, rows: np.ndarray | slice, is_unnamed: bool) -> roles.Role:
+        role, name = roles.unique_role(values, is_unnamed), values.column.name
+        if self._version < 2 or (role.reason and not role.is_id):
+            return role
+        values = Values(values.column, values.array[rows])
+        if not role.is_id and roles.repeats_target(values, self._y):
+            return roles.Role("it is the target under other names")
+        if values.kind == "category" or roles.names_an_entity(name) or role.is_id:
+            repeating = roles.repeating_role(values, self._agreement())
+            if role.is_id:
+                return role._replace(is_group=repeating.is_group)
+            return repeating if repeating.reason or repeating.doubt else role
+        return role
 
 
 def _key(name: str) -> str:

@@ -7,14 +7,16 @@ import numpy as np
 from dlcore import nn
 from dlcore.data.batches import open_source
 from dlcore.data.dataset import Dataset
-from dlcore.data.preparation import Preparation
+from dlcore.data.notes import some
 from dlcore.report import charts
 from dlcore.report.markup import Html, picture, section, table, tag
 from dlcore.train.gradient_flow import gradient_flow
 from dlcore.workflow.building import build_loss
+from dlcore.workflow.importance import MOST_COLUMNS, permutation_importance
 from dlcore.workflow.scores import batch_size_for
 
 _MOST_FILTERS, _MOST_INPUTS, _MOST_SAMPLES = 64, 20, 64
+_LEAST_SHARE = 0.005  # of the greatest importance, below which a bar could not be seen
 
 
 def _as_picture(weights: np.ndarray) -> np.ndarray:
@@ -29,25 +31,31 @@ def _filters(name: str, weights: np.ndarray) -> Html:
     return section("First-layer filters", caption, tag("div", *shown, kind="filters"))
 
 
-def _input_weights(name: str, weights: np.ndarray, names: list[str]) -> Html:
-    sizes = np.linalg.norm(weights, axis=0)
-    order = np.argsort(-sizes, kind="stable")[:_MOST_INPUTS]
-    chart = charts.bars("Norm of the weights on each input", [names[place] for place in order], sizes[order])
+def importance(model: nn.Module, data: Dataset) -> Html | None:
+    """The columns that the model relies on, for a table or for flat arrays."""
+    shape = data.preparation.input_shape
+    if len(shape) != 1 or (len(data.preparation.columns) or shape[0]) > MOST_COLUMNS:
+        return None
+    found = permutation_importance(model, data)
+    clear = [each for each in found if each.rise > max(2 * each.standard_error, _LEAST_SHARE * found[0].rise)]
+    loss = "cross-entropy" if data.classes else "squared error"
     caption = (
-        f"The inputs that layer {name} weighs most: a hint of what the model uses, and no proof of a cause."
+        f"How much the {loss} on the scored rows rises when one column is shuffled. It shows what the model "
+        "uses, and is no proof of a cause."
     )
-    return section("First-layer weights", caption, chart)
-
-
-def _input_names(preparation: Preparation) -> list[str]:
-    names = []
-    for column in preparation.columns:
-        names += [f"{column.name} = {value or '(empty)'}" for value in column.categories] or [column.name]
-    return names or [f"input {place}" for place in range(preparation.input_shape[0])]
+    if rest := [each.column for each in found if each not in clear]:
+        caption += f" These make no clear difference: {some(rest, _MOST_INPUTS)}."
+    names, rises = (
+        [each.column for each in clear[:_MOST_INPUTS]],
+        [each.rise for each in clear[:_MOST_INPUTS]],
+    )
+    return section(
+        "Columns that matter", caption, *([charts.bars(f"Rise in {loss}", names, rises)] if clear else [])
+    )
 
 
 def first_layer(model: nn.Module) -> Html | None:
-    """Filters as pictures; for a table, how much weight each column gets."""
+    """The first layer's filters, as pictures."""
     layers = ((n, m) for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear))
     name, layer = next(layers, ("", None))
     if layer is None:
@@ -58,9 +66,7 @@ def first_layer(model: nn.Module) -> Html | None:
         return _filters(name, weights)
     if len(shape) == 3 and prod(shape) == weights.shape[1]:
         return _filters(name, weights.reshape(-1, *shape))
-    if preparation is None or shape != weights.shape[1:]:
-        return None
-    return _input_weights(name, weights, _input_names(preparation))
+    return None
 
 
 def gradients(model: nn.Module, data: Dataset, label_smoothing: float) -> Html:

@@ -1,6 +1,5 @@
 """Which sections a run gets, and the page round them."""
 
-import os
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
@@ -11,8 +10,9 @@ from dlcore.report.markup import Html, tag
 from dlcore.storage.atomic import write_atomically
 from dlcore.storage.outputs import expect_replaceable, marked
 from dlcore.train.progress import announce
-from dlcore.workflow.reading import lasting_name
+from dlcore.workflow.reading import digest, without_folders
 from dlcore.workflow.runs import SavedRun, Scored
+from dlcore.workflow.scores import verdict
 
 REPORT_FILE = "report.html"
 _GENERATOR = tag("meta", name="generator", content="dlcore report")
@@ -48,19 +48,25 @@ def _facts(run: SavedRun) -> dict[str, object]:
     return facts
 
 
-def _score(run: SavedRun, data: str | PathLike[str] | None) -> tuple[Scored | None, list[Html]]:
+def _score(run: SavedRun, data: str | PathLike[str] | None) -> Scored | None:
     """Data that was named must be readable. The run's own may have moved, which leaves the saved scores."""
     try:
-        scored = run.score(data, only_unseen=True)
+        return run.score(data, only_unseen=True)
     except (Error, OSError) as error:
         if data is not None or isinstance(error, MissingExtraError):
             raise
         announce(f"note: {error}")
-        return None, [_left_out("the parts that need the data", "give its place with --data")]
-    # The page may be passed on, so it does not tell where the files are.
-    folder = f"{Path(lasting_name(data) if data else run.trained_on()).parent}{os.sep}"
-    notes = [note.replace(folder, "") if len(folder) > 2 else note for note in scored.scores["notes"]]
-    return scored, [tag("p", note, kind="note") for note in notes]
+        return None
+
+
+def _data_notes(run: SavedRun, scored: Scored | None, data: str | PathLike[str] | None) -> Html | None:
+    """What the readers left out or changed, in training and now."""
+    notes = list(run.settings.notes) if run.settings else []
+    is_own = scored is not None and run.scores is not None and digest(scored.data) == run.scores.get("digest")
+    if scored is not None and not (is_own and notes):
+        notes += without_folders(scored.scores["notes"], str(data or run.trained_on()))
+    items = [tag("li", note) for note in dict.fromkeys(notes)]
+    return tag("section", tag("h3", "What was left out or changed"), tag("ul", *items)) if items else None
 
 
 def _sections(run: SavedRun, data: str | PathLike[str] | None) -> Iterator[Html | None]:
@@ -69,16 +75,19 @@ def _sections(run: SavedRun, data: str | PathLike[str] | None) -> Iterator[Html 
         yield results.learning_curves(run.history, None)
         return
     model = run.model
-    scored, notes = _score(run, data)
+    scored = _score(run, data)
     scores = scored.scores if scored else run.scores
-    yield from notes
+    yield tag("p", " ".join(verdict(scores)), kind="verdict") if scores else None
+    yield None if scored else _left_out("the parts that need the data", "give its place with --data")
     yield results.overall(scores) if scores else None
+    yield _data_notes(run, scored, data)
     yield results.learning_curves(run.history, run.scores) if run.history else None
     if scores and scores["task"] == "classify":
         yield from (results.confusion(scores), results.each_class(scores))
     elif scored:
         yield results.regression_fit(scored)
     yield results.worst_mistakes(scored) if scored else None
+    yield insides.importance(model, scored.data) if scored else None
     yield insides.first_layer(model)
     if scored:
         try:
@@ -112,6 +121,6 @@ def write_report(
         tag("title", f"{title}: dlcore report"),
         tag("style", Html(Path(__file__).with_name("style.css").read_text(encoding="utf-8"))),
     )
-    body = tag("body", tag("header", tag("h1", title), tag("dl", *facts)), *sections)
+    body = tag("body", tag("h1", title), *sections[:1], tag("dl", *facts), *sections[1:])
     write_atomically(page, f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n".encode())
     return page

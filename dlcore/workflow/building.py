@@ -10,12 +10,15 @@ from dlcore.data.batches import open_source
 from dlcore.data.dataset import Dataset
 from dlcore.data.preparation import Preparation
 from dlcore.errors import UsageError
+from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
 from dlcore.train.standardizing import fit_statistics
 from dlcore.train.trainer import Trainer
 from dlcore.workflow.model_source import ModelSource
 from dlcore.workflow.recipes import Recipe
 from dlcore.workflow.run_folder import Settings
+
+_SOFTPLUS_BETA = 4.0
 
 
 class ScaledMSELoss(nn.MSELoss):
@@ -40,11 +43,11 @@ def last_layer(model: nn.Module) -> nn.Module:
     return last_layer(model[-1]) if type(model) is nn.Sequential and len(model) else model
 
 
-def wrapped(network: nn.Module, inputs: nn.Standardize, scale: nn.Unstandardize | None) -> nn.Module:
+def wrapped(network: nn.Module, inputs: nn.Standardize, scale: list[nn.Module]) -> nn.Module:
     """The network with `inputs` before it and `scale` after it, unless it has such layers of its own."""
     has_own = any(isinstance(module, nn.Standardize) for module in network.modules())
     before = [] if has_own else [inputs]
-    after = [] if scale is None or isinstance(last_layer(network), nn.Unstandardize) else [scale]
+    after = [] if isinstance(last_layer(network), nn.Unstandardize) else scale
     return nn.Sequential(*before, network, *after) if before or after else network
 
 
@@ -58,12 +61,29 @@ def input_scale(data: Dataset) -> nn.Standardize:
     return layer
 
 
-def target_scale(data: Dataset) -> nn.Unstandardize | None:
+def output_layers(mean: np.ndarray, std: np.ndarray, is_non_negative: bool) -> list[nn.Module]:
+    """The layers that bring a regression's outputs to the targets' units.
+
+    A softplus keeps answers from being negative. Unlike a ReLU, it passes a gradient to those near 0.
+    """
+    if not is_non_negative:
+        return [nn.Unstandardize(mean, std)]
+    shift = nn.Unstandardize(mean / std, np.ones_like(std))
+    return [shift, nn.Softplus(_SOFTPLUS_BETA), nn.Unstandardize(np.zeros_like(mean), std)]
+
+
+def target_scale(data: Dataset, version: int) -> list[nn.Module]:
     if data.preparation.task != "regress":
-        return None
+        return []
     targets = data.targets.reshape(len(data), -1)
-    deviation = targets.std(0)
-    return nn.Unstandardize(targets.mean(0), np.where(np.ptp(targets, 0) > 0, deviation, 1.0))
+    std = np.where(np.ptp(targets, 0) > 0, targets.std(0), 1.0)
+    return output_layers(targets.mean(0), std, version > 1 and bool((targets >= 0).all()))
+
+
+def class_weights(data: Dataset) -> np.ndarray:
+    """The weight of each class that makes all classes count alike, with a mean of 1 over the samples."""
+    counts = np.maximum(np.bincount(data.targets, minlength=len(data.classes)), 1)
+    return (len(data) / len(counts) / counts).astype(np.float32)
 
 
 def expect_pretrained(source: ModelSource) -> None:
@@ -76,8 +96,8 @@ def build_model(
     source: ModelSource, settings: Settings, data: Dataset, is_resumed: bool = False
 ) -> nn.Module:
     """The whole model, from raw inputs to logits or to the targets' units."""
-    scale = target_scale(data)
-    offered = sizes(data.preparation, 1 if scale is None else scale.mean.numel())
+    scale = target_scale(data, settings.version)
+    offered = sizes(data.preparation, data.targets[0].size)
     if not settings.pretrained:
         network = source.build(offered, **(settings.options if source.file is None else {}))
     elif is_resumed:  # The checkpoint has the weights, which this machine may have no way to fetch.
@@ -94,18 +114,22 @@ def build_model(
     return wrapped(network, input_scale(data), scale)
 
 
-def build_loss(model: nn.Module, task: str | None, label_smoothing: float) -> nn.Module:
+def build_loss(
+    model: nn.Module, task: str | None, label_smoothing: float, weight: Tensor | None = None
+) -> nn.Module:
     if task != "regress":
-        return nn.CrossEntropyLoss(label_smoothing=label_smoothing)
+        return nn.CrossEntropyLoss(weight, label_smoothing=label_smoothing)
     last = last_layer(model)
     return ScaledMSELoss(last.std) if isinstance(last, nn.Unstandardize) else nn.MSELoss()
 
 
-def build_trainer(model: nn.Module, recipe: Recipe, task: str | None, precision: str = "float32") -> Trainer:
+def build_trainer(model: nn.Module, recipe: Recipe, data: Dataset, precision: str = "float32") -> Trainer:
     assert recipe.weight_decay is not None  # It has been tuned by now.
+    task, weight = data.preparation.task, tensor(class_weights(data)) if recipe.balance else None
     return Trainer(
         model,
-        build_loss(model, task, recipe.label_smoothing),
+        # Smoothed and weighted, every sample would pull hard towards a rare class.
+        build_loss(model, task, 0.0 if recipe.balance else recipe.label_smoothing, weight),
         optim.AdamW(model.parameters(), lr=recipe.lr, weight_decay=recipe.weight_decay),
         schedule=optim.OneCycle(),
         augment=augment.parse(recipe.augment),

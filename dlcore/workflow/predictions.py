@@ -1,7 +1,7 @@
 """A model's answers for new files."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dlcore import nn
+from dlcore.data.encoding import Table
 from dlcore.storage.spreadsheet import write_csv
 from dlcore.workflow.reading import read_inputs
 from dlcore.workflow.scores import outputs_of
@@ -18,13 +19,19 @@ _MOST_LISTED, _LIKELIEST = 100, 5
 
 @dataclass(frozen=True)
 class Predictions:
-    """A row of `values` for each name: the probability of each of `classes`, or else the model's outputs."""
+    """A row of `values` for each name: the probability of each of `classes`, or else the model's outputs.
+
+    `ids` has each sample's cell in a table's ID columns. `cautions` has a note for each row, by its index,
+    with a value unlike those in training.
+    """
 
     names: list[str]
     values: np.ndarray
     classes: list[str]
     target: str | None
     notes: list[str]
+    ids: dict[str, list[str]] = field(default_factory=dict)
+    cautions: dict[int, str] = field(default_factory=dict)
 
     def likeliest(self, count: int) -> Iterator[list[tuple[str, float]]]:
         """For each sample, so many classes with their probabilities, the likeliest first."""
@@ -34,14 +41,30 @@ class Predictions:
 
     def records(self) -> list[dict[str, Any]]:
         """Plain data. Of more than 100 classes, only each sample's likeliest five are listed."""
-        if not self.classes:
-            values = self.values[:, 0] if self.values.shape[1] == 1 else self.values
-            return [{"name": n, "value": value} for n, value in zip(self.names, values.tolist(), strict=True)]
-        ranked = self.likeliest(len(self.classes) if len(self.classes) <= _MOST_LISTED else _LIKELIEST)
-        return [
-            {"name": name, "class": best[0][0], "probability": best[0][1], "probabilities": dict(best)}
-            for name, best in zip(self.names, ranked, strict=True)
-        ]
+        records: list[dict[str, Any]] = [{"name": name} for name in self.names]
+        for row, record in enumerate(records if self.ids else ()):
+            record["ids"] = {name: cells[row] for name, cells in self.ids.items()}
+        if self.classes:
+            ranked = self.likeliest(len(self.classes) if len(self.classes) <= _MOST_LISTED else _LIKELIEST)
+            for record, best in zip(records, ranked, strict=True):
+                record |= {"class": best[0][0], "probability": best[0][1], "probabilities": dict(best)}
+        else:
+            for record, values in zip(records, self.values.tolist(), strict=True):
+                record["value"] = values[0] if len(values) == 1 else values
+        for row, note in self.cautions.items():
+            records[row]["note"] = note
+        return records
+
+    def labelled(self, header: list[str], rows: Iterable[Iterable[Any]]) -> list[list[Any]]:
+        """A table of answers, header first, between each sample's name and IDs and its note."""
+        notes = ["note"] if self.cautions else []
+        ids = [f"{name} (input)" if name in ("name", *header, *notes) else name for name in self.ids]
+        samples = enumerate(zip(self.names, *self.ids.values(), rows, strict=True))
+        body = (
+            [*keys, *answers, *(self.cautions.get(row, "") for _ in notes)]
+            for row, (*keys, answers) in samples
+        )
+        return [["name", *ids, *header, *notes], *body]
 
     def value_names(self) -> list[str]:
         name, width = self.target or "output", self.values.shape[1]
@@ -49,24 +72,31 @@ class Predictions:
 
     def write_csv(self, path: str | PathLike[str]) -> None:
         """A row for each sample. Up to 100 classes each get a column with their probability."""
-        rows: list[list[Any]] = [[name] for name in self.names]
+        rows: Iterable[Iterable[Any]]
         if self.classes:
             listed = self.classes if len(self.classes) <= _MOST_LISTED else []
-            header = ["name", "class", "probability", *(f"p({name})" for name in listed)]
-            chances = self.values[:, : len(listed)].round(6).tolist()
-            for row, ((name, chance),), others in zip(rows, self.likeliest(1), chances, strict=True):
-                row += [name, round(chance, 6), *others]
+            header = ["class", "probability", *(f"p({name})" for name in listed)]
+            pairs = zip(self.likeliest(1), self.values[:, : len(listed)].round(6).tolist(), strict=True)
+            rows = ([name, round(chance, 6), *others] for ((name, chance),), others in pairs)
         else:
-            header = ["name", *(f"predicted {name}" for name in self.value_names())]
-            for row, values in zip(rows, self.values.astype(np.float32), strict=True):
-                row += list(values)
-        write_csv(Path(path), [header, *rows])
+            header, rows = (
+                [f"predicted {name}" for name in self.value_names()],
+                self.values.astype(np.float32),
+            )
+        write_csv(Path(path), self.labelled(header, rows))
 
 
-def predict(model: nn.Module, files: str | PathLike[str] | Sequence[str | PathLike[str]]) -> Predictions:
+def predict(
+    model: nn.Module,
+    files: str | PathLike[str] | Sequence[str | PathLike[str]],
+    *,
+    encoding: str | None = None,
+) -> Predictions:
     """Reads images, folders of them, tables or arrays just as the training data was read, and predicts."""
-    data = read_inputs(files, model)
+    data = read_inputs(files, model, encoding)
     outputs, preparation = outputs_of(model, data), data.preparation
     classes = list(data.classes) if preparation.task == "classify" else []
     values = np.exp(outputs) if classes else outputs
-    return Predictions(list(data.names), values, classes, preparation.target, list(data.notes))
+    ids = {name: cells.tolist() for name, cells in data.ids.items()}
+    cautions = data.cautions() if isinstance(data, Table) else {}
+    return Predictions(list(data.names), values, classes, preparation.target, list(data.notes), ids, cautions)

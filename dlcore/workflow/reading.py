@@ -1,26 +1,36 @@
 """A run's data: the part to train on, and the part to score."""
 
 import hashlib
+import os
 import warnings
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from dlcore import data as readers
 from dlcore.data.batches import open_source
 from dlcore.data.dataset import Dataset
 from dlcore.data.fingerprint import fingerprint
+from dlcore.data.groups import seen_in_training
+from dlcore.data.notes import counted
 from dlcore.data.preparation import Preparation
 from dlcore.errors import UsageError
 from dlcore.nn.module import Module
 from dlcore.train.progress import announce
 from dlcore.workflow.run_folder import Settings
 
+_FEWEST_TEST_SAMPLES = 10
+
 
 class Parts(NamedTuple):
     training: Dataset
     held_out: Dataset
     split: str  # "test" if the data came with that part, and "validation" if it was cut from the rest
+    seen: int = 0  # test samples that were left out, since they are in the training data too
+    notes: tuple[str, ...] = ()  # on how the data was divided
 
 
 def lasting_name(data: str | PathLike[str]) -> str:
@@ -30,41 +40,84 @@ def lasting_name(data: str | PathLike[str]) -> str:
     return str(data) if data in readers.NAMES else str(Path(data).expanduser().resolve())
 
 
-def _told(*parts: Dataset | None) -> None:
-    for note in dict.fromkeys(note for part in parts if part is not None for note in part.notes):
+def lasting_labels(labels: str | PathLike[str], data: str | PathLike[str]) -> str:
+    """The table's path. One inside the data's folder stays relative to it, so that both can move."""
+    table, folder = Path(labels).expanduser(), Path(lasting_name(data))
+    if not table.exists():
+        return str(labels)
+    table = table.resolve()
+    return str(table.relative_to(folder) if table.is_relative_to(folder) else table)
+
+
+def tell(notes: Iterable[str]) -> None:
+    for note in dict.fromkeys(notes):
         announce(f"note: {note}")
+
+
+def notes_of(*parts: Dataset | None) -> list[str]:
+    return list(dict.fromkeys(note for part in parts if part is not None for note in part.notes))
+
+
+def without_folders(notes: Iterable[str], data: str) -> list[str]:
+    """The notes without the folder that holds `data`, for a page that may be passed on."""
+    folder = f"{Path(lasting_name(data)).parent}{os.sep}"
+    return [note.replace(folder, "") if len(folder) > 2 else note for note in notes]
+
+
+def quiet_load(data: str, **options: Any) -> tuple[Dataset, Dataset | None]:
+    with warnings.catch_warnings(action="ignore", category=readers.DataWarning):
+        return readers.load(data, **options)
 
 
 def load(data: str, **options: Any) -> tuple[Dataset, Dataset | None]:
     """`dlcore.data.load`, with all of the reader's notes in place of its warnings."""
-    with warnings.catch_warnings(action="ignore", category=readers.DataWarning):
-        parts = readers.load(data, **options)
-    _told(*parts)
+    parts = quiet_load(data, **options)
+    tell(notes_of(*parts))
     return parts
 
 
-def read_inputs(files: Any, model: Module) -> Dataset:
+def read_inputs(files: Any, model: Module, encoding: str | None) -> Dataset:
     with warnings.catch_warnings(action="ignore", category=readers.DataWarning):
-        data = readers.read_inputs(files, like=model)
-    _told(data)
+        data = readers.read_inputs(files, like=model, encoding=encoding)
+    tell(data.notes)
     return data
 
 
 def read(settings: Settings) -> tuple[Dataset, Dataset | None]:
-    options: dict[str, Any] = {"target": settings.target, "task": settings.task}
+    """Reads a run's data, and fits its preparation."""
+    names = "target", "task", "group", "encoding", "resize", "labels", "version"
+    options: dict[str, Any] = {name: getattr(settings, name) for name in names}
+    options |= {name: getattr(settings, name) or None for name in ("columns", "ignore", "categories")}
     if settings.image_input:
         shape = (3, settings.size, settings.size) if settings.size else settings.image_input["input_shape"]
         image_input: dict[str, Any] = settings.image_input | {"input_shape": tuple(shape)}
         options["like"] = Preparation("image", **image_input)
     else:
         options["size"] = settings.size
-    return load(settings.data, columns=settings.columns or None, ignore=settings.ignore or None, **options)
+    return load(settings.data, **options)
 
 
 def divide(whole: Dataset, test: Dataset | None, settings: Settings) -> Parts:
+    """Returns the part to train on, and the part to score, which has nothing from the first."""
+    notes, count = [], 0
     if test is not None:
-        return Parts(whole, test, "test")
-    return Parts(*whole.split(settings.held_out, settings.seed), "validation")
+        is_seen = seen_in_training(whole, test)
+        if not (count := int(is_seen.sum())):
+            return Parts(whole, test, "test")
+        notes.append(seen_note(count, len(test)))
+        if len(test) - count >= min(_FEWEST_TEST_SAMPLES, count):
+            return Parts(whole, test.subset(np.flatnonzero(~is_seen)), "test", count, tuple(notes))
+        notes.append("Too few test samples remain, so a part of the training data is held out and scored.")
+    known = len(whole.notes)
+    training, held_out = whole.split(settings.held_out, settings.seed)
+    return Parts(training, held_out, "validation", count, (*notes, *whole.notes[known:]))
+
+
+def seen_note(count: int, total: int) -> str:
+    return (
+        f"The scores leave out {count:,} of the {counted(total, 'test sample')}, which the training data "
+        "also has, as copies or under the same ID."
+    )
 
 
 def digest(data: Dataset) -> str:

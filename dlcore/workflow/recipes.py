@@ -17,6 +17,7 @@ class Recipe:
     weight_decay: float | None = 0.01  # None is for `tuning` to find.
     label_smoothing: float = 0.1
     augment: str = "none"
+    balance: bool = False  # whether each class weighs the same in the loss
     options: dict[str, Any] = field(default_factory=dict)  # for a built-in model's function
 
 

@@ -11,6 +11,7 @@ from types import GenericAlias
 from typing import Any, get_type_hints
 
 from dlcore import ranks
+from dlcore.data.preparation import VERSION
 from dlcore.errors import DamagedFileError, FileError, UsageError
 from dlcore.storage.atomic import write_atomically
 from dlcore.storage.container import FORMAT, check_format
@@ -39,6 +40,13 @@ class Settings(Recipe):
     image_input: dict[str, Any] = field(default_factory=dict)  # what pretrained weights expect of a photo
     freeze: bool = False
     precision: str = "float32"
+    categories: list[str] = field(default_factory=list)
+    group: str | None = None
+    encoding: str | None = None
+    resize: str | None = None
+    labels: str | None = None
+    version: int = 1  # of the rules for reading and splitting data. Runs of dlcore 0.1 do not state it.
+    notes: list[str] = field(default_factory=list)  # what the readers said, for the report
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Settings).items():
@@ -46,6 +54,10 @@ class Settings(Recipe):
             kind: Any = hint.__origin__ if isinstance(hint, GenericAlias) else hint
             if not isinstance(value, kind) and not (isinstance(value, int) and isinstance(0.0, kind)):
                 raise UsageError(f"expected {name} to be {getattr(hint, '__name__', hint)}, got {value!r}")
+        if self.version > VERSION:
+            raise UsageError(
+                f"its data was read by version {self.version} of the rules: it needs a newer dlcore"
+            )
 
 
 def _is_own_json(path: Path) -> bool:

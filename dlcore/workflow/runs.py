@@ -1,7 +1,7 @@
 """A run that is on disk."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -11,12 +11,12 @@ import numpy as np
 
 from dlcore import nn
 from dlcore.data.dataset import Dataset
-from dlcore.errors import FileError, UsageError
+from dlcore.data.groups import seen_in_training
+from dlcore.errors import Error, FileError, UsageError
 from dlcore.storage import container, load, read_preparation
 from dlcore.storage.run_dir import MODEL_FILE, RunDir
-from dlcore.train.progress import announce
 from dlcore.workflow import reading
-from dlcore.workflow.building import sizes, wrapped
+from dlcore.workflow.building import output_layers, sizes, wrapped
 from dlcore.workflow.model_source import ModelSource
 from dlcore.workflow.run_folder import (
     SCORES_FILE,
@@ -90,8 +90,10 @@ class SavedRun:
         targets = _target_count(arrays) if is_regression else 1
         network = self.source.build({} if preparation is None else sizes(preparation, targets))
         if network.state_dict().keys() != arrays.keys() and arrays.keys() & {"0.mean", "1.mean"}:
-            scale = nn.Unstandardize([0] * targets, [1] * targets) if is_regression else None
-            network = wrapped(network, nn.Standardize(), scale)
+            # A second Unstandardize, two layers after the first, follows the softplus.
+            is_non_negative = any({f"{n}.std", f"{n + 2}.std"} <= arrays.keys() for n in (1, 2))
+            scale = output_layers(np.zeros(targets), np.ones(targets), is_non_negative)
+            network = wrapped(network, nn.Standardize(), scale if is_regression else [])
         return load(self.file, into=network)
 
     def input_shape(self) -> tuple[int, ...]:
@@ -113,29 +115,71 @@ class SavedRun:
         parts = reading.divide(whole, test, self.settings)
         return parts if reading.digest(parts.held_out) == self.scores.get("digest") else None
 
-    def score(self, data: str | PathLike[str] | None = None, *, only_unseen: bool = False) -> Scored:
+    def reader_options(self, place: str, **given: Any) -> dict[str, Any]:
+        """The arguments of `load` for the data in `place`: those `given`, or else the run's own."""
+        options = {"like": self.model} | {name: value for name, value in given.items() if value is not None}
+        if (settings := self.settings) is None:
+            return options
+        if settings.labels and (place == settings.data or Path(place, Path(settings.labels).name).exists()):
+            options.setdefault(
+                "labels", settings.labels if place == settings.data else Path(settings.labels).name
+            )
+        if place == settings.data:
+            options.setdefault("encoding", settings.encoding)
+        return options | {"version": settings.version}
+
+    def _training_part(self) -> Dataset | None:
+        """What the run was trained on, if that is still where it was."""
+        if (
+            self.settings is None
+            or self.settings.version < 2
+            or not Path(place := self.settings.data).exists()
+        ):
+            return None
+        with suppress(Error, OSError):
+            own = self._own_part(*reading.quiet_load(place, **self.reader_options(place)))
+            return own and own.training
+        return None
+
+    def score(
+        self,
+        data: str | PathLike[str] | None = None,
+        *,
+        only_unseen: bool = False,
+        labels: str | PathLike[str] | None = None,
+        encoding: str | None = None,
+    ) -> Scored:
         """Scores the test split of `data`, or else all of it; with no `data`, what the run held out.
 
-        With `only_unseen`, the run's own data is cut as it was in training, wherever it is now.
+        Samples that the training data also has are left out, unless `data` is just that. With `only_unseen`,
+        the run's own data is cut as it was in training, wherever it is now.
         """
         model, place = self.model, self.trained_on() if data is None else reading.lasting_name(data)
-        whole, test = reading.load(place, like=model)
-        own, notes = self._own_part(whole, test), list(whole.notes if test is None else test.notes)
-        if data is None and own is None:
-            raise FileError("the run's data is no longer what it was trained on: name data with --data")
+        whole, test = reading.load(place, **self.reader_options(place, labels=labels, encoding=encoding))
         part, split = (whole, "all") if test is None else (test, "test")
-        if own is not None and (data is None or only_unseen):
-            part, split = own.held_out, own.split
-        elif own is not None and test is None:
-            notes.append(
+        notes, remarks, seen = list(part.notes), [], 0
+        if (own := self._own_part(whole, test)) is None and data is None:
+            raise FileError("the run's data is no longer what it was trained on: name data with --data")
+        if own is not None and (data is None or only_unseen or test is not None):
+            part, split, seen, remarks = own.held_out, own.split, own.seen, list(own.notes)
+        elif own is not None:
+            remarks.append(
                 f"The model was trained on {len(own.training):,} of these samples, so the scores flatter it. "
                 "Leave out --data to score only the rest."
             )
-            announce(f"note: {notes[-1]}")
+        elif part.finds_groups and (training := self._training_part()) is not None:
+            if (is_seen := seen_in_training(training, part)).all():
+                remarks.append("The training data has all of these samples, so the scores flatter the model.")
+            elif seen := int(is_seen.sum()):
+                remarks.append(reading.seen_note(seen, len(part)))
+                part = part.subset(np.flatnonzero(~is_seen))
+        reading.tell(remarks)
         answer: Any = self.scores["baseline"]["always"] if self.scores else trivial_answer(whole)
         outputs, smoothing = outputs_of(model, part), self.settings.label_smoothing if self.settings else 0.0
-        scores = score(model, outputs, part, answer, smoothing) | {"split": split, "notes": notes}
-        return Scored(part, outputs, scores)
+        scores = score(model, outputs, part, answer, smoothing)
+        return Scored(
+            part, outputs, scores | {"split": split, "seen_in_training": seen, "notes": notes + remarks}
+        )
 
 
 def _target_count(arrays: dict[str, np.ndarray]) -> int:

@@ -1,13 +1,14 @@
 """How good a model is, beside a model that has learned nothing."""
 
 from contextlib import closing
-from math import isfinite, prod
+from math import isfinite, prod, sqrt
 from typing import Any
 
 import numpy as np
 
 from dlcore import metrics, nn
 from dlcore.data.dataset import Dataset
+from dlcore.data.notes import counted, some
 from dlcore.errors import UsageError
 from dlcore.text import number
 from dlcore.train.progress import Meter
@@ -23,6 +24,7 @@ _HEADLINES = {
 }
 _MOST_MATRIX_CLASSES, _MOST_CONFUSIONS = 100, 20
 _BATCH_ELEMENTS, _BATCHES_A_STRETCH = 2**21, 8
+_FEW_SAMPLES = 50
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -105,6 +107,50 @@ def baseline_words(scores: Scores) -> str:
     return f"{number(answer[0])}, the mean" if len(answer) == 1 else "each target's mean"
 
 
+def verdict(scores: Scores) -> list[str]:
+    """Says in a few plain sentences how good the model is. A gain must exceed two standard errors."""
+    count, baseline = scores["samples"], scores["baseline"]
+    if scores["task"] != "classify":
+        ours, theirs = scores["rmse"], baseline["rmse"]
+        if ours is None or theirs is None:
+            return []
+        is_better = ours < theirs * (1 - 2 / (count + 2))
+        quality = "better than" if is_better else "no better than"
+        sentences = [
+            f"The model is {quality} always answering the mean: it is off by {number(scores['mae'])} on "
+            f"average, against {number(baseline['mae'])}."
+        ]
+    else:
+        ours, theirs = scores["accuracy"], baseline["accuracy"]
+        present = [row for row in scores["per_class"] if row["samples"]]
+        chance = 1 / len(present)
+        spread = sqrt(chance * (1 - chance) * sum(1 / row["samples"] for row in present)) * chance
+        finds_more = scores["balanced_accuracy"] > chance + 2 * spread
+        is_better = ours > theirs + 2 * sqrt(theirs * (1 - theirs) / count)
+        quality = "better than" if is_better else "not clearly more accurate than"
+        sentences = [
+            f"The model is {quality} always answering {baseline['always']!r}: it is right on {ours:.1%} of "
+            f"the samples, against {theirs:.1%}."
+        ]
+        if finds_more and not is_better:
+            sentences.append(
+                f"But it finds {scores['balanced_accuracy']:.1%} of an average class, against {chance:.1%}."
+            )
+        if never := [row["class"] for row in present if row["precision"] is None]:
+            sentences.append(
+                f"It never predicts {some(never)}. To give rare classes more weight, train with --balance."
+            )
+        elif rarely := [
+            r["class"] for r in present if r["recall"] < 0.25 and r["samples"] < count * chance / 4
+        ]:
+            sentences.append(
+                f"It misses most of {some(rarely)}. To give rare classes more weight, train with --balance."
+            )
+    if count < _FEW_SAMPLES:
+        sentences.append(f"With only {counted(count, 'sample')} scored, the figures are rough.")
+    return sentences
+
+
 def _ratio(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
@@ -165,10 +211,12 @@ def _regression_scores(outputs: np.ndarray, data: Dataset, answer: Any, model: n
 def score(
     model: nn.Module, outputs: np.ndarray, data: Dataset, answer: Any, label_smoothing: float = 0.0
 ) -> Scores:
-    heading = {"task": data.preparation.task, "samples": len(data)}
+    scores = {"task": data.preparation.task, "samples": len(data)}
     if data.preparation.task == "classify":
-        return heading | _class_scores(outputs, data, answer, label_smoothing)
-    return heading | _regression_scores(outputs, data, answer, model)
+        scores |= _class_scores(outputs, data, answer, label_smoothing)
+    else:
+        scores |= _regression_scores(outputs, data, answer, model)
+    return scores | {"verdict": " ".join(verdict(scores))}
 
 
 def evaluate(model: nn.Module, data: Dataset, training: Dataset | None = None) -> Scores:

@@ -14,7 +14,8 @@ from dlcore import models, nn, ranks
 from dlcore.augment import parse as parse_augment
 from dlcore.backends import get_backend
 from dlcore.data.dataset import Dataset
-from dlcore.data.loading import FASHION_MINI, expect_images
+from dlcore.data.loading import FASHION_MINI, kind_of_data
+from dlcore.data.preparation import VERSION
 from dlcore.errors import UsageError
 from dlcore.models.pretrained import find_weights
 from dlcore.ops.random import manual_seed
@@ -64,6 +65,12 @@ def train(
     size: int | None = None,
     columns: Sequence[str] = (),
     ignore: Sequence[str] = (),
+    categories: Sequence[str] = (),
+    group: str | None = None,
+    encoding: str | None = None,
+    resize: str | None = None,
+    labels: str | PathLike[str] | None = None,
+    balance: bool = False,
     epochs: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
@@ -98,12 +105,21 @@ def train(
         freeze=freeze,
         precision=precision,
         seed=seed,
+        categories=list(categories),
+        group=group,
+        encoding=encoding,
+        resize=resize,
+        labels=None if labels is None else reading.lasting_labels(labels, data),
+        version=VERSION,
     )
     with ranks.together(), default_device(device):
         if source is not None and pretrained:
             settings = _with_weights(settings, source, pretrained)
         # Messages name the files as the user did.
-        whole, test = reading.read(replace(settings, data=data) if isinstance(data, str) else settings)
+        named = data if isinstance(data, str) else settings.data
+        if resize is None and not pretrained and kind_of_data(named) == "photos":
+            settings = replace(settings, resize="stretch")  # Only pretrained weights expect a centre crop.
+        whole, test = reading.read(replace(settings, data=named))
         kind = recipes.kind_of(whole, bool(pretrained), freeze)
         settings = replace(
             settings,
@@ -111,13 +127,16 @@ def train(
             held_out=recipes.held_out_share(len(whole)),
         )
         source, parts = source or ModelSource(settings.model), reading.divide(whole, test, settings)
-        _describe(whole)
+        reading.tell(parts.notes)
+        notes = reading.without_folders([*reading.notes_of(whole, test), *parts.notes], settings.data)
+        settings = replace(settings, notes=list(dict.fromkeys(notes)))
+        _describe(whole, balance)
         given = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "weight_decay": weight_decay}
         chosen: dict[str, Any] = {
             name: value for name, value in (given | {"augment": augment}).items() if value is not None
         }
         recipe = recipes.choose(settings.model, kind, len(parts.training))
-        settings = replace(settings, **asdict(recipe) | chosen)
+        settings = replace(settings, **asdict(replace(recipe, balance=balance)) | chosen)
         with new_run(None if out is None else Path(out).expanduser(), source.name, settings) as folder:
             return _finish(source, settings, parts, folder, settings.batch_size, began)
 
@@ -149,7 +168,8 @@ def resume(
 
 def _with_weights(settings: Settings, source: ModelSource, origin: bool | str) -> Settings:
     expect_pretrained(source)
-    expect_images(settings.data, settings.target)  # before anything is downloaded
+    if kind_of_data(settings.data) == "table":  # before anything is downloaded
+        raise UsageError(f"expected images for pretrained weights, got the table {settings.data}")
     if isinstance(origin, str) and origin and Path(origin).expanduser().exists():
         origin = str(Path(origin).expanduser().resolve())
     expected = asdict(find_weights(source.name, origin).preparation)
@@ -157,7 +177,7 @@ def _with_weights(settings: Settings, source: ModelSource, origin: bool | str) -
     return replace(settings, pretrained=origin, image_input=image_input)
 
 
-def _describe(whole: Dataset) -> None:
+def _describe(whole: Dataset, balance: bool) -> None:
     """Says what is to be learned, and refuses a task that is none."""
     preparation, classes = whole.preparation, whole.classes
     subject = f" {preparation.target!r}" if preparation.target else ""
@@ -167,6 +187,8 @@ def _describe(whole: Dataset) -> None:
         names = ", ".join(map(printable, classes[:_MOST_NAMED_CLASSES]))
         more = ", ..." if len(classes) > _MOST_NAMED_CLASSES else ""
         line = f"task: classify{subject} into {len(classes):,} classes ({names}{more})"
+    elif balance:
+        raise UsageError("--balance weights classes, but the task is to regress")
     else:
         line = f"task: regress{subject}, which runs from {whole.targets.min():g} to {whole.targets.max():g}"
     announce(line)
@@ -199,12 +221,13 @@ def _finish(
         scores = ranks.on_first(lambda: _final_scores(model, settings, parts, folder))
     write_settings(folder, settings)  # The data may have moved.
     facts = {"model": source.name, "seconds": time.perf_counter() - began, "device": device}
-    return scores | facts | {"run_dir": str(folder), "history": history}
+    return scores | facts | {"notes": settings.notes, "run_dir": str(folder), "history": history}
 
 
 def _final_scores(model: nn.Module, settings: Settings, parts: Parts, folder: Path) -> Scores:
     outputs, answer = outputs_of(model, parts.held_out), trivial_answer(parts.training)
-    scores = score(model, outputs, parts.held_out, answer, settings.label_smoothing) | {"split": parts.split}
+    scores = score(model, outputs, parts.held_out, answer, settings.label_smoothing)
+    scores |= {"split": parts.split, "seen_in_training": parts.seen}
     write_json(folder / SCORES_FILE, scores | {"digest": reading.digest(parts.held_out)})
     return scores
 
@@ -219,7 +242,7 @@ def _amount(data: Dataset) -> str:
 def _fit(model: nn.Module, settings: Settings, parts: Parts, folder: Path, batch_size: int | None) -> History:
     # A benchmark's test split is scored once. Any other held-out part also gets a curve.
     is_watched = parts.split == "validation" or recipes.kind_of(parts.training) != recipes.IMAGES
-    return build_trainer(model, settings, parts.training.preparation.task, settings.precision).fit(
+    return build_trainer(model, settings, parts.training, settings.precision).fit(
         parts.training,
         epochs=settings.epochs,
         batch_size=batch_size,
@@ -248,7 +271,7 @@ def _fit_head(
         network, *scale = layers
         body, head = network[:-1], nn.Sequential(network[-1], *scale)
         training, held_out = ((predict_all(body, part), part.targets) for part in parts[:2])
-        trainer = build_trainer(head, settings, parts.training.preparation.task, settings.precision)
+        trainer = build_trainer(head, settings, parts.training, settings.precision)
         history = trainer.fit(training, epochs=settings.epochs, batch_size=batch_size, validation=held_out)
         model.preparation = parts.training.preparation
         run_dir.write_history(history)

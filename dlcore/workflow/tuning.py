@@ -11,7 +11,7 @@ import numpy as np
 from dlcore.data.dataset import Dataset
 from dlcore.ops.random import manual_seed
 from dlcore.train.progress import announce, quiet
-from dlcore.workflow.building import build_model, build_trainer
+from dlcore.workflow.building import build_model, build_trainer, class_weights
 from dlcore.workflow.model_source import ModelSource
 from dlcore.workflow.recipes import usual_decay
 from dlcore.workflow.run_folder import Settings
@@ -33,7 +33,7 @@ def tuned_decay(source: ModelSource, settings: Settings, data: Dataset) -> float
     """Starts from the usual decay, and goes up, or else down, for as long as that helps."""
     limit = _MOST_SHRINKAGE / settings.lr
     best = start = min(usual_decay(len(data)), limit)
-    if not _FEWEST_ROWS <= len(data) <= _MOST_ROWS:
+    if not _FEWEST_ROWS <= len(data) <= _MOST_ROWS or (data.groups is not None and np.ptp(data.groups) == 0):
         return best
     announce("trying a few weight decays within the training part")
     kept, held = data.split(_TRIAL_SHARE, settings.seed)
@@ -42,9 +42,10 @@ def tuned_decay(source: ModelSource, settings: Settings, data: Dataset) -> float
         manual_seed(settings.seed)
         model = build_model(source, settings, kept)
         with quiet():
-            trainer = build_trainer(model, replace(settings, weight_decay=decay), data.preparation.task)
+            trainer = build_trainer(model, replace(settings, weight_decay=decay), kept)
             trainer.fit(kept, epochs=settings.epochs, batch_size=settings.batch_size)
-        return errors_of(outputs_of(model, held), held)
+        errors = errors_of(outputs_of(model, held), held)
+        return errors * class_weights(kept)[held.targets] if settings.balance else errors
 
     least = trial(best)
     for factor in (_FACTOR, 1 / _FACTOR):

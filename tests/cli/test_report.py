@@ -44,7 +44,7 @@ class Page(HTMLParser):
 
 def test_a_report_on_photos_also_once_they_have_moved(command, result):
     write_photos("photos/train", each=4, colours={"red": (200, 0, 0), "<i>$x$": (0, 0, 200)})
-    write_photos("photos/test", each=2, colours={"red": (200, 0, 0), "<i>$x$": (200, 0, 0)})
+    write_photos("photos/test", each=2, colours={"red": (200, 0, 0), "<i>$x$": (200, 0, 0)}, seed=1)
     result("train", "--data", "photos", "--size", "8", "--epochs", "30", "--out", "run")
     assert Path(result("report", "run")["report"]) == Path("run/report.html")
     page, first = Page(), Path("run/report.html").read_bytes()
@@ -65,12 +65,12 @@ def test_a_report_on_photos_also_once_they_have_moved(command, result):
 def test_a_regression_report_keeps_names_as_text(result):
     rows = write_houses("houses.csv")
     write_rows("houses.csv", ["area", "town", ODD + "1", ODD], [[a, ODD + b, c, d] for a, b, c, d in rows])
-    trained = result("train", "--data", "houses.csv", "--target", ODD, "--epochs", "2", "--out", "run")
+    trained = result("train", "--data", "houses.csv", "--target", ODD, "--epochs", "30", "--out", "run")
     shutil.move("houses.csv", "moved.csv")
     result("report", "run", "--data", "moved.csv")
     page = Page()
     assert "Predicted and actual" in page.words("h2") and ODD + "1" in page.words("th")
-    assert {ODD, f"{ODD}1 = flat", "RMSE"} <= set(page.chart_words())
+    assert {ODD, f"{ODD}1", "RMSE"} <= set(page.chart_words())
     assert page.words("strong")[0] == f"{trained['rmse']:,.2f}"  # of the held-out rows alone
     assert not [attributes for _, attributes in page.elements if "id" in attributes]
 

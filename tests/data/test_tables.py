@@ -116,13 +116,6 @@ def test_what_cannot_be_read_in_just_one_way_is_refused(tmp_path, content, messa
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_named(tmp_path, encoding):
-    (tmp_path / "table.csv").write_bytes(text().encode(encoding))
-    with pytest.raises(FileError, match="not UTF-8"):
-        read_table(tmp_path / "table.csv", "sold")
-
-
 def test_a_name_that_looks_like_a_pattern_means_that_file_alone(tmp_path):
     write_table(tmp_path / "t1.csv", text())
     (tmp_path / "t[1].csv").write_bytes(gzip.compress(text(ROWS[:6]).encode()))

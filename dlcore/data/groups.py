@@ -1,0 +1,206 @@
+"""Finds the samples that must stay on one side of a split: copies, and the rows of one person or thing.
+
+Otherwise a model can score well by recognising a held-out sample, with nothing learned that carries over.
+A key is an integer for each sample, and samples with equal keys belong together.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import combinations, islice
+from typing import Any
+
+import numpy as np
+
+from dlcore.data.near_copies import near_copies, similar_photos
+from dlcore.data.notes import Notes, some
+
+FEWEST_LEVELS = 20  # With fewer different values a column is a category, and rows repeat by nature.
+_FEWEST_CHANCE_DISAGREEMENTS = 15  # With fewer to expect, their absence may be luck.
+_ID_AGREEMENT, _DECIDING_AGREEMENT = 0.75, 0.9
+_MOST_COLUMNS_COMBINED, _MOST_COMBINATIONS, _MOST_SMOOTH_KEYS, _ROWS_COMPARED = 40, 300, 10, 20_000
+_CHANCE_OF_A_COPY, _LARGEST_SHARE, _BLOCK_BYTES = 0.05, 0.5, 2**24
+
+
+def codes_of(values: np.ndarray, are_gaps_equal: bool = True) -> np.ndarray:
+    """Numbers the different values from 0, in sorted order."""
+    if values.dtype == object:
+        places = {value: place for place, value in enumerate(sorted(set(values)))}
+        codes = np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+    else:
+        codes = np.unique(values, return_inverse=True)[1]
+    if not are_gaps_equal:
+        gaps = np.flatnonzero(values == "" if values.dtype == object else np.isnan(values))
+        codes[gaps] = codes.max() + 1 + np.arange(len(gaps))
+    return codes
+
+
+def _hashed(codes: np.ndarray, salt: int = 0) -> np.ndarray:
+    """SplitMix64. A sum of these over some columns is a key for their combination."""
+    x = (codes.astype(np.uint64) + np.uint64((salt << 32) + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return x ^ (x >> np.uint64(31))
+
+
+class Agreement:
+    """Measures how alike the targets of related rows are: 1 if they are the same, and about 0 by chance."""
+
+    def __init__(self, targets: np.ndarray, are_classes: bool) -> None:
+        self._are_classes, codes = are_classes, codes_of(targets.reshape(len(targets), -1)[:, 0])
+        shares = np.bincount(codes) / len(codes)
+        self._y = codes if are_classes else (np.cumsum(shares) - shares / 2)[codes]  # Ranks bound outliers.
+        self._chance_to_differ = 1 - (shares**2).sum()
+        self._chance = self._chance_to_differ if are_classes else 2 * self._y.var()
+        # In the file's order, consecutive rows of a time series would agree whatever their key.
+        self._shuffled = np.argsort(_hashed(np.arange(len(codes))))
+
+    def of_pairs(self, first: np.ndarray, second: np.ndarray) -> float:
+        a, b = self._y[first], self._y[second]
+        return float(1 - (a != b if self._are_classes else (a - b) ** 2).mean() / self._chance)
+
+    def within(self, key: np.ndarray) -> float:
+        """The agreement of rows with equal keys, or 0 if there are too few to tell."""
+        rows, thinning = self._shuffled, -(-len(key) // _ROWS_COMPARED)
+        if thinning > 1 and (key.dtype == np.uint64 or key.max() > _ROWS_COMPARED // 10):
+            rows = rows[key[rows] % thinning == 0]  # Some keys, each with all of its rows.
+        rows = rows[np.argsort(key[rows], kind="stable")]
+        pairs = np.flatnonzero(key[rows[1:]] == key[rows[:-1]])
+        if len(pairs) * self._chance_to_differ < _FEWEST_CHANCE_DISAGREEMENTS or len(pairs) < len(rows) / 20:
+            return 0.0
+        return self.of_pairs(rows[pairs], rows[pairs + 1])
+
+
+def _entity_key(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray], agreement: Agreement) -> Any:
+    """Finds columns whose values together act as an ID, and returns their names and their key, or None.
+
+    Rows with the same values then share a target, and rows with the next values do not. For an age, or a
+    town and a product, neighbours agree too.
+    """
+    count = len(next(iter(codes.values())))
+    names = [name for name, column in codes.items() if 0 < column.max() < 0.9 * count]
+    hashes = {name: _hashed(codes[name], salt) for salt, name in enumerate(names[:_MOST_COLUMNS_COMBINED])}
+
+    def candidates() -> Iterator[tuple[Sequence[str], np.ndarray]]:
+        yield from (([name], codes[name]) for name in names)
+        small = (chosen for size in (2, 3) for chosen in combinations(hashes, size))
+        # All but one: a visit's number, or its date, differs between the rows of a patient.
+        large = (*combinations(hashes, len(hashes) - 1), tuple(hashes)) if len(hashes) > 3 else ()
+        for chosen in (*islice(small, _MOST_COMBINATIONS), *large):
+            yield chosen, reduce(np.add, (hashes[name] for name in chosen))
+
+    smooth = 0
+    for chosen, key in candidates():
+        if (within := agreement.within(key)) < _ID_AGREEMENT:
+            continue
+        _, firsts, sizes = np.unique(key, return_index=True, return_counts=True)
+        # A single column of text has been judged by the reader, which knows its name.
+        is_category = len(chosen) == 1 and columns[chosen[0]].dtype == object
+        if not is_category and (sizes > 1).sum() >= FEWEST_LEVELS:
+            levels = [codes[name][firsts] for name in chosen]
+            orders = (firsts[np.lexsort(levels[n:] + levels[:n])] for n in range(min(len(levels), 3)))
+            if all(agreement.of_pairs(order[1:], order[:-1]) < within / 2 for order in orders):
+                return chosen, key
+        smooth += 1
+        if smooth == _MOST_SMOOTH_KEYS or (len(chosen) == 1 and within >= _DECIDING_AGREEMENT):
+            break  # Real inputs explain the target.
+    return None
+
+
+def _copied_rows(codes: dict[str, np.ndarray]) -> np.ndarray:
+    """A key that joins equal rows, unless chance would make them equal, as in a few columns of categories."""
+    _, firsts, key = np.unique(
+        sum(_hashed(column, salt) for salt, column in enumerate(codes.values())), True, True
+    )
+    expected = np.full(len(firsts), float(len(firsts)))
+    for column in codes.values():
+        expected *= np.bincount(column[firsts])[column[firsts]] / len(firsts)
+    is_natural = (expected[key] > _CHANCE_OF_A_COPY) | (len(firsts) < FEWEST_LEVELS)
+    return np.where(is_natural, len(firsts) + np.arange(len(key)), key)
+
+
+def _jittered_rows(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray]) -> np.ndarray | None:
+    """A key that joins rows whose measurements are nearly equal."""
+    count = len(next(iter(codes.values())))
+    measured = [columns[n] for n, c in codes.items() if columns[n].dtype != object and c.max() > count / 4]
+    if len(measured) < 3 or not FEWEST_LEVELS < count <= _ROWS_COMPARED:
+        return None
+    x = np.column_stack(measured).astype(np.float64)
+    return joined(np.arange(count), *near_copies(np.nan_to_num((x - np.nanmean(x, 0)) / np.nanstd(x, 0))))
+
+
+def _table_keys(parts: Sequence[Any]) -> Iterator[tuple[str, np.ndarray]]:
+    tables = [part.columns() for part in parts]
+    columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+    codes = {name: codes_of(column) for name, column in columns.items()}
+    yield "Copies of a row", (copies := _copied_rows(codes))
+    agreement = Agreement(np.concatenate([part.targets for part in parts]), bool(parts[0].classes))
+    if (found := _entity_key(columns, codes, agreement)) and len(np.unique(found[1])) < len(
+        np.unique(copies)
+    ):
+        yield f"Rows that are equal in {some(found[0])} share their target, as under an ID. They", found[1]
+    elif (key := _jittered_rows(columns, codes)) is not None:
+        is_common = len(np.unique(key)) < 0.75 * len(np.unique(copies))
+        if is_common and agreement.within(key) >= _ID_AGREEMENT:
+            yield "Near copies of a row", key
+
+
+def _blocks(parts: Sequence[Any]) -> Iterator[np.ndarray]:
+    for part in parts:
+        step = max(1, _BLOCK_BYTES // part.inputs[:1].nbytes)
+        yield from (part.inputs[start : start + step] for start in range(0, len(part), step))
+
+
+def _keys(parts: Sequence[Any]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each reason to keep samples together, with its key."""
+    for name in parts[0].preparation.groups:
+        if all(name in part.ids for part in parts):
+            ids = np.concatenate([part.ids[name] for part in parts])
+            yield f"Samples with the same {name!r}", codes_of(ids, are_gaps_equal=False)
+    if parts[0].columns():
+        yield from _table_keys(parts)
+        return
+    digests = [hashlib.sha256(x.tobytes()).digest()[:8] for block in _blocks(parts) for x in block]
+    _, firsts, key = np.unique(np.frombuffer(b"".join(digests), np.uint64), True, True)
+    if parts[0].checksums is not None:  # Photos are also saved again, and resized.
+        labels = np.concatenate([part.targets for part in parts])[firsts]
+        class_size = (
+            int(np.median(np.unique(labels, return_counts=True)[1])) if parts[0].classes else len(key)
+        )
+        key = joined(np.arange(len(firsts)), *similar_photos(_blocks(parts), firsts, class_size))[key]
+    yield "Copies of a sample", key
+
+
+def joined(groups: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Merges the groups of each pair of samples (union-find). A group is named by its first sample."""
+    groups = groups.copy()
+    while (groups[first] != groups[second]).any():
+        a, b = groups[first], groups[second]
+        np.minimum.at(groups, np.maximum(a, b), np.minimum(a, b))
+        while (groups[groups] != groups).any():
+            groups = groups[groups]
+    return groups
+
+
+def find_groups(parts: Sequence[Any], notes: Notes) -> np.ndarray:
+    """Returns a group for each sample of the datasets `parts`, taken as one."""
+    groups = samples = np.arange(sum(map(len, parts)))
+    for what, key in _keys(parts):
+        _, firsts, codes = np.unique(key, True, True)
+        merged = joined(groups, samples, firsts[codes])
+        # Users and films, say, link nearly all ratings to each other.
+        largest = max(_LARGEST_SHARE * len(key), np.bincount(codes).max(), np.bincount(groups).max())
+        if np.bincount(merged).max() > largest:
+            notes.append(f"{what} may be on both sides of the split, which could not be made otherwise.")
+        elif (merged != groups).any():
+            groups = merged
+            count = len(np.unique(groups))
+            notes.append(f"{what} stay on one side of the split: {len(key):,} samples form {count:,} groups.")
+    return groups
+
+
+def seen_in_training(training: Any, test: Any) -> np.ndarray:
+    """Returns, for each test sample, whether it is in a group with a training sample."""
+    if not (training.finds_groups and test.finds_groups):
+        return np.zeros(len(test), bool)
+    return find_groups([training, test], Notes())[len(training) :] < len(training)

@@ -1,0 +1,132 @@
+"""Reads photos whose targets are in a table, as with images/ beside labels.csv."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dlcore.data import roles
+from dlcore.data.columns import Values
+from dlcore.data.dataset import Dataset
+from dlcore.data.folders import files_under
+from dlcore.data.image_folders import may_be_photo, photo_dataset, photo_preparation
+from dlcore.data.notes import counted, some
+from dlcore.data.preparation import VERSION, resolve_like
+from dlcore.data.tables import Name, NoTargets, TableReader, open_table
+from dlcore.data.targets import loosely
+from dlcore.errors import FileError
+
+_TARGET_NAMES = ("label", "labels", "class", "classname", "category", "target", "标签", "类别")
+_HEADER_NAMES = ("filename", "file", "image", "path", "id", *_TARGET_NAMES)
+_ROWS_TRIED = 200
+
+
+class NoPhotosNamed(FileError):
+    """No column of the table names the photos."""
+
+
+def _spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./").casefold()
+
+
+class _Photos:
+    """Finds a photo by the end of its path, with or without its suffix. Those in `preferred` come first."""
+
+    def __init__(self, folder: Path, preferred: Path | None) -> None:
+        self.files = list(filter(may_be_photo, files_under(folder)))
+        self._preferred, self._found = preferred, defaultdict[str, list[Path]](list)
+        for file in self.files:
+            parts = _spelling(file.relative_to(folder).as_posix()).split("/")
+            for end in ("/".join(parts[start:]) for start in range(len(parts))):
+                for name in {end, end.removesuffix(file.suffix.casefold())}:
+                    self._found[name].append(file)
+
+    def called(self, name: str) -> list[Path]:
+        parts = _spelling(name).split("/")  # The table may have the folders of another machine.
+        ends = (self._found.get("/".join(parts[start:])) for start in range(len(parts)))
+        files = next(filter(None, ends), [])
+        return [file for file in files if self._preferred in file.parents] or files
+
+
+def _file_column(reader: TableReader, photos: _Photos, target: Name | None) -> int:
+    taken = None if target is None else reader.place_of(target, NoTargets)
+    rows = [row for row in reader.grid.head[:_ROWS_TRIED] if len(row) >= len(reader.names)]
+    # File names come before numbers, which a row's index matches too when the photos are numbered.
+    merits = {
+        place: (len({row[place] for row in rows if photos.called(row[place])}), not rows[0][place].isdigit())
+        for place in range(len(reader.names) if rows else 0)
+        if place != taken
+    }
+    named = [place for place, (count, _) in merits.items() if count]
+    if not named:
+        raise NoPhotosNamed(f"no column of {reader.grid.path} has the names of the photos")
+    most = max(merits[place][0] for place in named)
+    return max(
+        named,
+        key=lambda p: (merits[p][1] and 2 * merits[p][0] > most, merits[p][0], reader.names[p] != "column 1"),
+    )
+
+
+def _target_column(reader: TableReader, others: list[int]) -> int:
+    others = [place for place in others if not roles.has_id_name(reader.names[place])]
+    if len(others) > 1:
+        others = [place for place in others if loosely(reader.names[place]) in _TARGET_NAMES] or others
+    if len(others) != 1:
+        raise NoTargets(
+            f"give the target: the column of {reader.grid.path} to predict, among {some(reader.names, 30)}"
+        )
+    return others[0]
+
+
+def _rows_with_photos(reader: TableReader, photos: _Photos, place: int, y: Values) -> dict[Path, int]:
+    """Each photo's row among those that have a target."""
+    rows: dict[Path, int] = {}
+    lost, lines = [], reader.grid.lines[reader.rows]
+    for row, name in enumerate(np.array(reader.grid.cells(place), object)[reader.rows]):
+        files, where = photos.called(name), f"line {lines[row]} of {reader.grid.path}"
+        if len(files) > 1:
+            raise FileError(f"{name!r} on {where} may be {some(map(str, files))}: give its folder too")
+        if not files:
+            lost.append(name)
+        elif y.array[first := rows.setdefault(files[0], row)] != y.array[row]:
+            raise FileError(f"{name!r} has one target on line {lines[first]} and another on {where}")
+    if not rows:
+        raise NoTargets(f"no photo has a target in {reader.grid.path}")
+    if lost:
+        reader.notes.warn(
+            f"Left out {counted(len(lost), 'row')} of {reader.grid.path} with no photo: {some(lost)}."
+        )
+    return rows
+
+
+def labelled_photos(folder: Path, table: Path, preferred: Path | None, request: Any) -> Dataset:
+    """Reads the photos under `folder` that `table` names. `request` has the arguments of `load`."""
+    given, photos = resolve_like(request.like), _Photos(folder, preferred)
+    target = given.target if request.target is None and given else request.target
+    expected: Sequence[Name | None] = [target, request.group] if target is not None else _HEADER_NAMES
+    with open_table(table, expected, request.encoding, given, VERSION) as reader:
+        file_place, notes = _file_column(reader, photos, target), reader.notes
+        others = [place for place in range(len(reader.names)) if place != file_place]
+        place = _target_column(reader, others) if target is None else reader.place_of(target)
+        task, classes = (given.task, given.classes) if given and given.is_settled else (request.task, ())
+        y = reader.read_target(place, task, classes)
+        rows = _rows_with_photos(reader, photos, file_place, y)
+        files, picks = list(rows), np.array(list(rows.values()))
+        inputs = photo_preparation(files, request.size, None, request.resize, request.like, VERSION, notes)
+        if not inputs.is_settled:
+            groups = reader.groups_among([other for other in others if other != place], y)
+            inputs = replace(inputs.inputs_only(), ids=groups, groups=groups, encoding=reader.encoding)
+        inputs = reader.with_group(inputs, request.group)
+        preparation, targets = reader.with_targets(inputs, place, Values(y.column, y.array[picks]))
+        ids = {name: column[picks] for name, column in reader.read_ids(preparation.groups).items()}
+    notes.append(f"Took each photo's {reader.names[place]!r} from {table}.")
+    if unnamed := [
+        f.name for f in photos.files if f not in rows and (not preferred or preferred in f.parents)
+    ]:
+        notes.warn(f"Left out {counted(len(unnamed), 'photo')} with no row in {table}: {some(unnamed, 3)}.")
+    preparation = preparation if preparation.origin else preparation.as_origin()
+    return photo_dataset(folder, files, targets, preparation, ids, VERSION, notes)
