@@ -84,6 +84,10 @@ class Backend(ABC):
         """What a run of a bound program takes beyond its inputs. By default, each value while it is live."""
         return peak_live_bytes(program)
 
+    def bytes_held(self, executable: Any) -> int:
+        """The size of the tables that a bound program keeps between runs, on the host or on the device."""
+        return 0
+
     def bytes_to_fetch(self, buffer: Buffer) -> int:
         """What a run takes for an input that is not on the device yet."""
         return 0

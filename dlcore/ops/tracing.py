@@ -8,6 +8,7 @@ from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, promote
 from dlcore.ir.graph import Op, Spec, Value, View
 from dlcore.ops.rules import PythonScalar, Result, expect
+from dlcore.program.cache_size import rule_budget
 from dlcore.program.routine import Routine
 
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
@@ -68,6 +69,9 @@ def trace(
         len(given),
         bounded,
     )
+
+
+rule_budget.on_full.append(trace.cache_clear)
 
 
 def _operand(entry: Any, tensor_dtype: str) -> Value | None:

@@ -8,11 +8,12 @@ from dlcore.backends.base import Backend, Buffer, Executable
 from dlcore.ir import build
 from dlcore.ir.graph import Program, Value, View, ops_behind
 from dlcore.ir.primitives import Map
+from dlcore.program.cache_size import table_bytes
 from dlcore.program.fuse import fuse
 from dlcore.program.steady import SteadyPart
 from dlcore.program.storage import Storage, check_dtype
 
-# Tables and Python objects, roughly. Activations do not count: all programs share one arena.
+# Python objects and argument lists, roughly. Activations do not count: all programs share one arena.
 _BYTES_PER_OP = 16_384
 
 
@@ -45,12 +46,14 @@ class Compiled:
     def __init__(self, program: Program, backend: Backend, steady: Collection[Value] = ()) -> None:
         self.recorded, self.steady = program, steady
         program = backend.lower(program, inference=bool(steady))
-        self.nbytes = _BYTES_PER_OP * (len(program.ops) + 1)
+        self.nbytes, self.table_bytes = _BYTES_PER_OP * (len(program.ops) + 1), table_bytes(program)
         self.kept = None
         if steady:
             self.kept = SteadyPart(program, steady, backend, lambda part: _bind(part, backend)[0])
             program = self.kept.rest
-        self._run, self.working_bytes = _bind(program, backend)
+        self._run, self.working_bytes, held_bytes = _bind(program, backend)
+        self.table_bytes += held_bytes
+        self.nbytes += self.table_bytes
 
     def __call__(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
         if watcher.see is not None:
@@ -61,8 +64,8 @@ class Compiled:
         return self._run(buffers, numbers)
 
 
-def _bind(program: Program, backend: Backend) -> tuple[Executable, int]:
-    """The executable, and the bytes that a run needs."""
+def _bind(program: Program, backend: Backend) -> tuple[Executable, int, int]:
+    """The executable, the bytes that a run needs, and those that it holds between runs."""
     program = _normal_form(fuse(program, backend))
     values = dict.fromkeys(value for op in program.ops for value in (*op.inputs, *op.outputs))
     for value in values:
@@ -72,7 +75,8 @@ def _bind(program: Program, backend: Backend) -> tuple[Executable, int]:
     program = Program([*program.inputs, *constants], program.numbers, program.outputs, program.writes)
     run = backend.bind(program)
     needed = backend.bytes_needed(program, run)
-    return (lambda buffers, numbers: run([*buffers, *held], numbers)) if held else run, needed
+    nbytes = backend.bytes_held(run) + sum(value.spec.nbytes for value in constants)
+    return (lambda buffers, numbers: run([*buffers, *held], numbers)) if held else run, needed, nbytes
 
 
 def _normal_form(program: Program) -> Program:

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlcore.backends.base import Backend, Buffer, Shortage
+from dlcore.program.cache_size import CACHE_BYTES, TABLE_BYTES
 from dlcore.program.compile import Compiled
 from dlcore.program.journal import Anatomy, Executed, Journal
 from dlcore.program.routine import Check, raise_failed
 from dlcore.program.storage import Number, Storage, values_of
-
-CACHE_BYTES = 768 * 2**20
 
 
 @dataclass
@@ -57,7 +56,7 @@ class PlanCache:
     def __init__(self, limit: int = CACHE_BYTES) -> None:
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._lock = threading.Lock()
-        self.limit = limit
+        self.limit, self.table_limit = limit, TABLE_BYTES
 
     def get(self, key: Hashable) -> Plan | None:
         with self._lock:
@@ -71,12 +70,13 @@ class PlanCache:
             self._plans[key] = plan
             self._plans.move_to_end(key)
             counted: set[Hashable] = set(plan.more_inputs)
-            nbytes = 0
+            nbytes = tables = 0
             for older_key, older in reversed(list(self._plans.items())):
                 held = older.held_bytes()
                 nbytes += older.compiled.nbytes + sum(held[name] for name in held.keys() - counted)
                 counted.update(held)
-                if nbytes > self.limit and older is not plan:
+                tables += older.compiled.table_bytes
+                if (nbytes > self.limit or tables > self.table_limit) and older is not plan:
                     del self._plans[older_key]
 
     def __len__(self) -> int:

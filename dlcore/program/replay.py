@@ -136,7 +136,11 @@ class Replayer:
                 raise _with_advice(shortage, backend, batch) from None
         if is_fixed:
             known_at, shortcuts = self._shortcuts
-            if known_at != version or len(shortcuts) >= self.MAX_SHORTCUTS:
+            # Shortcuts keep their plans alive, so their tables must fit in the cache too.
+            plans = [run.plan, *(known.plan for known in list(shortcuts.values()))]
+            tables = sum(plan.compiled.table_bytes for plan in plans)
+            is_full = len(shortcuts) >= self.MAX_SHORTCUTS or tables > self.plans.table_limit
+            if known_at != version or is_full:
                 shortcuts = {}
                 self._shortcuts = version, shortcuts
             places = [(run.kept.index(storage.slot), storage.spec) for storage in storages]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dlcore.backends.base import Backend, Buffer
 from dlcore.errors import Error
 from dlcore.ir.graph import Program, Value
+from dlcore.program.cache_size import rule_budget, table_bytes
 from dlcore.program.compile import Compiled
 from dlcore.program.storage import Storage
 
@@ -52,6 +53,7 @@ class Routine:
         self._owners = [[*inputs, *self._computed].index(value.root) for value in outputs]
         self._shares_memory = len(self._computed) < len(outputs)
         self._compiled: dict[Backend, Compiled] = {}
+        rule_budget.charge(table_bytes(self.program))
 
     def run(self, backend: Backend, inputs: list[Storage], numbers: Sequence[float]) -> list[Storage]:
         for storage in inputs:
@@ -72,4 +74,5 @@ class Routine:
             self.program.inputs, self.program.numbers, [*self._computed, *verdicts(self.checks)]
         )
         self._compiled[backend] = Compiled(program, backend)
+        rule_budget.charge(self._compiled[backend].nbytes)
         return self._compiled[backend]

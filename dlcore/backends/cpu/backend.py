@@ -84,6 +84,9 @@ class CpuBackend(Backend):
         scratch = get_num_threads() * executable.scratch_bytes
         return executable.arena_bytes + scratch + sum(executable.output_bytes)
 
+    def bytes_held(self, executable: CpuExecutable) -> int:
+        return executable.table_bytes
+
     def bytes_free(self) -> int:
         return super().bytes_free() + self.pool.nbytes
 

@@ -58,6 +58,11 @@ class CpuExecutable:
         functions = library.addresses(word for word in words if isinstance(word, Kernel))
         self.stage_table = self._keep([self._stage_row(stage, layout, functions) for stage in stages])
 
+    @property
+    def table_bytes(self) -> int:
+        """Mostly offset tables: a direct convolution has an entry for each output pixel."""
+        return sum({id(table): table.nbytes for table in self._tables}.values())
+
     def __call__(self, inputs: Sequence[Any], numbers: Sequence[float]) -> list[Memory]:
         outputs = list(map(Memory, self.output_bytes))
         addresses = [buffer.address for buffer in (*inputs, *outputs)]

@@ -95,6 +95,9 @@ class CudaBackend(Backend):
     def bytes_needed(self, program: Program, executable: BoundProgram) -> int:
         return executable.bytes_needed
 
+    def bytes_held(self, executable: BoundProgram) -> int:
+        return executable.table_bytes
+
     def bytes_to_fetch(self, buffer: Buffer) -> int:
         """A table may have to give way, so its rows count as if they came from the host."""
         if not isinstance(buffer, np.ndarray | Rows):

@@ -84,6 +84,7 @@ class BoundProgram:
         self._written = {plan.slot(value) for value in program.writes}
         self._layout = _lay_out(plan, {*self._inputs, *self._numbers, *self._outputs, *plan.tables})
         self._constants = {slot: queue.upload(table) for slot, table in plan.tables.items()}
+        self.table_bytes = sum(slot.nbytes for slot in plan.tables)
         self._calls = _calls(plan.steps, queue.device)
         self._routes: dict[Hashable, _Route] = {}
 
