@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from dlcore.errors import GradientError
 from dlcore.ir import formula as f
+from dlcore.nn.layer import Check
 from dlcore.nn.module import Module
 from dlcore.ops import random
 from dlcore.ops.core import apply
@@ -12,14 +13,12 @@ from dlcore.ops.rules import expect, resampling
 from dlcore.ops.tensor import Tensor
 
 Size = tuple[int, int]
-# Takes (owner, name, value) as in `nn.arguments`, and returns the value to keep.
-Checker = Callable[[str, str, Any], Any]
 
 
 class Checked(Module):
     """Checks a setting whenever it is assigned. What it keeps is immutable, so a replay misses no change."""
 
-    checkers: ClassVar[Mapping[str, Checker]] = {}
+    checkers: ClassVar[Mapping[str, Check]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.checkers:
@@ -35,10 +34,6 @@ class Augmentation(Checked):
 
     def changed(self, images: Tensor) -> Tensor:
         raise NotImplementedError
-
-
-def optional(checker: Checker) -> Checker:
-    return lambda owner, name, value: None if value is None else checker(owner, name, value)
 
 
 def image_size(images: Tensor) -> Size:

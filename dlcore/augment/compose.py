@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, ClassVar
 
-from dlcore.augment.base import Augmentation, Checked, image_size, optional
+from dlcore.augment.base import Augmentation, Checked, image_size
 from dlcore.augment.geometry import Geometric, Warp
 from dlcore.augment.names import parse
 from dlcore.augment.pixels import finite
@@ -12,6 +12,7 @@ from dlcore.data.batches import as_parts
 from dlcore.errors import UsageError
 from dlcore.nn.arguments import check, whole
 from dlcore.nn.containers import ModuleList
+from dlcore.nn.layer import optional
 from dlcore.nn.module import Module
 from dlcore.ops import random
 from dlcore.ops.core import Device

@@ -14,12 +14,12 @@ from dlcore.augment.base import (
     choose,
     compute,
     image_size,
-    optional,
     pixel_places,
 )
 from dlcore.ir import formula as f
 from dlcore.ir.formula import Expr
 from dlcore.nn.arguments import check, fraction, is_number, pair
+from dlcore.nn.layer import optional
 from dlcore.ops.core import apply
 from dlcore.ops.rules import expect, resampling
 from dlcore.ops.tensor import Tensor

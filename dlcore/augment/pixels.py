@@ -10,11 +10,11 @@ from dlcore.augment.base import (
     choose,
     compute,
     image_size,
-    optional,
     pixel_places,
 )
 from dlcore.ir.formula import Expr
 from dlcore.nn.arguments import check, fraction, is_number, non_negative, pair
+from dlcore.nn.layer import optional
 from dlcore.ops.functions import randn_like, where
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor

@@ -12,6 +12,7 @@ from dlcore.nn import init
 from dlcore.nn.arguments import check, fraction, non_negative
 from dlcore.nn.layer import Layer, count, flag, optional
 from dlcore.nn.sample_norms import Affine
+from dlcore.ops.conversion import as_array
 from dlcore.ops.core import Device, apply
 from dlcore.ops.functions import ones, tensor, zeros
 from dlcore.ops.rules import expect, normalization
@@ -142,7 +143,7 @@ class Standardize(Layer):
         return self.mean.numel() > 0
 
     def set_statistics(self, mean: Any, std: Any) -> None:
-        means, deviations = np.ravel(np.asarray(mean, np.float64)), np.ravel(np.asarray(std, np.float64))
+        means, deviations = (np.ravel(as_array(values, np.float64)) for values in (mean, std))
         check("Standardize", "mean", mean, means.size and np.isfinite(means).all(), "finite")
         check("Standardize", "std", std, np.isfinite(deviations).all() and (deviations > 0).all(), "above 0")
         matches = deviations.size and (deviations.size == means.size or 1 in (deviations.size, means.size))

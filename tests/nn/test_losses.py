@@ -78,7 +78,8 @@ def test_certain_probabilities_cost_what_pytorch_charges():
 @pytest.mark.parametrize("function", [F.l1_loss, F.huber_loss, F.smooth_l1_loss])
 def test_robust_losses_at_extremes(function):
     terms, slopes = terms_and_slopes(function, [0, 1e30, -np.inf, np.nan], [0.0] * 4)
-    np.testing.assert_allclose([terms, slopes], [[0, 1e30, np.inf, np.nan], [0, 1, -1, np.nan]], rtol=1e-6)
+    at_nan = 0 if function is F.l1_loss else np.nan  # as in PyTorch
+    np.testing.assert_allclose([terms, slopes], [[0, 1e30, np.inf, np.nan], [0, 1, -1, at_nan]], rtol=1e-6)
 
 
 def test_nll_reads_only_the_labelled_class():

@@ -92,3 +92,8 @@ def test_the_masked_constant_is_refused():
 @pytest.mark.parametrize("door", DOORS)
 def test_a_subclass_that_hides_nothing_is_a_plain_array(door, kind):
     assert_identical(np.asarray(DOORS[door](kind(X))), np.asarray(DOORS[door](X)))
+
+
+def test_standardize_refuses_masked_statistics():
+    with pytest.raises(dl.Error, match="mask"):
+        dl.nn.Standardize(np.ma.array([1.0, 2.0], mask=[0, 1]), [1.0, 1.0])

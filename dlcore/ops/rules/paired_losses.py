@@ -98,10 +98,14 @@ def _smooth_l1(error: Expr, beta: Expr) -> Expr:
     return where(abs(error) < beta, 0.5 * error * error * (1 / beta), abs(error) - 0.5 * beta)
 
 
+def _smooth_l1_slope(error: Expr, beta: Expr) -> Expr:
+    return where((abs(error) >= beta) | (beta == 0), _sign(error), error * (1 / beta))
+
+
 mse = _of_error(lambda e, _: e * e, lambda e, _: 2 * e)
 l1 = _of_error(lambda e, _: abs(e), lambda e, _: _sign(e))
 huber = _of_error(_huber, lambda e, delta: f.at_most(f.at_least(e, -delta), delta))
-smooth_l1 = _of_error(_smooth_l1, lambda e, beta: where(abs(e) < beta, e * (1 / beta), _sign(e)))
+smooth_l1 = _of_error(_smooth_l1, _smooth_l1_slope)
 
 
 def _logistic(x: Expr, t: Expr, pos_weight: Expr) -> Expr:
