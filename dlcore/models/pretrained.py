@@ -138,7 +138,7 @@ def _imagenet_classes() -> list[str]:
 
 def with_weights(name: str, network: nn.Sequential, weights: Weights, shape: list[int]) -> nn.Sequential:
     """The network behind the weights' own `Standardize`. A head of another size stays as it was drawn."""
-    model = nn.Sequential({"standardize": nn.Standardize(), **dict(network.named_children())})
+    model = type(network)({"standardize": nn.Standardize(), **dict(network.named_children())})
     arrays, preparation, head = dict(weights.arrays), weights.preparation, network[-1]
     if weights.num_classes != head.out_features:
         arrays |= {f"fc.{key}": array for key, array in head.state_dict().items()}

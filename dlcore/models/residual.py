@@ -6,7 +6,7 @@ from dlcore import nn
 from dlcore.models.parts import classifier, conv_norm_relu, image_shape
 from dlcore.models.pretrained import Pretrained, find_weights, with_weights
 from dlcore.nn.arguments import check
-from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual
+from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual, ResNet
 
 
 def resnet9(
@@ -83,7 +83,7 @@ def _resnet(
         )
         inputs = outputs
     head = classifier(name, inputs, num_classes)
-    model = nn.Sequential(layers | {"avgpool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": head})
+    model = ResNet(layers | {"avgpool": nn.AdaptiveAvgPool2d(1), "fc": head})
     if weights:
         return with_weights(name, model, weights, shape)
     for module in model.modules():

@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
+from dlcore.errors import UsageError
 from dlcore.nn.activation import ReLU
-from dlcore.nn.containers import Identity, Sequential
+from dlcore.nn.containers import Flatten, Sequential
 from dlcore.nn.layer import Layer
 from dlcore.nn.linear import Conv2d
 from dlcore.nn.module import Module
@@ -18,15 +19,41 @@ class Residual(Sequential):
         return input + super().forward(input)
 
 
-def _shortcut(inputs: int, outputs: int, stride: int) -> Module:
+class ResNet(Sequential):
+    """A `Sequential` with the children of torchvision's ResNets, which flatten after `avgpool` in `forward`.
+
+    Indexing, slicing and iteration give a `Flatten` in that place, so that their layers also run in a row.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        for name, module in self.named_children():
+            input = module(input).flatten(1) if name == "avgpool" else module(input)
+        return input
+
+    def _named_members(self) -> list[tuple[str, Module]]:
+        members: list[tuple[str, Module]] = []
+        for name, module in self.named_children():
+            members += [(name, module), ("flatten", Flatten())] if name == "avgpool" else [(name, module)]
+        return members
+
+    def _members(self) -> list[Module]:
+        return [module for _, module in self._named_members()]
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        if self._member_at(index)[0] not in vars(self):
+            raise UsageError("a ResNet flattens in its forward, so replace `avgpool` or `fc` instead")
+        super().__setitem__(index, module)
+
+
+def _shortcut(inputs: int, outputs: int, stride: int) -> Module | None:
     if stride == 1 and inputs == outputs:
-        return Identity()
+        return None
     return Sequential(Conv2d(inputs, outputs, 1, stride, bias=False), BatchNorm2d(outputs))
 
 
 class _Block(Layer):
     _child_names: ClassVar[tuple[str, ...]]
-    downsample: Module | None  # torchvision's blocks have None in place of `Identity`
+    downsample: Module | None
 
     def _validate(self) -> None:
         for name in (*self._child_names, "downsample"):

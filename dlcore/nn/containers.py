@@ -15,11 +15,14 @@ class _Ordered(Module):
     def _members(self) -> list[Module]:
         return [value for value in vars(self).values() if isinstance(value, Module)]
 
-    def _name_at(self, index: int) -> str:
-        names = [name for name, _ in self.named_children()]
-        if not -len(names) <= index < len(names):
-            raise IndexingError(f"index {index} is out of range for {len(names)} modules")
-        return names[index]
+    def _named_members(self) -> list[tuple[str, Module]]:
+        return list(self.named_children())
+
+    def _member_at(self, index: int) -> tuple[str, Module]:
+        members = self._named_members()
+        if not -len(members) <= index < len(members):
+            raise IndexingError(f"index {index} is out of range for {len(members)} modules")
+        return members[index]
 
     def _renumber(self, modules: list[Module]) -> None:
         for name, _ in self.named_children():
@@ -34,14 +37,14 @@ class _Ordered(Module):
 
     def __getitem__(self, index: int | slice) -> Any:
         if not isinstance(index, slice):
-            return getattr(self, self._name_at(index))
-        children = list(self.named_children())[index]
+            return self._member_at(index)[1]
+        children = self._named_members()[index]
         return (
             Sequential(dict(children)) if isinstance(self, Sequential) else ModuleList(c for _, c in children)
         )
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(self._name_at(index), module)
+        self.add_module(self._member_at(index)[0], module)
 
     def __delitem__(self, index: int | slice) -> None:
         members = self._members()

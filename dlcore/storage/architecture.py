@@ -16,7 +16,7 @@ from dlcore import nn
 from dlcore.backends.base import Backend
 from dlcore.errors import DeviceError, Error, UsageError
 from dlcore.nn.arguments import check
-from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual
+from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual, ResNet
 from dlcore.nn.layer import Layer, expect_attributes
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
@@ -24,7 +24,7 @@ from dlcore.ops.tensor import Tensor
 # The only classes that a file can name.
 KINDS: dict[str, type[nn.Module]] = {
     kind.__name__: kind
-    for kind in (*vars(nn).values(), BasicBlock, Bottleneck, Residual)
+    for kind in (*vars(nn).values(), BasicBlock, Bottleneck, Residual, ResNet)
     if isinstance(kind, type) and issubclass(kind, nn.Module)
 }
 # With sharing, a few lines could describe a tree too large to walk.

@@ -1,25 +1,37 @@
-"""Brings the checkpoints of earlier releases up to date as they are resumed."""
+"""Brings the checkpoints of earlier formats up to date as they are resumed."""
 
 import ast
+import re
 from typing import Any
 
 import numpy as np
 
-from dlcore.train.identity import FROZEN, Identity
+from dlcore.train.identity import FROZEN, Facts, Identity
 from dlcore.train.loss_terms import SLOTS
 
 
 def migrate(state: dict[str, Any], given: Identity) -> None:
     """Changes a checkpoint's `state` in place, for a trainer with the identity `given`."""
-    if "round" in state["random"]:  # Version 0.1 wrote none.
+    if "round" in state["random"]:  # Format 1 has none.
         return
     state["random"] |= {"round": 0, "host": {}}
     _widen_loss_totals(state)
     _reorder_parameters(state, given)
+    for facts in (state["began"]["fixed"], state["identity"]["fixed"]):
+        _match_torchvision(facts, given.fixed)
+
+
+def _match_torchvision(saved: Facts, given: Facts) -> None:
+    """In format 1 a ResNet is a `Sequential` with a `flatten`, and a plain shortcut is an `Identity`."""
+    for name, layer in list(saved.items()):
+        if (layer, given.get(name)) == ("Sequential", "ResNet"):
+            saved[name] = "ResNet"
+        elif name not in given and re.search(r"flatten'Flatten$|downsample'Identity$", name + layer):
+            del saved[name]
 
 
 def _reorder_parameters(state: dict[str, Any], given: Identity) -> None:
-    """Version 0.1 listed a layer where its attribute was first set, even if that was to None."""
+    """Format 1 lists a layer where its attribute was first set, even if that was to None."""
     for place, group in enumerate(state["optimizer"]["param_groups"]):
         name = f"parameter group {place}"
         saved, wanted = (
@@ -35,7 +47,7 @@ def _reorder_parameters(state: dict[str, Any], given: Identity) -> None:
 
 
 def _widen_loss_totals(state: dict[str, Any]) -> None:
-    """Version 0.1 kept one weighted sum and its weight, where `Totals` has a column for each loss term."""
+    """Format 1 has one weighted sum and its weight, where `Totals` has a column for each loss term."""
     sums, lost, counts = state["totals"]
     samples = state["position"]["samples"]
     table = np.zeros((3, SLOTS))

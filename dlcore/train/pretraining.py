@@ -16,6 +16,7 @@ from dlcore.data.preparation import attach, preparation_of
 from dlcore.data.streams import fits_in_memory
 from dlcore.nn import functional as F
 from dlcore.nn.arguments import check, fraction, positive, whole
+from dlcore.nn.blocks import ResNet
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.runner import check_batch_size, evaluating
 from dlcore.ops.functions import tensor, zeros
@@ -106,10 +107,13 @@ class _OwnLoss(nn.Module):
 
 
 def _in_order(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    if type(module).forward is not nn.Sequential.forward or "forward" in vars(module):
+    is_chain = type(module).forward in (nn.Sequential.forward, ResNet.forward) and "forward" not in vars(
+        module
+    )
+    if not is_chain or not isinstance(module, nn.Sequential):
         yield path, module
         return
-    for name, child in module.named_children():
+    for name, child in module._named_members():
         yield from _in_order(child, f"{path}.{name}" if path else name)
 
 

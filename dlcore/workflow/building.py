@@ -10,6 +10,7 @@ from dlcore.data.batches import open_source
 from dlcore.data.dataset import Dataset
 from dlcore.data.preparation import Preparation
 from dlcore.errors import UsageError
+from dlcore.nn.blocks import ResNet
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
 from dlcore.train.standardizing import fit_statistics
@@ -101,8 +102,7 @@ def build_model(
     if not settings.pretrained:
         network = source.build(offered, **(settings.options if source.file is None else {}))
     elif is_resumed:  # The checkpoint has the weights, which this machine may have no way to fetch.
-        layers = dict(source.build(offered).named_children())
-        network = nn.Sequential({"standardize": nn.Standardize(), **layers})
+        network = ResNet({"standardize": nn.Standardize(), **dict(source.build(offered).named_children())})
     else:
         network = source.build(offered, pretrained=settings.pretrained)
         network.preparation = None  # That of the weights' own data, which `data` now replaces.

@@ -52,7 +52,7 @@ def test_mistakes_give_one_message(refusal, interrupt):
     assert "dlcore resume run" in refusal("train", *FLAGS, "--out", "run")
     assert "has not finished: run `dlcore resume run`" in refusal("evaluate", "run")
     assert "holds no run" in refusal("resume", "absent")
-    Path("run/run.json").write_text('{"format": 2}')
+    Path("run/run.json").write_text('{"format": 99}')
     assert "needs a newer dlcore" in refusal("resume", "run")
     Path("run/run.json").write_text('{"format": 1')
     assert "is damaged" in refusal("resume", "run")

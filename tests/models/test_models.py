@@ -13,7 +13,9 @@ torch = require_module("torch")
 
 
 def layers(model: nn.Module) -> list[tuple[str, str]]:
-    return [(path, repr(module)) for path, module in model.named_modules() if not list(module.children())]
+    """Those that compute. As in torchvision, a built-in ResNet has no module that only passes data on."""
+    leaves = [(path, module) for path, module in model.named_modules() if not list(module.children())]
+    return [(path, repr(module)) for path, module in leaves if type(module) not in (nn.Identity, nn.Flatten)]
 
 
 @pytest.mark.parametrize("name", [name for name in dl.models.BY_NAME if name in STANDARD])
@@ -57,3 +59,25 @@ def test_resnets_have_torchvisions_keys_size_and_initialisation(name, size):
 def test_wrong_arguments_are_named(arguments, message):
     with pytest.raises(UsageError, match=message):
         dl.models.lenet(**arguments)
+
+
+@pytest.mark.parametrize(("build", "width"), [(dl.models.resnet18, 512), (dl.models.resnet50, 2048)])
+def test_a_resnet_has_torchvisions_children(build, width, monkeypatch):
+    monkeypatch.setenv("DLCORE_DEVICE", "numpy")
+    model, x = build(3), np.ones((1, 3, 40, 40), np.float32)
+    stem, stages = ["conv1", "bn1", "relu", "maxpool"], [f"layer{n}" for n in range(1, 5)]
+    assert [name for name, _ in model.named_children()] == [*stem, *stages, "avgpool", "fc"]
+    assert model.layer1[1].downsample is None
+    children = list(model.children())
+    assert dl.nn.Sequential(*children[:-2]).predict(x).shape == (1, width, 2, 2)
+    assert dl.nn.Sequential(*children[:-1]).predict(x).shape == (1, width, 1, 1)
+
+
+def test_a_resnet_can_be_sliced_and_edited_as_a_sequential(monkeypatch):
+    monkeypatch.setenv("DLCORE_DEVICE", "numpy")
+    model, x = dl.models.resnet18(3), np.ones((1, 3, 8, 8), np.float32)
+    logits, features = model.predict(x), model[:-1].predict(x)
+    assert features.shape == (1, 512)
+    np.testing.assert_array_equal(model[-1].predict(features), logits)
+    np.testing.assert_array_equal(dl.nn.Sequential(*model).predict(x), logits)
+    np.testing.assert_array_equal(model.insert(-1, dl.nn.Dropout()).predict(x), logits)

@@ -128,3 +128,46 @@ def scripted_fit(run_dir, *callbacks):
     )
     trainer.fit((IMAGES, LABELS), epochs=3, batch_size=8, validation=0.25, run_dir=run_dir, resume=True)
     return trainer
+
+
+class LateLayer(nn.Module):
+    """Its first attribute starts as None, and its two layers have weights of one shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.late = None
+        self.early = nn.Linear(3, 3)
+        self.late = nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.late(self.early(x).tanh())
+
+
+def late_layer_fit(run_dir, *callbacks):
+    dl.manual_seed(0)
+    model = LateLayer()
+    optimizer = dl.optim.Adam(model.parameters(), 0.1)
+    trainer = dl.Trainer(model, nn.MSELoss(), optimizer, callbacks=callbacks)
+    trainer.fit((LOGITS, CHANCES), epochs=3, batch_size=2, run_dir=run_dir, resume=True)
+    return trainer
+
+
+def resnet_fit(run_dir, *callbacks):
+    """A built-in ResNet, cut down to its first stage."""
+    dl.manual_seed(0)
+    model = dl.models.resnet18(3, (2, 9, 8))
+    model.layer1 = model.layer1[:1]
+    model.layer1[0].conv1, model.layer1[0].conv2 = (nn.Conv2d(64, 64, 1, groups=64) for _ in range(2))
+    model.layer2 = model.layer3 = model.layer4 = nn.Identity()
+    model.fc = nn.Linear(64, 3)
+    optimizer = dl.optim.SGD(model.parameters(), 1e-3)
+    trainer = dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, callbacks=callbacks)
+    trainer.fit((IMAGES, LABELS), epochs=1, batch_size=16, run_dir=run_dir, resume=True)
+    return trainer
+
+
+def with_ignored_settings():
+    """Settings that format 1 saved, although they had no effect."""
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Conv1d(4, 2, 3, padding=1))
+    model[0].max_norm, model[1].padding_mode = 0.1, "circular"
+    return model

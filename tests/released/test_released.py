@@ -45,6 +45,20 @@ def test_an_interrupted_script_ends_as_it_would_have(device):
         assert_close(array, expected[key])
 
 
+@pytest.mark.parametrize("fit", [programs.late_layer_fit, programs.resnet_fit])
+def test_a_script_resumes_although_its_model_now_lists_other_layers(fit, monkeypatch, capsys):
+    monkeypatch.setenv("DLCORE_DEVICE", "numpy")
+    found, expected = fit(fit.__name__).model.state_dict(), np.load(f"{fit.__name__}.npz")
+    assert "after step 2" in capsys.readouterr().err and set(found) == set(expected)
+    for key, array in found.items():
+        np.testing.assert_allclose(array, expected[key], rtol=2e-5, atol=1e-6)
+
+
+def test_settings_that_had_no_effect_still_have_none():
+    model = dl.load("ignored_settings.safetensors", "numpy")
+    assert_close(model.predict(programs.TOKENS), np.load("ignored_settings.npy"))
+
+
 @pytest.mark.parametrize("run", DATA)
 def test_a_finished_run_prepares_its_data_and_answers_as_it_did(run, device):
     model, expected = workflow.SavedRun(run).model, np.load(f"{run}.npz")

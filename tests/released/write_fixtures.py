@@ -69,6 +69,17 @@ def write_interrupted_script():
     np.savez("script.npz", history=losses, **unbroken.model.state_dict())
 
 
+def write_migrated():
+    """Files that a later version can read only through a migration."""
+    for fit in (programs.late_layer_fit, programs.resnet_fit):
+        with suppress(KeyboardInterrupt):
+            fit(fit.__name__, programs.CtrlC(2))
+        np.savez(fit.__name__, **fit("unbroken").model.state_dict())
+        shutil.rmtree("unbroken")
+    dl.save(model := programs.with_ignored_settings(), "ignored_settings.safetensors")
+    np.save("ignored_settings", model.predict(programs.TOKENS))
+
+
 def write_runs():
     for name, arguments in RUNS.items():
         workflow.train(**arguments, out=name)
@@ -117,6 +128,7 @@ if __name__ == "__main__":
     write_data()
     write_model()
     write_interrupted_script()
+    write_migrated()
     write_runs()
     make_portable()
     write_examples(checkout)

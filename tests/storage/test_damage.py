@@ -42,8 +42,8 @@ def test_an_oversized_header_is_called_damaged(path):
 
 
 def test_a_newer_format_is_refused(path):
-    save_file({}, path, {"dlcore": json.dumps({"format": 2})})
-    with pytest.raises(FileError, match=r"has format 2.*needs a newer dlcore"):
+    save_file({}, path, {"dlcore": json.dumps({"format": 99})})
+    with pytest.raises(FileError, match=r"has format 99.*needs a newer dlcore"):
         dl.load(path)
 
 

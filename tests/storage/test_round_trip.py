@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 import dlcore as dl
 from dlcore import nn
 from dlcore.errors import FileError
-from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual
+from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual, ResNet
 from dlcore.storage.architecture import KINDS
 from tests.tools import require_module
 
@@ -74,6 +74,7 @@ def one_of_each_kind() -> nn.Module:
             *(nn.LayerNorm((2, 3)), nn.GroupNorm(2, 4), nn.Dropout1d(0.1), nn.Dropout2d(0.2)),
             *(nn.LeakyReLU(0.2), nn.ELU(0.5), nn.GELU("tanh"), nn.SiLU(), nn.Softplus(2), nn.Softsign()),
             *(nn.BCELoss(), nn.BCEWithLogitsLoss(), nn.NLLLoss(ignore_index=2), nn.PerceptronLoss()),
+            ResNet({"avgpool": nn.AdaptiveAvgPool2d(1), "fc": nn.Identity()}),
             *(nn.L1Loss(), nn.SmoothL1Loss(beta=0.5), nn.HuberLoss(delta=2)),
             *(nn.Unstandardize([3], [2]), Bottleneck(8, 16, 2), nn.Pointwise(lambda x: x * x.tanh())),
         ]

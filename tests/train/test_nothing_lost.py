@@ -94,7 +94,7 @@ def test_a_newer_format_is_refused_and_not_passed_over(run_dir, monkeypatch):
     *_, latest = checkpoints(run_dir)
     arrays, description = container.read(latest)
     with monkeypatch.context() as patch:
-        patch.setattr(container, "FORMAT", 2)
+        patch.setattr(container, "FORMAT", container.FORMAT + 1)
         container.write(latest, arrays, description)
     with pytest.raises(FileError, match="needs a newer dlcore"):
         fit(new_trainer(), run_dir, resume=True)
