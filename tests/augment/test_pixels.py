@@ -18,7 +18,7 @@ def test_noise_follows_the_spread_of_each_channel_of_each_image(device):
 
 def test_noise_in_the_units_of_the_data_takes_any_shape(device):
     noisy = preview([Noise(std=3)], np.full((500, 20), 100, np.float32))
-    assert stats.kstest(noisy.ravel(), "norm", (100, 3)).pvalue > 0.01
+    assert stats.kstest(noisy.ravel(), stats.norm(100, 3).cdf).pvalue > 0.01
 
 
 @pytest.mark.parametrize(("size", "tall", "wide"), [(None, 2, 3), (4, 4, 4), ((1, 5), 1, 5), (30, 30, 30)])

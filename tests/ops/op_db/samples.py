@@ -52,7 +52,7 @@ def shared_names() -> list[str]:
     for prefix, ours in _namespaces(dl).items():
         for name in dir(ours):
             value = inspect.getattr_static(ours, name, None)
-            is_operator = prefix == "Tensor." and name.endswith("__")
+            is_operator = prefix == "Tensor." and name.endswith("__") and name != "__annotate_func__"
             is_function = inspect.isfunction(value) or isinstance(value, property)
             is_public = is_operator or not name.startswith("_")
             if is_function and is_public and hasattr(_namespaces(torch)[prefix], name):
