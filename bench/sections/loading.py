@@ -3,6 +3,7 @@
 import io
 import json
 import tempfile
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -14,8 +15,10 @@ from bench.options import Options
 from bench.photo_epochs import CLASSES
 from bench.processes import probe, run_python
 from bench.report import Figure, Row, Table, verdict
+from dlcore.data import read_table
 
 _PHOTOS, _DISTINCT_PHOTOS, _MOST_GROWTH = 1000, 20, 12
+_CSV_ROWS, _CSV_ROUNDS, _CSV_SPEED = 100_000, 9, 0.4
 _OUR_WAYS = {"memory": "dlcore", "files": "dlcore, with no room to keep the pixels"}
 
 
@@ -60,6 +63,27 @@ def _growth(folder: Path, options: Options) -> Table:
     return table
 
 
+def _beside_pandas(path: Path, options: Options) -> Table:
+    """Both give float32 arrays. dlcore also chooses the columns' types and fits their preparation."""
+    import pandas as pd
+
+    rows, rng = options.steps or _CSV_ROWS, np.random.default_rng(0)
+    cells = np.column_stack([rng.standard_normal((rows, 20)), rng.integers(10, size=rows)])
+    np.savetxt(path, cells, "%.5g", ",", header=",".join(f"x{column}" for column in range(21)), comments="")
+    readers = (lambda: read_table(path, "x20"), lambda: pd.read_csv(path).to_numpy(np.float32))
+    rounds = [[timeit.timeit(read, number=1) for read in readers] for _ in range(1 + _CSV_ROUNDS)]
+    ours, theirs = np.median(rounds[1:], 0).tolist()  # The first has the imports.
+    row: Row = {
+        "Rows": f"{rows:,}",
+        "dlcore, s": Figure(ours, "{:.3f}"),
+        "pandas, s": Figure(theirs, "{:.3f}"),
+    }
+    row |= {"Speed": Figure(theirs / ours, "{:.2f}x")} | verdict(
+        f"{_CSV_SPEED}x", theirs / ours >= _CSV_SPEED
+    )
+    return Table("A CSV of 21 columns, beside pandas", [row])
+
+
 def _epochs(folder: Path, options: Options) -> Table:
     count = options.steps or _PHOTOS
     _photos(folder, count)
@@ -84,7 +108,8 @@ def _epochs(folder: Path, options: Options) -> Table:
 
 
 def loading(options: Options) -> Iterator[Table]:
-    """The time and memory of readers at ten times the size; JPEG epochs beside PyTorch's DataLoader."""
+    """A CSV beside pandas; readers at ten times the size; JPEG epochs beside PyTorch's DataLoader."""
     with tempfile.TemporaryDirectory() as folder:
+        yield _beside_pandas(Path(folder, "table.csv"), options)
         yield _growth(Path(folder), options)
         yield _epochs(Path(folder, "photos"), options)

@@ -63,6 +63,7 @@ _WITH_UNIT = re.compile(
     rf"(?P<before>{_CURRENCY}) ?(?P<late>[-+]?\d.*)"
     r"|(?P<early>[-+\N{MINUS SIGN}]?[\d.,' ]*\d)\s?(?P<after>(?:[^\W\d_]|[°℃℉])[^\d]{0,11}|c?m[23])"
 )
+_FULL_WIDTH = {code + 0xFEE0: code for code in b"0123456789.,+-%"}
 _MULTIPLIERS = {"k", "m", "b", "bn", "mn", "mio", "thousand", "million", "billion", "千", "万", "亿", "万元"}
 
 
@@ -84,7 +85,8 @@ def shared_unit(texts: list[str]) -> str:
     return unit if count >= bare and others <= count // 20 else ""
 
 
-def _quantity(point: str, unit: str, text: str) -> float | None:
+def _quantity(point: str, unit: str, version: int, text: str) -> float | None:
+    text = text.translate(_FULL_WIDTH) if version > 1 else text
     digits, found = split_unit(text) if unit else (text, "")
     return number(digits if found == unit else text, point)
 
@@ -164,7 +166,7 @@ Reading = Callable[[str], float | None]
 def readings(kind: str, unit: str = "", version: int = 2) -> dict[str, Reading]:
     """The two ways in which a column of numbers, or of dates, may be meant, by the name of the format."""
     if kind == "number":
-        return {point: partial(_quantity, point, unit) for point in _NUMBERS}
+        return {point: partial(_quantity, point, unit, version) for point in _NUMBERS}
     return {order: partial(_date, order, version) for order in _DAYS}
 
 

@@ -18,7 +18,8 @@ from dlcore.errors import FileError
 
 MOST_CATEGORIES = 1000
 _FEWEST_MARKED_GAPS = 5  # Fewer could not teach what a gap means.
-_FENCE = 1.5  # Values are linear up to so many interquartile ranges beyond the quartiles.
+# In interquartile ranges beyond the quartiles: a column that reaches _WILD is linear only up to _FENCE.
+_WILD, _FENCE = 20, 1.5
 _MARGIN = 0.25  # of the training range, by which new values may lie outside it
 _DAY = 86400
 
@@ -72,10 +73,11 @@ def fit_column(column: Column, array: np.ndarray, width: int | None = None) -> C
     if column.format is None:  # Version 1 takes values as they are.
         return column
     # Quartiles of the distinct values, so that neither many zeros nor many 9999s can move them.
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-    first, third = (float(distinct[(len(distinct) - 1) * quarter // 4]) for quarter in (1, 3))
+    starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+    first, third = (float(ordered[starts[(len(starts) - 1) * quarter // 4]]) for quarter in (1, 3))
     fences = first - _FENCE * (third - first), third + _FENCE * (third - first)
-    has_tails = column.kind == "number" and first < third and (low < fences[0] or high > fences[1])
+    reach = max(first - low, high - third)
+    has_tails = column.kind == "number" and 0 < _WILD * (third - first) < reach
     margin = _MARGIN * (high - low)
     return replace(column, bounds=(low - margin, high + margin), linear=fences if has_tails else ())
 

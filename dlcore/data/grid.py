@@ -18,14 +18,11 @@ from dlcore.data.targets import loosely
 
 MOST_COLUMNS, LONGEST_LINE = 2**15, 2**22
 _HEAD_ROWS, _HEAD_CELLS, _ROWS_SEARCHED = 1000, 2**16, 100
+_BLOCK = 2**18
 _DELIMITERS = "\t;|, "  # The first wins a tie: in "1,5;2,5" the commas are decimal.
 _SPACES_OUTSIDE_QUOTES = re.compile(r'("[^"]*")|[ \t]+')
 _PLAIN_NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *")
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
-# Infinity marks a cell that needs a closer look: no number at all, or a code such as 007.
-_AS_NUMBER = """case when {0} >= '00' and {0} < '0:' {1} then 'inf'::double else coalesce(
-    try_cast({0} as double), if({0} is null or {0} in ('NA', 'N/A', '?'), 'nan'::double, 'inf'::double))
-    end"""
 
 Row = tuple[int, int, list[str]]  # its first line, its last line, and its cells
 
@@ -83,7 +80,7 @@ class Grid:
         """The column as text."""
         column = self._columns[place]
         if column.dtype != object:
-            self._db.execute(f"create table if not exists body as from {self._source}")
+            self._db.execute(f"create temp table if not exists body as from {self._source}")
             (column,) = self._fetch([f"coalesce(c{place}, '')"], "body")
             column = column[self._kept]
         return list(map(str.strip, column))
@@ -126,33 +123,39 @@ class Grid:
 
     def _fetch(self, expressions: list[str], source: str) -> list[np.ndarray]:
         named = ", ".join(f"{expression} as e{place}" for place, expression in enumerate(expressions))
-        return list(self._db.execute(f"select {named} from {source}").fetchnumpy().values())
+        return list(self._db.sql(f"select {named} from {source}").fetchnumpy().values())
 
     def _read_body(self, text: str, skipped: int, file: Path) -> None:
         """Reads all below the first `skipped` lines. Columns that begin with numbers never become text."""
-        body, width = "".join(text.split("\n", skipped)[skipped:]), len(self.names)
-        body += "\n" * (body[-1:] not in "\n")
-        expect_room(line_count := body.count("\n"), width)
-        file.write_bytes(body.encode())
+        start, width, line_count = 0, len(self.names), 0
+        text += "\n" * (not text.endswith("\n"))
+        for _ in range(skipped):
+            start = text.index("\n", start) + 1
+        with open(file, "wb") as copy:
+            for begin in range(start, len(text), _BLOCK):  # A block stays in the processor's cache.
+                copy.write(block := text[begin : begin + _BLOCK].encode())
+                line_count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        expect_room(line_count, width)
         columns = {f"c{place}": "varchar" for place in range(width)}
         quoted_file = str(file).replace("'", "''")
+        # Threads share out the buffers. DuckDB loses rows unless one is a multiple of the longest line.
         self._source = f"""read_csv('{quoted_file}', auto_detect = false, header = false, columns = {columns},
             delim = '{self.delimiter}', quote = '"', escape = '"', new_line = '\\n', store_rejects = true,
-            max_line_size = {LONGEST_LINE})"""
+            max_line_size = {LONGEST_LINE}, buffer_size = {2 * LONGEST_LINE})"""
         sample = [row for row in self.head[:_ROWS_SEARCHED] if len(row) >= width]
-        has_underscores = "_" in body  # DuckDB reads 1_2 as 12.
+        has_underscores = text.find("_", start) >= 0
         expressions = [
-            _AS_NUMBER.format(name, f"or contains({name}, '_')" * has_underscores)
-            if all(row[place] in cells.NO_TEXT or _PLAIN_NUMBER.fullmatch(row[place]) for row in sample)
-            else f"coalesce({name}, '')"
+            _expression(name, [row[place] for row in sample], has_underscores)
             for place, name in enumerate(columns)
         ]
         self._columns = self._fetch(expressions, self._source)
         self._kept = np.arange(len(self._columns[0]))
         is_regular = len(self._kept) == line_count
-        self.lines = skipped + 1 + (self._kept if is_regular else self._irregular_lines(body, skipped))
+        self.lines = (
+            skipped + 1 + (self._kept if is_regular else self._irregular_lines(text[start:], skipped))
+        )
         if width == 1:  # Here an empty line is an empty cell, but not at the end of the file.
-            self.leave_out(self._kept[self.lines > skipped + body.rstrip().count("\n") + 1], None)
+            self.leave_out(self._kept[self.lines > text.rstrip().count("\n") + 1], None)
         self.leave_out((), None)
 
     def _irregular_lines(self, body: str, skipped: int) -> np.ndarray:
@@ -181,9 +184,12 @@ class Grid:
         if remarks:
             self._left_out(remarks, "a remark")
         spans = np.ones(len(self._kept), int)
-        for column in self._columns if len(starts) > len(spans) else ():
-            if column.dtype == object:
-                spans += [cell.count("\n") if width == 1 else len(re.findall("\n+", cell)) for cell in column]
+        if len(starts) > len(spans) > 0:
+            row_text = f"concat_ws(',', {', '.join(f'c{place}' for place in range(width))})"
+            line_end = r"\n" if width == 1 else r"\n+"
+            spans += self._fetch([f"len(regexp_extract_all({row_text}, '{line_end}'))"], self._source)[0]
+        if spans.sum() != len(starts):
+            raise Unreadable(f"its {len(starts):,} lines make only {len(spans):,} rows: check its quotes")
         return starts[np.cumsum(spans) - spans]
 
     def _repeated_headers(self) -> np.ndarray:
@@ -194,6 +200,21 @@ class Grid:
             if name:
                 rows = rows[np.array(self.cells(place), object)[rows] == name]
         return rows
+
+
+def _expression(column: str, sample: list[str], has_underscores: bool) -> str:
+    """SQL for a column as numbers if its first cells are, and otherwise as text.
+
+    Infinity marks a cell that needs a closer look: no number at all, a code such as 007, or 1_2.
+    """
+    if not all(cell in cells.NO_TEXT or _PLAIN_NUMBER.fullmatch(cell) for cell in sample):
+        return f"coalesce({column}, '')"
+    gap = f"if({column} is null or {column} in ('NA', 'N/A', '?'), 'nan'::double, 'inf'::double)"
+    number = f"coalesce(try_cast({column} as double), {gap})"
+    doubts = [f"contains({column}, '_')"] if has_underscores else []
+    if not any("." in cell for cell in sample):
+        doubts.append(f"{column} >= '00' and {column} < '0:'")
+    return f"if({' or '.join(doubts)}, 'inf'::double, {number})" if doubts else number
 
 
 def _lines(text: str) -> Iterator[str]:

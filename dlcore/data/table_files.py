@@ -3,15 +3,18 @@
 import csv
 import gzip
 import io
+import os
 import re
 import tempfile
 import unicodedata
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from math import inf
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from dlcore.backends.host_memory import host_bytes_free
 from dlcore.backends.threads import get_num_threads
 from dlcore.data.folders import suffix
 from dlcore.data.notes import Notes, some
+from dlcore.data.targets import loosely
 from dlcore.errors import FileError
 from dlcore.extras import require
 
@@ -28,6 +32,7 @@ DATA_SUFFIXES = (".csv", ".tsv", ".data", ".test", *SPREADSHEET_SUFFIXES, *PARQU
 TABLE_SUFFIXES = (*DATA_SUFFIXES, ".tab", ".txt", ".dat")
 MOST_BYTES = 2**32
 _BYTES_FOR_A_CELL = 48  # as text, as a number and as an input
+_TOP_ROWS = 20
 _UNICODE = ("utf_8", "utf_16")
 # With every code page as a candidate, a mostly numeric Western file is taken for cp775 or hp_roman8.
 _CODE_PAGES = ("cp1252", "gb18030", "cp932", "cp1251")
@@ -39,6 +44,15 @@ class Unreadable(Exception):
     """Its message is the reason, without the file's name."""
 
 
+@cache
+def _database(process: int) -> Any:
+    """One for each process, since opening it takes as long as reading a small table. It holds no data."""
+    import duckdb
+
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    return duckdb.connect(config=offline | {"threads": 1, "temp_directory": ""})
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[tuple[Any, Path]]:
     """Yields a DuckDB connection and a scratch folder, and turns failures into a `FileError` about `path`.
@@ -47,15 +61,15 @@ def reading(path: Path) -> Iterator[tuple[Any, Path]]:
     """
     import duckdb
 
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     try:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            duckdb.connect(config=offline | {"threads": get_num_threads(), "temp_directory": folder}) as db,
-        ):
+        with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as db:
             # The optimizer has nothing to gain on plain scans, and its time is quadratic in the columns.
-            db.execute("set enable_progress_bar = false; pragma disable_optimizer")
-            yield db, Path(folder)
+            db.execute("pragma disable_optimizer; set enable_progress_bar = false")
+            db.execute(f"set threads = {get_num_threads()}")
+            try:
+                yield db, Path(folder)
+            finally:
+                db.execute("set threads = 1")  # No idle thread is left for a later fork to trip over.
     except (Unreadable, OSError, EOFError, zlib.error, zipfile.BadZipFile, csv.Error, duckdb.Error) as error:
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise FileError(f"cannot read the table {path}: {problem}") from None
@@ -67,12 +81,18 @@ def expect_room(rows: int, columns: int) -> None:
 
 
 def read_text(
-    path: Path, db: Any, scratch: Path, encoding: str | None, usual_encoding: str | None, notes: Notes
+    path: Path,
+    db: Any,
+    scratch: Path,
+    expected: Collection[str],
+    encoding: str | None,
+    usual_encoding: str | None,
+    notes: Notes,
 ) -> tuple[str, str | None]:
     """Returns the table as text with "\\n" line ends, and the file's encoding unless that is Unicode.
 
-    `encoding` is the user's choice. `usual_encoding` is that of the training file: a few rows would be too
-    little to detect it from.
+    `expected` are names that the header is likely to have. `encoding` is the user's choice. `usual_encoding`
+    is that of the training file: a few rows would be too little to detect it from.
     """
     most = min(MOST_BYTES, host_bytes_free() // 8)
     with open(path, "rb") as file:
@@ -81,7 +101,7 @@ def read_text(
     if len(content) > most:
         raise Unreadable(f"it has more than {most:,} bytes, the limit with the memory that is free")
     if suffix(path) in SPREADSHEET_SUFFIXES:
-        text, encoding = _spreadsheet(content, most, path, notes), None
+        text, encoding = _spreadsheet(content, most, expected, path, notes), None
     elif suffix(path) in PARQUET_SUFFIXES:
         text, encoding = _parquet(content, db, scratch), None
     else:
@@ -120,16 +140,21 @@ def _decoded(
     return str(best), best.encoding
 
 
-def _spreadsheet(content: bytes, most: int, path: Path, notes: Notes) -> str:
-    """The first sheet that has any cells."""
+def _spreadsheet(content: bytes, most: int, expected: Collection[str], path: Path, notes: Notes) -> str:
+    """The first of the sheets that have the most `expected` names in their top rows."""
     calamine = require("python_calamine", "excel", "Reading a spreadsheet")
+
+    def names_found(sheet: Any) -> int:
+        top = {loosely(str(cell)) for row in sheet.to_python(nrows=_TOP_ROWS) for cell in row}
+        return len(top.intersection(map(loosely, expected)))
+
     if content.startswith(b"PK"):
         _expect_small_sheets(zipfile.ZipFile(io.BytesIO(content)), most)
     try:
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
-        sheets = (book.get_sheet_by_name(name) for name in book.sheet_names)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # on merged cells
-            sheet = next((sheet for sheet in sheets if sheet.height), None)
+            sheets = filter(attrgetter("height"), map(book.get_sheet_by_name, book.sheet_names))
+            sheet = max(sheets, key=names_found, default=None)
     except calamine.CalamineError as error:
         raise Unreadable(f"it is damaged, has a password, or is no spreadsheet ({error})") from None
     if sheet is None:

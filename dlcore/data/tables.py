@@ -16,7 +16,7 @@ from dlcore.data import cells, roles, table_files
 from dlcore.data.columns import ColumnReader, Values
 from dlcore.data.encoding import MOST_CATEGORIES, Table, fit_column, outside_bounds, with_extra_inputs
 from dlcore.data.grid import Grid
-from dlcore.data.groups import Agreement
+from dlcore.data.groups import Agreement, codes_of
 from dlcore.data.notes import Notes, counted, some
 from dlcore.data.preparation import TASKS, VERSION, Column, Preparation, resolve_like
 from dlcore.data.targets import guess_task, loosely, numbers_as_names, places_among, with_labels
@@ -121,7 +121,7 @@ def open_table(
     with table_files.reading(path) as (db, scratch):
         notes = Notes()
         text, encoding = table_files.read_text(
-            path, db, scratch, encoding, given.encoding if given else None, notes
+            path, db, scratch, expected, encoding, given.encoding if given else None, notes
         )
         grid = Grid(path, text, db, scratch, expected, version)
         del text
@@ -299,6 +299,8 @@ class TableReader(ColumnReader):
 
         Numbers count only by their name: a column that gives the target away also agrees with it.
         """
+        if not places:
+            return ()
         judge, names = _Judge(y, self.version), []
         for place in places:
             if self.grid.numbers(place) is None or roles.has_id_name(self.names[place]):
@@ -381,8 +383,8 @@ class _Judge:
 
     def __init__(self, y: Values, version: int) -> None:
         if y.kind == "category":
-            classes = tuple(set(y.array))
-            y = Values(replace(y.column, categories=classes), places_among(sorted(classes), y.array.tolist()))
+            labels = codes_of(y.array)
+            y = Values(replace(y.column, categories=(None,) * (labels.max() + 1)), labels)
         self._y, self._version = y, version
         self._agreement = cache(lambda: Agreement(y.array, y.kind == "category"))
 

@@ -120,6 +120,19 @@ def test_a_typed_number_is_not_read_in_the_training_files_format(tmp_path, name,
     assert read_inputs(write(tmp_path / name, [["x"], [1.234]]), like=table)[0] == np.float32(1.234)
 
 
+def test_the_sheet_that_has_the_target_is_read(tmp_path):
+    require_module("python_calamine")
+    book = require_module("openpyxl").load_workbook(write_xlsx(tmp_path / "t.xlsx", houses(WESTERN)))
+    book.create_sheet("About", 0).append(["Sales in January"])
+    book.save(tmp_path / "t.xlsx")
+    table = read_table(tmp_path / "t.xlsx", "sold")
+    assert len(table) == 27 and table.notes[0].startswith("Read only the sheet 'Sheet'")
+
+
+def test_full_width_digits(tmp_path):
+    assert column(tmp_path, ["\uff11\uff12\uff0e\uff15", "3"])[1] == [12.5, 3]
+
+
 def test_a_spreadsheet_names_its_extra_and_its_limit(tmp_path, monkeypatch):
     require_module("python_calamine")
     write_xlsx(tmp_path / "t.xlsx", [["a", "y"], [1, 2]])
@@ -158,6 +171,17 @@ def test_rows_keep_their_lines_among_empty_ones_and_cells_of_several(tmp_path):
     table = read_table(tmp_path / "t.csv", "y")
     assert [name.split()[-1] for name in table.names] == ["4", "9", "11"]
     assert table.row(0) == {"x": "1", "c": "two lines"}
+
+
+@pytest.mark.parametrize("gap", [" ", "\n"])
+def test_no_row_is_lost_between_the_buffers_of_a_large_file(tmp_path, gap):
+    count = 20_000
+    (tmp_path / "t.csv").write_text(
+        "x,c,y\n" + "".join(f'{n},"a{gap}{"b" * 1001}",{n}\n' for n in range(count))
+    )
+    table = read_table(tmp_path / "t.csv", "y", columns=["x"])
+    assert table.targets[:, 0].tolist() == list(range(count))
+    assert table.names[-1].endswith(f"line {count + 1 if gap == ' ' else 2 * count}")
 
 
 @pytest.mark.parametrize("target", [-1, "2"])
