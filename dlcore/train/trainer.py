@@ -352,7 +352,8 @@ class Trainer:
         if self._split_seed is None:  # Kept, so that reseeding never trains on what was held out.
             inherited = Lineage(self.model, self.optimizer).split_seed
             self._split_seed = self.seed if inherited is None else inherited
-        kept, held = split_indices(source.first_target(), validation, self._split_seed)
+        groups = None if source.origin is None else source.origin.groups
+        kept, held = split_indices(source.first_target(), validation, self._split_seed, groups)
         return Subset(source, kept), Subset(source, held)
 
 

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 import dlcore as dl
+from dlcore import nn
 from dlcore.data import Dataset, load, read_table
 from dlcore.data.groups import seen_in_training
 from dlcore.errors import UsageError
@@ -155,6 +156,16 @@ def test_a_datasets_own_groups_hold_in_every_split():
     parts = [set(part.inputs[:, 0]) for part in (*rest.split(0.25, 0), test)]
     assert sum(map(len, parts)) == PEOPLE and len(test) == 0.2 * ROWS
     assert test.targets.mean() == pytest.approx(data.targets.mean(), abs=0.03)
+
+
+def test_a_trainers_validation_part_keeps_to_the_groups(tmp_path, monkeypatch):
+    monkeypatch.setenv("DLCORE_DEVICE", "numpy")
+    data = table(tmp_path / "t.csv", ARRANGEMENTS["ID over two texts"])
+    dl.manual_seed(0)
+    model = nn.Sequential(nn.Linear(len(data[0][0]), 128), nn.ReLU(), nn.Linear(128, 2))
+    trainer = dl.Trainer(model, nn.CrossEntropyLoss(), dl.optim.Adam(model.parameters(), 0.02))
+    last = trainer.fit(data, epochs=15, validation=0.2)[-1]
+    assert last["accuracy"] > 0.95 and last["val_accuracy"] < 0.7
 
 
 @pytest.mark.parametrize("shape", [(4,), (200,), (1, 5, 5)])
