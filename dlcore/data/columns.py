@@ -56,10 +56,10 @@ class ColumnReader:
     def cell(self, place: int, row: int) -> str:
         return f"{self.grid.cells(place)[row]!r:.60} on line {self.grid.lines[row]}"
 
-    def new_values(self, place: int, is_input: bool = True) -> Values:
-        """The column as the kind that most of its cells are."""
+    def new_values(self, place: int, is_input: bool = True, usual: str | None = None) -> Values:
+        """The column as the kind that most of its cells are. `usual` is its format in training."""
         name, finds_codes = self.grid.names[place], is_input and self.version > 1
-        values = self._plain_numbers(place, Column(name))
+        values = self._plain_numbers(place, Column(name, format=usual))
         if values is None:
             strings = self.grid.cells(place)
             counts = Counter(strings)
@@ -67,7 +67,7 @@ class ColumnReader:
             if finds_codes and _are_codes(filled):
                 return self.categories(place)
             unit = cells.shared_unit(_sample(filled, _CELLS_TRIED)) if self.version > 1 else ""
-            values = self._parse(place, Column(name, unit=unit), strings, counts, False)
+            values = self._parse(place, Column(name, format=usual, unit=unit), strings, counts, False)
             values = values or self._parse(place, Column(name, "date"), strings, counts, False)
         if values is None:
             return self.categories(place)

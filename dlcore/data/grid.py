@@ -18,7 +18,7 @@ from dlcore.data.targets import loosely
 
 MOST_COLUMNS, LONGEST_LINE = 2**15, 2**22
 _HEAD_ROWS, _HEAD_CELLS, _ROWS_SEARCHED = 1000, 2**16, 100
-_BLOCK = 2**18
+_BLOCK, _FETCHED_CELLS = 2**18, 2**18
 _DELIMITERS = "\t;|, "  # The first wins a tie: in "1,5;2,5" the commas are decimal.
 _SPACES_OUTSIDE_QUOTES = re.compile(r'("[^"]*")|[ \t]+')
 _PLAIN_NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *")
@@ -42,6 +42,7 @@ class Grid:
         self, path: Path, text: str, db: Any, scratch: Path, expected: Collection[str], version: int
     ) -> None:
         self.path, self._db, self.notes = path, db, Notes()
+        self._texts: dict[int, np.ndarray] = {}
         wanted = {loosely(name) for name in expected if not cells.looks_numeric(name)}
         if " " in text:  # DuckDB allows no space at a line's end, and only one before a quote.
             text = re.sub(r'(?<! ) +(?=\n)|(?<! ) +(?= ")', "", text)
@@ -67,6 +68,10 @@ class Grid:
             for place, cell in enumerate(self._header, 1)
         ]
         self.head = [[cell.strip() for cell in row] for *_, row in head[top + self.has_header :]]
+        for line, _, row in head[top:]:  # Collecting a fault for each line of a large file would be slow.
+            is_short = 1 < len(row) < width and not row[0].startswith("#")
+            if (is_short or _filled(row)[-1] >= width) and "\n" not in "".join(row):
+                raise self._ragged(line, row)
         self._read_body(text, last if self.has_header else self._top - 1, scratch / "body.csv")
         if self.has_header:
             self.leave_out(self._repeated_headers(), "a repeated header")
@@ -80,9 +85,12 @@ class Grid:
         """The column as text."""
         column = self._columns[place]
         if column.dtype != object:
-            self._db.execute(f"create temp table if not exists body as from {self._source}")
-            (column,) = self._fetch([f"coalesce(c{place}, '')"], "body")
-            column = column[self._kept]
+            if place not in self._texts:  # Its neighbours come too, since a query of a wide table is slow.
+                self._db.execute(f"create temp table if not exists body as from {self._source}")
+                places = range(len(self.names))[place : place + max(1, _FETCHED_CELLS // len(column))]
+                found = self._fetch([f"coalesce(c{each}, '')" for each in places], "body")
+                self._texts = dict(zip(places, found, strict=True))
+            column = self._texts[place][self._kept]
         return list(map(str.strip, column))
 
     def blank_rows(self) -> np.ndarray:
@@ -117,6 +125,12 @@ class Grid:
             )
         if not len(self.lines):
             raise Unreadable(f"it has no rows below its header, {some(self.names)}")
+
+    def _ragged(self, line: int, row: list[str]) -> Unreadable:
+        return Unreadable(
+            f"line {line} has {counted(len(row), 'cell')}, but line {self._top} has {len(self.names)}. "
+            "Give every row the same number, and put quotes round text that holds the separator"
+        )
 
     def _left_out(self, lines: list[int], reason: str) -> None:
         self.notes.warn(f"Left out line {some(lines)} of {self.path}, as {reason}.")
@@ -177,10 +191,7 @@ class Grid:
             if is_footnote or (len(row) < width and lines[n].lstrip('"').startswith("#")):
                 remarks.append(skipped + n + 1)
             elif _filled(row):
-                raise Unreadable(
-                    f"line {skipped + n + 1} has {counted(len(row), 'cell')}, but line {self._top} has "
-                    f"{width}. Give every row the same number, and put quotes round text with the separator"
-                )
+                raise self._ragged(skipped + n + 1, row)
         if remarks:
             self._left_out(remarks, "a remark")
         spans = np.ones(len(self._kept), int)

@@ -151,7 +151,7 @@ def _blocks(parts: Sequence[Any]) -> Iterator[np.ndarray]:
         yield from (part.inputs[start : start + step] for start in range(0, len(part), step))
 
 
-def _keys(parts: Sequence[Any]) -> Iterator[tuple[str, np.ndarray]]:
+def _keys(parts: Sequence[Any], notes: Notes) -> Iterator[tuple[str, np.ndarray]]:
     """Each reason to keep samples together, with its key."""
     for name in parts[0].preparation.groups:
         if all(name in part.ids for part in parts):
@@ -162,6 +162,9 @@ def _keys(parts: Sequence[Any]) -> Iterator[tuple[str, np.ndarray]]:
         return
     digests = [hashlib.sha256(x.tobytes()).digest()[:8] for block in _blocks(parts) for x in block]
     _, firsts, key = np.unique(np.frombuffer(b"".join(digests), np.uint64), True, True)
+    if len(firsts) <= len(parts[0].classes) and len(firsts) < len(key):
+        notes.warn("Each class is one sample, repeated, so a score says nothing about new samples.")
+        return
     if parts[0].checksums is not None:  # Photos are also saved again, and resized.
         labels = np.concatenate([part.targets for part in parts])[firsts]
         class_size = (
@@ -185,7 +188,7 @@ def joined(groups: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndar
 def find_groups(parts: Sequence[Any], notes: Notes) -> np.ndarray:
     """Returns a group for each sample of the datasets `parts`, taken as one."""
     groups = samples = np.arange(sum(map(len, parts)))
-    for what, key in _keys(parts):
+    for what, key in _keys(parts, notes):
         _, firsts, codes = np.unique(key, True, True)
         merged = joined(groups, samples, firsts[codes])
         # Users and films, say, link nearly all ratings to each other.

@@ -22,7 +22,6 @@ from dlcore.errors import FileError
 
 _TARGET_NAMES = ("label", "labels", "class", "classname", "category", "target", "标签", "类别")
 _HEADER_NAMES = ("filename", "file", "image", "path", "id", *_TARGET_NAMES)
-_ROWS_TRIED = 200
 
 
 class NoPhotosNamed(FileError):
@@ -54,21 +53,17 @@ class _Photos:
 
 def _file_column(reader: TableReader, photos: _Photos, target: Name | None) -> int:
     taken = None if target is None else reader.place_of(target, NoTargets)
-    rows = [row for row in reader.grid.head[:_ROWS_TRIED] if len(row) >= len(reader.names)]
-    # File names come before numbers, which a row's index matches too when the photos are numbered.
-    merits = {
-        place: (len({row[place] for row in rows if photos.called(row[place])}), not rows[0][place].isdigit())
-        for place in range(len(reader.names) if rows else 0)
-        if place != taken
-    }
-    named = [place for place, (count, _) in merits.items() if count]
-    if not named:
+    merits = {}
+    for place in set(range(len(reader.names))) - {taken}:
+        found = [name for name in set(reader.grid.cells(place)) if photos.called(name)]
+        # Small numbers name numbered photos by chance, and so does a row's index.
+        is_text = not all(map(str.isdigit, found))
+        if found and (is_text or 2 * len(found) > len(reader.grid.lines)):
+            merits[place] = is_text, len(found), reader.names[place] != "column 1", -place
+    if not merits:
         raise NoPhotosNamed(f"no column of {reader.grid.path} has the names of the photos")
-    most = max(merits[place][0] for place in named)
-    return max(
-        named,
-        key=lambda p: (merits[p][1] and 2 * merits[p][0] > most, merits[p][0], reader.names[p] != "column 1"),
-    )
+    most = max(merit[1] for merit in merits.values())
+    return max((place for place in merits if 2 * merits[place][1] > most), key=merits.__getitem__)
 
 
 def _target_column(reader: TableReader, others: list[int]) -> int:
@@ -112,8 +107,8 @@ def labelled_photos(folder: Path, table: Path, preferred: Path | None, request: 
         file_place, notes = _file_column(reader, photos, target), reader.notes
         others = [place for place in range(len(reader.names)) if place != file_place]
         place = _target_column(reader, others) if target is None else reader.place_of(target)
-        task, classes = (given.task, given.classes) if given and given.is_settled else (request.task, ())
-        y = reader.read_target(place, task, classes)
+        known = given if given and given.is_settled else None
+        y = reader.read_target(place, known.task if known else request.task, known)
         rows = _rows_with_photos(reader, photos, file_place, y)
         files, picks = list(rows), np.array(list(rows.values()))
         inputs = photo_preparation(files, request.size, None, request.resize, request.like, VERSION, notes)

@@ -265,7 +265,7 @@ def _load_labelled(folder: Path, tables: dict[str, Path], request: _Request) -> 
 
 
 def _load_tables(splits: dict[str, Path], request: _Request) -> Parts:
-    request.refuse("a table", "size", "resize", "labels")
+    request.refuse("a table", "size", "labels")
     shared: Any = {"encoding": request.encoding, "version": request.version}
     options: Any = {name: getattr(request, name) for name in ("task", "group", "like", *_FOR_TABLES)}
     train = read_table(splits["train"], request.target, **options, **shared)

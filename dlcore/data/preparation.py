@@ -107,7 +107,8 @@ class Preparation:
 
     With `resize` "crop", a photo is scaled until the share `crop` of it covers the input, which is then cut
     from its centre. "pad" and "stretch" keep all of it. `pixel_range` is black and white in photos of more
-    than 8 bits. A table's `encoding` is that of its training file, unless that was Unicode. `ids` are its
+    than 8 bits. A table's `encoding` is that of its training file, unless that was Unicode, and
+    `target_format` is the format of a regression's target there. `ids` are its
     columns that identify rows, and `groups` those of them whose rows stay on one side of a split.
     `origin` is shared by the preparations that were fitted on parts of the same data.
     """
@@ -124,6 +125,7 @@ class Preparation:
     resize: str = _optional("crop")
     pixel_range: tuple[float, ...] = _optional(())
     encoding: str | None = _optional(None)
+    target_format: str | None = _optional(None)
     ids: tuple[str, ...] = _optional(())
     groups: tuple[str, ...] = _optional(())
 
@@ -132,6 +134,9 @@ class Preparation:
         for name, kinds in members.items():
             _as_tuple(self, name, kinds)
         _as_range(self, "pixel_range")
+        expect(
+            self.target_format in _FORMATS["number"], "a format of a number", f"{self.target_format!r:.80}"
+        )
         expect(self.resize in RESIZES, f"one of {RESIZES} as resize", f"{self.resize!r:.80}")
         for name, known in (("kind", KINDS), ("task", (*TASKS, None)), ("interpolation", INTERPOLATIONS)):
             expect(getattr(self, name) in known, f"one of {known} as {name}", f"{getattr(self, name)!r:.80}")
@@ -160,7 +165,7 @@ class Preparation:
 
     def inputs_only(self) -> "Preparation":
         """The same way of reading inputs, for other classes or another target."""
-        return replace(self, task=None, target=None, classes=())
+        return replace(self, task=None, target=None, classes=(), target_format=None)
 
     def as_origin(self) -> "Preparation":
         return replace(self, origin=hashlib.sha256(repr(self).encode()).hexdigest()[:16])

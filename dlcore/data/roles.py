@@ -52,10 +52,13 @@ def names_an_entity(name: str) -> bool:
 
 
 def is_code(values: Values) -> bool:
-    """Whether whole numbers are labels by their column's name, as in `store_id` and `zip`."""
+    """Whether whole numbers are labels, as in `store_id` and `zip`, or IDs too long for float64."""
     words = _words(values.column.name)
-    is_named = _POSTCODE.fullmatch(words) or (_ENTITY.fullmatch(words) and _CATEGORY.fullmatch(words))
-    return values.kind == "number" and bool(is_named) and not (values.array[values.are_present()] % 1).any()
+    if values.kind != "number" or not (_POSTCODE.fullmatch(words) or _ENTITY.fullmatch(words)):
+        return False
+    present = values.array[values.are_present()]
+    is_label = _POSTCODE.fullmatch(words) or _CATEGORY.fullmatch(words) or (abs(present) >= 2**53).any()
+    return bool(is_label) and not (present % 1).any()
 
 
 def unique_role(values: Values, is_unnamed: bool) -> Role:

@@ -25,21 +25,21 @@ def split_indices(
     if targets.size == count:
         labels = targets.reshape(count)[firsts[order]]
         if labels.dtype.kind != "f" or np.isin(labels, (0, 1)).all():
-            order = order[_by_share_of_class(labels)]
+            order = order[_by_share_of_class(labels, sizes[order])]
     order = order[np.argsort(sizes[order] > 2 * held, kind="stable")]  # A huge group is never held out.
     taken = 1 + np.argmin(abs(np.cumsum(sizes[order[:-1]]) - held))
     is_held = np.isin(members, order[:taken])
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
-def _by_share_of_class(labels: np.ndarray) -> np.ndarray:
-    """An order in which any prefix holds each class in proportion. One sample of each class comes last."""
-    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    grouped = np.argsort(classes, kind="stable")
-    ranks = np.empty(len(labels))
-    ranks[grouped] = np.arange(len(labels)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    size = sizes[classes]
-    return np.argsort(np.where(ranks == size - 1, 1, (ranks + 0.5) / size), kind="stable")
+def _by_share_of_class(labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """An order of groups in which any prefix holds each class in proportion. One of each class comes last."""
+    classes = np.unique(labels, return_inverse=True)[1]
+    totals, by_class = np.bincount(classes, sizes), np.argsort(classes, kind="stable")
+    ends = np.empty(len(labels))  # the samples of a group's class, up to and with that group
+    ends[by_class] = np.cumsum(sizes[by_class]) - (np.cumsum(totals) - totals)[classes[by_class]]
+    total = totals[classes]
+    return np.argsort(np.where(ends == total, 1, (ends - sizes / 2) / total), kind="stable")
 
 
 def batch_bounds(count: int, batch_size: int, join_lone_sample: bool) -> list[tuple[int, int]]:

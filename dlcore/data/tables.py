@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from dlcore.data.grid import Grid
 from dlcore.data.groups import Agreement, codes_of
 from dlcore.data.notes import Notes, counted, some
 from dlcore.data.preparation import TASKS, VERSION, Column, Preparation, resolve_like
-from dlcore.data.targets import guess_task, loosely, numbers_as_names, places_among, with_labels
+from dlcore.data.targets import are_few, guess_task, loosely, numbers_as_names, places_among, with_labels
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
 
@@ -79,7 +80,9 @@ def read_table(
             expect(
                 reader.place_of(given.target) == place, f"the target {given.target!r} of like", repr(target)
             )
-        y = reader.read_target(place, task, given.classes if given else ())
+        if given is None and version > 1 and _key(str(target)) != _key(reader.names[place]):
+            reader.check_header(place)
+        y = reader.read_target(place, task, given)
         if given is None:
             inputs, arrays = reader.new_inputs(place, y, columns, ignore or (), categories or (), group)
         else:
@@ -132,14 +135,16 @@ def open_table(
             is_value = grid.cells(place).count(word) > 1 or any(word in c.categories for c in columns)
             if version < 2 or not is_value:
                 grid.leave_out([row], "a total")
-        yield TableReader(grid, version, columns, encoding)
+        yield TableReader(grid, version, given, encoding)
 
 
 class TableReader(ColumnReader):
     """Picks the target and the inputs from a grid. `rows` are those that become samples."""
 
-    def __init__(self, grid: Grid, version: int, known: Sequence[Column], encoding: str | None) -> None:
-        super().__init__(grid, version, {column.format for column in known})
+    def __init__(self, grid: Grid, version: int, given: Preparation | None, encoding: str | None) -> None:
+        super().__init__(
+            grid, version, {given.target_format, *(c.format for c in given.columns)} if given else set()
+        )
         self.names, self.encoding = grid.names, encoding
         self.rows: np.ndarray | slice = slice(None)
         self._places: dict[str, list[int]] = defaultdict(list)
@@ -163,10 +168,27 @@ class TableReader(ColumnReader):
             hint = ". Columns must be separated by commas, semicolons, tabs, bars or spaces"
         raise error(f"{self.grid.path} has no column {name!r}: it has {some(self.names, 30)}{hint}")
 
-    def read_target(self, place: int, task: str | None, classes: tuple[str, ...]) -> Values:
+    def check_header(self, target: int) -> None:
+        """Says so if a table of text alone is taken to have a header. Refuses if that may be a row."""
+        if not self.grid.has_header or any(map(cells.looks_numeric, chain(*self.grid.head))):
+            return
+        counts, names = Counter(self.grid.cells(target)), some(self.names)
+        if self.names[target] in counts or min(counts.values()) == 1:
+            raise FileError(
+                f"cannot tell whether {names} in {self.grid.path} is a header or a row. If it is a header, "
+                "give the target by its name. If not, add a header above it"
+            )
+        self.notes.warn(
+            f"Took {names} in {self.grid.path} as a header. If it is a row, add a header above it."
+        )
+
+    def read_target(self, place: int, task: str | None, given: Preparation | None) -> Values:
         """Returns the class names, or the numbers of a regression. Rows that lack them are dropped."""
         self.grid.leave_out(self.grid.blank_rows(), None)
-        values = None if task == "classify" else self.new_values(place, is_input=False)
+        classes, usual = (given.classes, given.target_format) if given else ((), None)
+        values = None if task == "classify" else self.new_values(place, False, usual)
+        if values and task is None and (values.kind == "date" or values.column.unit) and self.version > 1:
+            values = None if are_few(values.array[values.are_present()]) else values  # as in "3 stars"
         if task == "regress" and values is not None and values.kind != "number":
             values = self.known_values(place, Column(self.names[place]))
         if values is None or values.kind == "category":
@@ -197,7 +219,8 @@ class TableReader(ColumnReader):
         """Returns the whole preparation, and the labels (N,) or the numbers (N, 1)."""
         inputs = replace(inputs, target=inputs.target or self.names[place])
         if y.kind != "category":
-            return replace(inputs, task="regress"), y.array[:, None]
+            number_format = inputs.target_format if inputs.is_settled else y.column.format
+            return replace(inputs, task="regress", target_format=number_format), y.array[:, None]
         preparation, labels = with_labels(inputs, y.array.tolist(), self.where(place))
         if not inputs.is_settled:
             self._check_classes(place, preparation.classes, labels)

@@ -46,11 +46,16 @@ def numbers_as_names(values: np.ndarray) -> list[str]:
     return np.array([number_text(float(value)) for value in distinct], object)[codes].tolist()
 
 
-def guess_task(values: np.ndarray, what: str, notes: Notes) -> str:
-    """For numeric targets: a few whole numbers that repeat are classes."""
+def are_few(values: np.ndarray) -> bool:
+    """Whether they are a few whole numbers that repeat, as classes are."""
     distinct = np.unique(values)
-    is_few = len(distinct) <= max(2, min(_MOST_GUESSED_CLASSES, len(values) // 2))
-    task, other = ("classify", "regress") if is_few and (distinct % 1 == 0).all() else ("regress", "classify")
+    return len(distinct) <= max(2, min(_MOST_GUESSED_CLASSES, len(values) // 2)) and not (distinct % 1).any()
+
+
+def guess_task(values: np.ndarray, what: str, notes: Notes) -> str:
+    """Guesses whether numeric targets are classes, and says so."""
+    distinct = np.unique(values)
+    task, other = ("classify", "regress") if are_few(values) else ("regress", "classify")
     notes.append(
         f"{what} has {counted(len(distinct), 'different number')}, so the task is guessed to be {task}. "
         f"If that is wrong, give the task {other}."

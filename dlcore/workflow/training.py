@@ -108,7 +108,7 @@ def train(
         categories=list(categories),
         group=group,
         encoding=encoding,
-        resize=resize,
+        resize=resize or (None if pretrained else "stretch"),  # Only pretrained weights expect a centre crop.
         labels=None if labels is None else reading.lasting_labels(labels, data),
         version=VERSION,
     )
@@ -116,10 +116,9 @@ def train(
         if source is not None and pretrained:
             settings = _with_weights(settings, source, pretrained)
         # Messages name the files as the user did.
-        named = data if isinstance(data, str) else settings.data
-        if resize is None and not pretrained and kind_of_data(named) == "photos":
-            settings = replace(settings, resize="stretch")  # Only pretrained weights expect a centre crop.
-        whole, test = reading.read(replace(settings, data=named))
+        whole, test = reading.read(replace(settings, data=data) if isinstance(data, str) else settings)
+        if resize and whole.preparation.kind != "image":
+            raise UsageError(f"--resize is for images, but the data holds {whole.preparation.kind}s")
         kind = recipes.kind_of(whole, bool(pretrained), freeze)
         settings = replace(
             settings,

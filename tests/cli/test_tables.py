@@ -150,6 +150,7 @@ def test_arrays_with_several_targets(result):
         (["train", "cnn", *KIND[1:5]], "(C, H, W)"),
         (["train", "--pretrained", *KIND[1:5]], "image"),
         (["train", "--augment", "flip", *KIND[1:5]], "image"),
+        (["train", "--resize", "pad", *KIND[1:5]], "--resize is for images"),
         (["train", "--data", "houses.csv"], "'area', 'town', 'kind', 'price'"),
     ],
 )

@@ -51,6 +51,7 @@ ARRANGEMENTS = {
     "text ID": {"patient_id": text("P", PERSON), "x": NOISE[0]},
     "whole ID": {"PatientID": PERSON, "x": NOISE[0]},
     "float ID": {"subject": PERSON + 1000.0, "x": NOISE[0]},
+    "ID too long for a float": {"user_id": 10**18 + PERSON, "x": NOISE[0]},
     "innocent text": {"ref": text("r", PERSON), "x": NOISE[0]},
     "innocent whole number": {"batch": SCRAMBLED[PERSON], "x": NOISE[0]},
     "innocent count": {"n": PERSON, "x": NOISE[0]},
@@ -156,6 +157,23 @@ def test_a_datasets_own_groups_hold_in_every_split():
     parts = [set(part.inputs[:, 0]) for part in (*rest.split(0.25, 0), test)]
     assert sum(map(len, parts)) == PEOPLE and len(test) == 0.2 * ROWS
     assert test.targets.mean() == pytest.approx(data.targets.mean(), abs=0.03)
+
+
+def test_groups_of_unequal_sizes_keep_the_classes_in_proportion():
+    groups = np.repeat(np.arange(300), np.where(np.arange(300) % 2, 1, np.arange(300) % 9 + 1))
+    data = Dataset(groups, groups % 2, "ab", groups=groups)
+    for seed in range(5):
+        np.testing.assert_allclose(
+            np.bincount(data.split(0.2, seed)[1].targets), np.bincount(groups % 2) / 5, atol=6
+        )
+
+
+def test_classes_of_one_repeated_photo_are_split_with_a_warning(tmp_path):
+    for number in range(10):
+        (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        picture(number % 2, 6).save(folder / f"{number}.png")
+    with pytest.warns(dl.data.DataWarning, match="a score says nothing"):
+        assert dl.data.image_folder(tmp_path).split(0.2)[1].targets.tolist() == [0, 1]
 
 
 def test_a_trainers_validation_part_keeps_to_the_groups(tmp_path, monkeypatch):

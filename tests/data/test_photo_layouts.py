@@ -110,6 +110,12 @@ def test_each_split_has_its_own_table_and_its_own_photos(tmp_path):
     assert load(tmp_path)[1] is None
 
 
+def test_a_table_beside_some_pictures_is_still_a_table(tmp_path):
+    write_flat(tmp_path / "plots", ["1.png", "2.png"])
+    write_rows(tmp_path / "data.csv", ["rooms", "y"], [[n % 3, n] for n in range(9)])
+    assert load(tmp_path, target="y")[0].preparation.kind == "table"
+
+
 def test_the_ways_to_resize(tmp_path):
     pixels = np.full((8, 32), 100, np.uint8)
     pixels[:, :8] = 200

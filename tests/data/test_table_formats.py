@@ -194,6 +194,26 @@ def test_an_all_text_table_with_no_header_keeps_its_first_row(tmp_path, target):
     assert len(read_table(write_text(tmp_path / "t.csv", [["c", "l", "y"], *rows]), target)) == 20
 
 
+def test_a_first_row_that_may_be_a_header_or_a_sample_is_refused(tmp_path):
+    rows = [["red", "x"], ["blue", "y"], ["blue", "y"], ["green", "z"]]
+    with pytest.raises(FileError, match=r"give the target by its name\. If not, add a header"):
+        read_table(write_text(tmp_path / "t.csv", rows), -1)
+
+
+@pytest.mark.parametrize("pattern", ["{} stars", "2020-0{}"])
+def test_a_few_targets_with_a_unit_or_a_date_are_classes_as_written(tmp_path, pattern):
+    path = write_text(
+        tmp_path / "t.csv", [["x", "y"], *([n % 5, pattern.format(2 + n % 2)] for n in range(12))]
+    )
+    assert read_table(path, like=read_table(path, "y")).classes == [pattern.format(2), pattern.format(3)]
+
+
+def test_the_targets_format_is_saved_too(tmp_path):
+    rows = [["x", "y"], ["a", "1.200"], ["a", "3000,50"], ["b", "7"], ["b", "9"]]
+    table = read_table(write_text(tmp_path / "t.csv", rows), "y")
+    assert read_table(write_text(tmp_path / "new.csv", rows[:2]), like=table).targets.tolist() == [[1200]]
+
+
 def test_a_last_row_that_is_rated_average_is_no_total(tmp_path):
     rows = [["rating", "x", "y"], *([["good", "average"][n % 2], n % 5, n * n] for n in range(12))]
     table = read_table(write_text(tmp_path / "t.csv", rows), "y")
