@@ -7,7 +7,8 @@ import numpy as np
 
 from dlcore.nn import functional as F
 from dlcore.nn.arguments import check, is_number, whole
-from dlcore.ops.core import Device, as_array
+from dlcore.ops.conversion import as_array
+from dlcore.ops.core import Device
 from dlcore.ops.functions import as_tensor, ones, tensor
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor

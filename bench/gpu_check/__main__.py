@@ -130,6 +130,10 @@ def main(argv: list[str] | None = None) -> int:
     scale = replace(scale, workloads=arguments.workloads or scale.workloads)
     # An older GPU would train in float32, under another name.
     precisions = [name for name in arguments.precisions if name in (*supported, "default")]
+    if dropped := [name for name in arguments.precisions if name not in precisions]:
+        print(f"this GPU has no {' or '.join(dropped)}, so those cases are left out", file=sys.stderr)
+    if not precisions:
+        return 1
 
     arguments.results.mkdir(parents=True, exist_ok=True)
     stem = "gpu-rehearsal" if scale.is_rehearsal else "gpu"

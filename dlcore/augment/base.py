@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from dlcore.errors import GradientError
 from dlcore.ir import formula as f
-from dlcore.nn.layer import Check
+from dlcore.nn.layer import Validator
 from dlcore.nn.module import Module
 from dlcore.ops import random
 from dlcore.ops.core import apply
@@ -18,7 +18,7 @@ Size = tuple[int, int]
 class Checked(Module):
     """Checks a setting whenever it is assigned. What it keeps is immutable, so a replay misses no change."""
 
-    checkers: ClassVar[Mapping[str, Check]] = {}
+    checkers: ClassVar[Mapping[str, Validator]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.checkers:

@@ -55,13 +55,13 @@ class _Block(Layer):
     _child_names: ClassVar[tuple[str, ...]]
     downsample: Module | None
 
-    def _validate(self) -> None:
+    def _validate_loaded(self) -> None:
         for name in (*self._child_names, "downsample"):
             child = vars(self).get(name)
             is_unused = child is None and name == "downsample" and name in vars(self)
-            self._expect(name, child, isinstance(child, Module) or is_unused, "a module")
+            self._expect_setting(name, child, isinstance(child, Module) or is_unused, "a module")
 
-    def _skipped(self, input: Tensor) -> Tensor:
+    def _identity(self, input: Tensor) -> Tensor:
         return input if self.downsample is None else self.downsample(input)
 
 
@@ -81,7 +81,7 @@ class BasicBlock(_Block):
 
     def forward(self, input: Tensor) -> Tensor:
         hidden = self.relu(self.bn1(self.conv1(input)))
-        return self.relu(self.bn2(self.conv2(hidden)) + self._skipped(input))
+        return self.relu(self.bn2(self.conv2(hidden)) + self._identity(input))
 
 
 class Bottleneck(_Block):
@@ -104,4 +104,4 @@ class Bottleneck(_Block):
     def forward(self, input: Tensor) -> Tensor:
         hidden = self.relu(self.bn1(self.conv1(input)))
         hidden = self.relu(self.bn2(self.conv2(hidden)))
-        return self.relu(self.bn3(self.conv3(hidden)) + self._skipped(input))
+        return self.relu(self.bn3(self.conv3(hidden)) + self._identity(input))

@@ -115,12 +115,12 @@ class Identity(Module):
 class Flatten(Layer):
     """Joins dimensions, in logical order: by default, (N, C, H, W) to (N, C * H * W)."""
 
-    _settings: ClassVar = {"start_dim": integer, "end_dim": integer}
+    _validators: ClassVar = {"start_dim": integer, "end_dim": integer}
     start_dim: int
     end_dim: int
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self._configure(start_dim=start_dim, end_dim=end_dim)
+        self._init_settings(start_dim=start_dim, end_dim=end_dim)
 
     def forward(self, input: Tensor) -> Tensor:
         return input.flatten(self.start_dim, self.end_dim)

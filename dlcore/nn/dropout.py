@@ -54,12 +54,12 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
 
 
 class _Dropping(Layer):
-    _settings: ClassVar = {"p": fraction, "inplace": flag}
+    _validators: ClassVar = {"p": fraction, "inplace": flag}
     p: float
     inplace: bool
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self._configure(p=p, inplace=inplace)
+        self._init_settings(p=p, inplace=inplace)
 
 
 class Dropout(_Dropping):

@@ -7,9 +7,9 @@ from dlcore.nn.arguments import check, is_number
 from dlcore.nn.layer import Layer, count, satisfying
 from dlcore.nn.parameter import Parameter
 from dlcore.nn.sequence_functions import check_embedding, embedding
-from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import Device
 from dlcore.ops.functions import as_tensor, zeros
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.tensor import Tensor
 
 
@@ -26,7 +26,7 @@ class Embedding(Layer):
     The vector of `padding_idx` starts as zeros and gets no gradient.
     """
 
-    _settings: ClassVar = {
+    _validators: ClassVar = {
         "num_embeddings": count,
         "embedding_dim": count,
         "padding_idx": _lookup_option,
@@ -56,7 +56,9 @@ class Embedding(Layer):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        self._configure(num_embeddings=num_embeddings, embedding_dim=embedding_dim, padding_idx=padding_idx)
+        self._init_settings(
+            num_embeddings=num_embeddings, embedding_dim=embedding_dim, padding_idx=padding_idx
+        )
         check_embedding("Embedding", padding_idx, max_norm, scale_grad_by_freq, sparse)
         rows = self.num_embeddings
         self._check_padding_idx(rows)
@@ -70,7 +72,7 @@ class Embedding(Layer):
 
     def _check_padding_idx(self, rows: int) -> None:
         index = self.padding_idx
-        self._expect(
+        self._expect_setting(
             "padding_idx", index, index is None or -rows <= index < rows, f"from {-rows} to {rows - 1}"
         )
 
@@ -107,4 +109,4 @@ class Embedding(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
-        return embedding(input, self._required("weight"), self.padding_idx, *options)
+        return embedding(input, self._required_tensor("weight"), self.padding_idx, *options)

@@ -51,7 +51,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         return _pad_by_copying(input, sides, mode)
     kept = input[tuple(slice(max(-before, 0), size + min(after, 0)) for size, before, after in sides)]
     settings = tuple(max(before, 0) for _, before, _ in sides), tuple(map(sum, sides))
-    return apply(_surrounded, (kept, kept._storable(value or 0)), settings)
+    return apply(_surrounded, (kept, kept._cast_value(value or 0)), settings)
 
 
 def _pad_by_copying(input: Tensor, sides: list[tuple[int, int, int]], mode: str) -> Tensor:

@@ -36,7 +36,7 @@ from dlcore.ops.rules import (
     products,
 )
 from dlcore.ops.tensor import Tensor
-from dlcore.program.overflow import StateName
+from dlcore.program.finite_check import StateName
 from dlcore.program.tape import recording
 
 Size = int | tuple[int, ...] | list[int]

@@ -5,8 +5,8 @@ from math import prod, sqrt
 import numpy as np
 
 from dlcore.nn.arguments import check, finite
-from dlcore.ops.autograd import no_grad
 from dlcore.ops.functions import randn
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.tensor import Tensor
 
 _GAINS = {

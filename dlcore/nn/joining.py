@@ -33,7 +33,9 @@ class JoinedOutput:
         joined = self.array.reshape(self.total, -1)[indices].reshape(part.shape)
         scale = np.abs(part[np.isfinite(part)].astype(float)).max(initial=0)
         if not np.allclose(part, joined, rtol=0, atol=_TOLERANCE * scale, equal_nan=True):
-            raise self._refusal(f"each sample gives {self.rows_per_sample} rows, which change with the batch")
+            raise self._refusal(
+                f"each sample gives {self.rows_per_sample} rows, which change with the batch or by chance"
+            )
 
     def _checked(self, part: np.ndarray, samples: int) -> np.ndarray:
         shape = (samples * self.rows_per_sample, *self.array.shape[1:])

@@ -14,36 +14,36 @@ from dlcore.nn.runner import has_built_in_forward
 from dlcore.ops.tensor import Tensor
 
 # Takes the layer's class name, the setting's name and a value. Returns the value in its usual form.
-Check = Callable[[str, str, Any], Any]
+Validator = Callable[[str, str, Any], Any]
 
-# Padding, dilation and an adaptive output size make cells that no input or weight has to supply, so a few
-# bytes of a file could ask for any amount of memory. These are the limits for a side and for all sides.
+# Padding, dilation and `output_size` enlarge a tensor without needing data in a model's file, so they are
+# capped: for one side, and for the product of all sides.
 LONGEST_SIDE, MOST_CELLS = 2**20, 2**24
 
 
 class Layer(Module):
     """A module whose settings pass the same checks in its constructor, on assignment and on loading."""
 
-    _settings: ClassVar[Mapping[str, Check]] = {}
+    _validators: ClassVar[Mapping[str, Validator]] = {}
     _tensor_names: ClassVar[tuple[str, ...]] = ()  # attributes that hold a tensor or None
 
-    def _configure(self, **settings: Any) -> None:
+    def _init_settings(self, **settings: Any) -> None:
         """Checks a constructor's arguments, and stores each in its usual form."""
         for name, value in settings.items():
-            super().__setattr__(name, self._settings[name](type(self).__name__, name, value))
+            super().__setattr__(name, self._validators[name](type(self).__name__, name, value))
         self._check_settings()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Stores a value as it is given. A subclass with its own `forward` may give it any meaning."""
-        if name in self._settings and has_built_in_forward(self):
-            self._settings[name](type(self).__name__, name, value)
+        if name in self._validators and has_built_in_forward(self):
+            self._validators[name](type(self).__name__, name, value)
         elif name in self._tensor_names and not isinstance(value, Tensor | None):
-            self._expect(name, value, not has_built_in_forward(self), "a tensor or None")
+            self._expect_setting(name, value, not has_built_in_forward(self), "a tensor or None")
         super().__setattr__(name, value)
 
-    def _validate(self) -> None:
+    def _validate_loaded(self) -> None:
         """Raises `UsageError` unless a layer that was built without its constructor is whole and can run."""
-        expect_attributes(self, [*self._settings, *self._tensor_names])
+        expect_attributes(self, [*self._validators, *self._tensor_names])
         self._check_settings()
         self._check_tensors()
 
@@ -56,14 +56,14 @@ class Layer(Module):
         Sizes that only describe a weight, such as `in_features`, go stale when that is replaced.
         """
 
-    def _expect(self, name: str, value: Any, valid: object, expected: str) -> None:
+    def _expect_setting(self, name: str, value: Any, valid: object, expected: str) -> None:
         check(type(self).__name__, name, value, valid, expected)
 
-    def _required(self, name: str) -> Tensor:
+    def _required_tensor(self, name: str) -> Tensor:
         """The tensor `name`, which `forward` cannot do without, though it can be set to None."""
         value = getattr(self, name)
         if value is None:
-            self._expect(name, None, False, "a tensor")
+            self._expect_setting(name, None, False, "a tensor")
         return value
 
     def _expect_floats(self, name: str, shape: tuple[int | None, ...], required: bool = True) -> Any:
@@ -72,10 +72,10 @@ class Layer(Module):
         if value is None and not required:
             return None
         expected = f"floats of shape {str(shape).replace('None', '*')}"
-        self._expect(name, value, isinstance(value, Tensor), expected)
+        self._expect_setting(name, value, isinstance(value, Tensor), expected)
         fits = value.dtype.kind == "f" and value.ndim == len(shape)
         fits = fits and all(n > 0 if m is None else n == m for n, m in zip(value.shape, shape, strict=True))
-        self._expect(name, f"{value.dtype} of shape {value.shape}", fits, expected)
+        self._expect_setting(name, f"{value.dtype} of shape {value.shape}", fits, expected)
         return value.shape
 
 
@@ -89,7 +89,7 @@ def _sides(value: Any) -> list[int]:
     return [side for side in (value if isinstance(value, tuple) else (value,)) if isinstance(side, int)]
 
 
-def bounded(parse: Check, most: int = MAX_ELEMENTS) -> Check:
+def bounded(parse: Validator, most: int = MAX_ELEMENTS) -> Validator:
     """`parse`, which gives a size or a tuple of them, with an upper limit on each."""
 
     def checked(owner: str, name: str, value: Any) -> Any:
@@ -106,8 +106,8 @@ def bounded(parse: Check, most: int = MAX_ELEMENTS) -> Check:
     return checked
 
 
-def extent(parse: Check) -> Check:
-    """`parse`, for sizes that make cells: see `LONGEST_SIDE`."""
+def spatial_size(parse: Validator) -> Validator:
+    """`parse`, for padding, dilation or an output size: see `LONGEST_SIDE`."""
 
     def checked(owner: str, name: str, value: Any) -> Any:
         sizes = bounded(parse, LONGEST_SIDE)(owner, name, value)
@@ -118,12 +118,12 @@ def extent(parse: Check) -> Check:
     return checked
 
 
-def optional(parse: Check) -> Check:
+def optional(parse: Validator) -> Validator:
     """`parse`, or None."""
     return lambda owner, name, value: None if value is None else parse(owner, name, value)
 
 
-def satisfying(is_valid: Callable[[Any], object], expected: str) -> Check:
+def satisfying(is_valid: Callable[[Any], object], expected: str) -> Validator:
     """A check that leaves the value as it is. `expected` completes "expected NAME to be"."""
 
     def checked(owner: str, name: str, value: Any) -> Any:

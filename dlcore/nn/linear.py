@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 from dlcore.nn import functional as F
 from dlcore.nn import init
 from dlcore.nn.arguments import conv_padding, pair
-from dlcore.nn.layer import Check, Layer, bounded, count, extent, satisfying
+from dlcore.nn.layer import Layer, Validator, bounded, count, satisfying, spatial_size
 from dlcore.nn.parameter import Parameter
 from dlcore.nn.sequence_functions import conv1d, single
 from dlcore.ops.core import Device
 from dlcore.ops.functions import zeros
 from dlcore.ops.rules import expect
+from dlcore.ops.rules.convolution import same_padding
 from dlcore.ops.tensor import Tensor
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -37,14 +38,14 @@ class _Weighted(Layer):
 class Linear(_Weighted):
     """`x @ weight.T + bias`, from (..., in_features) to (..., out_features)."""
 
-    _settings: ClassVar = {"in_features": count, "out_features": count}
+    _validators: ClassVar = {"in_features": count, "out_features": count}
     in_features: int
     out_features: int
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Device = None, dtype: Any = None
     ) -> None:
-        self._configure(in_features=in_features, out_features=out_features)
+        self._init_settings(in_features=in_features, out_features=out_features)
         super().__init__((self.out_features, self.in_features), bias, device, dtype)
 
     def _check_tensors(self) -> None:
@@ -52,10 +53,10 @@ class Linear(_Weighted):
         self._expect_floats("bias", (outputs,), required=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self._required("weight"), self.bias)
+        return F.linear(input, self._required_tensor("weight"), self.bias)
 
 
-def _convolution_settings(sizes: Callable[..., Any]) -> dict[str, Check]:
+def _convolution_settings(sizes: Callable[..., Any]) -> dict[str, Validator]:
     """`sizes` checks a size, and gives it for each spatial axis."""
 
     def padding(owner: str, name: str, value: Any) -> Any:
@@ -66,8 +67,8 @@ def _convolution_settings(sizes: Callable[..., Any]) -> dict[str, Check]:
         "out_channels": count,
         "kernel_size": bounded(sizes),
         "stride": bounded(sizes),
-        "padding": extent(padding),
-        "dilation": extent(sizes),
+        "padding": spatial_size(padding),
+        "dilation": spatial_size(sizes),
         "groups": count,
         "padding_mode": satisfying(_PADDING_MODES.__contains__, f"one of {', '.join(_PADDING_MODES)}"),
     }
@@ -98,7 +99,7 @@ class _Convolution(_Weighted):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        self._configure(
+        self._init_settings(
             in_channels=in_channels,
             out_channels=out_channels,
             kernel_size=kernel_size,
@@ -109,7 +110,7 @@ class _Convolution(_Weighted):
             padding_mode=padding_mode,
         )
         divides = in_channels % groups == 0 and out_channels % groups == 0
-        self._expect(
+        self._expect_setting(
             "groups", groups, divides, f"a divisor of both {in_channels} and {out_channels} channels"
         )
         shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
@@ -117,10 +118,12 @@ class _Convolution(_Weighted):
 
     def _check_tensors(self) -> None:
         filters, *_ = self._expect_floats("weight", (None,) * (2 + self._spatial_dims))
-        self._expect("groups", self.groups, filters % self.groups == 0, f"a divisor of {filters} filters")
+        self._expect_setting(
+            "groups", self.groups, filters % self.groups == 0, f"a divisor of {filters} filters"
+        )
         self._expect_floats("bias", (filters,), required=False)
 
-    def _padded(self, input: Tensor) -> tuple[Tensor, F.Size | str]:
+    def _pad_by_mode(self, input: Tensor) -> tuple[Tensor, F.Size | str]:
         """The input, padded unless the mode is "zeros", and the padding that is left to the convolution."""
         if self.padding_mode == "zeros" or self.padding == "valid":
             return input, self.padding
@@ -128,13 +131,17 @@ class _Convolution(_Weighted):
         expected = f"an input of {dims + 1} or {dims + 2} dimensions"
         expect(input.ndim in (dims + 1, dims + 2), expected, f"shape {input.shape}")
         padding, strides, dilations = (
-            self._settings[name](owner, name, getattr(self, name))
+            self._validators[name](owner, name, getattr(self, name))
             for name in ("padding", "stride", "dilation")
         )
         if padding == "same":
             totals = list(
                 map(
-                    _same_padding, input.shape[-dims:], self._required("weight").shape[2:], strides, dilations
+                    same_padding,
+                    input.shape[-dims:],
+                    self._required_tensor("weight").shape[2:],
+                    strides,
+                    dilations,
                 )
             )
         else:
@@ -143,21 +150,22 @@ class _Convolution(_Weighted):
         return F.pad(input, cells, self.padding_mode), 0
 
 
-def _same_padding(size: int, kernel_size: int, stride: int, dilation: int) -> int:
-    """The cells to add to an axis, both ends together, for an output of `ceil(size / stride)`."""
-    return max((size - 1) // stride * stride + (kernel_size - 1) * dilation + 1 - size, 0)
-
-
 class Conv1d(_Convolution):
     """Cross-correlation, from (N, in_channels, L) to (N, out_channels, L'). It pads as `Conv2d` does."""
 
     _spatial_dims = 1
-    _settings = _convolution_settings(lambda *arguments: (single(*arguments),))
+    _validators = _convolution_settings(lambda *arguments: (single(*arguments),))
 
     def forward(self, input: Tensor) -> Tensor:
-        input, padding = self._padded(input)
+        input, padding = self._pad_by_mode(input)
         return conv1d(
-            input, self._required("weight"), self.bias, self.stride, padding, self.dilation, self.groups
+            input,
+            self._required_tensor("weight"),
+            self.bias,
+            self.stride,
+            padding,
+            self.dilation,
+            self.groups,
         )
 
 
@@ -169,10 +177,16 @@ class Conv2d(_Convolution):
     """
 
     _spatial_dims = 2
-    _settings = _convolution_settings(pair)
+    _validators = _convolution_settings(pair)
 
     def forward(self, input: Tensor) -> Tensor:
-        input, padding = self._padded(input)
+        input, padding = self._pad_by_mode(input)
         return F.conv2d(
-            input, self._required("weight"), self.bias, self.stride, padding, self.dilation, self.groups
+            input,
+            self._required_tensor("weight"),
+            self.bias,
+            self.stride,
+            padding,
+            self.dilation,
+            self.groups,
         )

@@ -1,21 +1,15 @@
 """The losses of `nn.functional`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from dlcore.nn.arguments import check, fraction, integer, non_negative, positive, reduction_of
-from dlcore.ops.autograd import Node
+from dlcore.nn.loss_calls import ScoreKind, observed
 from dlcore.ops.core import apply
-from dlcore.ops.functions import as_tensor
 from dlcore.ops.rules import losses, paired_losses
 from dlcore.ops.tensor import Tensor
 
 USUALLY_IGNORED = -100
 
-# What a classification loss takes its input for. Logits and probabilities are yes-or-no decisions.
-ScoreKind = Literal["classes", "logits", "probabilities"]
 _SCORE_KINDS: dict[Any, ScoreKind] = {
     losses.cross_entropy: "classes",
     losses.nll: "classes",
@@ -26,64 +20,18 @@ _SCORE_KINDS: dict[Any, ScoreKind] = {
 }
 
 
-class LossCall(NamedTuple):
-    """One call of a loss in this file, with its tensors as they were at that moment."""
-
-    kind: ScoreKind | None  # None for a regression loss
-    input: Tensor
-    target: Tensor
-    weight: Tensor | None
-    ignore_index: int
-    reduction: str
-    result: Tensor
-
-    @property
-    def has_labels(self) -> bool:
-        """Whether the target holds class indices."""
-        return self.kind == "classes" and self.target.dtype.kind != "f"
-
-
-_observer: ContextVar[tuple[list[LossCall], bool] | None] = ContextVar("loss_observer", default=None)
-
-
-@contextmanager
-def observing_losses(is_training: bool) -> Iterator[list[LossCall]]:
-    """Lists the losses that this thread calls meanwhile, so that a trainer can weight and score them.
-
-    Outside training each result starts an autograd graph, which shows how the results are combined.
-    """
-    calls: list[LossCall] = []
-    token = _observer.set((calls, is_training))
-    try:
-        yield calls
-    finally:
-        _observer.reset(token)
-
-
-def _loss(owner: str, rule: Any, operands: tuple[Any, ...], how: tuple[Any, ...], *settings: Any) -> Tensor:
+def _loss(
+    owner: str, rule: Any, operands: tuple[Any, ...], how: tuple[Any, ...], ignore_index: int | None = None
+) -> Tensor:
     """`operands` begin with the input and the target, and `how` is (reduction, size_average, reduce)."""
     check(owner, "target", operands[1], operands[1] is not None, "a tensor")
     for factor in operands[2:]:
         is_trained = isinstance(factor, Tensor) and factor.requires_grad
         check(owner, "requires_grad of a weight", True, not is_trained, "False, since it gets no gradient")
     reduction = reduction_of(owner, *how)
-    result = apply(rule, operands, (*settings, reduction))
-    if (observer := _observer.get()) is not None:
-        calls, is_training = observer
-        if not is_training and reduction != "none" and result._node is None:
-            result = Tensor(result._storage, Node(None, [], [], [], None))
-        input, target, weight = (_snapshot(x) for x in [*operands, None][:3])
-        ignored = settings[0] if settings else USUALLY_IGNORED
-        calls.append(
-            LossCall(_SCORE_KINDS.get(rule), input, target, weight, ignored, reduction, _snapshot(result))
-        )
-    return result
-
-
-def _snapshot(x: Any) -> Any:
-    """A tensor that later in-place operations on `x` leave alone."""
-    x = x if x is None else as_tensor(x)
-    return x if x is None else Tensor(x._storage, x._node)
+    result = apply(rule, operands, (reduction,) if ignore_index is None else (ignore_index, reduction))
+    ignored = USUALLY_IGNORED if ignore_index is None else ignore_index
+    return observed(result, _SCORE_KINDS.get(rule), operands, ignored, reduction)
 
 
 def cross_entropy(

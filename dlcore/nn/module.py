@@ -17,9 +17,10 @@ from dlcore.errors import Error, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, UINT8
 from dlcore.nn.parameter import Parameter, zero_grads
 from dlcore.nn.runner import Runner, evaluation, has_built_in_forward
-from dlcore.ops.autograd import no_grad
-from dlcore.ops.core import StandIn, as_array, choose_backend
+from dlcore.ops.conversion import as_array
+from dlcore.ops.core import StandIn, choose_backend
 from dlcore.ops.functions import tensor
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor, device_and_dtype
 from dlcore.program.replay import changes
@@ -61,7 +62,7 @@ class Module:
     _takes_any_input = False  # whether it only passes its input on
     _calls_users_code = False  # which is then recorded anew at each step
     _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
-    _vacant: frozenset[str] = frozenset()  # parameters and children that are None, and keep their place
+    _none_members: frozenset[str] = frozenset()  # parameters and children that are None, and keep their place
     preparation: Any = PreparationSlot()  # How its data is read. `fit` sets it.
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -113,10 +114,10 @@ class Module:
             value = self._set_in_step(tape, name, value)
         if isinstance(value, Module | Parameter):
             # As in PyTorch, members are ordered by when they became members. Optimizer state relies on it.
-            if not isinstance(old, Module | Parameter) and name not in self._vacant:
+            if not isinstance(old, Module | Parameter) and name not in self._none_members:
                 vars(self).pop(name, None)
         elif isinstance(old, Module | Parameter):
-            self._vacant |= {name}
+            self._none_members |= {name}
         object.__setattr__(self, name, value)
         changes.note()
 
@@ -152,7 +153,7 @@ class Module:
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         setattr(self, name, param)
         if param is None:
-            self._vacant |= {name}
+            self._none_members |= {name}
 
     def add_module(self, name: str, module: Module) -> None:
         expect(isinstance(module, Module), f"a module as '{name}'", repr(module))

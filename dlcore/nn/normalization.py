@@ -22,7 +22,7 @@ from dlcore.ops.tensor import Tensor
 class BatchNorm(Affine):
     """Normalises by the batch's statistics in training, and by their running averages otherwise."""
 
-    _settings: ClassVar = {
+    _validators: ClassVar = {
         "num_features": count,
         "eps": non_negative,
         "momentum": optional(fraction),
@@ -50,7 +50,7 @@ class BatchNorm(Affine):
         dtype: Any = None,
     ) -> None:
         tracked = track_running_stats
-        self._configure(
+        self._init_settings(
             num_features=num_features, eps=eps, momentum=momentum, affine=affine, track_running_stats=tracked
         )
         size, place = self.num_features, {"device": device, "dtype": dtype}
@@ -66,7 +66,7 @@ class BatchNorm(Affine):
             self._expect_floats(name, (self.num_features,), required=is_tracked)
         if (batches := self.num_batches_tracked) is not None:
             got = f"{batches.dtype} of shape {batches.shape}"
-            self._expect(
+            self._expect_setting(
                 "num_batches_tracked", got, batches.dtype.kind == "i" and not batches.ndim, "an integer"
             )
 

@@ -6,18 +6,18 @@ from typing import Any, ClassVar
 
 from dlcore.nn import functional as F
 from dlcore.nn.arguments import pair
-from dlcore.nn.layer import Check, Layer, bounded, count, extent, flag, optional
+from dlcore.nn.layer import Layer, Validator, bounded, count, flag, optional, spatial_size
 from dlcore.ops.tensor import Tensor
 
-_output_size = extent(partial(pair, allow_none=True))
+_output_size = spatial_size(partial(pair, allow_none=True))
 
 
-def window_settings(sizes: Callable[..., Any]) -> dict[str, Check]:
+def window_settings(sizes: Callable[..., Any]) -> dict[str, Validator]:
     """The settings of a `FixedPool`. `sizes` checks a size along the layer's spatial axes."""
     return {
         "kernel_size": bounded(sizes),
         "stride": optional(bounded(sizes)),
-        "padding": extent(partial(sizes, least=0)),
+        "padding": spatial_size(partial(sizes, least=0)),
         "ceil_mode": flag,
     }
 
@@ -34,7 +34,7 @@ class FixedPool(Layer):
         self, kernel_size: F.Size, stride: F.Size | None, padding: F.Size, ceil_mode: bool, **others: Any
     ) -> None:
         stride = kernel_size if stride is None else stride
-        self._configure(
+        self._init_settings(
             kernel_size=kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode, **others
         )
 
@@ -45,7 +45,7 @@ class FixedPool(Layer):
 class MaxPool2d(FixedPool):
     """The largest value in each window, or NaN if it holds one. The first of equals takes the gradient."""
 
-    _settings = window_settings(pair) | {"dilation": extent(pair), "return_indices": flag}
+    _validators = window_settings(pair) | {"dilation": spatial_size(pair), "return_indices": flag}
     dilation: F.Size
     return_indices: bool
 
@@ -70,7 +70,7 @@ class MaxPool2d(FixedPool):
 class AvgPool2d(FixedPool):
     """The mean of each window."""
 
-    _settings = window_settings(pair) | {"count_include_pad": flag, "divisor_override": optional(count)}
+    _validators = window_settings(pair) | {"count_include_pad": flag, "divisor_override": optional(count)}
     count_include_pad: bool
     divisor_override: int | None
 
@@ -94,12 +94,12 @@ class AvgPool2d(FixedPool):
 class AdaptiveMaxPool2d(Layer):
     """Max pooling to a given size, from any size. `None` keeps a side as it is."""
 
-    _settings: ClassVar = {"output_size": _output_size, "return_indices": flag}
+    _validators: ClassVar = {"output_size": _output_size, "return_indices": flag}
     output_size: Any
     return_indices: bool
 
     def __init__(self, output_size: Any, return_indices: bool = False) -> None:
-        self._configure(output_size=output_size, return_indices=return_indices)
+        self._init_settings(output_size=output_size, return_indices=return_indices)
 
     def forward(self, input: Tensor) -> Any:
         return F.adaptive_max_pool2d(input, self.output_size, self.return_indices)
@@ -108,11 +108,11 @@ class AdaptiveMaxPool2d(Layer):
 class AdaptiveAvgPool2d(Layer):
     """Average pooling to a given size, from any size. `None` keeps a side as it is."""
 
-    _settings: ClassVar = {"output_size": _output_size}
+    _validators: ClassVar = {"output_size": _output_size}
     output_size: Any
 
     def __init__(self, output_size: Any) -> None:
-        self._configure(output_size=output_size)
+        self._init_settings(output_size=output_size)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.adaptive_avg_pool2d(input, self.output_size)

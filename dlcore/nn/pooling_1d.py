@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from dlcore.nn import sequence_functions as F
-from dlcore.nn.layer import Layer, extent, flag
+from dlcore.nn.layer import Layer, flag, spatial_size
 from dlcore.nn.pooling import FixedPool, window_settings
 from dlcore.nn.sequence_functions import Length, single
 from dlcore.ops.tensor import Tensor
@@ -12,7 +12,7 @@ from dlcore.ops.tensor import Tensor
 class MaxPool1d(FixedPool):
     """The largest value in each window, or NaN if it holds one. The first of equals takes the gradient."""
 
-    _settings = window_settings(single) | {"dilation": extent(single), "return_indices": flag}
+    _validators = window_settings(single) | {"dilation": spatial_size(single), "return_indices": flag}
     dilation: Length
     return_indices: bool
 
@@ -37,7 +37,7 @@ class MaxPool1d(FixedPool):
 class AvgPool1d(FixedPool):
     """The mean of each window."""
 
-    _settings = window_settings(single) | {"count_include_pad": flag}
+    _validators = window_settings(single) | {"count_include_pad": flag}
     count_include_pad: bool
 
     def __init__(
@@ -58,12 +58,12 @@ class AvgPool1d(FixedPool):
 class AdaptiveMaxPool1d(Layer):
     """Max pooling to a given length, from any length."""
 
-    _settings: ClassVar = {"output_size": extent(single), "return_indices": flag}
+    _validators: ClassVar = {"output_size": spatial_size(single), "return_indices": flag}
     output_size: Length
     return_indices: bool
 
     def __init__(self, output_size: Length, return_indices: bool = False) -> None:
-        self._configure(output_size=output_size, return_indices=return_indices)
+        self._init_settings(output_size=output_size, return_indices=return_indices)
 
     def forward(self, input: Tensor) -> Any:
         return F.adaptive_max_pool1d(input, self.output_size, self.return_indices)
@@ -72,11 +72,11 @@ class AdaptiveMaxPool1d(Layer):
 class AdaptiveAvgPool1d(Layer):
     """Average pooling to a given length, from any length."""
 
-    _settings: ClassVar = {"output_size": extent(single)}
+    _validators: ClassVar = {"output_size": spatial_size(single)}
     output_size: Length
 
     def __init__(self, output_size: Length) -> None:
-        self._configure(output_size=output_size)
+        self._init_settings(output_size=output_size)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.adaptive_avg_pool1d(input, self.output_size)

@@ -44,7 +44,7 @@ class LSTM(Layer):
     """
 
     _takes_any_input = True  # The state is a pair.
-    _settings: ClassVar = {
+    _validators: ClassVar = {
         "input_size": count,
         "hidden_size": count,
         "num_layers": count,
@@ -76,7 +76,7 @@ class LSTM(Layer):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        self._configure(
+        self._init_settings(
             input_size=input_size,
             hidden_size=hidden_size,
             num_layers=num_layers,
@@ -124,7 +124,7 @@ class LSTM(Layer):
                 got = value
             if not fits:
                 expected = f"of shape {shape}" if self._has(name) else "absent"
-                self._expect(name, got, False, f"{expected} for these settings")
+                self._expect_setting(name, got, False, f"{expected} for these settings")
             found.append(value)
         return found
 

@@ -13,12 +13,13 @@ from dlcore.backends.base import Backend
 from dlcore.backends.rows import Rows
 from dlcore.data.batches import Source, open_source
 from dlcore.data.matching import for_model
-from dlcore.errors import Error, UsageError
+from dlcore.errors import UsageError
 from dlcore.ir.dtypes import INT64, UINT8
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.joining import JoinedOutput
-from dlcore.ops.autograd import no_grad
-from dlcore.ops.core import apply, as_array
+from dlcore.ops.conversion import as_array
+from dlcore.ops.core import apply
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import expect, shapes
 from dlcore.ops.tensor import Tensor
 from dlcore.program.guard import Guard
@@ -172,9 +173,7 @@ class Runner:
         try:
             with leaving_unchanged(model):
                 outputs = self._predict_batch(model, source.inputs(indices))
-        except (
-            Error
-        ):  # The samples differ in shape, or the model takes one batch size: there is no other result.
+        except Exception:  # With samples of several shapes, or a fixed batch size, one call has no result.
             return
         for whole, part in zip(joined, outputs, strict=False):
             whole.compare(part, indices)

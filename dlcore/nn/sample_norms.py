@@ -64,7 +64,7 @@ class Affine(Layer):
 class LayerNorm(Affine):
     """Normalises over the last dimensions, which have the sizes `normalized_shape`."""
 
-    _settings: ClassVar = {
+    _validators: ClassVar = {
         "normalized_shape": bounded(lambda owner, _, shape: _sizes(owner, shape)),
         "eps": non_negative,
         "elementwise_affine": flag,
@@ -81,7 +81,7 @@ class LayerNorm(Affine):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        self._configure(normalized_shape=normalized_shape, eps=eps, elementwise_affine=elementwise_affine)
+        self._init_settings(normalized_shape=normalized_shape, eps=eps, elementwise_affine=elementwise_affine)
         super().__init__(self.normalized_shape, elementwise_affine, bias, device, dtype)
 
     def _check_tensors(self) -> None:
@@ -94,7 +94,7 @@ class LayerNorm(Affine):
 class GroupNorm(Affine):
     """Normalises each of `num_groups` runs of channels in (N, C, ...), over all their cells."""
 
-    _settings: ClassVar = {"num_groups": count, "num_channels": count, "eps": non_negative, "affine": flag}
+    _validators: ClassVar = {"num_groups": count, "num_channels": count, "eps": non_negative, "affine": flag}
     num_groups: int
     num_channels: int
     affine: bool
@@ -108,12 +108,14 @@ class GroupNorm(Affine):
         device: Device = None,
         dtype: Any = None,
     ) -> None:
-        self._configure(num_groups=num_groups, num_channels=num_channels, eps=eps, affine=affine)
+        self._init_settings(num_groups=num_groups, num_channels=num_channels, eps=eps, affine=affine)
         super().__init__((self.num_channels,), affine, True, device, dtype)
 
     def _check_settings(self) -> None:
         divides = self.num_channels % self.num_groups == 0
-        self._expect("num_groups", self.num_groups, divides, f"a divisor of {self.num_channels} channels")
+        self._expect_setting(
+            "num_groups", self.num_groups, divides, f"a divisor of {self.num_channels} channels"
+        )
 
     def _check_tensors(self) -> None:
         self._check_affine((self.num_channels,))

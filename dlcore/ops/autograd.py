@@ -10,14 +10,11 @@ from typing import Any
 from dlcore.errors import GradientError
 from dlcore.ir import build
 from dlcore.ir.graph import Spec
-from dlcore.ops.grad_mode import enable_grad, mode, no_grad
 from dlcore.ops.rules import pointwise
 from dlcore.ops.tracing import trace
 from dlcore.program.routine import Routine
 from dlcore.program.storage import Number, Storage, next_stamp
 from dlcore.program.tape import call, recording
-
-__all__ = ["Node", "Transfer", "add", "backward", "branches", "enable_grad", "mode", "no_grad"]
 
 
 class Node:

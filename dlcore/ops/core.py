@@ -13,8 +13,9 @@ from dlcore.backends.base import Backend
 from dlcore.errors import DeviceError, GradientError, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64
 from dlcore.ops import autograd
-from dlcore.ops.autograd import Node, mode
+from dlcore.ops.autograd import Node
 from dlcore.ops.conversion import as_array, check_range
+from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import Result, expect, pointwise
 from dlcore.ops.share import SHARE
 from dlcore.ops.tracing import trace

@@ -122,11 +122,17 @@ def _number(name: str, value: Any) -> Any:
 
 
 def arange(
-    start: float, end: float | None = None, step: float = 1, *, dtype: Any = None, device: Device = None
+    start: float | None = None,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: Any = None,
+    device: Device = None,
 ) -> Tensor:
     """The numbers from `start` up to but not including `end`, `step` apart. `arange(n)` starts at 0."""
     if end is None:
         start, end = 0, start
+    start = 0 if start is None else start
     bounds = start, stop, step = _number("start", start), _number("end", end), _number("step", step)
     expect(step and (stop - start) * step >= 0, f"a step that leads from {start} to {stop}", step)
     if dtype is not None and dtype_name(dtype) not in FLOATS:

@@ -19,7 +19,7 @@ class Purpose(IntEnum):
     EAGER = 2**31
     SHUFFLE = 2**31 + 1
     SPLIT = 2**31 + 2
-    ROUND = 2**31 + 3
+    TRAINER = 2**31 + 3
 
 
 class Stream:
@@ -36,7 +36,7 @@ class _Current(threading.local):
 class _Global:
     seed = 0
     draws = 0
-    seeding = 0
+    manual_seed_count = 0
     lock = threading.Lock()
 
 
@@ -53,19 +53,19 @@ def checked_seed(seed: object) -> int:
 def manual_seed(seed: int) -> None:
     """Seeds every draw: weights, dropout, and the shuffles of a trainer that has no seed of its own."""
     set_global_state(checked_seed(seed), 0)
-    _Global.seeding += 1
+    _Global.manual_seed_count += 1
 
 
-def seeding() -> int:
+def manual_seed_count() -> int:
     """The number of calls of `manual_seed` so far."""
-    return _Global.seeding
+    return _Global.manual_seed_count
 
 
 @lru_cache(maxsize=16)
-def seed_for_round(seed: int, round_number: int) -> int:
-    """The seed of a model's later trainers. That of its first, round 0, is `seed` itself."""
-    low, high = map(int, philox.words(2, seed, round_number, int(Purpose.ROUND)))
-    return checked_seed(high << 32 | low) if round_number else seed
+def seed_for_trainer(seed: int, index: int) -> int:
+    """The seed of a model's trainer number `index`. That of its first, number 0, is `seed` itself."""
+    low, high = map(int, philox.words(2, seed, index, int(Purpose.TRAINER)))
+    return checked_seed(high << 32 | low) if index else seed
 
 
 def initial_seed() -> int:

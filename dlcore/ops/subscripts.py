@@ -115,7 +115,7 @@ def _fitted(value: Any, shape: Shape) -> Any:
 def replaced(x: Any, index: Any, value: Any) -> Any:
     """A copy of `x` with `value` at `index`. Where an index repeats, the last value stays."""
     if isinstance(value, int | float):
-        value = x._storable(value)
+        value = x._cast_value(value)
     if (
         isinstance(index, TensorCore)
         and index.dtype == bool

@@ -14,9 +14,10 @@ from dlcore.backends import get_backend
 from dlcore.errors import IndexingError, UnsupportedTypeError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
 from dlcore.ops import random, subscripts
-from dlcore.ops.autograd import Transfer, mode
+from dlcore.ops.autograd import Transfer
 from dlcore.ops.conversion import as_scalar, check_range, dtype_name
 from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.grad_mode import mode
 from dlcore.ops.interchange import Interchange
 from dlcore.ops.rules import Result, axis_of, draws, expect, pointwise, products, reductions, shapes
 from dlcore.program.storage import Storage
@@ -157,7 +158,7 @@ class Tensor(Interchange):
     def sub_(self, other: Any, *, alpha: builtins.float = 1) -> Tensor:
         return self._write(self.sub(other, alpha=alpha))
 
-    def _storable(self, value: Any) -> Any:
+    def _cast_value(self, value: Any) -> Any:
         """A number or a tensor, converted to this tensor's dtype."""
         if isinstance(value, np.generic):
             value = value.item()
@@ -166,7 +167,7 @@ class Tensor(Interchange):
         return value.to(dtype=self.dtype) if isinstance(value, Tensor) else self._like(value)
 
     def fill_(self, value: Any) -> Self:
-        return self._write(apply(pointwise.fill, (self, self._storable(value))))
+        return self._write(apply(pointwise.fill, (self, self._cast_value(value))))
 
     def copy_(self, other: Any) -> Self:
         return self.fill_(other)
@@ -193,7 +194,7 @@ class Tensor(Interchange):
         return apply(pointwise.clamp, (self, min, max))
 
     def masked_fill(self, mask: Tensor, value: builtins.float | Tensor) -> Tensor:
-        return apply(pointwise.select, (mask, self._storable(value), self))
+        return apply(pointwise.select, (mask, self._cast_value(value), self))
 
     def isnan(self) -> Tensor:
         return apply(pointwise.not_equal, (self, self))

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from dlcore.ir.formula import Expr, expm1, sqrt
 from dlcore.nn.arguments import check, is_number, non_negative
 from dlcore.optim.bounds import SMALLEST_EPS, Bounds
-from dlcore.optim.built_in import BuiltIn, Options, decayable, log_of_decay
+from dlcore.optim.built_in import BuiltIn, Options, finite_or_zero, log_of_decay
 from dlcore.optim.optimizer import Group, Recipe
 
 _DECOUPLED = "decoupled_weight_decay"  # the key by which PyTorch tells AdamW from Adam
@@ -27,17 +27,17 @@ def _adam(
     log_beta1: Expr,
     log_beta2: Expr,
 ) -> list[Expr]:
-    grad = grad + decay * decayable(param)
+    grad = grad + decay * finite_or_zero(param)
     # Written with 1 - beta, which float32 holds far more exactly than a beta near 1.
     mean = (mean - mean_rate * mean) + mean_rate * grad
     square = (square - square_rate * square) + square_rate * grad * grad
     # 1 - beta**step would lose most of its digits in float32.
     step_size, square_scale = lr / -expm1(step * log_beta1), 1.0 / -expm1(step * log_beta2)
-    change = shrink * decayable(param) + step_size * mean / (sqrt(square * square_scale) + eps)
+    change = shrink * finite_or_zero(param) + step_size * mean / (sqrt(square * square_scale) + eps)
     return [param - change, mean, square]
 
 
-def _growth(
+def _bound_update(
     bounds: Bounds,
     grad: float,
     lr: float,
@@ -48,7 +48,7 @@ def _growth(
     square_rate: float,
     *unused: float,
 ) -> tuple[float, ...] | None:
-    """Bounds the results of `_adam`: see `bounds.Growth`."""
+    """Bounds the results of `_adam`: see `bounds.BoundRule`."""
     if eps < SMALLEST_EPS or square_rate > 0.99:  # A smaller beta2 loses too many digits.
         return None
     grad += decay * bounds.weight
@@ -95,7 +95,7 @@ class Adam(BuiltIn):
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
         decays = (0.0, lr * decay) if self.decouples_decay else (decay, 0.0)
         numbers = lr, group["eps"], *decays, 1 - beta1, 1 - beta2, log_of_decay(beta1), log_of_decay(beta2)
-        return Recipe(_adam, ("exp_avg", "exp_avg_sq"), numbers, growth=_growth)
+        return Recipe(_adam, ("exp_avg", "exp_avg_sq"), numbers, growth=_bound_update)
 
 
 class AdamW(Adam):

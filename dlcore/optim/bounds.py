@@ -14,8 +14,8 @@ import numpy as np
 from dlcore.ir import build, formula
 from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.graph import Value
-from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import apply
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import Result, clipping
 from dlcore.ops.tensor import Tensor
 
@@ -41,10 +41,10 @@ class Bounds(NamedTuple):
 
 # (bounds, bound on the gradient, *the update's numbers and switches) -> the four bounds after the update,
 # then bounds on any intermediate results that could be larger. None if these settings allow no bound.
-Growth = Callable[..., Sequence[float] | None]
+BoundRule = Callable[..., Sequence[float] | None]
 
 
-def advanced(bounds: Bounds, growth: Growth | None, *settings: float) -> Bounds | None:
+def bounds_after_step(bounds: Bounds, growth: BoundRule | None, *settings: float) -> Bounds | None:
     """Returns the bounds after one more update, or None if it might overflow.
 
     Bounds never shrink, so they also hold for a parameter that the step skips, and for a step that fails.
@@ -61,7 +61,7 @@ def advanced(bounds: Bounds, growth: Growth | None, *settings: float) -> Bounds 
     )
 
 
-def measured(params: Sequence[Tensor], state: Mapping[Tensor, Mapping[str, Any]]) -> Bounds:
+def measure_bounds(params: Sequence[Tensor], state: Mapping[Tensor, Mapping[str, Any]]) -> Bounds:
     """Returns bounds on the present values, from their norms. It waits for the device."""
     weights, firsts, seconds = list(params), list[Any](), list[Any]()
     for param in params:

@@ -12,7 +12,7 @@ from dlcore.errors import UsageError
 from dlcore.ir.formula import Expr, expm1, where
 from dlcore.nn.arguments import check, is_number, non_negative
 from dlcore.ops.tensor import Tensor
-from dlcore.optim.bounds import AVERAGE, Bounds, Growth
+from dlcore.optim.bounds import AVERAGE, BoundRule, Bounds
 from dlcore.optim.optimizer import Group, Optimizer, Recipe, Update
 
 
@@ -35,7 +35,7 @@ def log_of_decay(decay: float) -> float:
     return math.log(decay) if decay else -math.inf
 
 
-def decayable(param: Expr) -> Expr:
+def finite_or_zero(param: Expr) -> Expr:
     """`param` as weight decay sees it. An infinite element, as in a mask, counts as 0: `0 * inf` is NaN."""
     return where(abs(param) < math.inf, param, 0.0)
 
@@ -65,11 +65,13 @@ def _averaged(update: Update, state_count: int) -> Update:
     return with_average
 
 
-def _penalized_growth(growth: Growth, bounds: Bounds, grad: float, l1: float, l2: float, *rest: float) -> Any:
+def _penalized_growth(
+    growth: BoundRule, bounds: Bounds, grad: float, l1: float, l2: float, *rest: float
+) -> Any:
     return growth(bounds, grad + l1 + 2 * l2 * bounds.weight, *rest)
 
 
-def _averaged_growth(growth: Growth, bounds: Bounds, grad: float, *numbers: float) -> Any:
+def _averaged_growth(growth: BoundRule, bounds: Bounds, grad: float, *numbers: float) -> Any:
     """An average lies between its old value and the new weight, so the weights' bound covers it."""
     return growth(bounds, grad, *numbers[2:])
 

@@ -30,7 +30,7 @@ class LRScheduler:
     _get_lr_called_within_step = False
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        self._attach(optimizer)
+        self._bind_optimizer(optimizer)
         self.last_epoch = whole(type(self).__name__, "last_epoch", last_epoch, least=-1)
         can_start = last_epoch == -1 or all("initial_lr" in group for group in optimizer.param_groups)
         expected = "-1, since the groups have no 'initial_lr' (to resume, load the optimizer's state first)"
@@ -73,7 +73,7 @@ class LRScheduler:
         """The rates at `last_epoch` if nothing else had changed them. Chainable schedulers override it."""
         return self.get_lr()
 
-    def _attach(self, optimizer: Optimizer) -> None:
+    def _bind_optimizer(self, optimizer: Optimizer) -> None:
         is_optimizer = isinstance(optimizer, Optimizer)
         check(type(self).__name__, "optimizer", type(optimizer), is_optimizer, "a dlcore optimizer")
         self.optimizer = optimizer
@@ -111,7 +111,7 @@ class LambdaLR(LRScheduler):
         lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]],
         last_epoch: int = -1,
     ) -> None:
-        self._attach(optimizer)
+        self._bind_optimizer(optimizer)
         self.lr_lambdas = self._per_group("lr_lambda", lr_lambda)
         check("LambdaLR", "lr_lambda", lr_lambda, all(map(callable, self.lr_lambdas)), "a function")
         super().__init__(optimizer, last_epoch)
@@ -254,7 +254,7 @@ class OneCycleLR(LRScheduler):
         three_phase: bool = False,
         last_epoch: int = -1,
     ) -> None:
-        self._attach(optimizer)
+        self._bind_optimizer(optimizer)
         owner = "OneCycleLR"
         steps = (epochs or 0) * (steps_per_epoch or 0) if total_steps is None else total_steps
         self.total_steps = whole(owner, "total_steps, or epochs times steps_per_epoch,", steps)
@@ -343,7 +343,7 @@ class ReduceLROnPlateau(LRScheduler):
         min_lr: float | list[float] = 0,
         eps: float = 1e-8,
     ) -> None:
-        self._attach(optimizer)
+        self._bind_optimizer(optimizer)
         owner = "ReduceLROnPlateau"
         check(owner, "mode", mode, mode in ("min", "max"), '"min" or "max"')
         check(owner, "threshold_mode", threshold_mode, threshold_mode in ("rel", "abs"), '"rel" or "abs"')

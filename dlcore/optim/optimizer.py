@@ -17,12 +17,13 @@ from dlcore.ir.formula import Expr
 from dlcore.ir.graph import Spec, Value
 from dlcore.nn.arguments import check
 from dlcore.nn.parameter import zero_grads
-from dlcore.ops.autograd import enable_grad, no_grad
 from dlcore.ops.core import apply
 from dlcore.ops.functions import tensor
+from dlcore.ops.grad_mode import enable_grad, no_grad
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.tensor import Tensor
-from dlcore.optim.bounds import Growth
+from dlcore.optim.bounds import BoundRule
+from dlcore.optim.scheduled_rates import with_base_rates
 from dlcore.program.replay import Repeater
 from dlcore.program.storage import Live, Storage, next_stamp
 from dlcore.program.tape import recording
@@ -47,7 +48,7 @@ class Recipe(NamedTuple):
     state: tuple[str, ...]
     numbers: Sequence[float]
     switches: tuple[bool, ...] = ()
-    growth: Growth | None = None  # Without it, a `Trainer` checks each update's results on the device.
+    growth: BoundRule | None = None  # Without it, a `Trainer` checks each update's results on the device.
 
 
 class _Reading(NamedTuple):
@@ -234,7 +235,8 @@ class Optimizer:
             # A first step that fails leaves blank state behind, which is the same as none.
             "state": {n: state for n, state in states.items() if self.has_own_step or state.get("step") != 0},
             "param_groups": [
-                {**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups
+                {**with_base_rates(group), "params": [numbers[p] for p in group["params"]]}
+                for group in self.param_groups
             ],
         }
 

@@ -6,13 +6,13 @@ from typing import Any, Unpack
 from dlcore.ir.formula import Expr, at_least, sqrt
 from dlcore.nn.arguments import fraction, non_negative
 from dlcore.optim.bounds import SMALLEST_EPS, Bounds
-from dlcore.optim.built_in import BuiltIn, Options, decayable
+from dlcore.optim.built_in import BuiltIn, Options, finite_or_zero
 from dlcore.optim.optimizer import Group, Recipe
 
 
 def _rmsprop(param: Expr, grad: Expr, step: Expr, square: Expr, *others: Any) -> list[Expr]:
     *optional_state, lr, eps, decay, rate, momentum, is_centered, has_momentum = others
-    grad = grad + decay * decayable(param)
+    grad = grad + decay * finite_or_zero(param)
     variance = square = (square - rate * square) + rate * grad * grad
     state = [square]
     if is_centered:
@@ -26,8 +26,8 @@ def _rmsprop(param: Expr, grad: Expr, step: Expr, square: Expr, *others: Any) ->
     return [param - lr * change, *state]
 
 
-def _growth(bounds: Bounds, grad: float, *settings: float) -> tuple[float, ...] | None:
-    """Bounds the results of `_rmsprop`: see `bounds.Growth`."""
+def _bound_update(bounds: Bounds, grad: float, *settings: float) -> tuple[float, ...] | None:
+    """Bounds the results of `_rmsprop`: see `bounds.BoundRule`."""
     lr, eps, decay, rate, momentum, is_centered, _ = settings
     if eps < SMALLEST_EPS:
         return None
@@ -65,4 +65,4 @@ class RMSprop(BuiltIn):
         is_centered, has_momentum = bool(group["centered"]), bool(group["momentum"])
         state = ("square_avg", *["grad_avg"] * is_centered, *["momentum_buffer"] * has_momentum)
         numbers = lr, group["eps"], group["weight_decay"], 1 - group["alpha"], group["momentum"]
-        return Recipe(_rmsprop, state, numbers, (is_centered, has_momentum), _growth)
+        return Recipe(_rmsprop, state, numbers, (is_centered, has_momentum), _bound_update)

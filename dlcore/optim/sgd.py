@@ -6,12 +6,12 @@ from typing import Any, Unpack
 from dlcore.ir.formula import Expr, where
 from dlcore.nn.arguments import check, fraction, non_negative
 from dlcore.optim.bounds import Bounds
-from dlcore.optim.built_in import BuiltIn, Options, decayable
+from dlcore.optim.built_in import BuiltIn, Options, finite_or_zero
 from dlcore.optim.optimizer import Group, Recipe
 
 
 def _plain(param: Expr, grad: Expr, step: Expr, lr: Expr, decay: Expr, *unused: Expr) -> list[Expr]:
-    return [param - lr * (grad + decay * decayable(param))]
+    return [param - lr * (grad + decay * finite_or_zero(param))]
 
 
 def _with_momentum(
@@ -25,15 +25,15 @@ def _with_momentum(
     gain: Expr,
     nesterov: bool,
 ) -> list[Expr]:
-    grad = grad + decay * decayable(param)
+    grad = grad + decay * finite_or_zero(param)
     velocity = momentum * velocity + where(step == 1, 1.0, gain) * grad
     return [param - lr * (grad + momentum * velocity if nesterov else velocity), velocity]
 
 
-def _growth(
+def _bound_update(
     bounds: Bounds, grad: float, lr: float, decay: float, momentum: float, *unused: float
 ) -> tuple[float, ...]:
-    """Bounds the results of both formulas, with or without Nesterov momentum: see `bounds.Growth`."""
+    """Bounds the results of both formulas, with or without Nesterov momentum: see `bounds.BoundRule`."""
     grad += decay * bounds.weight
     velocity = momentum * bounds.first + grad
     change = (1 + momentum) * velocity
@@ -66,5 +66,7 @@ class SGD(BuiltIn):
     def own_recipe(self, group: Group, lr: float) -> Recipe:
         numbers = lr, group["weight_decay"], group["momentum"], 1 - group["dampening"]
         if not group["momentum"]:
-            return Recipe(_plain, (), numbers, growth=_growth)
-        return Recipe(_with_momentum, ("momentum_buffer",), numbers, (bool(group["nesterov"]),), _growth)
+            return Recipe(_plain, (), numbers, growth=_bound_update)
+        return Recipe(
+            _with_momentum, ("momentum_buffer",), numbers, (bool(group["nesterov"]),), _bound_update
+        )

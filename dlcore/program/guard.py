@@ -14,8 +14,8 @@ from dlcore.ir.dtypes import FLOAT32, INT64
 from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
 from dlcore.ir.primitives import AllReduce
+from dlcore.program.finite_check import StateOverflowError, Write, by_producer, first_overflow
 from dlcore.program.journal import Journal
-from dlcore.program.overflow import StateOverflowError, Write, by_producer, first_overflow
 from dlcore.program.routine import Check
 from dlcore.program.storage import Live, Storage
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dlcore.backends.base import Buffer
 from dlcore.ir.graph import Op, Program, Value
-from dlcore.program.overflow import Write
+from dlcore.program.finite_check import Write
 from dlcore.program.storage import Storage
 
 

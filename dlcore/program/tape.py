@@ -12,10 +12,10 @@ from dlcore.backends.base import Backend, Buffer
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import Program, Spec, Value
 from dlcore.program.compile import Compiled
+from dlcore.program.finite_check import StateName, Write
 from dlcore.program.footprint import check_fits
 from dlcore.program.guard import Guard
 from dlcore.program.journal import Anatomy
-from dlcore.program.overflow import StateName, Write
 from dlcore.program.plan import Plan, PlanCache
 from dlcore.program.routine import Routine, verdicts
 from dlcore.program.splice import Call, splice

@@ -110,7 +110,7 @@ def _validate(module: nn.Module) -> None:
     """Raises `UsageError` unless a rebuilt module has all that its `forward` needs."""
     kind = type(module)
     if isinstance(module, Layer):
-        module._validate()
+        module._validate_loaded()
     elif isinstance(module, nn.Pointwise):
         expect_attributes(module, ["function"])
         is_known = isinstance(module.function, str | nn.Module) and module._code_as_settings() is not None
@@ -168,7 +168,7 @@ class _Builder:
     def _check_names(kind: type[nn.Module], record: dict[str, Any]) -> None:
         if unknown := record["settings"].keys() - inspect.signature(kind).parameters.keys():
             raise UsageError(f"in this version of dlcore, {kind.__name__} has no argument {min(unknown)!r}")
-        settings = kind._settings if issubclass(kind, Layer) else {}
+        settings = kind._validators if issubclass(kind, Layer) else {}
         for name in (name for part in _PARTS for name in record[part]):
             if name in _RESERVED or (hasattr(kind, name) and name not in settings):
                 raise UsageError(f"it would replace {kind.__name__}.{name}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlcore.errors import DamagedFileError, FileError
 from dlcore.storage.atomic import write_atomically
-from dlcore.storage.migration import migrate
+from dlcore.storage.migration import migrate_model
 
 FORMAT = 2
 # One entry, because safetensors writes several in a random order, and equal models should give equal files.
@@ -55,7 +55,7 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], Any]:
         return arrays, None
     if entry.get("sha256") != _checksum(arrays, entry.get("description")):
         raise DamagedFileError(f"{path} is damaged: its contents do not match their checksum")
-    migrate(entry.get("description"), entry["format"])
+    migrate_model(entry.get("description"), entry["format"])
     return arrays, entry.get("description")
 
 

@@ -11,11 +11,10 @@ _IGNORED_IN_FORMAT_1: dict[str, dict[str, Any]] = {
 }
 
 
-def migrate(description: Any, version: int) -> None:
+def migrate_model(description: Any, version: int) -> None:
     """Changes `description`, of the format `version`, so that the model computes what it did then."""
     if version == 1:
-        with suppress(
-            LookupError, TypeError, AttributeError
-        ):  # It is no model, or the loader will refuse it.
+        # What fails here is no model, or one that the loader will refuse.
+        with suppress(LookupError, TypeError, AttributeError):
             for record in description["modules"]:
                 record["settings"] |= _IGNORED_IN_FORMAT_1.get(record["kind"], {})

@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 class Callback:
     """Override what you need. If a hook raises, `fit` writes a checkpoint and then lets the error out."""
 
-    def _attach(self, model: Module, validation: Callable[[], object]) -> None:
-        """Starts every `fit`, also one that has finished before. `validation()` identifies that data."""
-
     def on_fit_begin(self, trainer: Trainer) -> None:
         """On a resume too, and then before `load_state_dict`."""
 
@@ -79,7 +76,8 @@ class BestWeights(Callback, Best):
         self.weights: dict[str, np.ndarray] = {}
         self._scored: tuple[Module, object] | None = None  # the model and the data that `best` is about
 
-    def _attach(self, model: Module, validation: Callable[[], object]) -> None:
+    def _follow(self, model: Module, validation: Callable[[], object]) -> None:
+        """Starts each `fit`. `validation()` identifies the data that it validates on."""
         before, self._scored = (
             self._scored,
             (model, validation() if self.monitor.startswith("val_") else None),

@@ -13,8 +13,8 @@ from dlcore.backends.numpy.arrays import compute
 from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.graph import Op, Value, ops_behind
 from dlcore.ir.primitives import Map, Reduce
+from dlcore.program.finite_check import StateName, Write
 from dlcore.program.journal import Executed
-from dlcore.program.overflow import StateName, Write
 from dlcore.program.storage import Storage
 
 _LOWER_THE_RATE = "Lower the learning rate, or check what is computed there"

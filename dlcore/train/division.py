@@ -14,13 +14,13 @@ from dlcore.ir import build
 from dlcore.ir.formula import where
 from dlcore.ir.graph import Value
 from dlcore.ir.primitives import Slice
-from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import apply
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import Result
 from dlcore.ops.share import Share, summed_over_ranks
 from dlcore.ops.tensor import Tensor
 from dlcore.program.routine import Check
-from dlcore.train.loss_terms import SLOTS, Term
+from dlcore.train.loss_terms import DENOMINATOR, SAMPLES, SLOTS, WEIGHTED_SUM, Term
 
 
 class Division(NamedTuple):
@@ -75,7 +75,9 @@ def _normalised(*arguments: Any) -> Result:
     """From the parts' loss tables: the whole batch's loss, and the factor on each slot's weighted sum."""
     *tables, is_sum = arguments
     table = reduce(partial(build.map1, operator.add), tables)
-    weighted, weights, samples = (Slice((row * SLOTS,), (1,), (SLOTS,))(table) for row in range(3))
+    weighted, weights, samples = (
+        Slice((row,), (1,), (SLOTS,))(table) for row in (WEIGHTED_SUM, DENOMINATOR, SAMPLES)
+    )
     # A term whose labels are all ignored has no weight, and a loss of 0.
     factors = build.map1(
         lambda is_sum, weight, n, all_n: where(is_sum, 1.0, where(weight == 0, 0.0, n / all_n / weight)),
@@ -104,7 +106,7 @@ class Pooled:
         self._grads: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)  # by slot
         self._waiting: list[tuple[Term, Tensor]] = []
 
-    def add(self, terms: Sequence[Term], table: Tensor, *factors: Tensor) -> None:
+    def add(self, terms: Sequence[Term], table: Tensor, factors: Sequence[Tensor]) -> None:
         """Takes a part's terms, and what `Totals.add` returned for them."""
         self._tables.append(table)
         self._waiting = [pair for pair in zip(terms, factors, strict=True) if pair[0].value.requires_grad]

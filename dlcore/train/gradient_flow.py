@@ -13,8 +13,9 @@ from dlcore.nn.arguments import check
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.module import watching_outputs
 from dlcore.nn.runner import Runner
-from dlcore.ops.autograd import Node, enable_grad
+from dlcore.ops.autograd import Node
 from dlcore.ops.functions import tensor
+from dlcore.ops.grad_mode import enable_grad
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.program.storage import Storage

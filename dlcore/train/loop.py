@@ -19,12 +19,12 @@ from dlcore.errors import DivergenceError
 from dlcore.nn.normalization import BatchNorm
 from dlcore.nn.runner import is_built_in
 from dlcore.ops import random
+from dlcore.optim.scheduled_rates import showing_rates
 from dlcore.optim.schedules import Factors, Stage, rate_factors
 from dlcore.train.interrupts import Interruptions
 from dlcore.train.modes import Modes
 from dlcore.train.progress import Progress, announce
 from dlcore.train.run import Position, Run
-from dlcore.train.scheduled_rates import showing_rates
 from dlcore.train.steps import Form
 from dlcore.train.trail import Epoch
 
@@ -99,7 +99,7 @@ class Loop:
     def _call(self, hook: str, *arguments: Any) -> None:
         """An error waits until every callback has had its turn, so that a checkpoint is whole."""
         trainer = self.trainer
-        with showing_rates(trainer.optimizer, self.position.rate_factor):
+        with showing_rates(trainer.optimizer.param_groups, self.position.rate_factor):
             for callback in trainer.callbacks:
                 self._modes = self._modes.refreshed(trainer.model)
                 try:
@@ -109,7 +109,7 @@ class Loop:
                 if hook != "on_fit_end":
                     self._modes.undo_eval(trainer.model)
 
-    def _attempt(self, work: Callable[[], T]) -> T:
+    def _with_rng_rollback(self, work: Callable[[], T]) -> T:
         """Runs a step or a validation pass. If it fails, a resume repeats it from the same host draws."""
         if self._generators is None:
             return work()
@@ -141,7 +141,7 @@ class Loop:
             progress.close()
         row = self._scores()
         if self.held_out is not None:
-            scores = self._attempt(partial(trainer._evaluate, self.held_out, position.batch_size))
+            scores = self._with_rng_rollback(partial(trainer._evaluate, self.held_out, position.batch_size))
             row |= {f"val_{name}": score for name, score in scores.items() if isinstance(score, float)}
         if "lr" in trainer.optimizer.param_groups[0]:
             row["lr"] = trainer.optimizer.param_groups[0]["lr"] * position.rate_factor
@@ -207,7 +207,7 @@ class Loop:
                 schedule, factors = trainer.schedule, self._rate_factors()
             factor = factors(first + done)
             self._begun[steps.done] = batch
-            loss = self._attempt(partial(trainer._train, next(arrays), batch.form, factor))
+            loss = self._with_rng_rollback(partial(trainer._train, next(arrays), batch.form, factor))
             position.samples, position.rate_factor = batch.stop, factor
             if trainer.callbacks:
                 self._call("on_step_end", trainer._as_loss(loss))

@@ -5,11 +5,12 @@ cannot be averaged by batch size. Each such call in a loss function therefore be
 denominator. Autograd gives its coefficient in the whole loss, and the remainder is a mean over samples.
 """
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from dlcore.ir.formula import where
-from dlcore.nn.loss_functions import LossCall
+from dlcore.nn.loss_calls import LossCall
 from dlcore.ops import autograd
 from dlcore.ops.autograd import Node
 from dlcore.ops.core import apply
@@ -20,6 +21,9 @@ from dlcore.program.tape import recording
 
 # Ranks may call different losses, yet must all-reduce vectors of one length. Slot 0 is the remainder's.
 SLOTS = 8
+# A loss table has a column for each slot, and three rows: the term times its denominator, the denominator,
+# and the samples that the term stands for. It is stored flat, and these are the offsets of its rows.
+WEIGHTED_SUM, DENOMINATOR, SAMPLES, TABLE_SIZE = range(0, 4 * SLOTS, SLOTS)
 
 _finite_or_zero = pointwise.PointwiseRule(lambda x: where(abs(x) < float("inf"), x, 0.0))
 
@@ -36,56 +40,86 @@ class Term(NamedTuple):
     ignore_index: int = 0
 
 
-def split_loss(loss_function: Any, loss: Tensor, calls: Sequence[LossCall], samples: int) -> list[Term]:
-    """Terms that add up to `loss`, a batch's loss over `samples` samples, which made these `calls`."""
-    calls = [call for call in calls if call.reduction != "none"]
-    for call in calls:
-        if call.result._storage is loss._storage:
-            is_special = _has_own_denominator(call)
-            return [_term(1, loss, call) if is_special else Term(0, loss, call.reduction == "sum", samples)]
-    # A loss written from tensor operations can say that it sums only through this attribute.
-    is_sum = not calls and getattr(loss_function, "reduction", "mean") == "sum"
-    is_sum = is_sum or _adds_any(loss._node, {c.result._node for c in calls if c.reduction == "sum"})
-    groups: dict[Any, list[LossCall]] = {}
-    for call in calls:
-        if call.reduction == "mean" and call.result._node and (is_sum or _has_own_denominator(call)):
-            groups.setdefault(_denominator_key(call), []).append(call)
-    kept = list(groups.values())[: SLOTS - 1]
-    coefficients, has_remainder = _coefficients(loss, {call.result._node for group in kept for call in group})
-    terms, remainder = [], loss
-    for slot, group in enumerate(kept, 1):
-        if parts := [
-            coefficients[c.result._node] * c.result for c in group if c.result._node in coefficients
-        ]:
-            terms.append(_term(slot, sum(parts[1:], parts[0]), group[0]))
-            remainder = remainder - terms[-1].value
-    return [Term(0, remainder if has_remainder else remainder.detach(), is_sum, samples), *terms]
+class LossSplitter:
+    """Splits the results of one loss function. A call in it keeps its slot from batch to batch."""
+
+    def __init__(self, loss_function: Any) -> None:
+        self._loss_function = loss_function
+        self._slots: dict[Hashable, int] = {}
+
+    def split(self, loss: Tensor, calls: Sequence[LossCall], samples: int) -> list[Term]:
+        """Returns terms that add up to `loss`, the loss of `samples` samples, which made these `calls`."""
+        calls = [call for call in calls if call.reduction != "none"]
+        for call in calls:
+            if call.result._storage is loss._storage:
+                slots = self._slots_of([call]) if _has_own_denominator(call) else []
+                return [_term(slots[0], loss, call) if any(slots) else Term(0, loss, call.is_sum, samples)]
+        # A loss written from tensor operations can say that it sums only through this attribute.
+        is_sum = not calls and getattr(self._loss_function, "reduction", "mean") == "sum"
+        is_sum = is_sum or _has_addend(loss._node, {call.result._node for call in calls if call.is_sum})
+        groups: dict[Hashable, list[LossCall]] = {}
+        for call in calls:
+            if not call.is_sum and call.result._node and (is_sum or _has_own_denominator(call)):
+                groups.setdefault(_denominator_key(call), []).append(call)
+        slots = self._slots_of([group[0] for group in groups.values()])
+        by_slot = {slot: group for slot, group in zip(slots, groups.values(), strict=True) if slot}
+        nodes = {call.result._node for group in by_slot.values() for call in group}
+        coefficients, has_remainder = _coefficients(loss, nodes)
+        terms, remainder = [], loss
+        for slot, group in by_slot.items():
+            parts = [coefficients[c.result._node] * c.result for c in group if c.result._node in coefficients]
+            if parts:
+                terms.append(_term(slot, sum(parts[1:], parts[0]), group[0]))
+                remainder = remainder - terms[-1].value
+        return [Term(0, remainder if has_remainder else remainder.detach(), is_sum, samples), *terms]
+
+    def _slots_of(self, calls: Sequence[LossCall]) -> list[int]:
+        """Each call's slot, which is the remainder's once all others are taken.
+
+        Ranks may meet the call sites in different orders, so they go by the order within the batch.
+        """
+        slots, seen = [], Counter[Hashable]()
+        for call in calls:
+            site = (call.call_site, call.input.shape[1:2] * call.has_labels) if SHARE.get() is None else None
+            seen[site] += 1
+            if (site, seen[site]) not in self._slots and len(self._slots) < SLOTS - 1:
+                self._slots[site, seen[site]] = len(self._slots) + 1
+            slots.append(self._slots.get((site, seen[site]), 0))
+        return slots
+
+
+def depends_on_data() -> bool:
+    """Whether this step has read a value, so that its shapes and branches may depend on the data."""
+    return recording.tape is not None and not recording.tape.repeatable
 
 
 def _has_own_denominator(call: LossCall) -> bool:
     """Whether the call's denominator may be out of proportion to the number of samples.
 
-    It may with class labels, and once `forward` or the loss has read a value, as indexing by a mask does.
-    Ranks must decide alike, so they assume that one of them has.
+    That is so with class labels, which may be ignored or weighted, and after indexing by a mask. Among
+    several ranks it is always assumed, so that all of them choose the same slots.
     """
-    may_vary = SHARE.get() is not None or (recording.tape is not None and not recording.tape.repeatable)
-    return call.has_labels or (call.reduction == "mean" and may_vary)
+    return call.has_labels or (not call.is_sum and (SHARE.get() is not None or depends_on_data()))
 
 
-def _denominator_key(call: LossCall) -> Any:
+def _denominator_key(call: LossCall) -> Hashable:
     if not call.has_labels:
         return id(call)
-    return call.target._storage, None if call.weight is None else call.weight._storage, call.ignore_index
+    return (
+        call.target._storage,
+        None if call.class_weight is None else call.class_weight._storage,
+        call.ignore_index,
+    )
 
 
 def _term(slot: int, value: Tensor, call: LossCall) -> Term:
     if call.has_labels:
-        return Term(slot, value, call.reduction == "sum", 0, call.target, call.weight, call.ignore_index)
+        return Term(slot, value, call.is_sum, 0, call.target, call.class_weight, call.ignore_index)
     return Term(slot, value, False, call.input.numel())
 
 
-def _adds_any(root: Node | None, nodes: Collection[Node | None]) -> bool:
-    """Whether one of `nodes` reaches `root` through additions alone. Divided, a sum is a mean."""
+def _has_addend(root: Node | None, nodes: Collection[Node | None]) -> bool:
+    """Whether one of `nodes` reaches `root` through additions alone. `sum_loss / n`, a mean, does not."""
     pending = [root] if root and nodes else []
     while pending:
         node = pending.pop()

@@ -14,22 +14,30 @@ from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Reduce, ScatterAdd
 from dlcore.nn.arguments import check, whole
-from dlcore.nn.loss_functions import USUALLY_IGNORED, LossCall, ScoreKind
-from dlcore.ops.core import apply, as_array
+from dlcore.nn.loss_calls import LossCall, ScoreKind
+from dlcore.nn.loss_functions import USUALLY_IGNORED
+from dlcore.ops.conversion import as_array
+from dlcore.ops.core import apply
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.share import batch_sums
 from dlcore.ops.tensor import Tensor
 
 
-class Reading(NamedTuple):
+class ScoreFormat(NamedTuple):
     """How a classifier's scores are to be read. `kind` is None where no built-in loss has said."""
 
     kind: ScoreKind | None = None
     ignore_index: int = USUALLY_IGNORED
 
 
-def classified(output: Any, target: Any, calls: Sequence[LossCall]) -> tuple[Tensor, Tensor, Reading] | None:
+class ScoresAndLabels(NamedTuple):
+    scores: Tensor
+    labels: Tensor
+    score_format: ScoreFormat
+
+
+def scores_and_labels(output: Any, target: Any, calls: Sequence[LossCall]) -> ScoresAndLabels | None:
     """The scores and the labels that a batch's loss compared, or None if that cannot be known.
 
     `calls` are the built-in losses that it called. Of several, that on the model's own output wins.
@@ -44,18 +52,18 @@ def classified(output: Any, target: Any, calls: Sequence[LossCall]) -> tuple[Ten
         first, *others = sorted(calls, key=closeness, reverse=True)
         rivals = (call for call in others if closeness(call) == closeness(first))
         compared = {(c.input._storage, c.target._storage, c.kind, c.ignore_index) for c in (first, *rivals)}
-        reading = Reading(first.kind, first.ignore_index)
-        return (first.input, first.target, reading) if len(compared) == 1 else None
+        score_format = ScoreFormat(first.kind, first.ignore_index)
+        return ScoresAndLabels(first.input, first.target, score_format) if len(compared) == 1 else None
     if not isinstance(output, Tensor) or not isinstance(target, Tensor):
         return None
     could_be_last = output.ndim > 2 and target.shape == output.shape[:-1]  # the dimension of the classes
-    return None if could_be_last else (output, target, Reading())
+    return None if could_be_last else ScoresAndLabels(output, target, ScoreFormat())
 
 
 class Batch(NamedTuple):
     output: Value
     target: Value
-    reading: Reading
+    score_format: ScoreFormat
 
     @property
     def has_class_labels(self) -> bool:
@@ -66,12 +74,14 @@ class Batch(NamedTuple):
     @property
     def is_yes_or_no(self) -> bool:
         """Whether each output is a decision of its own."""
-        return self.reading.kind in ("logits", "probabilities") and self.output.size == self.target.size
+        return self.score_format.kind in ("logits", "probabilities") and self.output.size == self.target.size
 
     @property
     def is_one_of_many(self) -> bool:
         output = self.output
-        is_soft = self.reading.kind == "classes" and output.ndim > 1 and self.target.shape == output.shape
+        is_soft = (
+            self.score_format.kind == "classes" and output.ndim > 1 and self.target.shape == output.shape
+        )
         return is_soft or self.has_class_labels
 
     def mismatch(self) -> str:
@@ -90,12 +100,12 @@ class Batch(NamedTuple):
         # A hand-written loss that accepts a label outside the classes must be ignoring it.
         return labels, build.map1(
             lambda label, ignored, classes: (label != ignored) & (label >= 0) & (label < classes),
-            *(labels, build.scalar(self.reading.ignore_index, INT64), build.scalar(shape[1], INT64)),
+            *(labels, build.scalar(self.score_format.ignore_index, INT64), build.scalar(shape[1], INT64)),
         )
 
     def decisions(self) -> tuple[Value, Value]:
         """Whether each output says yes, and whether its target does."""
-        threshold = 0.5 if self.reading.kind == "probabilities" else 0.0
+        threshold = 0.5 if self.score_format.kind == "probabilities" else 0.0
         target = build.reshape(self.target, self.output.shape)
         return build.map1(lambda y: y > threshold, self.output), build.map1(lambda t: t > 0.5, target)
 
@@ -137,14 +147,16 @@ class Metric:
     def __call__(self, output: Any, target: Any) -> Any:
         output, target = as_array(output, FLOAT64), as_array(target, floats=FLOAT64)
         arrays = output, target, *map(np.zeros, self.shapes(output.shape))
-        reading = Reading("logits" if output.size == target.size else None)
-        sums = apply(_on_its_own, [tensor(array, array.dtype, "numpy") for array in arrays], (self, reading))
+        score_format = ScoreFormat("logits" if output.size == target.size else None)
+        sums = apply(
+            _on_its_own, [tensor(array, array.dtype, "numpy") for array in arrays], (self, score_format)
+        )
         return self.value(*(part.numpy() for part in sums[1:]))
 
 
 def _on_its_own(output: Value, target: Value, *others: Any) -> Result:
-    *so_far, metric, reading = others
-    return Result(output, extras=metric.sums(Batch(output, target, reading), so_far))
+    *so_far, metric, score_format = others
+    return Result(output, extras=metric.sums(Batch(output, target, score_format), so_far))
 
 
 def right_and_asked(batch: Batch) -> list[Value]:

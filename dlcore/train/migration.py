@@ -1,20 +1,19 @@
 """Brings the checkpoints of earlier formats up to date as they are resumed."""
 
 import ast
-import re
 from typing import Any
 
 import numpy as np
 
 from dlcore.train.identity import FROZEN, Facts, Identity
-from dlcore.train.loss_terms import SLOTS
+from dlcore.train.loss_terms import DENOMINATOR, SAMPLES, TABLE_SIZE, WEIGHTED_SUM
 
 
-def migrate(state: dict[str, Any], given: Identity) -> None:
+def migrate_checkpoint(state: dict[str, Any], given: Identity) -> None:
     """Changes a checkpoint's `state` in place, for a trainer with the identity `given`."""
-    if "round" in state["random"]:  # Format 1 has none.
+    if "trainer_index" in state["random"]:  # Format 1 has none.
         return
-    state["random"] |= {"round": 0, "host": {}}
+    state["random"] |= {"trainer_index": 0, "host": {}}
     _widen_loss_totals(state)
     _reorder_parameters(state, given)
     for facts in (state["began"]["fixed"], state["identity"]["fixed"]):
@@ -24,9 +23,10 @@ def migrate(state: dict[str, Any], given: Identity) -> None:
 def _match_torchvision(saved: Facts, given: Facts) -> None:
     """In format 1 a ResNet is a `Sequential` with a `flatten`, and a plain shortcut is an `Identity`."""
     for name, layer in list(saved.items()):
+        attribute = name.removesuffix("'").replace("'", ".").rpartition(".")[2]  # of "layer '1.flatten'"
         if (layer, given.get(name)) == ("Sequential", "ResNet"):
             saved[name] = "ResNet"
-        elif name not in given and re.search(r"flatten'Flatten$|downsample'Identity$", name + layer):
+        elif name not in given and (attribute, layer) in (("flatten", "Flatten"), ("downsample", "Identity")):
             del saved[name]
 
 
@@ -50,8 +50,8 @@ def _widen_loss_totals(state: dict[str, Any]) -> None:
     """Format 1 has one weighted sum and its weight, where `Totals` has a column for each loss term."""
     sums, lost, counts = state["totals"]
     samples = state["position"]["samples"]
-    table = np.zeros((3, SLOTS))
-    table[1:, 0] = samples
     weighted, weight = sums.astype(np.float64) + lost
-    table[:, 0 if weight == samples else 1] = weighted, weight, samples
-    state["totals"] = [table.ravel(), np.zeros(table.size), counts]
+    table, slot = np.zeros(TABLE_SIZE), 0 if weight == samples else 1
+    table[[DENOMINATOR, SAMPLES, SAMPLES + slot]] = samples
+    table[[WEIGHTED_SUM + slot, DENOMINATOR + slot]] = weighted, weight
+    state["totals"] = [table, np.zeros(TABLE_SIZE), counts]

@@ -107,10 +107,8 @@ class _OwnLoss(nn.Module):
 
 
 def _in_order(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    is_chain = type(module).forward in (nn.Sequential.forward, ResNet.forward) and "forward" not in vars(
-        module
-    )
-    if not is_chain or not isinstance(module, nn.Sequential):
+    has_own_forward = type(module).forward not in (nn.Sequential.forward, ResNet.forward)
+    if not isinstance(module, nn.Sequential) or has_own_forward or "forward" in vars(module):
         yield path, module
         return
     for name, child in module._named_members():

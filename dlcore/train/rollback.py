@@ -10,17 +10,17 @@ from dlcore.ir import build
 from dlcore.ir.dtypes import FLOATS
 from dlcore.nn.module import Module
 from dlcore.ops import random
-from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import apply
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import Result
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.program.compile import unwatched
-from dlcore.program.overflow import StateName, StateOverflowError, Write, first_overflow
+from dlcore.program.finite_check import StateName, StateOverflowError, Write, first_overflow
 from dlcore.program.storage import Storage
 from dlcore.program.tape import recording
-from dlcore.train.overflow import require_finite_model
 from dlcore.train.trail import overflow_in_own_step
+from dlcore.train.update_check import require_finite_model
 
 # The base class's record of what it has compiled, which follows the state by itself.
 _CACHES = ("_readings", "_repeater", "_version", "_recorded_state")
@@ -49,7 +49,7 @@ class Rollback:
         try:
             yield
             _raise_overflow(optimizer, before)
-        except Exception as error:
+        except BaseException as error:
             for value in found:
                 _restore(value, before[id(value)])
             for holder, storage in self._storages.items():

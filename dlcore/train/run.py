@@ -19,7 +19,7 @@ from dlcore.storage.run_dir import MODEL_FILE, RunDir, locked
 from dlcore.train import snapshot
 from dlcore.train.generators import HostGenerators
 from dlcore.train.identity import SEED, Facts, Identity, differences, identify, listed, named_callbacks
-from dlcore.train.migration import migrate
+from dlcore.train.migration import migrate_checkpoint
 from dlcore.train.progress import announce
 
 if TYPE_CHECKING:
@@ -64,9 +64,7 @@ class Run:
         self._call = 1
         self._began: Identity | None = None
         self._resumed: dict[str, Any] | None = None  # the checkpoint, until `finish_restoring`
-        self.generators = HostGenerators(
-            {"model": trainer.model, "loss": trainer.loss} | named_callbacks(trainer)
-        )
+        self.generators = HostGenerators({})
 
     def enter(self, resume: bool, batch_size: int | None, fresh: Position) -> Position:
         """Where this call starts. If that is at a checkpoint, the trainer now has its state."""
@@ -107,7 +105,7 @@ class Run:
 
     def _resume(self, state: dict[str, Any], batch_size: int | None, last_call: int) -> Position:
         path = self.folder.path
-        migrate(state, self._identity(1))
+        migrate_checkpoint(state, self._identity(1))
         position = Position(**state["position"])
         position.batch_size = batch_size or position.batch_size
         given = self._identity(position.batch_size)
@@ -124,7 +122,7 @@ class Run:
         if not position.is_finished:
             self._report_inexact(list(adjusted.values()))
         elif adjusted:
-            self._report_finished_otherwise(adjusted, last_call)
+            self._check_finished_settings(adjusted, last_call)
         snapshot.restore(self.trainer, state, adjusted)
         self._resumed = {part: state[part] for part in ("callbacks", "random")}
         self._remember(position)
@@ -141,7 +139,7 @@ class Run:
         if reasons:
             warnings.warn(f"this resume is not exact: {listed(reasons)}", stacklevel=2)
 
-    def _report_finished_otherwise(self, adjusted: dict[str, str], last_call: int) -> None:
+    def _check_finished_settings(self, adjusted: dict[str, str], last_call: int) -> None:
         """Raises, unless the differences only suit another machine or a later `fit` has work left."""
         message = (
             f"this fit has already finished in {self.folder.path}, but {listed(list(adjusted.values()))}"
@@ -157,6 +155,10 @@ class Run:
 
     def finish_restoring(self) -> None:
         """Loads the state that `on_fit_begin` could have changed: the callbacks' and the generators'."""
+        trainer = self.trainer  # Searched only now, since that hook may have made a generator.
+        self.generators = HostGenerators(
+            {"model": trainer.model, "loss": trainer.loss} | named_callbacks(trainer)
+        )
         if self._resumed is None:
             return
         states, draws = self._resumed["callbacks"], self._resumed["random"]

@@ -69,7 +69,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
             "global": random.global_state(),
             "seed": trainer._own_seed,
             "split_seed": trainer._split_seed,
-            "round": trainer._round or 0,
+            "trainer_index": trainer._index or 0,
             "shuffles": trainer._shuffles,
             "steps": steps.done,
         },
@@ -98,7 +98,7 @@ def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) 
     if trainer._own_seed is None:
         trainer._own_seed = draws["seed"]
     trainer._split_seed, trainer._shuffles = draws["split_seed"], draws["shuffles"]
-    trainer._round, steps.count.value = draws["round"], draws["steps"]
+    trainer._index, steps.count.value = draws["trainer_index"], draws["steps"]
     trainer._note_training()
     steps.training_totals.load(state)
     trainer.history[:] = state["history"]

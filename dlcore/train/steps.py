@@ -10,12 +10,12 @@ from dlcore import ranks
 from dlcore.augment import Compose
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, UsageError
-from dlcore.nn.loss_functions import observing_losses
+from dlcore.nn.loss_calls import observing_losses
 from dlcore.nn.module import Module
 from dlcore.nn.runner import Runner, evaluating, is_built_in
 from dlcore.ops import random
-from dlcore.ops.autograd import enable_grad, no_grad
 from dlcore.ops.core import apply
+from dlcore.ops.grad_mode import enable_grad, no_grad
 from dlcore.ops.rules import expect
 from dlcore.ops.share import sharing
 from dlcore.ops.tensor import Tensor
@@ -26,12 +26,12 @@ from dlcore.program.storage import Live, Storage
 from dlcore.train.division import Division, Pooled, gradients_of
 from dlcore.train.gradients import checked_and_clipped
 from dlcore.train.labels import check_labels, labels_at_hand
-from dlcore.train.loss_terms import split_loss
-from dlcore.train.metrics import Metric, classified
-from dlcore.train.overflow import UpdateCheck
+from dlcore.train.loss_terms import LossSplitter, Term
+from dlcore.train.metrics import Metric, scores_and_labels
 from dlcore.train.rollback import Rollback
 from dlcore.train.totals import Metrics, Totals
 from dlcore.train.trail import Trail
+from dlcore.train.update_check import UpdateCheck
 
 Loss = Callable[[Any, Any], Tensor]
 Grads = dict[Tensor, Tensor]
@@ -65,6 +65,7 @@ class Steps:
     def __init__(self, model: Module, count: Live, precision: str) -> None:
         self.model, self.count = model, count
         self.loss_function: Any = None
+        self._splitter = LossSplitter(None)
         self.augment = Compose()
         self.metrics: Metrics = {}
         self.training_metrics: Metrics = {}
@@ -84,7 +85,7 @@ class Steps:
     def use_loss(self, loss_function: Loss) -> None:
         if isinstance(loss_function, Module):
             loss_function.to(*self.placement)
-        self.loss_function = loss_function
+        self.loss_function, self._splitter = loss_function, LossSplitter(loss_function)
         changes.note()
 
     def use_augment(self, augment: Compose) -> None:
@@ -183,27 +184,30 @@ class Steps:
         """The batch's loss, and a function that records the rest of the way to its gradients."""
         division = form.division
         if division is None:
-            loss, _ = self._loss(tensors, form, is_training=True)
+            loss, *_ = self._loss(tensors, form, is_training=True)
             return loss, lambda: self._checked(loss, gradients_of(loss), update)
         pooled = Pooled()
         for part, share in division.cut(tensors):
             pooled.run_backward()
             with sharing(share):
-                pooled.add(*self._loss(part, form, is_training=True)[1])
+                _, terms, (table, *factors) = self._loss(part, form, is_training=True)
+            pooled.add(terms, table, factors)
         shared = [p for p in update.optimizer.parameters() if p.requires_grad] if division.has_ranks else []
         loss, gradients = pooled.finish(shared)
         return loss, lambda: self._checked(loss, gradients(), update)
 
-    def _loss(self, tensors: list[Tensor], form: Form, is_training: bool) -> tuple[Tensor, list[Any]]:
-        """Adds a batch to the totals. Returns its loss and, for a part of one, what `Pooled.add` takes."""
+    def _loss(
+        self, tensors: list[Tensor], form: Form, is_training: bool
+    ) -> tuple[Tensor, list[Term], list[Tensor]]:
+        """Adds a batch to the totals. Returns its loss, the terms of that, and what `Totals.add` returned."""
         inputs, targets = tensors[: form.input_count], tensors[form.input_count :]
         if is_training:
             inputs, targets = self.augment.batch(inputs, targets)
         target = tuple(targets) if form.target_is_tuple else targets[0]
         with observing_losses(is_training) as calls:
             output = self.model(*inputs)
-            in_forward = len(calls)  # Those may be about anything, so they decide no accuracy.
-            with enable_grad():  # In evaluation too, since `split_loss` differentiates it.
+            in_forward = len(calls)  # Losses inside `forward` may be auxiliary, so accuracy ignores them.
+            with enable_grad():  # In evaluation too, since the splitter differentiates it.
                 loss = self.loss_function(output, target)
         expect(isinstance(loss, Tensor), "the loss function to return a tensor", type(loss).__name__)
         if loss.numel() != 1:
@@ -211,15 +215,13 @@ class Steps:
         while self._unchecked_labels:
             check_labels(self.loss_function, self._unchecked_labels.pop(0), output)
         totals = self.training_totals if is_training else self.evaluation_totals
-        classes, samples = classified(output, target, calls[in_forward:]), len(inputs[0])
+        scored, samples = scores_and_labels(output, target, calls[in_forward:]), len(inputs[0])
         metrics = self.training_metrics if is_training else self.metrics
-        totals.add_metrics(metrics, output, target, classes, inputs[0])
-        terms, is_part = split_loss(self.loss_function, loss, calls, samples), form.division is not None
-        # Of several targets, none is the one that a plain `accuracy` would be about.
-        weighing = totals.add(
-            terms, None if form.target_is_tuple else classes, samples, is_training and is_part
-        )
-        return loss, [terms, *weighing] if is_part else []
+        totals.add_metrics(metrics, output, target, scored, inputs[0])
+        if form.target_is_tuple:  # With several targets, `accuracy` is undefined.
+            scored = None
+        terms = self._splitter.split(loss, calls, samples)
+        return loss, terms, totals.add(terms, scored, samples, is_training and form.division is not None)
 
     def _checked(self, loss: Tensor, found: Grads, update: Update) -> Grads:
         """The gradient of each parameter that the optimizer has and the loss uses, checked and clipped."""

@@ -9,8 +9,8 @@ import numpy as np
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, Error
 from dlcore.nn.module import Module
+from dlcore.program.finite_check import StateName, StateOverflowError
 from dlcore.program.journal import Executed, Journal
-from dlcore.program.overflow import StateName, StateOverflowError
 from dlcore.program.storage import Storage
 from dlcore.train.divergence import Batch, Finding, investigate, overflow_of
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache, partial
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -28,15 +28,15 @@ from dlcore.optim.optimizer import Optimizer
 from dlcore.optim.schedules import Schedule, check_schedule
 from dlcore.program.storage import Live, Storage
 from dlcore.train.agreement import agree, weight_facts
-from dlcore.train.callbacks import Callback
+from dlcore.train.callbacks import BestWeights, Callback
 from dlcore.train.division import divide
 from dlcore.train.feeding import kept_on_device
 from dlcore.train.identity import Facts, argument_facts, data_facts, identify, validation_facts
 from dlcore.train.interrupts import deferred_signals
-from dlcore.train.lineage import Lineage
 from dlcore.train.loop import Course, Loop
 from dlcore.train.metrics import by_name
 from dlcore.train.modes import Modes, training_mode
+from dlcore.train.past_training import PastTraining
 from dlcore.train.progress import announce
 from dlcore.train.run import Position, Run, Visit, shared_folder
 from dlcore.train.standardizing import empty_layers, fit_statistics
@@ -96,7 +96,7 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self._own_seed = None if seed is None else random.checked_seed(seed)
         self._split_seed: int | None = None
-        self._round: int | None = None  # see `_draw_seed`
+        self._index: int | None = None  # among the model's trainers: see `_draw_seed`
         self._has_noted_training = False
         self._shuffles = 0
         self._has_stepped = False
@@ -120,12 +120,14 @@ class Trainer:
     @property
     def _draw_seed(self) -> int:
         """The seed of shuffles, masks and noise. Under the global seed, it is new for each trainer."""
-        if self._round is None:
-            self._round = Lineage(self.model, self.optimizer).rounds if self._own_seed is None else 0
-        return random.seed_for_round(self.seed, self._round)
+        if self._index is None:
+            self._index = (
+                PastTraining(self.model, self.optimizer).trainer_count if self._own_seed is None else 0
+            )
+        return random.seed_for_trainer(self.seed, self._index)
 
     def _note_training(self) -> None:
-        Lineage(self.model, self.optimizer).note_training(self._round or 0, self._split_seed)
+        PastTraining(self.model, self.optimizer).add(self._index or 0, self._split_seed)
         self._has_noted_training = True
 
     @property
@@ -287,9 +289,9 @@ class Trainer:
                 with deferred_signals(with_termination=False):
                     position = run.enter(resume, batch_size, position)
             self._position = position
-            scored_on = cache(partial(validation_facts, source, validation))
             for callback in self.callbacks:
-                callback._attach(self.model, scored_on)
+                if isinstance(callback, BestWeights):  # Not in a hook, since a finished fit calls none.
+                    callback._follow(self.model, partial(validation_facts, source, validation))
             if not position.is_finished:
                 training, held_out = stack.enter_context(self._prepared(source, validation))
                 for callback in self.callbacks:
@@ -350,7 +352,7 @@ class Trainer:
         if not isinstance(validation, float):
             return source, validation
         if self._split_seed is None:  # Kept, so that reseeding never trains on what was held out.
-            inherited = Lineage(self.model, self.optimizer).split_seed
+            inherited = PastTraining(self.model, self.optimizer).split_seed
             self._split_seed = self.seed if inherited is None else inherited
         groups = None if source.origin is None else source.origin.groups
         kept, held = split_indices(source.first_target(), validation, self._split_seed, groups)

@@ -65,3 +65,11 @@ def test_the_check_leaves_a_models_state_alone(device):
     model.samples = 0
     model.predict(normal(8, 3), 4)
     assert model.samples == 8
+
+
+def test_a_model_that_takes_one_batch_size_still_predicts(device):
+    def ending(y):
+        assert len(y) == 4
+        return y.sum(1)
+
+    assert Ending(ending).predict(normal(8, 3), 4).shape == (8,)

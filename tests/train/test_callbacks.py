@@ -127,6 +127,7 @@ def rates_seen(change):
     ("change", "base"),
     [
         (lambda lr: lr, 0.8),
+        (float, 0.8),
         (lambda lr: lr * 0.5, 0.4),
         (lambda lr: np.float64(0.5) * lr, 0.4),
         (lambda lr: max(lr / 4, 1e-6), 0.2),
@@ -138,3 +139,14 @@ def test_a_callback_reads_the_rate_in_use_and_changes_the_base_rate(change, base
     assert afterwards == base
     assert read == pytest.approx([0.8, 0.6, base / 2, base / 4])
     assert read == pytest.approx(used, abs=1e-6)
+
+
+def test_an_optimizers_state_saved_in_a_callback_holds_the_base_rate():
+    class Rewind(Callback):
+        def on_epoch_end(self, trainer, metrics):
+            trainer.optimizer.load_state_dict(vars(self).setdefault("saved", trainer.optimizer.state_dict()))
+
+    history = fit(new_trainer(Rewind(), schedule=lambda t: 1 - t / 2))
+    assert [row["lr"] for row in history] == [
+        row["lr"] for row in fit(new_trainer(schedule=lambda t: 1 - t / 2))
+    ]

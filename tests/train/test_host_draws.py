@@ -33,9 +33,12 @@ class Noisy(nn.Module):
 class Drawing(Callback):
     def on_fit_begin(self, trainer):
         np.random.rand(), dl.rand(1)
+        self.rng = np.random.default_rng(1)
 
     def on_step_end(self, trainer, loss):
-        trainer.optimizer.param_groups[0]["lr"] = 0.01 * (1 + np.random.rand() + dl.rand(1).item())
+        trainer.optimizer.param_groups[0]["lr"] = 0.01 * (
+            1 + np.random.rand() + self.rng.random() + dl.rand(1).item()
+        )
 
 
 def mixed(output, target, rng):

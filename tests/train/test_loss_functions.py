@@ -37,7 +37,21 @@ def accumulated(lib, out, y):
     return loss
 
 
+def if_any(lib, out, y):
+    return tagging(lib, out, y) if (y != 0).any() else out.sum() * 0
+
+
+def two_guarded(lib, out, y):
+    """The first term has labels only in the last samples, and the second none in the very last."""
+    is_dense = (y != 0).all(1, keepdim=True)
+    return if_any(lib, out, lib.where(is_dense, y, 0)) + 5 * if_any(lib, -out, lib.where(is_dense, 0, y))
+
+
 LOSSES = {
+    "skipped without labels": lambda lib, o, y: if_any(
+        lib, o, lib.where((y != 0).all(1, keepdim=True), y, 0)
+    ),
+    "two that are skipped": two_guarded,
     "ignored labels": tagging,
     "class weights": by_weight,
     "nll": lambda lib, o, y: lib.nn.NLLLoss(ignore_index=0)(o.log_softmax(2).transpose(1, 2), y),

@@ -12,7 +12,7 @@ from dlcore import nn
 from dlcore.backends import get_backend
 from dlcore.errors import DivergenceError
 from dlcore.optim import bounds
-from dlcore.train import overflow
+from dlcore.train import update_check
 from tests.pytorch import assert_identical, cases
 from tests.train.runs import X, Y, built_in, everything, new_trainer, subclassed
 
@@ -323,7 +323,7 @@ def test_usual_settings_need_no_second_pass_over_the_weights(case, build, monkey
     trainer, measurements = new_trainer(build), []
     trainer.optimizer = case(trainer.model.parameters())
     monkeypatch.setattr(
-        overflow, "measured", lambda *given: measurements.append(1) or bounds.measured(*given)
+        update_check, "measure_bounds", lambda *given: measurements.append(1) or bounds.measure_bounds(*given)
     )
     trainer.fit((X, Y), epochs=30, validation=(X, Y))
     plans = trainer._steps.runner.replayer.plans._plans.values()

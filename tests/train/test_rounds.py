@@ -79,6 +79,11 @@ class TestOnTheReference:
         first, second = (one_round(model, seed=seed)[0][:, 0] for model in [Spy()] for seed in (1, 2))
         assert set(first) == set(second) != set(one_round(Spy(), seed=2)[0][:, 0])
 
+    def test_a_new_head_keeps_the_split_of_its_frozen_backbone(self):
+        first = one_round(body := Spy(), seed=1)[0][:, 0]
+        second = one_round(nn.Sequential(body.freeze(), nn.Linear(3, 3)), body, seed=2)[0][:, 0]
+        assert set(first) == set(second)
+
     def test_a_script_of_rounds_resumes_exactly(self, tmp_path):
         def attempt(folder, limit=None):
             dl.manual_seed(1)

@@ -9,9 +9,9 @@ from dlcore.ir import build
 from dlcore.ir.formula import sqrt
 from dlcore.ir.graph import Value
 from dlcore.nn.arguments import check, is_number
-from dlcore.ops.autograd import no_grad
 from dlcore.ops.core import apply
 from dlcore.ops.functions import stack, tensor
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import Result, clipping
 from dlcore.ops.tensor import Tensor
 from dlcore.program.plan import PlanCache

@@ -15,11 +15,16 @@ def as_batch(x: Value) -> Value:
     return x if x.ndim == 4 else build.reshape(x, (1, *x.shape))
 
 
+def same_padding(size: int, kernel_size: int, stride: int, dilation: int) -> int:
+    """The cells to add to an axis, both ends together, for an output of `ceil(size / stride)`."""
+    return max((size - 1) // stride * stride + (kernel_size - 1) * dilation + 1 - size, 0)
+
+
 def _slide(size: int, taps: int, stride: int, padding: int | str, dilation: int) -> Slide:
     span = (taps - 1) * dilation + 1
     if padding == "same":  # The spare cell of an odd total goes at the end.
-        out = -(-size // stride)
-        return Slide(size, out, taps, stride, max((out - 1) * stride + span - size, 0) // 2, dilation)
+        before = same_padding(size, taps, stride, dilation) // 2
+        return Slide(size, -(-size // stride), taps, stride, before, dilation)
     pad = 0 if padding == "valid" else int(padding)
     return Slide(size, (size + 2 * pad - span) // stride + 1, taps, stride, pad, dilation)
 

@@ -132,11 +132,11 @@ def _square(x: Expr) -> Expr:
     return x.to(INT64) if x.dtype == BOOL else x * x
 
 
-def _raised_to(x: Expr, low: Expr) -> Expr:
+def _clamp_min(x: Expr, low: Expr) -> Expr:
     return where((x < low) | (low != low), low, x)
 
 
-def _lowered_to(x: Expr, high: Expr) -> Expr:
+def _clamp_max(x: Expr, high: Expr) -> Expr:
     return where((x > high) | (high != high), high, x)
 
 
@@ -169,11 +169,15 @@ sqrt = PointwiseRule(f.sqrt, lambda g, y, x: g / (2 * y))
 # The root of a variance. Equal values get a gradient of 0, where `sqrt` would give NaN.
 deviation = PointwiseRule(f.sqrt, lambda g, y, x: where(y == 0, 0.0, g / (2 * y)))
 # The bounds of a clamp and the branches of a `where` are stored as they are, so they must fit any dtype.
-_storing = partial(PointwiseRule, bounded=TENSOR_DTYPES)
-clamp_min = _storing(_raised_to, lambda g, y, x, low: (where(x >= low, g, 0.0), where(x < low, g, 0.0)))
-clamp_max = _storing(_lowered_to, lambda g, y, x, high: (where(x <= high, g, 0.0), where(x > high, g, 0.0)))
-clamp = _storing(
-    lambda x, low, high: _lowered_to(_raised_to(x, low), high),
+_range_checked_rule = partial(PointwiseRule, bounded=TENSOR_DTYPES)
+clamp_min = _range_checked_rule(
+    _clamp_min, lambda g, y, x, low: (where(x >= low, g, 0.0), where(x < low, g, 0.0))
+)
+clamp_max = _range_checked_rule(
+    _clamp_max, lambda g, y, x, high: (where(x <= high, g, 0.0), where(x > high, g, 0.0))
+)
+clamp = _range_checked_rule(
+    lambda x, low, high: _clamp_max(_clamp_min(x, low), high),
     lambda g, y, x, low, high: (
         where((x >= low) & (x <= high), g, 0.0),
         where((x < low) & (low < high), g, 0.0),
@@ -192,7 +196,7 @@ relu = PointwiseRule(lambda x: f.at_least(x, 0), lambda g, y, x: where(y <= 0, 0
 sigmoid = PointwiseRule(special.sigmoid, lambda g, y, x: g * y * (1 - y))
 tanh = PointwiseRule(f.tanh, lambda g, y, x: g * (1 - y * y))
 
-select = _storing(
+select = _range_checked_rule(
     where, lambda g, y, test, a, b: (g, where(test, g, 0.0), where(test, 0.0, g)), _bool_condition
 )
 

@@ -11,7 +11,7 @@ from dlcore.ops.rules.convolution import Pair, as_batch
 Sizes = tuple[int | None, int | None]
 
 # Adaptive windows are tabulated on the host, so enlarging is bounded: to so many cells, or by this factor.
-_MOST_CELLS, _MOST_GROWTH = 2**20, 16
+_ALWAYS_ALLOWED_CELLS, _MOST_GROWTH = 2**20, 16
 
 
 def _fixed(
@@ -37,7 +37,7 @@ def _fixed(
 def _adaptive(x: Value, sizes: Sizes) -> tuple[Windows, Windows]:
     batch, channels, height, width = as_batch(x).shape
     rows, columns = sizes[0] or height, sizes[1] or width
-    most = max(_MOST_CELLS, _MOST_GROWTH * height * width)
+    most = max(_ALWAYS_ALLOWED_CELLS, _MOST_GROWTH * height * width)
     expected = f"an output_size of at most {most:,} cells for an input of {height * width:,}"
     expect(rows * columns <= most, expected, f"{rows * columns:,}")
     check_size((batch, channels, rows, columns))

@@ -1,11 +1,9 @@
 """Shows callbacks the learning rates in use, while a trainer's schedule scales the optimizer's own."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-
-from dlcore.optim.optimizer import Optimizer
 
 
 def _on_both(operation: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
@@ -46,14 +44,27 @@ class ScheduledRate(float):
 
 
 @contextmanager
-def showing_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
+def showing_rates(groups: Sequence[dict[str, Any]], factor: float) -> Iterator[None]:
     """Meanwhile each group's `lr` is its base rate times `factor`. A number assigned there is a new base."""
-    for group in optimizer.param_groups:
-        if factor != 1 and "lr" in group:
-            group["lr"] = ScheduledRate(group["lr"] * factor, group["lr"])
+    shown = [
+        (group, ScheduledRate(group["lr"] * factor, group["lr"]))
+        for group in groups
+        if "lr" in group and factor != 1
+    ]
+    for group, rate in shown:
+        group["lr"] = rate
     try:
         yield
     finally:
-        for group in optimizer.param_groups:
-            if isinstance(group.get("lr"), ScheduledRate):
-                group["lr"] = group["lr"].base
+        for group, rate in shown:
+            if (
+                type(group["lr"]) is float and group["lr"] == rate != 0
+            ):  # It was read, converted and put back.
+                group["lr"] = rate
+        for group in groups if shown else ():
+            group.update(with_base_rates(group))
+
+
+def with_base_rates(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a parameter group's entries, with each `ScheduledRate` replaced by its base."""
+    return {key: value.base if type(value) is ScheduledRate else value for key, value in group.items()}

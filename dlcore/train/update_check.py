@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from dlcore.nn.module import Module
 from dlcore.ops.tensor import Tensor
-from dlcore.optim.bounds import Bounds, advanced, measured
+from dlcore.optim.bounds import Bounds, bounds_after_step, measure_bounds
 from dlcore.optim.optimizer import Optimizer
 from dlcore.program.compile import unwatched
-from dlcore.program.overflow import StateName
+from dlcore.program.finite_check import StateName
 from dlcore.program.tape import Tape, recording
 
 # Once a proof has failed, measuring at every step would only add a wait for the device to the check's cost.
@@ -43,7 +43,9 @@ class UpdateCheck:
         if self._bounds is None:
             groups = [[p for p in group["params"] if p.requires_grad] for group in optimizer.param_groups]
             with unwatched():
-                self._bounds = _advanced(optimizer, [measured(params, optimizer.state) for params in groups])
+                self._bounds = _advanced(
+                    optimizer, [measure_bounds(params, optimizer.state) for params in groups]
+                )
             self._checked_steps_left = 0 if self._bounds else _STEPS_BETWEEN_ATTEMPTS
         return self._bounds is None
 
@@ -79,7 +81,7 @@ def _advanced(optimizer: Optimizer, before: list[Bounds]) -> list[Bounds] | None
     after = []
     for bounds, reading in zip(before, optimizer._readings, strict=True):
         recipe = reading.recipe
-        if (new := advanced(bounds, recipe.growth, *recipe.numbers, *recipe.switches)) is None:
+        if (new := bounds_after_step(bounds, recipe.growth, *recipe.numbers, *recipe.switches)) is None:
             return None
         after.append(new)
     return after
