@@ -48,7 +48,7 @@ for axes, (name, (model, y)) in zip(figure.subplots(1, 3), trials.items(), stric
     scores = model.predict(grid).reshape(len(side), len(side))
     axes.contourf(side, side, scores, [-np.inf, 0, np.inf], colors=["#c6dbef", "#fdd0a2"])
     for label, colour, marker in (0, "tab:blue", "o"), (1, "tab:orange", "s"):
-        axes.scatter(*x[y == label].T, 120, colour, marker, edgecolors="black", label=f"class {label}")
+        axes.scatter(*x[y == label].T, 120, colour, marker=marker, edgecolors="black", label=f"class {label}")
     axes.set(title=title, xticks=[0, 1], yticks=[0, 1], aspect="equal")
 axes.legend(loc="upper center", ncols=2)
 figure.savefig(arguments.out)

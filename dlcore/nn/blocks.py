@@ -1,8 +1,8 @@
 """Blocks with skip connections, of which the built-in models are made."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
-from dlcore.errors import UsageError
 from dlcore.nn.activation import ReLU
 from dlcore.nn.containers import Flatten, Sequential
 from dlcore.nn.layer import Layer
@@ -26,23 +26,24 @@ class ResNet(Sequential):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        for name, module in self.named_children():
-            input = module(input).flatten(1) if name == "avgpool" else module(input)
+        for _, module in self._stages():
+            input = input.flatten(1) if module is None else module(input)
         return input
 
+    def _stages(self) -> Iterator[tuple[str, Module | None]]:
+        """The children in order, with None for the flattening unless a child `flatten` has been assigned."""
+        children = dict(self.named_children())
+        flatten = children.pop("flatten", None) if "avgpool" in children else None
+        for name, module in children.items():
+            yield name, module
+            if name == "avgpool":
+                yield "flatten", flatten
+
     def _named_members(self) -> list[tuple[str, Module]]:
-        members: list[tuple[str, Module]] = []
-        for name, module in self.named_children():
-            members += [(name, module), ("flatten", Flatten())] if name == "avgpool" else [(name, module)]
-        return members
+        return [(name, Flatten() if module is None else module) for name, module in self._stages()]
 
     def _members(self) -> list[Module]:
         return [module for _, module in self._named_members()]
-
-    def __setitem__(self, index: int, module: Module) -> None:
-        if self._member_at(index)[0] not in vars(self):
-            raise UsageError("a ResNet flattens in its forward, so replace `avgpool` or `fc` instead")
-        super().__setitem__(index, module)
 
 
 def _shortcut(inputs: int, outputs: int, stride: int) -> Module | None:

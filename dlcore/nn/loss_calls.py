@@ -11,7 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 from dlcore.ops.autograd import Node
 from dlcore.ops.functions import as_tensor
+from dlcore.ops.grad_mode import mode
 from dlcore.ops.tensor import Tensor
+from dlcore.program.storage import Storage
 
 # What a classification loss takes its input for. Logits and probabilities are yes-or-no decisions.
 ScoreKind = Literal["classes", "logits", "probabilities"]
@@ -27,6 +29,7 @@ class LossCall(NamedTuple):
     ignore_index: int
     reduction: str
     result: Tensor
+    target_source: Storage  # that of the tensor which the target is, or is a reshaped view of
     call_site: Hashable  # the same from batch to batch
 
     @property
@@ -65,11 +68,18 @@ def observed(
     calls, is_training = observer
     if not is_training and reduction != "none" and result._node is None:
         result = Tensor(result._storage, Node(None, [], [], [], None))
+        mode.grad_enabled = True  # The evaluation's `no_grad` block puts it back.
     input, target = map(_snapshot, operands[:2])
     weight = operands[2] if kind == "classes" and len(operands) > 2 else None
     weight = None if weight is None else _snapshot(weight)
+    base = operands[1]._base and operands[1]._base[0]() if isinstance(operands[1], Tensor) else None
+    source = (
+        base._storage if base is not None and base._storage.spec.size == target.numel() else target._storage
+    )
     calls.append(
-        LossCall(kind, input, target, weight, ignore_index, reduction, _snapshot(result), _call_site())
+        LossCall(
+            kind, input, target, weight, ignore_index, reduction, _snapshot(result), source, _call_site()
+        )
     )
     return result
 

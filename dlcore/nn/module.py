@@ -358,7 +358,8 @@ class Module:
 
     def extra_repr(self) -> str:
         defaults = _parameters_of(type(self))
-        plain = {k: v for k, v in self.arguments().items() if isinstance(v, int | float | str | tuple | None)}
+        given = {k: v.item() if isinstance(v, np.generic) else v for k, v in self.arguments().items()}
+        plain = {k: v for k, v in given.items() if isinstance(v, int | float | str | tuple | None)}
         return ", ".join(
             repr(value) if defaults[name] is inspect.Parameter.empty else f"{name}={value!r}"
             for name, value in plain.items()

@@ -164,6 +164,11 @@ class MultiStepLR(LRScheduler):
         self.gamma = non_negative("MultiStepLR", "gamma", gamma)
         super().__init__(optimizer, last_epoch)
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """`milestones` may be any mapping or, as in a checkpoint of format 1, a list."""
+        super().load_state_dict(state_dict)
+        self.milestones = Counter(self.milestones)
+
     def get_lr(self) -> list[float]:
         decays = self.milestones.get(self.last_epoch, 0)
         return [rate * self.gamma**decays for rate in self._current_rates()]

@@ -23,7 +23,7 @@ from dlcore.ops.grad_mode import enable_grad, no_grad
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.bounds import BoundRule
-from dlcore.optim.scheduled_rates import with_base_rates
+from dlcore.optim.scheduled_rates import ScheduledRate, with_base_rates
 from dlcore.program.replay import Repeater
 from dlcore.program.storage import Live, Storage, next_stamp
 from dlcore.program.tape import recording
@@ -258,6 +258,8 @@ class Optimizer:
                 if number in saved_states:
                     state[param] = self._loaded(saved_states[number], param)
         for group, loaded in zip(self.param_groups, settings, strict=True):
+            if type(shown := group.get("lr")) is ScheduledRate:  # in a callback; the saved rate is a base
+                loaded["lr"] = ScheduledRate(with_base_rates(loaded)["lr"], shown.factor)
             group.clear()
             group.update(loaded)
         self.state = state

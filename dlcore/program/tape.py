@@ -5,7 +5,9 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import partial, reduce
+from itertools import islice
+from operator import or_
 from typing import Any, NamedTuple, Protocol
 
 from dlcore.backends.base import Backend, Buffer
@@ -93,6 +95,8 @@ class Tape:
         self.leaves: list[Any] = []
         self.repeatable = True
         self.undo: list[Callable[[], object]] = []  # for changes that cannot be held back
+        # Bit masks by a storage's stamp, which tell what a value was computed from: see `propagate_taints`.
+        self.taints: dict[int, int] = {}
         self._outer: Tape | None = None
         # The part that has not run yet.
         self.calls: list[tuple[Any, ...]] = []  # a routine, then the slots of its inputs
@@ -151,9 +155,19 @@ class Tape:
         self.undo.append(partial(holder._rewind, old, self.born))
         return False
 
+    def propagate_taints(self) -> None:
+        """Gives each pending result the union of its inputs' `taints`."""
+        taints, results = self.taints, iter(self.promised)
+        by_slot = [*self.promised, *reversed(self.inputs)]
+        for routine, *slots in self.calls if taints else ():
+            inherited = reduce(or_, (taints.get(by_slot[slot].stamp, 0) for slot in slots), 0)
+            for result in islice(results, len(routine.specs)):
+                taints.setdefault(result.stamp, inherited)
+
     def flush(self) -> None:
         """Runs what has been recorded so far, because someone wants to read a value."""
         self.repeatable = False
+        self.propagate_taints()
         slots = tuple(range(len(self.promised)))
         key = self._key("part")
         plan = self.plans.get(key) or self._compile(key, slots, (), None)

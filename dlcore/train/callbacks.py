@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlcore.data.batches import Source
 from dlcore.nn.arguments import whole
 from dlcore.nn.module import Module
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.monitor import Best
 from dlcore.storage import save
 from dlcore.storage.run_dir import BEST_FILE
+from dlcore.train.identity import validation_facts
 
 if TYPE_CHECKING:
     from dlcore.train.trainer import Trainer
@@ -66,7 +67,7 @@ class BestWeights(Callback, Best):
     """Keeps the weights of the best epoch of any `fit`, also as `best.safetensors` in a run's folder.
 
     With `restore`, the model has them when a `fit` ends, whether or not it stopped early. It starts afresh
-    with another model, and with other validation data, whose scores cannot be compared.
+    with another model, and with other monitored data, whose scores cannot be compared.
     """
 
     def __init__(self, *, monitor: str = "val_loss", mode: str | None = None, restore: bool = True) -> None:
@@ -76,12 +77,10 @@ class BestWeights(Callback, Best):
         self.weights: dict[str, np.ndarray] = {}
         self._scored: tuple[Module, object] | None = None  # the model and the data that `best` is about
 
-    def _follow(self, model: Module, validation: Callable[[], object]) -> None:
-        """Starts each `fit`. `validation()` identifies the data that it validates on."""
-        before, self._scored = (
-            self._scored,
-            (model, validation() if self.monitor.startswith("val_") else None),
-        )
+    def _follow(self, model: Module, data: Source, validation: Source | float | None) -> None:
+        """Starts each `fit`, with its arguments."""
+        scored = validation_facts(data, validation if self.monitor.startswith("val_") else None)
+        before, self._scored = self._scored, (model, scored)
         if before is not None and (before[0] is not model or before[1] != self._scored[1]):
             self._forget()
 

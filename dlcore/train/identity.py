@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
 from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dlcore.data.batches import Source
 from dlcore.data.fingerprint import fingerprint
 from dlcore.nn.module import Module
+from dlcore.optim.monitor import Best
 
 if TYPE_CHECKING:
     from dlcore.train.callbacks import Callback
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 Facts = dict[str, str]
 SEED, LOSS, FROZEN = "the seed", "the loss", "the list of frozen parameters"
+LOSS_WEIGHTS = "the weighting of the loss"
 _ABSENT, _MOST_LISTED = "absent", 5
 
 
@@ -32,7 +35,7 @@ def argument_facts(data: Source, validation: Source | float | None, epochs: int,
 
 
 def validation_facts(data: Source, validation: Source | float | None) -> Facts:
-    """What identifies the samples that a `fit` validates on."""
+    """What identifies the samples that a `fit` validates on or, without validation, trains on."""
     if isinstance(validation, Source):
         return data_facts("validation", validation)
     return {"validation": str(validation)} | data_facts("training", data)
@@ -70,6 +73,8 @@ def identify(trainer: Trainer, arguments: Facts, batch_size: int) -> Identity:
     adjustable = {
         "batch_size": str(batch_size),
         LOSS: _described(trainer.loss),
+        "the name of the loss": getattr(trainer.loss, "__name__", ""),
+        LOSS_WEIGHTS: _loss_weights(trainer.loss),
         "the schedule": _described(trainer.schedule),
         "the augmentation": repr(trainer.augment),
         "precision": trainer.precision,
@@ -79,12 +84,28 @@ def identify(trainer: Trainer, arguments: Facts, batch_size: int) -> Identity:
         "clip_value": str(trainer.clip_value),
         FROZEN: str([name for param, name in names.items() if not param.requires_grad]),
     }
+    monitors = {name: c for name, c in named_callbacks(trainer).items() if isinstance(c, Best)}
+    adjustable |= {f"the callback {name}": _monitoring(callback) for name, callback in monitors.items()}
     for place, group in enumerate(optimizer.param_groups):
         fixed[f"parameter group {place}"] = str([names.get(p, tuple(p.shape)) for p in group["params"]])
         adjustable |= {
             setting_name(name, place): _described(x) for name, x in group.items() if name != "params"
         }
     return Identity(fixed, adjustable)
+
+
+def _loss_weights(loss: Any) -> str:
+    buffers = loss.named_buffers() if isinstance(loss, Module) else ()
+    weights = {key: x.numpy() for key, x in buffers if key.rpartition(".")[2] in ("weight", "pos_weight")}
+    listed = {key: f"{x.ravel()[:8].tolist()}, CRC {zlib.crc32(x.tobytes()):x}" for key, x in weights.items()}
+    return str(listed or None)
+
+
+def _monitoring(callback: Any) -> str:
+    names = [
+        name for name in ("monitor", "mode", "min_delta", "patience", "restore") if name in vars(callback)
+    ]
+    return f"{type(callback).__name__}({', '.join(f'{name}={vars(callback)[name]!r}' for name in names)})"
 
 
 def _described(value: Any) -> str:

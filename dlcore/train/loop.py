@@ -99,15 +99,18 @@ class Loop:
     def _call(self, hook: str, *arguments: Any) -> None:
         """An error waits until every callback has had its turn, so that a checkpoint is whole."""
         trainer = self.trainer
-        with showing_rates(trainer.optimizer.param_groups, self.position.rate_factor):
-            for callback in trainer.callbacks:
-                self._modes = self._modes.refreshed(trainer.model)
-                try:
+        is_training = hook != "on_fit_end"
+        for callback in trainer.callbacks:
+            self._modes = self._modes.refreshed(trainer.model)
+            try:
+                with showing_rates(
+                    trainer.optimizer.param_groups, self.position.rate_factor if is_training else 1
+                ):
                     getattr(callback, hook)(trainer, *arguments)
-                except BaseException as error:
-                    self.interruptions.hold(error)
-                if hook != "on_fit_end":
-                    self._modes.undo_eval(trainer.model)
+            except BaseException as error:
+                self.interruptions.hold(error)
+            if is_training:
+                self._modes.undo_eval(trainer.model)
 
     def _with_rng_rollback(self, work: Callable[[], T]) -> T:
         """Runs a step or a validation pass. If it fails, a resume repeats it from the same host draws."""

@@ -5,7 +5,7 @@ cannot be averaged by batch size. Each such call in a loss function therefore be
 denominator. Autograd gives its coefficient in the whole loss, and the remainder is a mean over samples.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,12 +47,14 @@ class LossSplitter:
         self._loss_function = loss_function
         self._slots: dict[Hashable, int] = {}
 
-    def split(self, loss: Tensor, calls: Sequence[LossCall], samples: int) -> list[Term]:
+    def split(
+        self, loss: Tensor, calls: Sequence[LossCall], targets: Sequence[Tensor], samples: int
+    ) -> list[Term]:
         """Returns terms that add up to `loss`, the loss of `samples` samples, which made these `calls`."""
         calls = [call for call in calls if call.reduction != "none"]
         for call in calls:
             if call.result._storage is loss._storage:
-                slots = self._slots_of([call]) if _has_own_denominator(call) else []
+                slots = self._slots_of([call], targets) if _has_own_denominator(call) else []
                 return [_term(slots[0], loss, call) if any(slots) else Term(0, loss, call.is_sum, samples)]
         # A loss written from tensor operations can say that it sums only through this attribute.
         is_sum = not calls and getattr(self._loss_function, "reduction", "mean") == "sum"
@@ -61,26 +63,35 @@ class LossSplitter:
         for call in calls:
             if not call.is_sum and call.result._node and (is_sum or _has_own_denominator(call)):
                 groups.setdefault(_denominator_key(call), []).append(call)
-        slots = self._slots_of([group[0] for group in groups.values()])
+        slots = self._slots_of([group[0] for group in groups.values()], targets)
         by_slot = {slot: group for slot, group in zip(slots, groups.values(), strict=True) if slot}
         nodes = {call.result._node for group in by_slot.values() for call in group}
-        coefficients, has_remainder = _coefficients(loss, nodes)
+        coefficients, learned, has_remainder = _coefficients(loss, nodes)
         terms, remainder = [], loss
         for slot, group in by_slot.items():
             parts = [coefficients[c.result._node] * c.result for c in group if c.result._node in coefficients]
+            parts += [part for call in group for part in learned.get(call.result._node, ())]
             if parts:
                 terms.append(_term(slot, sum(parts[1:], parts[0]), group[0]))
                 remainder = remainder - terms[-1].value
         return [Term(0, remainder if has_remainder else remainder.detach(), is_sum, samples), *terms]
 
-    def _slots_of(self, calls: Sequence[LossCall]) -> list[int]:
+    def _slots_of(self, calls: Sequence[LossCall], targets: Sequence[Tensor]) -> list[int]:
         """Each call's slot, which is the remainder's once all others are taken.
 
-        Ranks may meet the call sites in different orders, so they go by the order within the batch.
+        A call on one of the data's `targets` is known by that, and any other by its call site. Ranks may meet
+        the calls in different orders, so they go by the order within the batch.
         """
         slots, seen = [], Counter[Hashable]()
         for call in calls:
-            site = (call.call_site, call.input.shape[1:2] * call.has_labels) if SHARE.get() is None else None
+            place = next(
+                (i for i, x in enumerate(targets) if x._storage is call.target_source), call.call_site
+            )
+            site = (
+                (place, call.kind, call.ignore_index, call.class_weight is None)
+                if SHARE.get() is None
+                else None
+            )
             seen[site] += 1
             if (site, seen[site]) not in self._slots and len(self._slots) < SLOTS - 1:
                 self._slots[site, seen[site]] = len(self._slots) + 1
@@ -134,25 +145,35 @@ def _has_addend(root: Node | None, nodes: Collection[Node | None]) -> bool:
     return False
 
 
-def _coefficients(loss: Tensor, targets: Collection[Any]) -> tuple[dict[Any, Tensor], bool]:
-    """The derivative of `loss` by each of the nodes `targets`, and whether other gradients reach it too."""
+def _coefficients(
+    loss: Tensor, targets: Collection[Any]
+) -> tuple[dict[Any, Tensor], dict[Any, list[Tensor]], bool]:
+    """Differentiates `loss` by each of the nodes `targets`, as far as those and no further.
+
+    Returns the derivatives; for each target, zeros that carry the gradients of its learned coefficients,
+    which must be weighted as the target is; and whether any gradient reaches `loss` from elsewhere.
+    """
     if not targets or loss._node is None:
-        return {}, True
+        return {}, {}, True
     oldest, ancestors, pending = min(node.stamp for node in targets), set(), [loss._node]
     while pending:
         node = pending.pop()
         if isinstance(node, Node) and node.stamp > oldest and node not in ancestors and node not in targets:
             ancestors.add(node)
             pending += node.parents
-    between: dict[Node, None] = {}  # oldest first
+    reaches = {node: {node} for node in targets}  # the targets behind a node
     for node in sorted(ancestors, key=lambda node: node.stamp):
-        if any(parent in targets or parent in between for parent in node.parents):
-            between[node] = None
-    grads = {loss._node: apply(pointwise.ones_like, (loss,))._storage}
-    for node in reversed(between):
+        if behind := {target for parent in node.parents for target in reaches.get(parent, ())}:
+            reaches[node] = behind
+    grads, learned = {loss._node: apply(pointwise.ones_like, (loss,))._storage}, defaultdict(list)
+    for node in [node for node in reversed(reaches) if node not in targets]:
         for parent, grad in zip(node.parents, node.backward(grads.pop(node), retain=True), strict=True):
             grads[parent] = autograd.add(grads[parent], grad) if parent in grads else grad
+            # A product saves its operands, and a sum does not.
+            if parent not in reaches and node.saved and len(reaches[node]) == 1:
+                factor = Tensor(grad, parent) if isinstance(parent, Node) else parent
+                learned[next(iter(reaches[node]))].append(((factor - factor.detach()) * Tensor(grad)).sum())
     if recording.tape is not None:
         recording.tape.owner = None
     found = {node: apply(_finite_or_zero, (Tensor(grads[node]),)) for node in targets if node in grads}
-    return found, len(grads) > len(found)
+    return found, learned, len(grads) > len(found)

@@ -14,14 +14,13 @@ from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Reduce, ScatterAdd
 from dlcore.nn.arguments import check, whole
-from dlcore.nn.loss_calls import LossCall, ScoreKind
+from dlcore.nn.loss_calls import ScoreKind
 from dlcore.nn.loss_functions import USUALLY_IGNORED
 from dlcore.ops.conversion import as_array
 from dlcore.ops.core import apply
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.share import batch_sums
-from dlcore.ops.tensor import Tensor
 
 
 class ScoreFormat(NamedTuple):
@@ -29,35 +28,6 @@ class ScoreFormat(NamedTuple):
 
     kind: ScoreKind | None = None
     ignore_index: int = USUALLY_IGNORED
-
-
-class ScoresAndLabels(NamedTuple):
-    scores: Tensor
-    labels: Tensor
-    score_format: ScoreFormat
-
-
-def scores_and_labels(output: Any, target: Any, calls: Sequence[LossCall]) -> ScoresAndLabels | None:
-    """The scores and the labels that a batch's loss compared, or None if that cannot be known.
-
-    `calls` are the built-in losses that it called. Of several, that on the model's own output wins.
-    """
-
-    def closeness(call: LossCall) -> tuple[bool, bool]:
-        pairs = (call.input, output), (call.target, target)
-        on_output, on_target = (isinstance(b, Tensor) and a._storage is b._storage for a, b in pairs)
-        return on_output, on_target
-
-    if calls := [call for call in calls if call.kind is not None]:
-        first, *others = sorted(calls, key=closeness, reverse=True)
-        rivals = (call for call in others if closeness(call) == closeness(first))
-        compared = {(c.input._storage, c.target._storage, c.kind, c.ignore_index) for c in (first, *rivals)}
-        score_format = ScoreFormat(first.kind, first.ignore_index)
-        return ScoresAndLabels(first.input, first.target, score_format) if len(compared) == 1 else None
-    if not isinstance(output, Tensor) or not isinstance(target, Tensor):
-        return None
-    could_be_last = output.ndim > 2 and target.shape == output.shape[:-1]  # the dimension of the classes
-    return None if could_be_last else ScoresAndLabels(output, target, ScoreFormat())
 
 
 class Batch(NamedTuple):

@@ -14,6 +14,7 @@ def migrate_checkpoint(state: dict[str, Any], given: Identity) -> None:
     if "trainer_index" in state["random"]:  # Format 1 has none.
         return
     state["random"] |= {"trainer_index": 0, "host": {}}
+    state |= {"trainer": {}, "loss_settings": {}}
     _widen_loss_totals(state)
     _reorder_parameters(state, given)
     for facts in (state["began"]["fixed"], state["identity"]["fixed"]):

@@ -27,8 +27,14 @@ class Modes(NamedTuple):
             module.training = was_training
 
     def undo_eval(self, model: Module) -> None:
-        """Undoes a callback's `model.eval()`. One on a part of the model is a choice, and stays."""
-        if not model.training:
+        """Undoes a callback's `eval()` if it has left no layer with weights in training mode.
+
+        One that leaves some is a choice, such as freezing a backbone's batch norm, and stays.
+        """
+        if self.version == changes.version:
+            return
+        weighted = [module for module in model.modules() if list(module.parameters(recurse=False))]
+        if not any(module.training for module in weighted or [model]):
             model.train()
             self.restore()
 

@@ -29,8 +29,8 @@ class PastTraining:
     def __init__(self, model: Module, optimizer: Optimizer) -> None:
         updated = {param for param in optimizer.parameters() if param.requires_grad}
         self._layers = [m for m in model.modules() if not updated.isdisjoint(m.parameters(recurse=False))]
-        current = [r for r in _records(self._layers) if r.manual_seed_count == random.manual_seed_count()]
-        # How many trainers have updated the optimizer's layers since the last `manual_seed`.
+        current = [r for r in _records(model.modules()) if r.manual_seed_count == random.manual_seed_count()]
+        # How many trainers have updated any layer since the last `manual_seed`.
         self.trainer_count = max((record.trainer_count for record in current), default=0)
         # The seed of the validation split that any layer, frozen ones included, was trained with.
         seeds = (record.split_seed for record in _records([*self._layers, *model.modules()]))

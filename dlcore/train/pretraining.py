@@ -189,7 +189,9 @@ def pretrain(
         autoencoder.training = model.training
         trained = [p for p in (*autoencoder.encoder.parameters(), autoencoder.bias) if p.requires_grad]
         announce(f"pre-training layer {name}")
-        histories[name] = Trainer(autoencoder, _OwnLoss(), Adam(trained, lr), schedule=Cosine()).fit(
+        trainer = Trainer(autoencoder, _OwnLoss(), Adam(trained, lr), schedule=Cosine())
+        trainer._index = 0  # Its draws must not depend on whether `before` holds the layers trained so far.
+        histories[name] = trainer.fit(
             samples,
             epochs=epochs,
             batch_size=batch_size,

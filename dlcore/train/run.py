@@ -58,12 +58,21 @@ def shared_folder(path: Path) -> Iterator[RunDir]:
         yield ranks.on_first(lambda: stack.enter_context(locked(path)))
 
 
+def _adjustments(given: Identity, began: Identity, saved: Identity) -> dict[str, str]:
+    """The differences in adjustable facts. One that the script or the checkpoint lacks is no difference."""
+    changed = differences(given.adjustable, began.adjustable, saved.adjustable)
+    return {
+        name: text for name, text in changed.items() if name in given.adjustable and name in saved.adjustable
+    }
+
+
 class Run:
     def __init__(self, trainer: Trainer, folder: RunDir, arguments: Facts) -> None:
         self.trainer, self.folder, self._arguments = trainer, folder, arguments
         self._call = 1
         self._began: Identity | None = None
-        self._resumed: dict[str, Any] | None = None  # the checkpoint, until `finish_restoring`
+        # The checkpoint and what was adjusted, until `finish_restoring`.
+        self._resumed: tuple[dict[str, Any], dict[str, str]] | None = None
         self.generators = HostGenerators({})
 
     def enter(self, resume: bool, batch_size: int | None, fresh: Position) -> Position:
@@ -115,16 +124,14 @@ class Run:
             conflicts.pop(SEED, None)
         if conflicts:
             raise UsageError(f"cannot resume the run in {path}: {listed(list(conflicts.values()))}")
-        in_both = given.adjustable.keys() & saved.adjustable.keys()
-        changed = differences(given.adjustable, began.adjustable, saved.adjustable)
-        adjusted = {name: difference for name, difference in changed.items() if name in in_both}
+        adjusted = _adjustments(given, began, saved)
         self._began = Identity(began.fixed, began.adjustable | {k: given.adjustable[k] for k in adjusted})
         if not position.is_finished:
             self._report_inexact(list(adjusted.values()))
         elif adjusted:
             self._check_finished_settings(adjusted, last_call)
         snapshot.restore(self.trainer, state, adjusted)
-        self._resumed = {part: state[part] for part in ("callbacks", "random")}
+        self._resumed = state, adjusted
         self._remember(position)
         if position.is_finished:
             announce(f"this fit has already finished in {path}")
@@ -154,19 +161,27 @@ class Run:
         warnings.warn(f"{message}. Its saved result stands", stacklevel=2)
 
     def finish_restoring(self) -> None:
-        """Loads the state that `on_fit_begin` could have changed: the callbacks' and the generators'."""
+        """After `on_fit_begin`: undoes what that changed in a resumed run, and loads the callbacks' state."""
         trainer = self.trainer  # Searched only now, since that hook may have made a generator.
         self.generators = HostGenerators(
             {"model": trainer.model, "loss": trainer.loss} | named_callbacks(trainer)
         )
         if self._resumed is None:
             return
-        states, draws = self._resumed["callbacks"], self._resumed["random"]
+        (state, adjusted), self._resumed = self._resumed, None
+        if trainer.callbacks:
+            snapshot.restore(trainer, state, adjusted)
+        states, draws = state["callbacks"], state["random"]
         for name, callback in named_callbacks(self.trainer).items():
             if name in states:
                 callback.load_state_dict(states.pop(name))
         for name in states:
             warnings.warn(f"this resume is not exact: the callback {name} is missing", stacklevel=2)
+        saved = Identity(**state["identity"])
+        lost = _adjustments(self._identity(state["position"]["batch_size"]), saved, saved)
+        if reasons := [text for name, text in lost.items() if name not in adjusted]:
+            advice = "A callback that changes these must set them again in its load_state_dict"
+            warnings.warn(f"this resume is not exact: {listed(reasons)}. {advice}", stacklevel=2)
         random.set_global_state(*draws["global"])
         # The checkpoint has rank 0's generators. A rank that was seeded apart keeps its own.
         own = {name: pickle.dumps(state) for name, state in self.generators.state().items()}

@@ -13,10 +13,12 @@ from dlcore.nn.module import Module
 from dlcore.ops import random
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
-from dlcore.train.identity import FROZEN, LOSS, named_callbacks, setting_name
+from dlcore.train.identity import FROZEN, LOSS, LOSS_WEIGHTS, named_callbacks, setting_name
 
 if TYPE_CHECKING:
     from dlcore.train.trainer import Trainer
+
+_TRAINER_SETTINGS = ("clip_norm", "clip_value", "micro_batch_size")  # under these names in an `Identity` too
 
 
 def _tensors(module: object) -> dict[str, Tensor]:
@@ -35,10 +37,14 @@ def _outside_model(trainer: Trainer) -> dict[str, Tensor]:
     }
 
 
-def _numeric_settings(module: Module) -> dict[str, Any]:
-    return {
-        name: vars(module)[name] for name in module.arguments() if type(vars(module)[name]) in (int, float)
-    }
+def _numeric_settings(module: object) -> dict[str, Any]:
+    held = {name: vars(module)[name] for name in module.arguments()} if isinstance(module, Module) else {}
+    return {name: x for name, x in held.items() if type(x) in (int, float) or isinstance(x, np.number)}
+
+
+def _restore_settings(module: object, saved: dict[str, Any]) -> None:
+    for name in _numeric_settings(module).keys() & saved.keys():
+        setattr(module, name, saved[name])
 
 
 def capture(trainer: Trainer) -> dict[str, Any]:
@@ -64,6 +70,8 @@ def capture(trainer: Trainer) -> dict[str, Any]:
         },
         "preparation": (preparation := preparation_of(model)) and preparation.to_json(),
         "fixed": [key for key, param in model.named_parameters() if not param.requires_grad],
+        "trainer": {name: getattr(trainer, name) for name in _TRAINER_SETTINGS},
+        "loss_settings": _numeric_settings(trainer.loss),
         "optimizer": trainer.optimizer.state_dict(),
         "random": {
             "global": random.global_state(),
@@ -90,8 +98,13 @@ def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) 
         saved |= {k: x for k, x in given.items() if k not in saved or setting_name(k, place) in adjusted}
     trainer.optimizer.load_state_dict(state["optimizer"])
     _restore_model(trainer.model, state, keeps_frozen=FROZEN in adjusted)
+    for name in [name for name in _TRAINER_SETTINGS if name in state["trainer"] and name not in adjusted]:
+        setattr(trainer, name, state["trainer"][name])
+    keeps_loss = LOSS in adjusted or LOSS_WEIGHTS in adjusted
+    if not keeps_loss:
+        _restore_settings(trainer.loss, state["loss_settings"])
     for key, value in _outside_model(trainer).items():
-        if key in state["outside_model"] and not (key.startswith("loss.") and LOSS in adjusted):
+        if key in state["outside_model"] and not (key.startswith("loss.") and keeps_loss):
             _overwrite(value, state["outside_model"][key])
     steps, draws = trainer._current_steps(), state["random"]
     random.set_global_state(*draws["global"])
@@ -117,8 +130,7 @@ def _restore_model(model: Module, state: dict[str, Any], keeps_frozen: bool) -> 
     for path, module in modules.items():
         saved = state["modules"][path]
         module.training = saved["training"]
-        for name in _numeric_settings(module).keys() & saved["settings"].keys():
-            setattr(module, name, saved["settings"][name])
+        _restore_settings(module, saved["settings"])
         if not keeps_frozen:
             module._frozen = saved["frozen"]
     if not keeps_frozen:

@@ -27,8 +27,9 @@ from dlcore.train.division import Division, Pooled, gradients_of
 from dlcore.train.gradients import checked_and_clipped
 from dlcore.train.labels import check_labels, labels_at_hand
 from dlcore.train.loss_terms import LossSplitter, Term
-from dlcore.train.metrics import Metric, scores_and_labels
+from dlcore.train.metrics import Metric
 from dlcore.train.rollback import Rollback
+from dlcore.train.scoring import scores_and_labels, taint
 from dlcore.train.totals import Metrics, Totals
 from dlcore.train.trail import Trail
 from dlcore.train.update_check import UpdateCheck
@@ -203,12 +204,13 @@ class Steps:
         inputs, targets = tensors[: form.input_count], tensors[form.input_count :]
         if is_training:
             inputs, targets = self.augment.batch(inputs, targets)
+        targets = [Tensor(x._storage) for x in targets]  # No views of the whole batch: see `LossCall`.
         target = tuple(targets) if form.target_is_tuple else targets[0]
         with observing_losses(is_training) as calls:
             output = self.model(*inputs)
             in_forward = len(calls)  # Losses inside `forward` may be auxiliary, so accuracy ignores them.
-            with enable_grad():  # In evaluation too, since the splitter differentiates it.
-                loss = self.loss_function(output, target)
+            taint(output, targets)
+            loss = self.loss_function(output, target)
         expect(isinstance(loss, Tensor), "the loss function to return a tensor", type(loss).__name__)
         if loss.numel() != 1:
             raise UsageError(f"expected the loss to be one number, the batch mean, got shape {loss.shape}")
@@ -220,7 +222,7 @@ class Steps:
         totals.add_metrics(metrics, output, target, scored, inputs[0])
         if form.target_is_tuple:  # With several targets, `accuracy` is undefined.
             scored = None
-        terms = self._splitter.split(loss, calls, samples)
+        terms = self._splitter.split(loss, calls, targets, samples)
         return loss, terms, totals.add(terms, scored, samples, is_training and form.division is not None)
 
     def _checked(self, loss: Tensor, found: Grads, update: Update) -> Grads:

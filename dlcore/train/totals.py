@@ -28,7 +28,8 @@ from dlcore.train.loss_terms import (
     Term,
     depends_on_data,
 )
-from dlcore.train.metrics import Batch, Mean, Metric, ScoreFormat, ScoresAndLabels, right_and_asked
+from dlcore.train.metrics import Batch, Mean, Metric, ScoreFormat, right_and_asked
+from dlcore.train.scoring import ScoresAndLabels
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ from dlcore.train.agreement import agree, weight_facts
 from dlcore.train.callbacks import BestWeights, Callback
 from dlcore.train.division import divide
 from dlcore.train.feeding import kept_on_device
-from dlcore.train.identity import Facts, argument_facts, data_facts, identify, validation_facts
+from dlcore.train.identity import Facts, argument_facts, data_facts, identify
 from dlcore.train.interrupts import deferred_signals
 from dlcore.train.loop import Course, Loop
 from dlcore.train.metrics import by_name
@@ -291,7 +290,7 @@ class Trainer:
             self._position = position
             for callback in self.callbacks:
                 if isinstance(callback, BestWeights):  # Not in a hook, since a finished fit calls none.
-                    callback._follow(self.model, partial(validation_facts, source, validation))
+                    callback._follow(self.model, source, validation)
             if not position.is_finished:
                 training, held_out = stack.enter_context(self._prepared(source, validation))
                 for callback in self.callbacks:

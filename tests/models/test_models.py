@@ -80,4 +80,6 @@ def test_a_resnet_can_be_sliced_and_edited_as_a_sequential(monkeypatch):
     assert features.shape == (1, 512)
     np.testing.assert_array_equal(model[-1].predict(features), logits)
     np.testing.assert_array_equal(dl.nn.Sequential(*model).predict(x), logits)
+    model.flatten = dl.nn.Sequential(dl.nn.Flatten(), dl.nn.ReLU())  # Features are not negative.
+    np.testing.assert_array_equal(model.predict(x), logits)
     np.testing.assert_array_equal(model.insert(-1, dl.nn.Dropout()).predict(x), logits)

@@ -3,6 +3,7 @@
 As a script, it resumes that run in a folder: `python -m tests.train.resumable FOLDER EPOCHS`.
 """
 
+import random
 import sys
 
 import numpy as np
@@ -68,5 +69,7 @@ class _Announcing(Losses):
 
 
 if __name__ == "__main__":
+    random.seed(0)  # Checkpoints hold these two generators, and a test compares them whole.
+    np.random.seed(0)
     trainer = new_trainer(_Announcing(), BestWeights())
     fit(trainer, sys.argv[1], epochs=int(sys.argv[2]), resume=True, checkpoint_seconds=0.003)

@@ -106,7 +106,7 @@ def rates_seen(change):
     class Watch(dl.callbacks.Callback):
         def on_step_end(self, trainer, loss):
             group = trainer.optimizer.param_groups[0]
-            read.append(float(group["lr"]))
+            read.append(group["lr"])
             weights.append(model.weight.item())
             if len(read) == 2:
                 group["lr"] = change(group["lr"])
@@ -131,12 +131,14 @@ def rates_seen(change):
         (lambda lr: lr * 0.5, 0.4),
         (lambda lr: np.float64(0.5) * lr, 0.4),
         (lambda lr: max(lr / 4, 1e-6), 0.2),
+        (lambda lr: np.clip(round(float(lr) / 2, 6), 0, 1), 0.4),
+        (lambda lr: np.maximum(lr / 100, 0.3), 0.4),
         (lambda lr: 0.1, 0.1),
     ],
 )
 def test_a_callback_reads_the_rate_in_use_and_changes_the_base_rate(change, base, device):
     read, used, afterwards = rates_seen(change)
-    assert afterwards == base
+    assert afterwards == pytest.approx(base)
     assert read == pytest.approx([0.8, 0.6, base / 2, base / 4])
     assert read == pytest.approx(used, abs=1e-6)
 

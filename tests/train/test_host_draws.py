@@ -50,7 +50,16 @@ def with_closure():
     return {"loss": lambda output, target: mixed(output, target, rng)}
 
 
+class Mixup:
+    def __init__(self):
+        self.rngs = [np.random.default_rng(0)]
+
+    def __call__(self, output, target):
+        return mixed(output, target, self.rngs[0])
+
+
 SOURCES = {
+    "a helper object": lambda: {"loss": lambda output, target, helper=Mixup(): helper(output, target)},  # noqa: B008
     "np.random in the loss": lambda: {"loss": lambda output, target: mixed(output, target, np.random)},
     "np.random in forward": lambda: {"draw": lambda model: np.random.normal(0, 0.1)},
     "random in forward": lambda: {"draw": lambda model: random.gauss(0, 0.1)},

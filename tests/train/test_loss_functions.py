@@ -47,11 +47,19 @@ def two_guarded(lib, out, y):
     return if_any(lib, out, lib.where(is_dense, y, 0)) + 5 * if_any(lib, -out, lib.where(is_dense, 0, y))
 
 
+def two_branches(lib, out, y):
+    is_dense = (y != 0).all(1)
+    if not is_dense.any():
+        return by_weight(lib, out, y)
+    return lib.nn.functional.mse_loss(out[is_dense], out[is_dense].tanh()) + by_weight(lib, out, y)
+
+
 LOSSES = {
     "skipped without labels": lambda lib, o, y: if_any(
         lib, o, lib.where((y != 0).all(1, keepdim=True), y, 0)
     ),
     "two that are skipped": two_guarded,
+    "one term in two branches": two_branches,
     "ignored labels": tagging,
     "class weights": by_weight,
     "nll": lambda lib, o, y: lib.nn.NLLLoss(ignore_index=0)(o.log_softmax(2).transpose(1, 2), y),
@@ -211,3 +219,50 @@ def test_a_hand_written_loss_has_an_accuracy_without_the_labels_that_are_no_clas
     model, x = nn.Sequential(nn.Linear(5, 3)), X[:, 0]
     y = np.where(np.arange(COUNT) % 2, model.predict(x).argmax(1), 255)
     assert trainer_for(model, lambda lib, o, y: o.square().mean()).evaluate((x, y))["accuracy"] == 1
+
+
+class WithLoss(nn.Module):
+    """Computes its loss in `forward`, from labels that are an input, with a learned weight."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.log_variance = inner, nn.Parameter(dl.tensor(0.3))
+
+    def forward(self, x, y):
+        return uncertain(dl, self.inner(x), y, self.log_variance)
+
+
+def uncertain(lib, out, y, log_variance):
+    return (-log_variance).exp() * tagging(lib, out, y) + log_variance + 0.4 * by_weight(lib, out, y)
+
+
+def test_a_loss_inside_forward_with_a_learned_coefficient(device):
+    ours, theirs = twins(build)
+    model, log_variance = WithLoss(ours), torch.tensor(0.3, requires_grad=True)
+    expected = uncertain(torch, theirs(torch.tensor(X).double()), torch.tensor(Y), log_variance)
+    expected.backward()
+    trainer = trainer_for(model, lambda lib, loss, _: loss, lr=1, micro_batch_size=8)
+    assert trainer.evaluate(((X, Y), Y)) == {"loss": pytest.approx(expected.item(), rel=2e-5)}
+    trainer.step((X, Y), Y)
+    assert model.log_variance.item() == pytest.approx(0.3 - log_variance.grad.item(), abs=1e-5)
+
+
+F = nn.functional
+NOT_THE_DATAS_LABELS = {
+    "pseudo-labels": lambda o, y: F.cross_entropy(o[y >= 0], y[y >= 0]) + F.cross_entropy(o, o.argmax(1)),
+    "entropy": lambda o, y: F.nll_loss(o.log_softmax(1), y) + F.cross_entropy(o, o.softmax(1)),
+    "entropy alone": lambda o, y: F.cross_entropy(o, o.softmax(1)),
+    "uniform": lambda o, y: F.nll_loss(o.log_softmax(1), y) + F.cross_entropy(o, dl.ones(*o.shape) / 4),
+}
+
+
+@pytest.mark.parametrize(**cases(NOT_THE_DATAS_LABELS))
+def test_accuracy_is_about_the_datas_labels(case, device):
+    model, x, y = nn.Linear(5, CLASSES), X[:, 0], Y[:, 0]
+    scores = dl.Trainer(model, case, dl.optim.SGD(model.parameters())).evaluate((x, y))
+    assert scores["accuracy"] == pytest.approx((model.predict(x).argmax(1) == y).mean())
+
+
+def test_a_regression_on_integers_has_no_accuracy(device):
+    trainer = trainer_for(nn.Linear(5, 3), lambda lib, o, y: F.mse_loss(o[:, 0], y.float()))
+    assert list(trainer.evaluate((X[:, 0], Y[:, 0]))) == ["loss"]

@@ -123,7 +123,9 @@ MISTAKES = {
     "instances such as dlcore.metrics.TopK": lambda: trainer_for(nn.MSELoss(), ["mae"]),
     "name metrics with a dict, got '<lambda>'": lambda: trainer_for(nn.MSELoss(), [lambda y, t: y.mean()]),
     "name metrics with a dict, got 'mae'": lambda: trainer_for(nn.MSELoss(), [MAE(), MAE()]),
-    "class labels, got an output of shape": lambda: scores_of(nn.MSELoss(), [TopK(2)], SCORES, NUMBERS),
+    "needs one output of class scores and its labels": lambda: scores_of(
+        nn.MSELoss(), [TopK(2)], SCORES, NUMBERS
+    ),
     "yes-or-no outputs": lambda: scores_of(nn.CrossEntropyLoss(), [F1()], SCORES, LABELS),
     "with the same values": lambda: scores_of(nn.CrossEntropyLoss(), [MAE()], SCORES, LABELS),
     "one number, the batch mean": lambda: scores_of(nn.MSELoss(), {"e": lambda y, t: y}, SCORES, NUMBERS),

@@ -71,6 +71,18 @@ def test_a_callback_can_put_one_layer_into_evaluation_mode(device):
     assert fit(Net(), freezing, peeking) == (EPOCHS * STEPS, STEPS)
 
 
+def test_eval_with_the_head_put_back_freezes_the_rest(device):
+    assert fit(Net(), calling("on_fit_begin", lambda m: m.eval().other.train())) == (0, EPOCHS * STEPS)
+
+
+def test_eval_on_the_network_inside_a_wrapper_is_undone(device):
+    model = nn.Sequential(nn.Standardize(), net := Net())
+    callbacks = [calling("on_epoch_end", lambda _: net.eval())]
+    trainer = dl.Trainer(model, nn.CrossEntropyLoss(), dl.optim.SGD(model.parameters()), callbacks=callbacks)
+    trainer.fit((X, Y), epochs=EPOCHS, batch_size=10)
+    assert int(net.norm.num_batches_tracked) == EPOCHS * STEPS
+
+
 def test_eval_at_the_end_of_a_fit_stays(device):
     fit(model := Net(), calling("on_fit_end", nn.Module.eval))
     assert not model.training

@@ -345,3 +345,73 @@ def test_a_groups_own_keys_follow_the_script_that_resumes(tmp_path):
     with pytest.warns(UserWarning, match="lr_scale of parameter group 0 was 0.5, and is now 0.25"):
         fit(trainer, tmp_path, resume=True)
     assert trainer.optimizer.param_groups[0].items() >= {("lr_scale", 0.25), ("name", "all"), ("depth", 1)}
+
+
+class Changing(Callback):
+    """Calls `at_start(trainer)` in `on_fit_begin`, and `later(trainer)` after the first epoch."""
+
+    def __init__(self, later, at_start=lambda trainer: None):
+        self.later, self.at_start = later, at_start
+
+    def on_fit_begin(self, trainer):
+        self.at_start(trainer)
+
+    def on_epoch_end(self, trainer, metrics):
+        if len(trainer.history) == 1:
+            self.later(trainer)
+
+
+class Scheduling(Callback):
+    def on_fit_begin(self, trainer):
+        self.scheduler = dl.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda epoch: 0.5**epoch)
+
+    def on_epoch_end(self, trainer, metrics):
+        self.scheduler.step()
+
+    def state_dict(self):
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, state):
+        self.scheduler.load_state_dict(state)
+
+
+CHANGES = {
+    "unfreezing": lambda: Changing(lambda t: t.model[1].unfreeze(), lambda t: t.model[1].freeze()),
+    "clipping": lambda: Changing(lambda t: setattr(t, "clip_norm", 0.01)),
+    "label smoothing": lambda: Changing(lambda t: setattr(t.loss, "label_smoothing", 0.5)),
+    "a NumPy number": lambda: Changing(lambda t: setattr(t.model[4], "p", np.float64(0.6))),
+    "a scheduler": Scheduling,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(**cases(CHANGES))
+def test_what_a_callback_has_changed_survives_a_resume(case, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        fit(new_trainer(Losses(7), case()), tmp_path)
+    fit(resumed := new_trainer(Losses(), case()), tmp_path, resume=True)
+    fit(unbroken := new_trainer(Losses(), case()))
+    assert_identical(outcome(resumed), outcome(unbroken))
+
+
+def test_a_schedule_that_a_callback_set_is_named_as_lost(tmp_path):
+    switch = Changing(lambda trainer: setattr(trainer, "schedule", dl.optim.Cosine()))
+    with pytest.raises(KeyboardInterrupt):
+        fit(new_trainer(Losses(7), switch), tmp_path)
+    with pytest.warns(UserWarning, match="not exact: the schedule was Cosine.*load_state_dict"):
+        fit(new_trainer(Losses(), switch), tmp_path, resume=True)
+
+
+def test_other_class_weights_are_named_and_take_effect(tmp_path):
+    def weighted(weight, *callbacks):
+        trainer = new_trainer(*callbacks)
+        trainer.loss = nn.CrossEntropyLoss([1, weight, 1])
+        return trainer
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(weighted(1, Losses(7)), tmp_path)
+    with pytest.warns(UserWarning, match=r"the weighting of the loss was .*is now .*9\.0"):
+        fit(trainer := weighted(9, Losses()), tmp_path, resume=True)
+    assert trainer.loss.weight.tolist() == [1, 9, 1]
+    with pytest.raises(UsageError, match=r"already finished.*the weighting of the loss"):
+        fit(weighted(2, Losses()), tmp_path, resume=True)
