@@ -12,22 +12,24 @@ from typing import Any, Literal, NamedTuple
 from dlcore.ops.autograd import Node
 from dlcore.ops.functions import as_tensor
 from dlcore.ops.grad_mode import mode
+from dlcore.ops.rules import reductions
 from dlcore.ops.tensor import Tensor
 from dlcore.program.storage import Storage
+from dlcore.program.tape import recording
 
 # What a classification loss takes its input for. Logits and probabilities are yes-or-no decisions.
 ScoreKind = Literal["classes", "logits", "probabilities"]
 
 
 class LossCall(NamedTuple):
-    """One call of a built-in loss, with its tensors as they were at that moment."""
+    """One call of a built-in loss, or a masked mean written as a quotient, with its tensors as they were."""
 
     kind: ScoreKind | None  # None for a regression loss
     input: Tensor
     target: Tensor
     class_weight: Tensor | None
     ignore_index: int
-    reduction: str
+    reduction: str  # or "quotient", and then `target` is the count that a sum was divided by
     result: Tensor
     target_source: Storage  # that of the tensor which the target is, or is a reshaped view of
     call_site: Hashable  # the same from batch to batch
@@ -52,11 +54,14 @@ def observing_losses(is_training: bool) -> Iterator[list[LossCall]]:
     Outside training each result starts an autograd graph, which shows how the results are combined.
     """
     calls: list[LossCall] = []
-    token = _observer.set((calls, is_training))
+    token, tape = _observer.set((calls, is_training)), recording.tape
+    assert tape is not None
+    tape.on_quotient = _observed_quotient
     try:
         yield calls
     finally:
         _observer.reset(token)
+        tape.on_quotient = None
 
 
 def observed(
@@ -82,6 +87,22 @@ def observed(
         )
     )
     return result
+
+
+def _observed_quotient(quotient: Tensor, divisor: Tensor) -> Tensor:
+    """Reports `total / mask.sum()`. The count may have been cast, clamped or padded with a number."""
+    tape, count = recording.tape, divisor._storage
+    assert tape is not None
+    while (producer := tape.producer_of(count)) is not None:
+        routine, inputs = producer
+        if getattr(routine, "rule", None) is reductions.total:
+            break
+        if [x.spec.size for x in inputs] != [1]:
+            return quotient
+        count = inputs[0]
+    if divisor.requires_grad or quotient.dtype.kind != "f":
+        return quotient
+    return observed(quotient, None, (quotient, Tensor(count)), 0, "quotient")
 
 
 def _snapshot(x: Any) -> Tensor:

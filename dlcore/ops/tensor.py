@@ -21,6 +21,7 @@ from dlcore.ops.grad_mode import mode
 from dlcore.ops.interchange import Interchange
 from dlcore.ops.rules import Result, axis_of, draws, expect, pointwise, products, reductions, shapes
 from dlcore.program.storage import Storage
+from dlcore.program.tape import recording
 
 Dims = int | tuple[int, ...] | list[int] | None
 
@@ -53,6 +54,19 @@ def _dims(dim: Any) -> Any:
 
 def _unary(rule: Callable[..., Result]) -> Callable[[Tensor], Tensor]:
     return lambda self: apply(rule, (self,))
+
+
+def _quotient(dividend: Tensor, divisor: Any) -> Any:
+    """Divides. A trainer hears of a quotient of two scalars, since that is how a masked mean is written."""
+    result, tape = apply(pointwise.divide, (dividend, divisor)), recording.tape
+    if (
+        tape is None
+        or tape.on_quotient is None
+        or not isinstance(divisor, Tensor)
+        or type(result) is not Tensor
+    ):
+        return result
+    return result if result.shape else tape.on_quotient(result, divisor)
 
 
 def _binary(rule: Callable[..., Result]) -> Callable[[Tensor, Any], Tensor]:
@@ -105,7 +119,7 @@ class Tensor(Interchange):
     __add__, __radd__ = _operator(pointwise.add), _operator(pointwise.add, swap=True)
     __sub__, __rsub__ = _operator(pointwise.subtract), _operator(pointwise.subtract, swap=True)
     __mul__, __rmul__ = _operator(pointwise.multiply), _operator(pointwise.multiply, swap=True)
-    __truediv__, __rtruediv__ = _operator(pointwise.divide), _operator(pointwise.divide, swap=True)
+    __rtruediv__ = _operator(pointwise.divide, swap=True)
     __floordiv__ = _operator(pointwise.floor_divide)
     __rfloordiv__ = _operator(pointwise.floor_divide, swap=True)
     __mod__, __rmod__ = _operator(pointwise.remainder), _operator(pointwise.remainder, swap=True)
@@ -117,11 +131,10 @@ class Tensor(Interchange):
     __and__, __or__ = _operator(pointwise.logical_and), _operator(pointwise.logical_or)
     __neg__, __invert__ = _unary(pointwise.negate), _unary(pointwise.logical_not)
     __iadd__, __isub__ = _in_place(pointwise.add), _in_place(pointwise.subtract)
-    __imul__, __itruediv__ = _in_place(pointwise.multiply), _in_place(pointwise.divide)
+    __imul__ = mul_ = _in_place(pointwise.multiply)
     __ifloordiv__, __imod__ = _in_place(pointwise.floor_divide), _in_place(pointwise.remainder)
     __iand__, __ior__ = _in_place(pointwise.logical_and), _in_place(pointwise.logical_or)
-    mul, div, eq = _binary(pointwise.multiply), _binary(pointwise.divide), _binary(pointwise.equal)
-    mul_, div_ = _in_place(pointwise.multiply), _in_place(pointwise.divide)
+    mul, eq = _binary(pointwise.multiply), _binary(pointwise.equal)
     matmul, mm = _binary(products.matmul), _binary(products.matmul)
     abs, __abs__ = _unary(pointwise.absolute), _unary(pointwise.absolute)
     exp, log, sqrt = _unary(pointwise.exp), _unary(pointwise.log), _unary(pointwise.sqrt)
@@ -203,6 +216,17 @@ class Tensor(Interchange):
         return self._write(self.clamp(min, max))
 
     # Reductions
+
+    def div(self, other: Any) -> Tensor:
+        return _quotient(self, other)
+
+    def div_(self, other: Any) -> Tensor:
+        return self._write(_quotient(self, other))
+
+    def __truediv__(self, other: Any) -> Tensor:
+        return NotImplemented if other is None or isinstance(other, str) else _quotient(self, other)
+
+    __itruediv__ = div_
 
     def sum(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
         return apply(reductions.total, (self,), (_dims(dim), keepdim))

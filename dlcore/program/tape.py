@@ -97,6 +97,9 @@ class Tape:
         self.undo: list[Callable[[], object]] = []  # for changes that cannot be held back
         # Bit masks by a storage's stamp, which tell what a value was computed from: see `propagate_taints`.
         self.taints: dict[int, int] = {}
+        self.on_quotient: Callable[[Any, Any], Any] | None = (
+            None  # (quotient, divisor) -> the quotient to use
+        )
         self._outer: Tape | None = None
         # The part that has not run yet.
         self.calls: list[tuple[Any, ...]] = []  # a routine, then the slots of its inputs
@@ -154,6 +157,15 @@ class Tape:
         self.writes.pop(holder, None)
         self.undo.append(partial(holder._rewind, old, self.born))
         return False
+
+    def producer_of(self, storage: Storage) -> tuple[Routine, list[Storage]] | None:
+        """The pending call that gives `storage`, with its inputs. None for a value that exists already."""
+        end, by_slot = len(self.promised), [*self.promised, *reversed(self.inputs)]
+        for routine, *slots in reversed(self.calls) if storage.tape is self else ():
+            end -= len(routine.specs)
+            if end <= storage.slot:
+                return routine, [by_slot[slot] for slot in slots]
+        return None
 
     def propagate_taints(self) -> None:
         """Gives each pending result the union of its inputs' `taints`."""

@@ -18,6 +18,7 @@ from dlcore.ops.rules import pointwise
 from dlcore.ops.share import SHARE
 from dlcore.ops.tensor import Tensor
 from dlcore.program.tape import recording
+from dlcore.train.taints import INPUT, TARGET, comes_from
 
 # Ranks may call different losses, yet must all-reduce vectors of one length. Slot 0 is the remainder's.
 SLOTS = 8
@@ -35,9 +36,9 @@ class Term(NamedTuple):
     value: Tensor
     is_sum: bool
     denominator: int  # unless it has `labels`
-    labels: Tensor | None = None
+    labels: Tensor | None = None  # or, with no `ignore_index`, the denominator itself
     class_weight: Tensor | None = None
-    ignore_index: int = 0
+    ignore_index: int | None = None
 
 
 class LossSplitter:
@@ -52,6 +53,8 @@ class LossSplitter:
     ) -> list[Term]:
         """Returns terms that add up to `loss`, the loss of `samples` samples, which made these `calls`."""
         calls = [call for call in calls if call.reduction != "none"]
+        # Only a count that comes from the data grows with the batch.
+        calls = [c for c in calls if c.reduction != "quotient" or comes_from(c.target, INPUT | TARGET)]
         for call in calls:
             if call.result._storage is loss._storage:
                 slots = self._slots_of([call], targets) if _has_own_denominator(call) else []
@@ -66,7 +69,7 @@ class LossSplitter:
         slots = self._slots_of([group[0] for group in groups.values()], targets)
         by_slot = {slot: group for slot, group in zip(slots, groups.values(), strict=True) if slot}
         nodes = {call.result._node for group in by_slot.values() for call in group}
-        coefficients, learned, has_remainder = _coefficients(loss, nodes)
+        coefficients, learned, has_remainder = _coefficients(loss, nodes, len(calls))
         terms, remainder = [], loss
         for slot, group in by_slot.items():
             parts = [coefficients[c.result._node] * c.result for c in group if c.result._node in coefficients]
@@ -110,7 +113,9 @@ def _has_own_denominator(call: LossCall) -> bool:
     That is so with class labels, which may be ignored or weighted, and after indexing by a mask. Among
     several ranks it is always assumed, so that all of them choose the same slots.
     """
-    return call.has_labels or (not call.is_sum and (SHARE.get() is not None or depends_on_data()))
+    if call.has_labels or call.reduction == "quotient":
+        return True
+    return not call.is_sum and (SHARE.get() is not None or depends_on_data())
 
 
 def _denominator_key(call: LossCall) -> Hashable:
@@ -126,6 +131,8 @@ def _denominator_key(call: LossCall) -> Hashable:
 def _term(slot: int, value: Tensor, call: LossCall) -> Term:
     if call.has_labels:
         return Term(slot, value, call.is_sum, 0, call.target, call.class_weight, call.ignore_index)
+    if call.reduction == "quotient":
+        return Term(slot, value, False, 0, call.target)
     return Term(slot, value, False, call.input.numel())
 
 
@@ -146,7 +153,7 @@ def _has_addend(root: Node | None, nodes: Collection[Node | None]) -> bool:
 
 
 def _coefficients(
-    loss: Tensor, targets: Collection[Any]
+    loss: Tensor, targets: Collection[Any], call_count: int
 ) -> tuple[dict[Any, Tensor], dict[Any, list[Tensor]], bool]:
     """Differentiates `loss` by each of the nodes `targets`, as far as those and no further.
 
@@ -159,12 +166,16 @@ def _coefficients(
     while pending:
         node = pending.pop()
         if isinstance(node, Node) and node.stamp > oldest and node not in ancestors and node not in targets:
-            ancestors.add(node)
-            pending += node.parents
+            # Scalars, or a stack of them. A mean that is broadcast back over the samples is no term.
+            if node.routine is None or node.routine.program.inputs[-1].size <= call_count:
+                ancestors.add(node)
+                pending += node.parents
     reaches = {node: {node} for node in targets}  # the targets behind a node
     for node in sorted(ancestors, key=lambda node: node.stamp):
         if behind := {target for parent in node.parents for target in reaches.get(parent, ())}:
             reaches[node] = behind
+    if loss._node not in reaches:
+        return {}, {}, True
     grads, learned = {loss._node: apply(pointwise.ones_like, (loss,))._storage}, defaultdict(list)
     for node in [node for node in reversed(reaches) if node not in targets]:
         for parent, grad in zip(node.parents, node.backward(grads.pop(node), retain=True), strict=True):

@@ -5,39 +5,14 @@ from typing import Any, NamedTuple
 
 from dlcore.nn.loss_calls import LossCall
 from dlcore.ops.tensor import Tensor
-from dlcore.program.tape import recording
 from dlcore.train.metrics import ScoreFormat
-
-_FROM_TARGET, _FROM_OUTPUT = 1, 2
+from dlcore.train.taints import TARGET, comes_from
 
 
 class ScoresAndLabels(NamedTuple):
     scores: Tensor
     labels: Tensor
     score_format: ScoreFormat
-
-
-def taint(output: Any, targets: Sequence[Tensor]) -> None:
-    """Marks the model's output and the data's targets, before the loss function computes with them."""
-    assert recording.tape is not None
-    parts = (
-        output.values()
-        if isinstance(output, dict)
-        else output
-        if isinstance(output, tuple | list)
-        else [output]
-    )
-    recording.tape.taints |= {x._storage.stamp: _FROM_OUTPUT for x in parts if isinstance(x, Tensor)}
-    recording.tape.taints |= {x._storage.stamp: _FROM_TARGET for x in targets}
-
-
-def _has_data_labels(call: LossCall) -> bool:
-    """Whether the call's target was computed from the data's target alone, unlike a pseudo-label."""
-    tape, stamp = recording.tape, call.target._storage.stamp
-    assert tape is not None
-    if stamp not in tape.taints:
-        tape.propagate_taints()
-    return tape.taints.get(stamp) == _FROM_TARGET
 
 
 def scores_and_labels(output: Any, target: Any, calls: Sequence[LossCall]) -> ScoresAndLabels | None:
@@ -51,7 +26,8 @@ def scores_and_labels(output: Any, target: Any, calls: Sequence[LossCall]) -> Sc
         on_target = isinstance(target, Tensor) and call.target_source is target._storage
         return on_target, isinstance(output, Tensor) and call.input._storage is output._storage
 
-    calls = [call for call in calls if _has_data_labels(call)]
+    # Pseudo-labels say nothing about accuracy.
+    calls = [call for call in calls if call.reduction != "quotient" and comes_from(call.target, TARGET)]
     if classifying := [call for call in calls if call.kind is not None]:
         first, *others = sorted(classifying, key=closeness, reverse=True)
         rivals = (call for call in others if closeness(call) == closeness(first))

@@ -29,7 +29,8 @@ from dlcore.train.labels import check_labels, labels_at_hand
 from dlcore.train.loss_terms import LossSplitter, Term
 from dlcore.train.metrics import Metric
 from dlcore.train.rollback import Rollback
-from dlcore.train.scoring import scores_and_labels, taint
+from dlcore.train.scoring import scores_and_labels
+from dlcore.train.taints import INPUT, OUTPUT, TARGET, taint
 from dlcore.train.totals import Metrics, Totals
 from dlcore.train.trail import Trail
 from dlcore.train.update_check import UpdateCheck
@@ -206,10 +207,12 @@ class Steps:
             inputs, targets = self.augment.batch(inputs, targets)
         targets = [Tensor(x._storage) for x in targets]  # No views of the whole batch: see `LossCall`.
         target = tuple(targets) if form.target_is_tuple else targets[0]
+        taint(inputs, INPUT)
+        taint(targets, TARGET)
         with observing_losses(is_training) as calls:
             output = self.model(*inputs)
             in_forward = len(calls)  # Losses inside `forward` may be auxiliary, so accuracy ignores them.
-            taint(output, targets)
+            taint(output, OUTPUT)
             loss = self.loss_function(output, target)
         expect(isinstance(loss, Tensor), "the loss function to return a tensor", type(loss).__name__)
         if loss.numel() != 1:

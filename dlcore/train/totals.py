@@ -52,7 +52,7 @@ class _TermLayout(NamedTuple):
     slot: int
     is_sum: bool
     denominator: int
-    ignore_index: int
+    ignore_index: int | None
 
 
 def _loss_table(
@@ -67,7 +67,9 @@ def _loss_table(
     cells = {DENOMINATOR: count}  # Slot 0 counts every batch, even when the loss has no remainder.
     for layout, value, labels, weight in zip(layouts, *(operands[i::3] for i in range(3)), strict=True):
         denominator = build.scalar(layout.denominator, dtype)
-        if labels is not None:
+        if labels is not None and layout.ignore_index is None:
+            denominator = build.map1(lambda n: abs(n.to(dtype)), build.view(labels, ()))
+        elif labels is not None and layout.ignore_index is not None:
             denominator = build.cast(
                 build.total(label_weights(labels, weight, layout.ignore_index, dtype)), dtype
             )

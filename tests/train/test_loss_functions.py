@@ -54,6 +54,14 @@ def two_branches(lib, out, y):
     return lib.nn.functional.mse_loss(out[is_dense], out[is_dense].tanh()) + by_weight(lib, out, y)
 
 
+def hand_written(lib, out, y):
+    """Some batches have no sample that counts."""
+    mask = (y != 0).all(1).float()
+    loss = (out.square().mean((1, 2)) * mask).sum()
+    loss /= mask.sum().clamp(min=1)
+    return loss + out.abs().mean()
+
+
 LOSSES = {
     "skipped without labels": lambda lib, o, y: if_any(
         lib, o, lib.where((y != 0).all(1, keepdim=True), y, 0)
@@ -73,6 +81,10 @@ LOSSES = {
     "selected by a mask": masked_mse,
     "a mask and labels": lambda lib, o, y: masked_mse(lib, o, y) + tagging(lib, o, y),
     "a sum made a mean": lambda lib, o, y: tagging(lib, o, y, reduction="sum") / len(y),
+    "a masked mean": lambda lib, o, y: tagging(lib, o, y, reduction="none").sum() / (y != 0).sum(),
+    "a sum over its count": lambda lib, o, y: 2 * tagging(lib, o, y, reduction="sum").div((y != 0).sum()),
+    "a hand-written masked mean": hand_written,
+    "over a constant": lambda lib, o, y: o.square().mean() / lib.tensor([1.0, 2.0]).sum(),
     "unreduced": lambda lib, o, y: tagging(lib, o, y, reduction="none").mean(),
 }
 SUMS = {
@@ -157,6 +169,16 @@ def test_batches_with_one_loss_and_batches_with_another_are_averaged(device):
     out = theirs(torch.tensor(X).double())
     expected = (out[:8].square().mean() + 2 * tagging(torch, out[8:], y[8:])) / 3
     assert trainer_for(ours, loss).evaluate((X, Y), 8)["loss"] == pytest.approx(expected.item(), rel=2e-5)
+
+
+def test_a_mean_that_only_centres_the_output_is_no_term(device):
+    def loss(lib, out, y):
+        return (out - (out[:, :, 0] * (y != 0)).sum() / (y != 0).sum()).abs().mean()
+
+    ours, theirs = twins(build)
+    parts = zip(theirs(torch.tensor(X).double()).chunk(3), torch.tensor(Y).chunk(3), strict=True)
+    expected = np.mean([loss(torch, *part).item() for part in parts])
+    assert trainer_for(ours, loss).evaluate((X, Y), 8)["loss"] == pytest.approx(expected, rel=2e-5)
 
 
 def test_a_function_gives_what_the_module_gives(device):

@@ -161,7 +161,9 @@ def test_the_cache_of_plans_is_bounded(monkeypatch):
     monkeypatch.setenv("DLCORE_DEVICE", "numpy")
     trainer = new_trainer(lambda lib: lib.nn.Linear(4, 2**18))
     plans = trainer._steps.runner.replayer.plans
-    plans.limit = 2**23  # room for the momentum of one earlier optimizer
+    plans.limit = (
+        20 * 2**20
+    )  # room for two plans with 5 MiB of tables each, and one earlier momentum of 5 MiB
     for _ in range(4):
         trainer.optimizer = sgd(dl, trainer.model.parameters())
         trainer.step(X, Y)
