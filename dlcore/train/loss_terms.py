@@ -165,11 +165,12 @@ def _coefficients(
     oldest, ancestors, pending = min(node.stamp for node in targets), set(), [loss._node]
     while pending:
         node = pending.pop()
-        if isinstance(node, Node) and node.stamp > oldest and node not in ancestors and node not in targets:
-            # Scalars, or a stack of them. A mean that is broadcast back over the samples is no term.
-            if node.routine is None or node.routine.program.inputs[-1].size <= call_count:
-                ancestors.add(node)
-                pending += node.parents
+        if not isinstance(node, Node) or node.stamp < oldest or node in ancestors or node in targets:
+            continue
+        # Scalars, or a stack of them. A mean that is broadcast back over the samples is no term.
+        if node.routine is None or node.routine.program.inputs[-1].size <= call_count:
+            ancestors.add(node)
+            pending += node.parents
     reaches = {node: {node} for node in targets}  # the targets behind a node
     for node in sorted(ancestors, key=lambda node: node.stamp):
         if behind := {target for parent in node.parents for target in reaches.get(parent, ())}:
