@@ -61,16 +61,18 @@ class Grid:
             (self.notes.warn if is_like_data else self.notes.append)(above)
         head += islice(rows, max(0, min(_HEAD_ROWS, _HEAD_CELLS // len(first)) - len(head)))
         # A separator after each row adds no column.
-        width = max(_filled(row[: len(first)], 0)[-1] + 1 for *_, row in head[top:])
+        width = len(first)
+        while width > 1 and not any(_filled(row[width - 1 : width]) for *_, row in head[top:]):
+            width -= 1
         self._header = [cell.strip() for cell in first[:width]]
         self.names = [
             " ".join(cell.split()) * self.has_header or f"column {place}"
             for place, cell in enumerate(self._header, 1)
         ]
-        self.head = [[cell.strip() for cell in row] for *_, row in head[top + self.has_header :]]
+        self.head = [list(map(str.strip, row)) for *_, row in head[top + self.has_header :]]
         for line, _, row in head[top:]:  # Collecting a fault for each line of a large file would be slow.
             is_short = 1 < len(row) < width and not row[0].startswith("#")
-            if (is_short or _filled(row)[-1] >= width) and "\n" not in "".join(row):
+            if (is_short or _filled(row[width:])) and "\n" not in "".join(row):
                 raise self._ragged(line, row)
         self._read_body(text, last if self.has_header else self._top - 1, scratch / "body.csv")
         if self.has_header:
@@ -242,13 +244,13 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
         for row in reader:
             if len(row) > MOST_COLUMNS:
                 raise Unreadable(f"it has more columns than the limit of {MOST_COLUMNS:,}")
-            if _filled(row):
+            if any(map(str.strip, row)):
                 yield start, reader.line_num, row
             start = reader.line_num + 1
 
 
-def _filled(row: list[str], *always: int) -> list[int]:
-    return [place for place, cell in enumerate(row) if cell.strip() or place in always]
+def _filled(row: list[str]) -> list[int]:
+    return [place for place, cell in enumerate(row) if cell.strip()]
 
 
 def _delimiter(text: str, wanted: set[str]) -> str:

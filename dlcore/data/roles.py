@@ -116,15 +116,14 @@ def repeating_role(values: Values, agreement: Agreement) -> Role:
 
 def repeats_target(values: Values, target: Values) -> bool:
     """Whether the column is the target under other names, or in other units. Classes come as labels."""
-    is_present = values.are_present()
-    if is_present.sum() < max(_FEWEST_ROWS, 0.8 * len(is_present)):
+    classes, head = len(target.column.categories), values.array[:_ROWS_TRIED]
+    if classes == 1 or (classes and len(np.unique(head)) > 2 * classes + 1):
         return False
-    rows = np.flatnonzero(is_present)
-    if target.kind != "category":
+    rows = np.flatnonzero(values.are_present())
+    if len(rows) < max(_FEWEST_ROWS, 0.8 * len(values.array)):
+        return False
+    if not classes:
         return _is_same_quantity(values, target, rows[:: 1 + len(rows) // _ROWS_COMPARED])
-    classes = len(target.column.categories)
-    if classes < 2 or len(set(values.array[rows[:_ROWS_TRIED]])) > 2 * classes:
-        return False
     # Each value goes with one class and each class with one value, but for a few typing errors.
     labels = target.array[rows]
     pairs, counts = np.unique(codes_of(values.array[rows]) * classes + labels, return_counts=True)

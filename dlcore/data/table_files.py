@@ -45,12 +45,16 @@ class Unreadable(Exception):
 
 
 @cache
-def _database(process: int) -> Any:
-    """One for each process, since opening it takes as long as reading a small table. It holds no data."""
+def _database() -> Any:
+    """An empty database. It is kept, since opening one takes as long as reading a small table."""
     import duckdb
 
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    return duckdb.connect(config=offline | {"threads": 1, "temp_directory": ""})
+    return duckdb.connect(config=offline | {"temp_directory": ""})
+
+
+if hasattr(os, "register_at_fork"):  # A child that inherits an open database crashes as it exits.
+    os.register_at_fork(before=_database.cache_clear)
 
 
 @contextmanager
@@ -62,14 +66,11 @@ def reading(path: Path) -> Iterator[tuple[Any, Path]]:
     import duckdb
 
     try:
-        with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as db:
+        with tempfile.TemporaryDirectory() as folder, _database().cursor() as db:
             # The optimizer has nothing to gain on plain scans, and its time is quadratic in the columns.
             db.execute("pragma disable_optimizer; set enable_progress_bar = false")
             db.execute(f"set threads = {get_num_threads()}")
-            try:
-                yield db, Path(folder)
-            finally:
-                db.execute("set threads = 1")  # No idle thread is left for a later fork to trip over.
+            yield db, Path(folder)
     except (Unreadable, OSError, EOFError, zlib.error, zipfile.BadZipFile, csv.Error, duckdb.Error) as error:
         problem = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise FileError(f"cannot read the table {path}: {problem}") from None

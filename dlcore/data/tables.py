@@ -183,7 +183,7 @@ class TableReader(ColumnReader):
         )
 
     def read_target(self, place: int, task: str | None, given: Preparation | None) -> Values:
-        """Returns the class names, or the numbers of a regression. Rows that lack them are dropped."""
+        """Returns numbers, or indices into the column's categories. Rows with no target are dropped."""
         self.grid.leave_out(self.grid.blank_rows(), None)
         classes, usual = (given.classes, given.target_format) if given else ((), None)
         values = None if task == "classify" else self.new_values(place, False, usual)
@@ -209,11 +209,14 @@ class TableReader(ColumnReader):
         elif task is None:
             expect(values.kind == "number", f"classes or numbers in {self.where(place)}", "dates")
             task = guess_task(y, f"The target {column.name!r}", self.notes)
-            if task == "classify":
-                column, y = Column(column.name, "category", ("",)), np.array(numbers_as_names(y), object)
         if task == "regress":
             self._check_extremes(place, fit_column(column, y), values.array, "")
-        return Values(column, y)
+            return Values(column, y)
+        codes = codes_of(y)
+        distinct = np.empty(codes.max() + 1, y.dtype)
+        distinct[codes] = y
+        names = distinct.tolist() if values.kind == "category" else numbers_as_names(distinct)
+        return Values(Column(column.name, "category", tuple(names)), codes)
 
     def with_targets(self, inputs: Preparation, place: int, y: Values) -> tuple[Preparation, np.ndarray]:
         """Returns the whole preparation, and the labels (N,) or the numbers (N, 1)."""
@@ -221,7 +224,11 @@ class TableReader(ColumnReader):
         if y.kind != "category":
             number_format = inputs.target_format if inputs.is_settled else y.column.format
             return replace(inputs, task="regress", target_format=number_format), y.array[:, None]
-        preparation, labels = with_labels(inputs, y.array.tolist(), self.where(place))
+        used = np.flatnonzero(np.bincount(y.array))
+        preparation, labels = with_labels(
+            inputs, [str(y.column.categories[n]) for n in used], self.where(place)
+        )
+        labels = labels[np.searchsorted(used, y.array)]
         if not inputs.is_settled:
             self._check_classes(place, preparation.classes, labels)
         return preparation, labels
@@ -405,9 +412,6 @@ class _Judge:
     """Gives columns their roles, with what it takes to compare them with the target `y`."""
 
     def __init__(self, y: Values, version: int) -> None:
-        if y.kind == "category":
-            labels = codes_of(y.array)
-            y = Values(replace(y.column, categories=(None,) * (labels.max() + 1)), labels)
         self._y, self._version = y, version
         self._agreement = cache(lambda: Agreement(y.array, y.kind == "category"))
 
