@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _ADVICE = {
     "number": "Write numbers with a decimal point and with no mark between thousands, separated by commas",
     "date": "Write dates as YYYY-MM-DD",
 }
+_MAY_TELL = {"number": re.compile("[.,]"), "date": re.compile(r"^\d+[-./]\d+[-./]\d")}  # a format
 _DIGITS = re.compile(r"(\d{1,18})(\.0+)?")
 _REGIONS = {"EU", "AS", "AF", "SA", "OC", "EMEA", "APAC", "LATAM"}
 
@@ -123,21 +125,15 @@ class ColumnReader:
 
     def _find_file_format(self, kind: str) -> str | None:
         """How the file's first rows write numbers or dates: a format, "both", or None if nothing shows it."""
-        columns = [
-            [
-                row[place]
-                for row in self.grid.head
-                if place < len(row) and not row[place].lstrip("-").isdigit()
-            ]
-            for place in range(min(len(self.grid.names), _CELLS_TRIED))
-        ]
-        if kind == "date":  # Text is slow to rule out as a date.
-            columns = [
-                [cell for cell in column if re.match(r"\d+[-./]\d+[-./]\d", cell)] for column in columns
-            ]
-        found = {cells.only_reading(kind, dict.fromkeys(column)) for column in columns} - {None}
+
+        def telling(place: int) -> Iterator[str]:
+            column = (row[place] for row in self.grid.head if place < len(row))
+            return filter(_MAY_TELL[kind].search, column)
+
+        places = range(min(len(self.grid.names), _CELLS_TRIED))
+        found = {cells.only_reading(kind, telling(place)) for place in places} - {None}
         if kind == "number" and not found:
-            has_commas = any(re.fullmatch(r"\W*\d+,\d+\W*", cell) for column in columns for cell in column)
+            has_commas = any(re.fullmatch(r"\W*\d+,\d+\W*", c) for place in places for c in telling(place))
             return None if has_commas or self.grid.delimiter == ";" else "probably ."
         return found.pop() if len(found) == 1 else "both" if found else None
 

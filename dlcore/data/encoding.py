@@ -101,15 +101,15 @@ def _calendar(part: str, seconds: np.ndarray) -> np.ndarray:
 
 def _numeric_inputs(column: Column, array: np.ndarray) -> list[np.ndarray]:
     is_missing = np.isnan(array)
-    filled = values = np.where(is_missing, column.fill, array)
-    if column.bounds:
-        values = values.clip(column.bounds[0], column.bounds[1])
+    filled = np.where(is_missing, column.fill, array) if is_missing.any() else array
+    low, high = column.bounds or (-np.inf, np.inf)
+    values = filled.clip(low, high)
     if column.linear:
         low, high = column.linear
         tails, scale = np.flatnonzero((values < low) | (values > high)), (high - low) / (1 + 2 * _FENCE)
         excess = values[tails] - (fence := values[tails].clip(low, high))
         values[tails] = fence + np.sign(excess) * scale * (np.log(scale + abs(excess)) - np.log(scale))
-    inputs = [values - column.offset]
+    inputs = [values - column.offset if column.offset else values]
     for part in column.parts:
         width = DATE_PARTS[part]
         if part == "trend":  # Ramps over the training period, which together can follow any slow curve.

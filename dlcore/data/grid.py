@@ -141,6 +141,16 @@ class Grid:
         named = ", ".join(f"{expression} as e{place}" for place, expression in enumerate(expressions))
         return list(self._db.sql(f"select {named} from {source}").fetchnumpy().values())
 
+    def _scan(self, file: Path, decimals: Collection[str]) -> str:
+        """SQL that reads the body, with the columns `decimals` as numbers and the others as text."""
+        names = [f"c{place}" for place in range(len(self.names))]
+        columns = {name: "double" if name in decimals else "varchar" for name in names}
+        quoted_file = str(file).replace("'", "''")
+        # Threads share out the buffers. DuckDB loses rows unless one is a multiple of the longest line.
+        return f"""read_csv('{quoted_file}', auto_detect = false, header = false, columns = {columns},
+            delim = '{self.delimiter}', quote = '"', escape = '"', new_line = '\\n', store_rejects = true,
+            max_line_size = {LONGEST_LINE}, buffer_size = {2 * LONGEST_LINE})"""
+
     def _read_body(self, text: str, skipped: int, file: Path) -> None:
         """Reads all below the first `skipped` lines. Columns that begin with numbers never become text."""
         start, width, line_count = 0, len(self.names), 0
@@ -152,19 +162,18 @@ class Grid:
                 copy.write(block := text[begin : begin + _BLOCK].encode())
                 line_count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
         expect_room(line_count, width)
-        columns = {f"c{place}": "varchar" for place in range(width)}
-        quoted_file = str(file).replace("'", "''")
-        # Threads share out the buffers. DuckDB loses rows unless one is a multiple of the longest line.
-        self._source = f"""read_csv('{quoted_file}', auto_detect = false, header = false, columns = {columns},
-            delim = '{self.delimiter}', quote = '"', escape = '"', new_line = '\\n', store_rejects = true,
-            max_line_size = {LONGEST_LINE}, buffer_size = {2 * LONGEST_LINE})"""
-        sample = [row for row in self.head[:_ROWS_SEARCHED] if len(row) >= width]
+        rows = [row for row in self.head[:_ROWS_SEARCHED] if len(row) >= width]
+        samples = {f"c{place}": [row[place] for row in rows] for place in range(width)}
         has_underscores = text.find("_", start) >= 0
-        expressions = [
-            _expression(name, [row[place] for row in sample], has_underscores)
-            for place, name in enumerate(columns)
-        ]
-        self._columns = self._fetch(expressions, self._source)
+        expressions = {name: _expression(name, sample, has_underscores) for name, sample in samples.items()}
+        self._source = self._scan(file, ())
+        # Decimals are parsed fastest during the scan. One word among them then costs a second scan.
+        decimals = {name for name, sample in samples.items() if _are_decimals(sample) and not has_underscores}
+        parsed = expressions | {name: f"coalesce({name}, 'nan'::double)" for name in decimals}
+        self._columns = self._fetch(list(parsed.values()), self._scan(file, decimals))
+        if self._db.execute("delete from reject_errors where error_type = 'CAST'").fetchone()[0]:
+            self._db.execute("delete from reject_errors")
+            self._columns = self._fetch(list(expressions.values()), self._source)
         self._kept = np.arange(len(self._columns[0]))
         is_regular = len(self._kept) == line_count
         self.lines = (
@@ -213,6 +222,10 @@ class Grid:
             if name:
                 rows = rows[np.array(self.cells(place), object)[rows] == name]
         return rows
+
+
+def _are_decimals(sample: list[str]) -> bool:
+    return any("." in cell for cell in sample) and all(map(_PLAIN_NUMBER.fullmatch, filter(None, sample)))
 
 
 def _expression(column: str, sample: list[str], has_underscores: bool) -> str:

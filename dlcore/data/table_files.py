@@ -97,9 +97,10 @@ def read_text(
     """
     most = min(MOST_BYTES, host_bytes_free() // 8)
     with open(path, "rb") as file:
-        stream = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
-        content = stream.read(most + 1)
-    if len(content) > most:
+        is_gzip, size = file.peek().startswith(b"\x1f\x8b"), os.fstat(file.fileno()).st_size
+        stream, wanted = (gzip.GzipFile(fileobj=file), most) if is_gzip else (file, size or most)
+        content = stream.read(wanted + 1) if size <= most else b""
+    if max(size, len(content)) > most:
         raise Unreadable(f"it has more than {most:,} bytes, the limit with the memory that is free")
     if suffix(path) in SPREADSHEET_SUFFIXES:
         text, encoding = _spreadsheet(content, most, expected, path, notes), None

@@ -20,6 +20,7 @@ from dlcore.data.grid import Grid
 from dlcore.data.groups import Agreement, codes_of
 from dlcore.data.notes import Notes, counted, some
 from dlcore.data.preparation import TASKS, VERSION, Column, Preparation, resolve_like
+from dlcore.data.streams import ahead
 from dlcore.data.targets import are_few, guess_task, loosely, numbers_as_names, places_among, with_labels
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
@@ -290,7 +291,7 @@ class TableReader(ColumnReader):
             repr(self.names[target]),
         )
         judge = _Judge(y, self.version)
-        columns, arrays, found = [], [], {}
+        inputs, found = {}, {}
         for place in places:
             name = self.names[place]
             values = self.categories(place) if place in as_categories else self.new_values(place)
@@ -306,14 +307,17 @@ class TableReader(ColumnReader):
                 and (values.kind == "number" or not role.is_id)
             )
             if role.reason is None or is_only:
-                columns.append(self._fit_input(place, values, role.doubt))
-                arrays.append(values.array[self.rows])
+                self.place_of(name)  # Prediction must be able to find it.
+                inputs[place] = values
+                if role.doubt:
+                    self.notes.warn(f"Learning from {self.where(place)}, which {role.doubt}.")
             elif name != f"column {place + 1}" or values.are_present().any():
                 found[name] = role
                 self.notes.warn(f"Ignored {self.where(place)}: {role.reason}. To use it, list it in columns.")
-        if not columns:
+        if not inputs:
             left = f", but for {some(found)}. To use any, list them in columns" if found else ""
             raise FileError(f"{self.grid.path} has no column to learn from beside its target{left}")
+        columns, arrays = self._fit_inputs(inputs), [values.array[self.rows] for values in inputs.values()]
         self._report_gaps(columns, arrays, is_new=True)
         preparation = Preparation("table", (sum(column.width for column in columns),), columns=tuple(columns))
         if self.version > 1:
@@ -337,15 +341,16 @@ class TableReader(ColumnReader):
                 names += [self.names[place]] * judge.role(self.categories(place), self.rows, False).is_group
         return tuple(names)
 
-    def _fit_input(self, place: int, values: Values, doubt: str | None) -> Column:
-        self.place_of(self.names[place])  # Prediction must be able to find it.
-        column, array = values.column, values.array[self.rows]
-        column = fit_column(with_extra_inputs(column, array) if self.version > 1 else column, array)
-        if doubt:
-            self.notes.warn(f"Learning from {self.where(place)}, which {doubt}.")
-        self._check_spelling(place, column.categories)
-        self._check_extremes(place, column, values.array, ", so its size is damped")
-        return column
+    def _fit_inputs(self, inputs: dict[int, Values]) -> list[Column]:
+        def fit(values: Values) -> Column:
+            column, array = values.column, values.array[self.rows]
+            return fit_column(with_extra_inputs(column, array) if self.version > 1 else column, array)
+
+        columns = list(ahead(fit, inputs.values(), len(inputs)))  # Sorting releases the GIL.
+        for (place, values), column in zip(inputs.items(), columns, strict=True):
+            self._check_spelling(place, column.categories)
+            self._check_extremes(place, column, values.array, ", so its size is damped")
+        return columns
 
     def known_inputs(self, preparation: Preparation) -> list[np.ndarray]:
         columns = preparation.columns

@@ -1,7 +1,10 @@
 """Every ordinary way of saving a table gives the same numbers, in training and at prediction."""
 
 import csv
+import gzip
 import io
+import os
+import subprocess
 import sys
 import zipfile
 from datetime import date, datetime, timedelta
@@ -171,6 +174,39 @@ def test_rows_keep_their_lines_among_empty_ones_and_cells_of_several(tmp_path):
     table = read_table(tmp_path / "t.csv", "y")
     assert [name.split()[-1] for name in table.names] == ["4", "9", "11"]
     assert table.row(0) == {"x": "1", "c": "two lines"}
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"), [("", ""), ("NA", ""), ("oops", ""), ("1_2", ""), ("$1,200.5", "1200.5")]
+)
+def test_an_odd_cell_far_below_plain_decimals_loses_no_row(tmp_path, cell, value):
+    rows = [["x", "y"], *([cell if n == 250 else n + 0.5, n] for n in range(300)), ["Source: a survey"]]
+    table = read_table(write_text(tmp_path / "t.csv", rows), "y")
+    assert len(table) == 300 and [table.row(n)["x"] for n in (250, 251)] == [value, "251.5"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_reads_a_table_and_exits_cleanly(tmp_path):
+    script = (
+        "import os, signal, sys, dlcore\n"
+        "read = lambda: dlcore.data.read_table(sys.argv[1], 'sold')\n"
+        "read()\n"
+        "if os.fork():\n"
+        "    sys.exit(os.wait()[1] != 0)\n"
+        "signal.alarm(60)\n"
+        "read()\n"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script, write_text(tmp_path / "t.csv", houses(WESTERN))], check=True
+    )
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_that_the_memory_cannot_hold_is_refused(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr("dlcore.data.table_files.host_bytes_free", lambda: 80_000)
+    (tmp_path / "t.csv").write_bytes(pack(b"x,y\n" + b"1,2\n" * 5000))
+    with pytest.raises(FileError, match="more than 10,000 bytes, the limit"):
+        read_table(tmp_path / "t.csv", "y")
 
 
 @pytest.mark.parametrize("gap", [" ", "\n"])
