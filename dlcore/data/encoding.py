@@ -40,6 +40,7 @@ def with_extra_inputs(column: Column, array: np.ndarray) -> Column:
     # A cycle can be told from the trend only once it has come round.
     shortest = {"weekday": 7, "day": 31, "month": 365, "season": 365, "hour": 1, "time": 1}
     varying = {"season": "month"}  # The season of yearly dates varies only through leap days.
+    # Monthly dates, which are over 27 days apart, have no weekday, day or hour to speak of.
     parts = [
         part
         for part, span in shortest.items()
@@ -68,8 +69,9 @@ def fit_column(column: Column, array: np.ndarray, width: int | None = None) -> C
     low, high = float(ordered[0]), float(ordered[-1])
     median = float(ordered[(count - 1) // 2] + ordered[count // 2]) / 2
     # Far from zero, as Unix times are, float32 would lose the differences before the model scales them.
-    is_far = abs(median) > min(2**24, 1e4 * ordered.std()) and low < high
-    column = replace(column, fill=median, offset=median if is_far else 0.0)
+    least_std = (high - low) / np.sqrt(2 * count)  # Saves a pass over nearly every column.
+    is_far = abs(median) > 2**24 or (abs(median) > 1e4 * least_std and abs(median) > 1e4 * ordered.std())
+    column = replace(column, fill=median, offset=median if is_far and low < high else 0.0)
     if column.format is None:  # Version 1 takes values as they are.
         return column
     # Quartiles of the distinct values, so that neither many zeros nor many 9999s can move them.

@@ -16,7 +16,7 @@ from dlcore.data.near_copies import near_copies, similar_photos
 from dlcore.data.notes import Notes, some
 
 FEWEST_LEVELS = 20  # With fewer different values a column is a category, and rows repeat by nature.
-_FEWEST_CHANCE_DISAGREEMENTS = 15  # With fewer to expect, their absence may be luck.
+_SIGNIFICANCE = 4.0  # standard errors, since hundreds of keys are tried
 _ID_AGREEMENT, _DECIDING_AGREEMENT = 0.75, 0.9
 _MOST_COLUMNS_COMBINED, _MOST_COMBINATIONS, _MOST_SMOOTH_KEYS, _ROWS_COMPARED = 40, 300, 10, 20_000
 _CHANCE_OF_A_COPY, _LARGEST_SHARE, _BLOCK_BYTES = 0.05, 0.5, 2**24
@@ -60,15 +60,21 @@ class Agreement:
         return float(1 - (a != b if self._are_classes else (a - b) ** 2).mean() / self._chance)
 
     def within(self, key: np.ndarray) -> float:
-        """The agreement of rows with equal keys, or 0 if there are too few to tell."""
+        """The agreement of rows with equal keys, or 0 if chance could explain it."""
         rows, thinning = self._shuffled, -(-len(key) // _ROWS_COMPARED)
         if thinning > 1 and (key.dtype == np.uint64 or key.max() > _ROWS_COMPARED // 10):
             rows = rows[key[rows] % thinning == 0]  # Some keys, each with all of its rows.
         rows = rows[np.argsort(key[rows], kind="stable")]
         pairs = np.flatnonzero(key[rows[1:]] == key[rows[:-1]])
-        if len(pairs) * self._chance_to_differ < _FEWEST_CHANCE_DISAGREEMENTS or len(pairs) < len(rows) / 20:
+        if len(pairs) < len(rows) / 20 or not len(pairs) or not self._chance_to_differ:
             return 0.0
-        return self.of_pairs(rows[pairs], rows[pairs + 1])
+        agreement = self.of_pairs(rows[pairs], rows[pairs + 1])
+        return agreement if agreement > _SIGNIFICANCE * self.standard_error(len(pairs)) else 0.0
+
+    def standard_error(self, pairs: int) -> float:
+        """That of the agreement of so many unrelated pairs. It is large if nearly all targets are equal."""
+        chance = min(self._chance_to_differ, 0.5)
+        return float(np.sqrt((1 - chance) / chance / pairs))
 
 
 def _entity_key(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray], agreement: Agreement) -> Any:
@@ -99,7 +105,8 @@ def _entity_key(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray], ag
         if not is_category and (sizes > 1).sum() >= FEWEST_LEVELS:
             levels = [codes[name][firsts] for name in chosen]
             orders = (firsts[np.lexsort(levels[n:] + levels[:n])] for n in range(min(len(levels), 3)))
-            if all(agreement.of_pairs(order[1:], order[:-1]) < within / 2 for order in orders):
+            by_chance = min(3 * agreement.standard_error(len(firsts)), 0.7 * within)
+            if all(agreement.of_pairs(o[1:], o[:-1]) < max(within / 2, by_chance) for o in orders):
                 return chosen, key
         smooth += 1
         if smooth == _MOST_SMOOTH_KEYS or (len(chosen) == 1 and within >= _DECIDING_AGREEMENT):

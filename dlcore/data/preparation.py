@@ -107,9 +107,12 @@ class Preparation:
 
     With `resize` "crop", a photo is scaled until the share `crop` of it covers the input, which is then cut
     from its centre. "pad" and "stretch" keep all of it. `pixel_range` is black and white in photos of more
-    than 8 bits. A table's `encoding` is that of its training file, unless that was Unicode, and
-    `target_format` is the format of a regression's target there. `ids` are its
-    columns that identify rows, and `groups` those of them whose rows stay on one side of a split.
+    than 8 bits.
+
+    A table's `encoding` is that of its training file, unless that was Unicode, and `target_format` is the
+    format of a regression's target there. `ids` are its columns that identify rows, and `groups` those of
+    them whose rows stay on one side of a split.
+
     `origin` is shared by the preparations that were fitted on parts of the same data.
     """
 

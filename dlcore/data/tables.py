@@ -333,8 +333,6 @@ class TableReader(ColumnReader):
 
         Numbers count only by their name: a column that gives the target away also agrees with it.
         """
-        if not places:
-            return ()
         judge, names = _Judge(y, self.version), []
         for place in places:
             if self.grid.numbers(place) is None or roles.has_id_name(self.names[place]):

@@ -94,6 +94,15 @@ def test_an_id_that_is_left_out_still_groups(tmp_path, options):
     assert not shared_people(table(tmp_path / "t.csv", ARRANGEMENTS["text ID"], **options))
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("people", "visits"), [(30, 30), (25, 4), (30, 2)])
+def test_an_id_over_two_columns_is_found_in_a_small_table(tmp_path, people, visits, seed):
+    person = np.repeat(np.arange(people), visits)
+    columns = {"a": text("a", person // 5), "b": person % 5, "x": NOISE[0, : len(person)]}
+    y = np.random.default_rng(seed).choice(["ill", "well"], people)[person]
+    assert not shared_people(table(tmp_path / "t.csv", columns, y), person)
+
+
 def test_a_group_can_be_named(tmp_path):
     columns, y = {"town": text("t", PERSON % 12), "x": NOISE[0]}, NOISE[1]
     assert shared_people(table(tmp_path / "t.csv", columns, y), PERSON % 12)
