@@ -160,6 +160,8 @@ def resume(
         settings = replace(settings, data=reading.lasting_name(data))
     if batch_size is None and not ranks.on_first(RunDir(folder).last_call):
         batch_size = settings.batch_size
+    if ranks.on_first((folder / MODEL_FILE).exists):  # It has finished, and is only scored again.
+        batch_size = None
     with ranks.together(), default_device(device):
         parts = reading.divide(*reading.read(settings), settings)
         return _finish(source, settings, parts, folder, batch_size, began)

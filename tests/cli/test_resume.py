@@ -71,3 +71,10 @@ def test_a_table_resumes_with_its_options_even_from_the_search_for_a_decay(resul
     result("resume", "run")
     for name in ("model.safetensors", "run.json", "scores.json"):
         assert Path("run", name).read_bytes() == Path("unbroken", name).read_bytes()
+
+
+def test_a_finished_run_is_only_scored_whatever_the_batch_size(result):
+    write_houses("houses.csv")
+    flags = "--data", "houses.csv", "--target", "price", "--epochs", "2", "--weight-decay", "0"
+    loss = result("train", *flags, "--out", "run")["loss"]
+    assert result("resume", "run", "--batch-size", "3")["loss"] == loss
