@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
 
 _DAY, _MOMENT = "%Y-%m-%d", "%Y-%m-%d %H:%M:%S"
-# This list was fixed before the recipe was chosen.
+# Held out: no default is tuned on these.
 REPORTED = {
     "anes96": Source("statsmodels/datasets/anes96/anes96.csv", "'vote'"),
     "breast_cancer": Source("sklearn/breast_cancer", "target"),
@@ -47,7 +47,7 @@ REPORTED = {
     "stocks": Source("vega_datasets/_data/stocks.csv", "price", {"date": "%b %d %Y"}),
     "txhousing": Source("plotnine/data/txhousing.csv", "median"),
 }
-# The recipe was chosen on these alone.
+# Tune the recipe on these alone, by passing them to the comparison in place of `REPORTED`.
 FOR_TUNING = {
     "barley": Source("vega_datasets/_data/barley.json", "yield"),
     "cancer": Source("statsmodels/datasets/cancer/cancer.csv", "cancer"),

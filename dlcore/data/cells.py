@@ -8,6 +8,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 
+from dlcore.data.preparation import VERSION
+
 # In a column of text, "none" and a dash may well be values.
 NO_TEXT = frozenset(("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"))
 _NO_NUMBER = {text.lower() for text in NO_TEXT} | {
@@ -71,7 +73,9 @@ def split_unit(text: str) -> tuple[str, str]:
     """Splits "12 kg" into "12" and "kg". Text with no unit comes back whole, with an empty one."""
     if len(text) > _LONGEST_CELL or not (match := _WITH_UNIT.fullmatch(text)):
         return text, ""
-    unit = (match["before"] or match["after"]).casefold()
+    unit = match["before"] or match["after"]
+    is_prefixed = re.fullmatch("[mM](Wh?|V|Ah?|J|Hz|Pa)", unit)
+    unit = unit[0] + unit[1:].casefold() if is_prefixed else unit.casefold()  # mW is not MW.
     return match["late"] or match["early"], unit.removesuffix("s") if len(unit) > 2 else unit
 
 
@@ -160,19 +164,19 @@ def _date(order: str, version: int, text: str) -> float | None:
     return day.replace(tzinfo=UTC).timestamp() + 3600 * hours + 60 * int(minute) + float(second)
 
 
-Reading = Callable[[str], float | None]
+Parser = Callable[[str], float | None]
 
 
-def readings(kind: str, unit: str = "", version: int = 2) -> dict[str, Reading]:
+def parsers(kind: str, unit: str = "", version: int = VERSION) -> dict[str, Parser]:
     """The two ways in which a column of numbers, or of dates, may be meant, by the name of the format."""
     if kind == "number":
         return {point: partial(_quantity, point, unit, version) for point in _NUMBERS}
     return {order: partial(_date, order, version) for order in _DAYS}
 
 
-def only_reading(kind: str, texts: Iterable[str]) -> str | None:
+def infer_format(kind: str, texts: Iterable[str]) -> str | None:
     """The format of the first cell that can be read in just one."""
-    ways = readings(kind)
+    ways = parsers(kind)
     for text in texts:
         if len(possible := [name for name, read in ways.items() if read(text) is not None]) == 1:
             return possible[0]

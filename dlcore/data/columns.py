@@ -24,6 +24,7 @@ _ADVICE = {
     "date": "Write dates as YYYY-MM-DD",
 }
 _MAY_TELL = {"number": re.compile("[.,]"), "date": re.compile(r"^\d+[-./]\d+[-./]\d")}  # a format
+_PROBABLY_POINT = "probably ."  # No cell shows the decimal mark, and nothing hints at a comma.
 _DIGITS = re.compile(r"(\d{1,18})(\.0+)?")
 _REGIONS = {"EU", "AS", "AF", "SA", "OC", "EMEA", "APAC", "LATAM"}
 
@@ -41,7 +42,7 @@ class Values(NamedTuple):
     def kind(self) -> str:
         return self.column.kind
 
-    def are_present(self) -> np.ndarray:
+    def notna(self) -> np.ndarray:
         return self.array != "" if self.kind == "category" else ~np.isnan(self.array)
 
 
@@ -117,32 +118,32 @@ class ColumnReader:
         return Values(column, names)
 
     def _plain_numbers(self, place: int, column: Column) -> Values | None:
-        """The quick way, where there is no doubt about the decimal mark."""
+        """Fast path: uses DuckDB's float64 column when the decimal mark is a point."""
         if (array := self.grid.numbers(place)) is None or self._default_format(column) != ".":
             return None
         is_shown = self._file_format("number") == "." or (array != np.floor(array))[~np.isnan(array)].any()
         return self._checked(place, self._in_format(column, "." if is_shown else None), array)
 
     def _find_file_format(self, kind: str) -> str | None:
-        """How the file's first rows write numbers or dates: a format, "both", or None if nothing shows it."""
+        """How the file's first rows write numbers or dates: a format, "both", `_PROBABLY_POINT` or None."""
 
         def telling(place: int) -> Iterator[str]:
             column = (row[place] for row in self.grid.head if place < len(row))
             return filter(_MAY_TELL[kind].search, column)
 
         places = range(min(len(self.grid.names), _CELLS_TRIED))
-        found = {cells.only_reading(kind, telling(place)) for place in places} - {None}
+        found = {cells.infer_format(kind, telling(place)) for place in places} - {None}
         if kind == "number" and not found:
             has_commas = any(re.fullmatch(r"\W*\d+,\d+\W*", c) for place in places for c in telling(place))
-            return None if has_commas or self.grid.delimiter == ";" else "probably ."
+            return None if has_commas or self.grid.delimiter == ";" else _PROBABLY_POINT
         return found.pop() if len(found) == 1 else "both" if found else None
 
     def _default_format(self, column: Column) -> str | None:
         """The format for cells that could be in either: the training file's, unless this shows another."""
-        shown, formats = self._file_format(column.kind), cells.readings(column.kind)
+        shown, formats = self._file_format(column.kind), cells.parsers(column.kind)
         if column.format in formats and (shown not in formats or shown in self._saved_formats):
             return column.format
-        return "." if shown == "probably ." else shown if shown in formats else None
+        return "." if shown == _PROBABLY_POINT else shown if shown in formats else None
 
     def _in_format(self, column: Column, found: str | None) -> Column:
         return replace(column, format=found or "unknown") if self.version > 1 else column
@@ -153,7 +154,7 @@ class ColumnReader:
         """Returns None if the cells are not of `column`'s kind, unless that kind `is_required`."""
         kind, missing = column.kind, set(column.missing)
         filled = [cell for cell in counts if not cells.is_no_number(cell) and cell not in missing]
-        ways = cells.readings(kind, column.unit, 1 if is_required and not column.format else self.version)
+        ways = cells.parsers(kind, column.unit, 1 if is_required and not column.format else self.version)
         tried = _sample(filled, _DATES_TRIED if kind == "date" else _CELLS_TRIED)
         if filled and not is_required and all(read(c) is None for c in tried for read in ways.values()):
             return None
@@ -201,6 +202,14 @@ class ColumnReader:
                 f"{self.where(place)} writes {kind}s in two ways: {at(only_first)} and {at(only_second)}. "
                 f"{_ADVICE[kind]}"
             )
+        ambiguous = [cell for cell, one, other in differing if None not in (one, other)]
+        is_lone = len(differing) == len(ambiguous) + 1 > _FEW_NUMBERS
+        # One typing error, such as 1.200.500, must not multiply all the other cells by 1000.
+        if only_second and is_lone and kind == "number" and self.grid.delimiter == "," and self.version > 1:
+            raise FileError(
+                f"in {self.where(place)}, {at(ambiguous[0])} is ambiguous: {at(only_second)} alone suggests "
+                f"a decimal comma. {_ADVICE[kind]}"
+            )
         if only_first or only_second:
             return first if only_first else second
         if not differing:
@@ -236,5 +245,5 @@ def _are_compact_dates(numbers: np.ndarray) -> bool:
     """Whether they are all dates such as 20240131."""
     if not 19000101 <= np.fmin.reduce(numbers) < np.fmax.reduce(numbers) <= 21001231:
         return False
-    read = cells.readings("date")["day first"]
+    read = cells.parsers("date")["day first"]
     return all(n % 1 == 0 and read(f"{n:.0f}") is not None for n in np.unique(numbers[~np.isnan(numbers)]))

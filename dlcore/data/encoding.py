@@ -18,8 +18,8 @@ from dlcore.errors import FileError
 
 MOST_CATEGORIES = 1000
 _FEWEST_MARKED_GAPS = 5  # Fewer could not teach what a gap means.
-# In interquartile ranges beyond the quartiles: a column that reaches _WILD is linear only up to _FENCE.
-_WILD, _FENCE = 20, 1.5
+# In interquartile ranges beyond the quartiles: a column that reaches the first is linear up to the second.
+_OUTLIER_IQRS, _FENCE = 20, 1.5
 _MARGIN = 0.25  # of the training range, by which new values may lie outside it
 _DAY = 86400
 
@@ -79,7 +79,7 @@ def fit_column(column: Column, array: np.ndarray, width: int | None = None) -> C
     first, third = (float(ordered[starts[(len(starts) - 1) * quarter // 4]]) for quarter in (1, 3))
     fences = first - _FENCE * (third - first), third + _FENCE * (third - first)
     reach = max(first - low, high - third)
-    has_tails = column.kind == "number" and 0 < _WILD * (third - first) < reach
+    has_tails = column.kind == "number" and 0 < _OUTLIER_IQRS * (third - first) < reach
     margin = _MARGIN * (high - low)
     return replace(column, bounds=(low - margin, high + margin), linear=fences if has_tails else ())
 
@@ -114,7 +114,7 @@ def _numeric_inputs(column: Column, array: np.ndarray) -> list[np.ndarray]:
     inputs = [values - column.offset if column.offset else values]
     for part in column.parts:
         width = DATE_PARTS[part]
-        if part == "trend":  # Ramps over the training period, which together can follow any slow curve.
+        if part == "trend":  # A piecewise linear encoding of time, over the training period.
             low, high = column.bounds or (0, 0)
             share = (values - low) / ((high - low) or 1) * (1 + 2 * _MARGIN) - _MARGIN
             inputs += [(share * width - ramp).clip(0, 1) for ramp in range(width)]
@@ -182,7 +182,11 @@ class Table(Dataset):
                 rows = np.flatnonzero(places_among(column.categories, array.tolist()) < 0)
             else:
                 rows = outside_bounds(column, array)
-            problem = "was not seen in training" if column.categories else "is outside the training range"
+            problem = (
+                "is not among the categories learned"
+                if column.categories
+                else "is outside the training range"
+            )
             for row in rows.tolist():
                 found.setdefault(row, []).append(f"{column.name} {as_text(column, array[row])!r} {problem}")
         return {row: "; ".join(notes) for row, notes in found.items()}

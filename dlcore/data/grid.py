@@ -2,9 +2,7 @@
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,19 +10,24 @@ from typing import Any
 import numpy as np
 
 from dlcore.data import cells
-from dlcore.data.notes import Notes, counted, some
-from dlcore.data.table_files import Unreadable, expect_room
+from dlcore.data.folders import suffix
+from dlcore.data.notes import Notes, Unreadable, counted, some
+from dlcore.data.sniffing import (
+    LONGEST_LINE,
+    ROWS_SEARCHED,
+    filled_cells,
+    parse_rows,
+    sniff_delimiter,
+    sniff_header,
+)
+from dlcore.data.table_files import PARQUET_SUFFIXES, expect_room
 from dlcore.data.targets import loosely
 
-MOST_COLUMNS, LONGEST_LINE = 2**15, 2**22
-_HEAD_ROWS, _HEAD_CELLS, _ROWS_SEARCHED = 1000, 2**16, 100
+_HEAD_ROWS, _HEAD_CELLS, _CHARACTERS_COMPARED = 1000, 2**16, 1000
 _BLOCK, _FETCHED_CELLS = 2**18, 2**18
-_DELIMITERS = "\t;|, "  # The first wins a tie: in "1,5;2,5" the commas are decimal.
 _SPACES_OUTSIDE_QUOTES = re.compile(r'("[^"]*")|[ \t]+')
 _PLAIN_NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *")
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
-
-Row = tuple[int, int, list[str]]  # its first line, its last line, and its cells
 
 
 class Grid:
@@ -46,14 +49,17 @@ class Grid:
         wanted = {loosely(name) for name in expected if not cells.looks_numeric(name)}
         if " " in text:  # DuckDB allows no space at a line's end, and only one before a quote.
             text = re.sub(r'(?<! ) +(?=\n)|(?<! ) +(?= ")', "", text)
-        self.delimiter = _delimiter(text, wanted)
+        self.delimiter = "," if suffix(path) in PARQUET_SUFFIXES else sniff_delimiter(text, wanted)
         if self.delimiter == " ":
             text = _SPACES_OUTSIDE_QUOTES.sub(lambda found: found[1] or "\t", text)
             text, self.delimiter = re.sub(r"(?m)^\t|\t$", "", text), "\t"
-        rows = _rows(text, self.delimiter)
-        if not (head := list(islice(rows, _ROWS_SEARCHED))):
+        rows = parse_rows(text, self.delimiter)
+        if not (head := list(islice(rows, ROWS_SEARCHED))):
             raise Unreadable("it is empty")
-        top, self.has_header = _find_top(head, wanted, version)
+        # Names such as 2021 look like data, but Parquet always has a header, and the user may have named one.
+        is_named = version > 1 and _has_numeric_name(head[0][2], expected)
+        is_parquet = suffix(path) in PARQUET_SUFFIXES
+        top, self.has_header = (0, True) if is_named or is_parquet else sniff_header(head, wanted, version)
         self._top, last, first = head[top]
         if top:
             above = f"Left out {counted(top, 'row')} above line {self._top} of {path}, as a title."
@@ -62,21 +68,21 @@ class Grid:
         head += islice(rows, max(0, min(_HEAD_ROWS, _HEAD_CELLS // len(first)) - len(head)))
         # A separator after each row adds no column.
         width = len(first)
-        while width > 1 and not any(_filled(row[width - 1 : width]) for *_, row in head[top:]):
+        while width > 1 and not any(filled_cells(row[width - 1 : width]) for *_, row in head[top:]):
             width -= 1
         self._header = [cell.strip() for cell in first[:width]]
         self.names = [
-            " ".join(cell.split()) * self.has_header or f"column {place}"
+            (" ".join(cell.split()) if self.has_header else "") or f"column {place}"
             for place, cell in enumerate(self._header, 1)
         ]
         self.head = [list(map(str.strip, row)) for *_, row in head[top + self.has_header :]]
         for line, _, row in head[top:]:  # Collecting a fault for each line of a large file would be slow.
             is_short = 1 < len(row) < width and not row[0].startswith("#")
-            if (is_short or _filled(row[width:])) and "\n" not in "".join(row):
+            if (is_short or filled_cells(row[width:])) and "\n" not in "".join(row):
                 raise self._ragged(line, row)
         self._read_body(text, last if self.has_header else self._top - 1, scratch / "body.csv")
         if self.has_header:
-            self.leave_out(self._repeated_headers(), "a repeated header")
+            self.drop_rows(self._repeated_headers(), "a repeated header")
 
     def numbers(self, place: int) -> np.ndarray | None:
         """The column as float64, if every cell is empty (NaN) or a plain number with a decimal point."""
@@ -118,13 +124,16 @@ class Grid:
         is_total = all(cells.looks_numeric(texts[place]) for place in filled[1:])
         return (int(row[0]), filled[0], texts[filled[0]]) if is_total else None
 
-    def leave_out(self, rows: Any, reason: str | None) -> None:
+    def drop_rows(self, rows: Any, reason: str | None) -> None:
         if len(rows):
             if reason:
                 self._left_out(self.lines[rows].tolist(), reason)
             self.lines, self._kept, *self._columns = (
                 np.delete(array, rows) for array in (self.lines, self._kept, *self._columns)
             )
+        self._expect_rows()
+
+    def _expect_rows(self) -> None:
         if not len(self.lines):
             raise Unreadable(f"it has no rows below its header, {some(self.names)}")
 
@@ -162,7 +171,7 @@ class Grid:
                 copy.write(block := text[begin : begin + _BLOCK].encode())
                 line_count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
         expect_room(line_count, width)
-        rows = [row for row in self.head[:_ROWS_SEARCHED] if len(row) >= width]
+        rows = [row for row in self.head[:ROWS_SEARCHED] if len(row) >= width]
         samples = {f"c{place}": [row[place] for row in rows] for place in range(width)}
         has_underscores = text.find("_", start) >= 0
         expressions = {name: _expression(name, sample, has_underscores) for name, sample in samples.items()}
@@ -180,8 +189,8 @@ class Grid:
             skipped + 1 + (self._kept if is_regular else self._irregular_lines(text[start:], skipped))
         )
         if width == 1:  # Here an empty line is an empty cell, but not at the end of the file.
-            self.leave_out(self._kept[self.lines > text.rstrip().count("\n") + 1], None)
-        self.leave_out((), None)
+            self.drop_rows(self._kept[self.lines > text.rstrip().count("\n") + 1], None)
+        self._expect_rows()
 
     def _irregular_lines(self, body: str, skipped: int) -> np.ndarray:
         """Each row's line in a body with empty lines, cells of several lines, remarks or faults."""
@@ -190,18 +199,22 @@ class Grid:
             raise Unreadable(f"a line is longer than the limit of {LONGEST_LINE:,} characters")
         query = "select csv_line, bool_or(error_type not in ('MISSING COLUMNS', 'TOO MANY COLUMNS')) "
         found = self._db.execute(query + "from reject_errors group by csv_line").fetchall()
-        rejected = {text.strip("\n").partition("\n")[0][:_HEAD_ROWS]: is_quote for text, is_quote in found}
-        odd = [n for n, line in enumerate(lines) if line[:_HEAD_ROWS] in rejected] if rejected else []
+        rejected = {
+            text.strip("\n").partition("\n")[0][:_CHARACTERS_COMPARED]: is_quote for text, is_quote in found
+        }
+        odd = (
+            [n for n, line in enumerate(lines) if line[:_CHARACTERS_COMPARED] in rejected] if rejected else []
+        )
         starts = np.setdiff1d([n for n, line in enumerate(lines) if line or width == 1], odd).astype(int)
         remarks = []
         for n in odd:
-            if rejected[lines[n][:_HEAD_ROWS]]:
+            if rejected[lines[n][:_CHARACTERS_COMPARED]]:
                 raise Unreadable(f"a quoted cell that starts on line {skipped + n + 1} does not end properly")
             row = next(csv.reader([lines[n]], delimiter=self.delimiter))
             is_footnote = len(row) == 1 and (not starts.size or n > starts[-1])
             if is_footnote or (len(row) < width and lines[n].lstrip('"').startswith("#")):
                 remarks.append(skipped + n + 1)
-            elif _filled(row):
+            elif filled_cells(row):
                 raise self._ragged(skipped + n + 1, row)
         if remarks:
             self._left_out(remarks, "a remark")
@@ -224,6 +237,11 @@ class Grid:
         return rows
 
 
+def _has_numeric_name(row: list[str], expected: Collection[str]) -> bool:
+    """Whether `row` has an expected name that is a number too large to be a column's position."""
+    return any(name.isdecimal() and int(name[:9]) > len(row) and name in row for name in expected)
+
+
 def _are_decimals(sample: list[str]) -> bool:
     return any("." in cell for cell in sample) and all(map(_PLAIN_NUMBER.fullmatch, filter(None, sample)))
 
@@ -241,72 +259,3 @@ def _expression(column: str, sample: list[str], has_underscores: bool) -> str:
     if not any("." in cell for cell in sample):
         doubts.append(f"{column} >= '00' and {column} < '0:'")
     return f"if({' or '.join(doubts)}, 'inf'::double, {number})" if doubts else number
-
-
-def _lines(text: str) -> Iterator[str]:
-    for number, line in enumerate(re.finditer(r"[^\n]*\n|[^\n]+", text), 1):
-        if len(line[0]) > LONGEST_LINE:
-            raise Unreadable(f"line {number} is longer than the limit of {LONGEST_LINE:,} characters")
-        yield line[0]
-
-
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    """The rows that are not empty, up to the first whose quotes are faulty."""
-    reader, start = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True), 1
-    with suppress(csv.Error):  # Reading the body names the line.
-        for row in reader:
-            if len(row) > MOST_COLUMNS:
-                raise Unreadable(f"it has more columns than the limit of {MOST_COLUMNS:,}")
-            if any(map(str.strip, row)):
-                yield start, reader.line_num, row
-            start = reader.line_num + 1
-
-
-def _filled(row: list[str]) -> list[int]:
-    return [place for place, cell in enumerate(row) if cell.strip()]
-
-
-def _delimiter(text: str, wanted: set[str]) -> str:
-    """The one that finds the most `wanted` names in a row, and then gives the most rows of one width."""
-
-    def merit(delimiter: str) -> tuple[int, bool, int]:
-        rows = [row for *_, row in islice(_rows(text, delimiter), _ROWS_SEARCHED)]
-        found = [(len(wanted.intersection(map(loosely, row))), len(row)) for row in rows[:20]]
-        named, width = max(found, key=lambda pair: pair[0], default=(0, 0))
-        counts = Counter(len(row) for row in rows if (len(row) == width if named else len(row) > 1))
-        agreeing = max(counts.values(), default=0)
-        return named, delimiter != " " and 2 * agreeing > len(rows), agreeing
-
-    return max((mark for mark in _DELIMITERS if mark == "\t" or mark in text), key=merit)
-
-
-def _find_top(head: list[Row], wanted: set[str], version: int) -> tuple[int, bool]:
-    """The first row of the table proper, below any title, and whether it is a header."""
-    rows = [[cell.strip() for cell in row] for *_, row in head]
-    counts = [len(_filled(row)) for row in rows]
-    usual = max(Counter(counts).items(), key=lambda item: (item[0] > 1, item[1], item[0]))[0]
-    is_wide = [count > usual // 2 for count in counts]
-    named = [len(wanted.intersection(map(loosely, row))) for row in rows] if wanted else []
-    if any(named):
-        top = max(range(len(rows)), key=lambda row: (named[row] * is_wide[row], named[row]))
-        return top, version < 2 or named[top] > 1 or 2 * _recurring(rows[top:]) <= len(rows[top])
-    width = Counter(map(len, rows)).most_common(1)[0][0]
-    for top, row in enumerate(rows):
-        is_data = any(map(cells.looks_numeric, row)) and len(row) >= width
-        if is_wide[top] or is_data:
-            if version > 1 and not any(cells.looks_numeric(cell) for r in rows[top : top + 2] for cell in r):
-                # All is text. The model was trained without a header, or the "names" are among the values.
-                is_numbered = bool(wanted) and all(re.fullmatch(r"column\d+", name) for name in wanted)
-                is_data = is_numbered or bool(_recurring(rows[top:]))
-            is_count = len(row) > 2 and row == [str(place) for place in range(len(row))]
-            return top, is_count or not is_data
-    return 0, True
-
-
-def _recurring(rows: list[list[str]]) -> int:
-    """How many cells of the first row come again in their own column, other than in a repeated header."""
-    first, *rest = rows
-    others = [row for row in rest if row != first]
-    if len(rest) - len(others) > max(2, len(rest) // 10):
-        return len(first)
-    return sum(any(row[place : place + 1] == [first[place]] for row in others) for place in _filled(first))

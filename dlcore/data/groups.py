@@ -16,20 +16,21 @@ from dlcore.data.near_copies import near_copies, similar_photos
 from dlcore.data.notes import Notes, some
 
 FEWEST_LEVELS = 20  # With fewer different values a column is a category, and rows repeat by nature.
+_UNAVOIDABLE = "may be on both sides of the split, which could not be made otherwise."
 _SIGNIFICANCE = 4.0  # standard errors, since hundreds of keys are tried
 _ID_AGREEMENT, _DECIDING_AGREEMENT = 0.75, 0.9
 _MOST_COLUMNS_COMBINED, _MOST_COMBINATIONS, _MOST_SMOOTH_KEYS, _ROWS_COMPARED = 40, 300, 10, 20_000
 _CHANCE_OF_A_COPY, _LARGEST_SHARE, _BLOCK_BYTES = 0.05, 0.5, 2**24
 
 
-def codes_of(values: np.ndarray, are_gaps_equal: bool = True) -> np.ndarray:
-    """Numbers the different values from 0, in sorted order."""
+def factorize(values: np.ndarray, are_missing_equal: bool = True) -> np.ndarray:
+    """Returns an integer code for each value, counting from 0 in sorted order."""
     if values.dtype == object:
         places = {value: place for place, value in enumerate(sorted(set(values)))}
         codes = np.fromiter(map(places.__getitem__, values), np.int64, len(values))
     else:
         codes = np.unique(values, return_inverse=True)[1]
-    if not are_gaps_equal:
+    if not are_missing_equal:
         gaps = np.flatnonzero(values == "" if values.dtype == object else np.isnan(values))
         codes[gaps] = codes.max() + 1 + np.arange(len(gaps))
     return codes
@@ -47,7 +48,7 @@ class Agreement:
     """Measures how alike the targets of related rows are: 1 if they are the same, and about 0 by chance."""
 
     def __init__(self, targets: np.ndarray, are_classes: bool) -> None:
-        self._are_classes, codes = are_classes, codes_of(targets.reshape(len(targets), -1)[:, 0])
+        self._are_classes, codes = are_classes, factorize(targets.reshape(len(targets), -1)[:, 0])
         shares = np.bincount(codes) / len(codes)
         self._y = codes if are_classes else (np.cumsum(shares) - shares / 2)[codes]  # Ranks bound outliers.
         self._chance_to_differ = 1 - (shares**2).sum()
@@ -72,13 +73,13 @@ class Agreement:
         return agreement if agreement > _SIGNIFICANCE * self.standard_error(len(pairs)) else 0.0
 
     def standard_error(self, pairs: int) -> float:
-        """That of the agreement of so many unrelated pairs. It is large if nearly all targets are equal."""
+        """The standard error of the agreement of `pairs` independent pairs."""
         chance = min(self._chance_to_differ, 0.5)
         return float(np.sqrt((1 - chance) / chance / pairs))
 
 
 def _entity_key(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray], agreement: Agreement) -> Any:
-    """Finds columns whose values together act as an ID, and returns their names and their key, or None.
+    """Finds a composite key that acts as an ID, and returns its columns' names and its values, or None.
 
     Rows with the same values then share a target, and rows with the next values do not. For an age, or a
     town and a product, neighbours agree too.
@@ -117,7 +118,9 @@ def _entity_key(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray], ag
 def _copied_rows(codes: dict[str, np.ndarray]) -> np.ndarray:
     """A key that joins equal rows, unless chance would make them equal, as in a few columns of categories."""
     _, firsts, key = np.unique(
-        sum(_hashed(column, salt) for salt, column in enumerate(codes.values())), True, True
+        sum(_hashed(column, salt) for salt, column in enumerate(codes.values())),
+        return_index=True,
+        return_inverse=True,
     )
     expected = np.full(len(firsts), float(len(firsts)))
     for column in codes.values():
@@ -133,13 +136,15 @@ def _jittered_rows(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray])
     if len(measured) < 3 or not FEWEST_LEVELS < count <= _ROWS_COMPARED:
         return None
     x = np.column_stack(measured).astype(np.float64)
-    return joined(np.arange(count), *near_copies(np.nan_to_num((x - np.nanmean(x, 0)) / np.nanstd(x, 0))))
+    return merge_components(
+        np.arange(count), *near_copies(np.nan_to_num((x - np.nanmean(x, 0)) / np.nanstd(x, 0)))
+    )
 
 
 def _table_keys(parts: Sequence[Any]) -> Iterator[tuple[str, np.ndarray]]:
     tables = [part.columns() for part in parts]
     columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
-    codes = {name: codes_of(column) for name, column in columns.items()}
+    codes = {name: factorize(column) for name, column in columns.items()}
     yield "Copies of a row", (copies := _copied_rows(codes))
     agreement = Agreement(np.concatenate([part.targets for part in parts]), bool(parts[0].classes))
     if (found := _entity_key(columns, codes, agreement)) and len(np.unique(found[1])) < len(
@@ -163,12 +168,14 @@ def _keys(parts: Sequence[Any], notes: Notes) -> Iterator[tuple[str, np.ndarray]
     for name in parts[0].preparation.groups:
         if all(name in part.ids for part in parts):
             ids = np.concatenate([part.ids[name] for part in parts])
-            yield f"Samples with the same {name!r}", codes_of(ids, are_gaps_equal=False)
+            yield f"Samples with the same {name!r}", factorize(ids, are_missing_equal=False)
     if parts[0].columns():
         yield from _table_keys(parts)
         return
     digests = [hashlib.sha256(x.tobytes()).digest()[:8] for block in _blocks(parts) for x in block]
-    _, firsts, key = np.unique(np.frombuffer(b"".join(digests), np.uint64), True, True)
+    _, firsts, key = np.unique(
+        np.frombuffer(b"".join(digests), np.uint64), return_index=True, return_inverse=True
+    )
     if len(firsts) <= len(parts[0].classes) and len(firsts) < len(key):
         notes.warn("Each class is one sample, repeated, so a score says nothing about new samples.")
         return
@@ -177,11 +184,13 @@ def _keys(parts: Sequence[Any], notes: Notes) -> Iterator[tuple[str, np.ndarray]
         class_size = (
             int(np.median(np.unique(labels, return_counts=True)[1])) if parts[0].classes else len(key)
         )
-        key = joined(np.arange(len(firsts)), *similar_photos(_blocks(parts), firsts, class_size))[key]
+        key = merge_components(np.arange(len(firsts)), *similar_photos(_blocks(parts), firsts, class_size))[
+            key
+        ]
     yield "Copies of a sample", key
 
 
-def joined(groups: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def merge_components(groups: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Merges the groups of each pair of samples (union-find). A group is named by its first sample."""
     groups = groups.copy()
     while (groups[first] != groups[second]).any():
@@ -196,12 +205,12 @@ def find_groups(parts: Sequence[Any], notes: Notes) -> np.ndarray:
     """Returns a group for each sample of the datasets `parts`, taken as one."""
     groups = samples = np.arange(sum(map(len, parts)))
     for what, key in _keys(parts, notes):
-        _, firsts, codes = np.unique(key, True, True)
-        merged = joined(groups, samples, firsts[codes])
+        _, firsts, codes = np.unique(key, return_index=True, return_inverse=True)
+        merged = merge_components(groups, samples, firsts[codes])
         # Users and films, say, link nearly all ratings to each other.
         largest = max(_LARGEST_SHARE * len(key), np.bincount(codes).max(), np.bincount(groups).max())
         if np.bincount(merged).max() > largest:
-            notes.append(f"{what} may be on both sides of the split, which could not be made otherwise.")
+            notes.append(f"{what} {_UNAVOIDABLE}")
         elif (merged != groups).any():
             groups = merged
             count = len(np.unique(groups))
@@ -209,8 +218,14 @@ def find_groups(parts: Sequence[Any], notes: Notes) -> np.ndarray:
     return groups
 
 
-def seen_in_training(training: Any, test: Any) -> np.ndarray:
-    """Returns, for each test sample, whether it is in a group with a training sample."""
+def seen_in_training(training: Any, test: Any, warnings: list[str] | None = None) -> np.ndarray:
+    """Returns, for each test sample, whether it is in a group with a training sample.
+
+    `warnings` gets a note for each link between the two that is too widespread to be left out.
+    """
     if not (training.finds_groups and test.finds_groups):
         return np.zeros(len(test), bool)
-    return find_groups([training, test], Notes())[len(training) :] < len(training)
+    groups = find_groups([training, test], notes := Notes())
+    if warnings is not None:
+        warnings += [note for note in notes if _UNAVOIDABLE in note]
+    return groups[len(training) :] < len(training)

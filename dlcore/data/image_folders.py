@@ -13,8 +13,8 @@ import numpy as np
 from dlcore.data import layouts, pixel_depth
 from dlcore.data.dataset import Dataset
 from dlcore.data.folders import entries, files_under, suffix
-from dlcore.data.images import Size, Unreadable, image_preparation, open_image
-from dlcore.data.notes import Notes, counted, some
+from dlcore.data.images import Size, image_preparation, open_image
+from dlcore.data.notes import Notes, Unreadable, counted, some
 from dlcore.data.photos import failure_report, read_photos
 from dlcore.data.preparation import VERSION, Preparation
 from dlcore.data.table_files import TABLE_SUFFIXES
@@ -163,10 +163,10 @@ def _pixel_range(files: Sequence[Path]) -> tuple[float, ...]:
     """The range that the deep images use, or () if there are none."""
     sample = files[:: 1 + len(files) // _FILES_MEASURED]
     lossless = [file for file in sample if suffix(file) not in (".jpg", ".jpeg")]
-    are_deep = [pixel_depth.is_deep(image) for image in _opened(lossless)]
+    are_deep = [pixel_depth.is_high_bit_depth(image) for image in _opened(lossless)]
 
     def deep_images() -> Iterator[np.ndarray]:
-        for image in filter(pixel_depth.is_deep, _opened(files)):
+        for image in filter(pixel_depth.is_high_bit_depth, _opened(files)):
             with suppress(OSError, ValueError, SyntaxError):  # Decoding the photos names a damaged one.
                 yield pixel_depth.deep_values(image)
 

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from dlcore.data import pixel_depth
+from dlcore.data.notes import Unreadable
 from dlcore.data.preparation import Preparation, resolve_like
 from dlcore.errors import FileError, MissingExtraError
 from dlcore.extras import require
@@ -24,10 +25,6 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 # A JPEG is decoded at a fraction of its size while this many times the wanted pixels remain on each side.
 _DRAFT_MARGIN = 2
-
-
-class Unreadable(Exception):
-    """Its message is the reason, without the file's name."""
 
 
 @cache
@@ -76,7 +73,7 @@ def decode(file: Path | IO[bytes], channels: int, preparation: Preparation | Non
 
     with open_image(file) as image:
         try:
-            if preparation is not None and preparation.pixel_range and pixel_depth.is_deep(image):
+            if preparation is not None and preparation.pixel_range and pixel_depth.is_high_bit_depth(image):
                 values, deep = pixel_depth.deep_values(image), image
                 image = Image.fromarray(pixel_depth.as_bytes(values, preparation.pixel_range))
                 image.getexif()[_ORIENTATION] = deep.getexif().get(_ORIENTATION, 1)

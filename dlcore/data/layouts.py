@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dlcore.data.folders import entries, stem, suffix
 from dlcore.data.notes import some
+from dlcore.data.preparation import VERSION
 from dlcore.errors import FileError
 
 HELD_OUT = ("test", "validation", "evaluation")  # in order of preference
@@ -32,7 +33,7 @@ def is_photo(path: Path) -> bool:
     return suffix(path) in _PHOTO_SUFFIXES
 
 
-def split_of(path: Path, version: int = 2) -> str | None:
+def split_of(path: Path, version: int = VERSION) -> str | None:
     """The part that a folder or a file is named as: "train", "prediction", or one of `HELD_OUT`."""
     name = path.name if path.is_dir() else "test" if suffix(path) == ".test" else stem(path)
     match = (_ANY_NAME if version > 1 else _PLAIN_NAME).fullmatch(name)

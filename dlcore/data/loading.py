@@ -252,9 +252,9 @@ def _load_images(folder: Path, splits: dict[str, Path], request: _Request) -> Pa
 
 
 def _load_labelled(folder: Path, tables: dict[str, Path], request: _Request) -> Parts:
-    request.refuse("photos", *_FOR_TABLES)
     parts = layouts.by_split(folders.entries(folder)[0], request.version)
     train = labelled_photos(folder, tables["train"], parts.get("train"), request)
+    request.refuse("photos", *_FOR_TABLES)  # Only now, since the table may prove to name no photos.
     alike = request._replace(like=train, size=None, target=None, group=None)
     tables = {split: table for split, table in tables.items() if not table.samefile(tables["train"])}
 

@@ -4,6 +4,10 @@ import warnings
 from collections.abc import Iterable
 
 
+class Unreadable(Exception):
+    """Its message is the reason, without the file's name."""
+
+
 class DataWarning(UserWarning):
     """A reader left something out, or read it in a way that its user should check."""
 

@@ -16,8 +16,8 @@ import numpy as np
 from dlcore.backends.threads import get_num_threads
 from dlcore.data import streams
 from dlcore.data.cache import Entry
-from dlcore.data.images import Unreadable, decode, formats
-from dlcore.data.notes import counted
+from dlcore.data.images import decode, formats
+from dlcore.data.notes import Unreadable, counted
 from dlcore.data.preparation import Preparation
 from dlcore.data.streams import Stream
 from dlcore.errors import FileError

@@ -13,13 +13,13 @@ def _raw_mode(tile: Any) -> str:
     return tile.args if isinstance(tile.args, str) else str(tile.args[0]) if tile.args else ""
 
 
-def is_deep(image: Any) -> bool:
+def is_high_bit_depth(image: Any) -> bool:
     """Whether an image that has been opened, but not loaded, has more than 8 bits a channel."""
     return image.mode[0] in "IF" or (image.mode == "RGB" and any(";16" in _raw_mode(t) for t in image.tile))
 
 
 def deep_values(image: Any) -> np.ndarray:
-    """The values (H, W) or (H, W, 3) of an image that `is_deep`."""
+    """The values (H, W) or (H, W, 3) of an image that `is_high_bit_depth`."""
     from PIL import Image
 
     if image.mode != "RGB":

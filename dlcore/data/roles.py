@@ -1,12 +1,13 @@
 """Decides what a table's column is for: an input, an ID, or the target under another name."""
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from dlcore.data.columns import Values
-from dlcore.data.groups import FEWEST_LEVELS, Agreement, codes_of
+from dlcore.data.groups import FEWEST_LEVELS, Agreement, factorize
 from dlcore.data.targets import loosely
 
 _ROW_ID = re.compile(
@@ -30,12 +31,36 @@ _NUMBERS_ROWS = "it numbers the rows, like an ID"
 
 
 class Role(NamedTuple):
-    """Why a column is no input, if it is none; whether it identifies rows, and groups them; and a warning."""
+    """A column's role. `reason` is why it is dropped, `is_group` says that it groups rows in a split, and
+    `doubt` is a warning to show if it is kept.
+    """
 
     reason: str | None = None
     is_id: bool = False
     is_group: bool = False
     doubt: str | None = None
+
+
+class RoleFinder:
+    """Gives each column its role, by comparing it with the target `y`."""
+
+    def __init__(self, y: Values, version: int) -> None:
+        self._y, self._version = y, version
+        self._agreement = cache(lambda: Agreement(y.array, y.kind == "category"))
+
+    def role(self, values: Values, rows: np.ndarray | slice, is_unnamed: bool) -> Role:
+        role, name = unique_role(values, is_unnamed), values.column.name
+        if self._version < 2 or (role.reason and not role.is_id):
+            return role
+        values = Values(values.column, values.array[rows])
+        if not role.is_id and repeats_target(values, self._y):
+            return Role("it is the target under other names")
+        if values.kind == "category" or names_an_entity(name) or role.is_id:
+            repeating = repeating_role(values, self._agreement())
+            if role.is_id:
+                return role._replace(is_group=repeating.is_group)
+            return repeating if repeating.reason or repeating.doubt else role
+        return role
 
 
 def _words(name: str) -> str:
@@ -56,14 +81,14 @@ def is_code(values: Values) -> bool:
     words = _words(values.column.name)
     if values.kind != "number" or not (_POSTCODE.fullmatch(words) or _ENTITY.fullmatch(words)):
         return False
-    present = values.array[values.are_present()]
+    present = values.array[values.notna()]
     is_label = _POSTCODE.fullmatch(words) or _CATEGORY.fullmatch(words) or (abs(present) >= 2**53).any()
     return bool(is_label) and not (present % 1).any()
 
 
 def unique_role(values: Values, is_unnamed: bool) -> Role:
     """Rules out a column that is empty, or that has another value in nearly every row."""
-    name, present = values.column.name, values.array[values.are_present()]
+    name, present = values.column.name, values.array[values.notna()]
     count, is_named = len(present), bool(_ROW_ID.fullmatch(name))
     if not count:
         return Role("it is empty")
@@ -91,8 +116,8 @@ def repeating_role(values: Values, agreement: Agreement) -> Role:
 
     A town that decides the target looks just like a patient with one diagnosis, so the name counts too.
     """
-    words, codes = _words(values.column.name), codes_of(values.array, are_gaps_equal=False)
-    sizes = np.bincount(codes[values.are_present()], minlength=1)
+    words, codes = _words(values.column.name), factorize(values.array, are_missing_equal=False)
+    sizes = np.bincount(codes[values.notna()], minlength=1)
     levels, is_entity, is_category = (
         np.count_nonzero(sizes),
         _ENTITY.fullmatch(words),
@@ -119,14 +144,14 @@ def repeats_target(values: Values, target: Values) -> bool:
     classes, head = len(target.column.categories), values.array[:_ROWS_TRIED]
     if classes == 1 or (classes and len(np.unique(head)) > 2 * classes + 1):
         return False
-    rows = np.flatnonzero(values.are_present())
+    rows = np.flatnonzero(values.notna())
     if len(rows) < max(_FEWEST_ROWS, 0.8 * len(values.array)):
         return False
     if not classes:
         return _is_same_quantity(values, target, rows[:: 1 + len(rows) // _ROWS_COMPARED])
     # Each value goes with one class and each class with one value, but for a few typing errors.
     labels = target.array[rows]
-    pairs, counts = np.unique(codes_of(values.array[rows]) * classes + labels, return_counts=True)
+    pairs, counts = np.unique(factorize(values.array[rows]) * classes + labels, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:classes]
     is_one_to_one = all(len(set(side)) == classes for side in np.divmod(pairs[commonest], classes))
     return is_one_to_one and len(rows) - counts[commonest].sum() <= 0.02 * (
@@ -135,7 +160,7 @@ def repeats_target(values: Values, target: Values) -> bool:
 
 
 def _is_same_quantity(values: Values, target: Values, rows: np.ndarray) -> bool:
-    """An exact formula is also what a toy table has, so other numbers count only under a kindred name."""
+    """Whether the column equals the target, or is monotonic in it under a name that contains the target's."""
     if values.kind != "number":
         return False
     x, y = values.array[rows], target.array[rows]

@@ -21,7 +21,7 @@ from typing import Any
 from dlcore.backends.host_memory import host_bytes_free
 from dlcore.backends.threads import get_num_threads
 from dlcore.data.folders import suffix
-from dlcore.data.notes import Notes, some
+from dlcore.data.notes import Notes, Unreadable, some
 from dlcore.data.targets import loosely
 from dlcore.errors import FileError
 from dlcore.extras import require
@@ -38,10 +38,6 @@ _UNICODE = ("utf_8", "utf_16")
 _CODE_PAGES = ("cp1252", "gb18030", "cp932", "cp1251")
 # A typed 1.234 is written as 1.2340, which cannot be mistaken for a thousand.
 _LIKE_THOUSANDS = r"^(-?\d{1,3}\.\d{3})$"
-
-
-class Unreadable(Exception):
-    """Its message is the reason, without the file's name."""
 
 
 @cache
@@ -112,7 +108,7 @@ def read_text(
         raise Unreadable("it holds NUL bytes, so it is no text, or needs an encoding such as utf-16-le")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # An accent has two spellings.
+    # NFC, so that composed and decomposed accents compare equal.
     return unicodedata.normalize("NFC", text.removeprefix("\ufeff")), encoding
 
 
@@ -129,7 +125,8 @@ def _decoded(
     candidates = [*_UNICODE, *([usual] if usual else _CODE_PAGES)]
     # Tables are not prose, so no candidate is dropped for looking untidy, and valid UTF-8 always wins.
     matches = from_bytes(content, cp_isolation=candidates, threshold=inf, preemptive_behaviour=False)
-    best = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
+    usable = (match for match in matches if "\0" not in str(match)[:_TOP_ROWS])  # UTF-16 is valid UTF-8 too.
+    best = min(usable, key=lambda match: "utf_8" not in match.could_be_from_charset, default=matches.best())
     if best is None:
         raise Unreadable(f"it is in none of the encodings {some(candidates)}: give its own with --encoding")
     if best.encoding in _UNICODE:

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -17,7 +16,7 @@ from dlcore.data import cells, roles, table_files
 from dlcore.data.columns import ColumnReader, Values
 from dlcore.data.encoding import MOST_CATEGORIES, Table, fit_column, outside_bounds, with_extra_inputs
 from dlcore.data.grid import Grid
-from dlcore.data.groups import Agreement, codes_of
+from dlcore.data.groups import factorize
 from dlcore.data.notes import Notes, counted, some
 from dlcore.data.preparation import TASKS, VERSION, Column, Preparation, resolve_like
 from dlcore.data.streams import ahead
@@ -135,7 +134,7 @@ def open_table(
             # In a column of ratings, "average" is a value.
             is_value = grid.cells(place).count(word) > 1 or any(word in c.categories for c in columns)
             if version < 2 or not is_value:
-                grid.leave_out([row], "a total")
+                grid.drop_rows([row], "a total")
         yield TableReader(grid, version, given, encoding)
 
 
@@ -185,16 +184,16 @@ class TableReader(ColumnReader):
 
     def read_target(self, place: int, task: str | None, given: Preparation | None) -> Values:
         """Returns numbers, or indices into the column's categories. Rows with no target are dropped."""
-        self.grid.leave_out(self.grid.blank_rows(), None)
+        self.grid.drop_rows(self.grid.blank_rows(), None)
         classes, usual = (given.classes, given.target_format) if given else ((), None)
         values = None if task == "classify" else self.new_values(place, False, usual)
         if values and task is None and (values.kind == "date" or values.column.unit) and self.version > 1:
-            values = None if are_few(values.array[values.are_present()]) else values  # as in "3 stars"
+            values = None if are_few(values.array[values.notna()]) else values  # as in "3 stars"
         if task == "regress" and values is not None and values.kind != "number":
             values = self.known_values(place, Column(self.names[place]))
         if values is None or values.kind == "category":
             values = self.class_names(place, classes)
-        is_present = values.are_present()
+        is_present = values.notna()
         if not is_present.any():
             raise NoTargets(f"{self.where(place)} is empty, so there is nothing to predict")
         if dropped := self.grid.lines[~is_present].tolist():
@@ -213,7 +212,7 @@ class TableReader(ColumnReader):
         if task == "regress":
             self._check_extremes(place, fit_column(column, y), values.array, "")
             return Values(column, y)
-        codes = codes_of(y)
+        codes = factorize(y)
         distinct = np.empty(codes.max() + 1, y.dtype)
         distinct[codes] = y
         names = distinct.tolist() if values.kind == "category" else numbers_as_names(distinct)
@@ -290,7 +289,7 @@ class TableReader(ColumnReader):
             "columns and a group without the target",
             repr(self.names[target]),
         )
-        judge = _Judge(y, self.version)
+        finder = roles.RoleFinder(y, self.version)
         inputs, found = {}, {}
         for place in places:
             name = self.names[place]
@@ -299,19 +298,17 @@ class TableReader(ColumnReader):
                 values = self.categories(place)
             is_unnamed = self.grid.has_header and name == f"column {place + 1}"
             is_asked_for = chosen is not None or place in as_categories
-            role = roles.Role() if is_asked_for else judge.role(values, self.rows, is_unnamed)
+            role = roles.Role() if is_asked_for else finder.role(values, self.rows, is_unnamed)
             # A table's only input is kept, if it can be learned from at all.
             is_only = (
-                len(places) == 1
-                and values.are_present().any()
-                and (values.kind == "number" or not role.is_id)
+                len(places) == 1 and values.notna().any() and (values.kind == "number" or not role.is_id)
             )
             if role.reason is None or is_only:
                 self.place_of(name)  # Prediction must be able to find it.
                 inputs[place] = values
                 if role.doubt:
                     self.notes.warn(f"Learning from {self.where(place)}, which {role.doubt}.")
-            elif name != f"column {place + 1}" or values.are_present().any():
+            elif name != f"column {place + 1}" or values.notna().any():
                 found[name] = role
                 self.notes.warn(f"Ignored {self.where(place)}: {role.reason}. To use it, list it in columns.")
         if not inputs:
@@ -333,11 +330,11 @@ class TableReader(ColumnReader):
 
         Numbers count only by their name: a column that gives the target away also agrees with it.
         """
-        judge, names = _Judge(y, self.version), []
-        for place in places:
-            if self.grid.numbers(place) is None or roles.has_id_name(self.names[place]):
-                names += [self.names[place]] * judge.role(self.categories(place), self.rows, False).is_group
-        return tuple(names)
+        finder = roles.RoleFinder(y, self.version)
+        tried = [p for p in places if self.grid.numbers(p) is None or roles.has_id_name(self.names[p])]
+        return tuple(
+            self.names[p] for p in tried if finder.role(self.categories(p), self.rows, False).is_group
+        )
 
     def _fit_inputs(self, inputs: dict[int, Values]) -> list[Column]:
         def fit(values: Values) -> Column:
@@ -390,9 +387,11 @@ class TableReader(ColumnReader):
                 f"median of the training rows, in {some(names)}."
             )
 
-    def read_ids(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """The text of those columns that the file has."""
+    def read_ids(self, names: Sequence[str], as_written: bool = False) -> dict[str, np.ndarray]:
+        """The text of those columns that the file has. Unless `as_written`, words such as NA become empty."""
         places = {place: name for name in reversed(names) for place in self._places.get(_key(name), ())[:1]}
+        if as_written:
+            return {places[p]: np.array(self.grid.cells(p), object)[self.rows] for p in sorted(places)}
         return {places[place]: self.categories(place).array[self.rows] for place in sorted(places)}
 
     def table(
@@ -406,31 +405,9 @@ class TableReader(ColumnReader):
             prefix=f"{self.grid.path} line ",
             places=self.grid.lines[self.rows],
             notes=self.notes,
-            ids=self.read_ids(ids),
+            ids=self.read_ids(ids, as_written=y is None),
             finds_groups=self.version > 1 and y is not None,
         )
-
-
-class _Judge:
-    """Gives columns their roles, with what it takes to compare them with the target `y`."""
-
-    def __init__(self, y: Values, version: int) -> None:
-        self._y, self._version = y, version
-        self._agreement = cache(lambda: Agreement(y.array, y.kind == "category"))
-
-    def role(self, values: Values, rows: np.ndarray | slice, is_unnamed: bool) -> roles.Role:
-        role, name = roles.unique_role(values, is_unnamed), values.column.name
-        if self._version < 2 or (role.reason and not role.is_id):
-            return role
-        values = Values(values.column, values.array[rows])
-        if not role.is_id and roles.repeats_target(values, self._y):
-            return roles.Role("it is the target under other names")
-        if values.kind == "category" or roles.names_an_entity(name) or role.is_id:
-            repeating = roles.repeating_role(values, self._agreement())
-            if role.is_id:
-                return role._replace(is_group=repeating.is_group)
-            return repeating if repeating.reason or repeating.doubt else role
-        return role
 
 
 def _key(name: str) -> str:

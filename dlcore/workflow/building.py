@@ -128,8 +128,7 @@ def build_trainer(model: nn.Module, recipe: Recipe, data: Dataset, precision: st
     task, weight = data.preparation.task, tensor(class_weights(data)) if recipe.balance else None
     return Trainer(
         model,
-        # Smoothed and weighted, every sample would pull hard towards a rare class.
-        build_loss(model, task, 0.0 if recipe.balance else recipe.label_smoothing, weight),
+        build_loss(model, task, recipe.label_smoothing, weight),
         optim.AdamW(model.parameters(), lr=recipe.lr, weight_decay=recipe.weight_decay),
         schedule=optim.OneCycle(),
         augment=augment.parse(recipe.augment),

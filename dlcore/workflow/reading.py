@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from os import PathLike
@@ -12,6 +13,7 @@ import numpy as np
 
 from dlcore import data as readers
 from dlcore.data.batches import open_source
+from dlcore.data.cache import cache_root
 from dlcore.data.dataset import Dataset
 from dlcore.data.fingerprint import fingerprint
 from dlcore.data.groups import seen_in_training
@@ -58,10 +60,15 @@ def notes_of(*parts: Dataset | None) -> list[str]:
     return list(dict.fromkeys(note for part in parts if part is not None for note in part.notes))
 
 
-def without_folders(notes: Iterable[str], data: str) -> list[str]:
-    """The notes without the folder that holds `data`, for a page that may be passed on."""
-    folder = f"{Path(lasting_name(data)).parent}{os.sep}"
-    return [note.replace(folder, "") if len(folder) > 2 else note for note in notes]
+def without_folders(notes: Iterable[str], *paths: str | PathLike[str] | None) -> list[str]:
+    """The notes without the folders that hold `paths` or an unpacked archive, for a page to pass on."""
+    parents = {
+        parent for x in paths if x for parent in (Path(lasting_name(x)).parent, Path(x).expanduser().parent)
+    }
+    folders = [re.escape(f"{parent}{os.sep}") for parent in parents if parent.name]
+    unpacked = re.escape(str(cache_root())) + r"(?:[/\\]\w+){3}[/\\]?"
+    pattern = rf"(?<![\w/\\])(?:{'|'.join([unpacked, *sorted(folders, key=len, reverse=True)])})"
+    return [re.sub(pattern, "", note) for note in notes]
 
 
 def quiet_load(data: str, **options: Any) -> tuple[Dataset, Dataset | None]:
@@ -99,11 +106,11 @@ def read(settings: Settings) -> tuple[Dataset, Dataset | None]:
 
 def divide(whole: Dataset, test: Dataset | None, settings: Settings) -> Parts:
     """Returns the part to train on, and the part to score, which has nothing from the first."""
-    notes, count = [], 0
+    notes, count = list[str](), 0
     if test is not None:
-        is_seen = seen_in_training(whole, test)
+        is_seen = seen_in_training(whole, test, notes)
         if not (count := int(is_seen.sum())):
-            return Parts(whole, test, "test")
+            return Parts(whole, test, "test", 0, tuple(notes))
         notes.append(seen_note(count, len(test)))
         if len(test) - count >= min(_FEWEST_TEST_SAMPLES, count):
             return Parts(whole, test.subset(np.flatnonzero(~is_seen)), "test", count, tuple(notes))

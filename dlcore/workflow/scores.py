@@ -138,13 +138,13 @@ def verdict(scores: Scores) -> list[str]:
             )
         if never := [row["class"] for row in present if row["precision"] is None]:
             sentences.append(
-                f"It never predicts {some(never)}. To give rare classes more weight, train with --balance."
+                f"It never predicts {some(never)}. Rare classes get more weight under --balance."
             )
         elif rarely := [
             r["class"] for r in present if r["recall"] < 0.25 and r["samples"] < count * chance / 4
         ]:
             sentences.append(
-                f"It misses most of {some(rarely)}. To give rare classes more weight, train with --balance."
+                f"It misses most of {some(rarely)}. Rare classes get more weight under --balance."
             )
     if count < _FEW_SAMPLES:
         sentences.append(f"With only {counted(count, 'sample')} scored, the figures are rough.")

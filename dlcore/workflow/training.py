@@ -127,7 +127,7 @@ def train(
         )
         source, parts = source or ModelSource(settings.model), reading.divide(whole, test, settings)
         reading.tell(parts.notes)
-        notes = reading.without_folders([*reading.notes_of(whole, test), *parts.notes], settings.data)
+        notes = reading.without_folders([*reading.notes_of(whole, test), *parts.notes], data, labels)
         settings = replace(settings, notes=list(dict.fromkeys(notes)))
         _describe(whole, balance)
         given = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "weight_decay": weight_decay}
@@ -135,7 +135,9 @@ def train(
             name: value for name, value in (given | {"augment": augment}).items() if value is not None
         }
         recipe = recipes.choose(settings.model, kind, len(parts.training))
-        settings = replace(settings, **asdict(replace(recipe, balance=balance)) | chosen)
+        if balance:  # Smoothed and weighted, every sample would pull hard towards a rare class.
+            recipe = replace(recipe, balance=True, label_smoothing=0.0)
+        settings = replace(settings, **asdict(recipe) | chosen)
         with new_run(None if out is None else Path(out).expanduser(), source.name, settings) as folder:
             return _finish(source, settings, parts, folder, settings.batch_size, began)
 

@@ -1,11 +1,12 @@
 """A run never replaces a file that it did not write."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
 from dlcore.errors import FileError
-from tests.cli.files import write_houses
+from tests.cli.files import write_houses, write_rows
 from tests.train.resumable import fit, new_trainer
 
 OF_A_FIT = ["history.csv", "model.safetensors", "best.safetensors", ".lock"]
@@ -54,3 +55,13 @@ def test_fit_is_refused_before_its_first_step(name, resume, tmp_path, monkeypatc
     with pytest.raises(FileError, match=f"{name} exists"):
         fit(trainer, tmp_path, resume=resume)
     assert (tmp_path / name).read_text() == "mine" and not trainer.optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_runs_notes_name_none_of_the_users_folders(is_packed, result, monkeypatch, tmp_path):
+    monkeypatch.setenv("DLCORE_CACHE_DIR", str(tmp_path / "secret-cache"))
+    Path("secret/q3").mkdir(parents=True)
+    write_rows("secret/q3/d.csv", ["id", "x", "price"], [[f"h{n}", n % 7 / 2, n * 1.5] for n in range(30)])
+    data = shutil.make_archive("secret/d", "zip", "secret/q3") if is_packed else "secret/q3/d.csv"
+    notes = " ".join(result(*TRAIN, "--data", data)["notes"])
+    assert " d.csv" in notes and "secret" not in notes

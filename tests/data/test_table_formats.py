@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from dlcore.data import Preparation, load, read_inputs, read_table
 from dlcore.errors import FileError, MissingExtraError
@@ -434,3 +435,32 @@ def test_the_census_files_of_the_uci_repository(tmp_path):
     train, test = load(tmp_path, target=-1)
     for found in (test, load(tmp_path / "adult.test", like=train)[0]):
         np.testing.assert_equal(found.arrays(), train.subset(range(6)).arrays())
+
+
+def test_one_typing_error_never_settles_a_columns_format(tmp_path):
+    with pytest.raises(FileError, match=r"ambiguous: '1\.200\.500' on line 32 alone"):
+        column(tmp_path, [*(f"1.{n}" for n in range(300, 330)), "1.200.500"])
+
+
+@pytest.mark.parametrize(("name", "write"), [("t.csv", write_text), ("t.parquet", write_parquet)])
+def test_columns_may_be_named_by_years(tmp_path, name, write):
+    write(tmp_path / name, [["2019", "2020", "2021"], *([n / 4, n % 5 / 2, n * n / 8] for n in range(12))])
+    assert read_table(tmp_path / name, "2021").targets.ravel().tolist() == [n * n / 8 for n in range(12)]
+
+
+def test_milliwatts_are_not_megawatts(tmp_path):
+    found, _ = column(tmp_path, [f"{n % 3} {unit}" for n in range(12) for unit in ("mW", "MW")])
+    assert found.kind == "category"
+
+
+def test_ids_reach_the_answers_as_written_and_utf16_needs_no_mark(tmp_path):
+    rows = [["id", "x", "y"], *([name, n / 4, n % 2] for n, name in enumerate(["NA", "null", *"abcdefghij"]))]
+    write_text(tmp_path / "t.csv", rows, encoding="utf-16-le")
+    data = read_table(tmp_path / "t.csv", "y", encoding="utf-16-le")
+    assert read_inputs(tmp_path / "t.csv", like=data).ids["id"][:3].tolist() == ["NA", "null", "a"]
+
+
+def test_a_picture_beside_a_table_leaves_it_a_table(tmp_path):
+    write_text(tmp_path / "data.csv", [["a", "b", "y"], *([n / 4, n % 5 / 2, n % 2] for n in range(12))])
+    Image.new("RGB", (4, 4)).save(tmp_path / "preview.png")
+    assert [c.name for c in load(tmp_path, target="y", ignore=["a"])[0].preparation.columns] == ["b"]

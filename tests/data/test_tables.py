@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlcore as dl
-from dlcore.data import DataWarning, grid, read_table
+from dlcore.data import DataWarning, read_table, sniffing
 from dlcore.errors import Error, FileError
 from tests.data.files import write_table
 
@@ -181,8 +181,8 @@ def test_columns_are_matched_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a," * grid.MOST_COLUMNS + "sold\n", "more columns than the limit"),
-        ("a,sold\n" + "1" * (grid.LONGEST_LINE + 1), "longer than the limit"),
+        ("a," * sniffing.MOST_COLUMNS + "sold\n", "more columns than the limit"),
+        ("a,sold\n" + "1" * (sniffing.LONGEST_LINE + 1), "longer than the limit"),
     ],
     ids=["columns", "line"],
 )
