@@ -55,7 +55,7 @@ def image_folder(
     if splits := layouts.split_folders(folder, version):
         raise FileError(f"{folder} is split into parts: give {splits['train']}, or use dlcore.data.load")
     if version > 1:
-        layouts.expect_classes(folder)
+        layouts.expect_classes(folder, notes)
     files, names = _labelled_files(folder, notes, version)
     preparation = photo_preparation(files, size, channels, resize, like, version, notes)
     preparation, labels = with_labels(preparation, names, str(folder))

@@ -19,7 +19,7 @@ from dlcore.data.downloads import PUBLISHED, fetch
 from dlcore.data.idx_folder import holds_idx, is_idx_name, read_idx_folder
 from dlcore.data.image_folders import image_folder, may_be_photo
 from dlcore.data.images import Size, as_size
-from dlcore.data.label_tables import NoPhotosNamed, labelled_photos
+from dlcore.data.label_tables import NoPhotosNamed, contradicts_folders, labelled_photos
 from dlcore.data.notes import Notes, some
 from dlcore.data.preparation import TASKS, VERSION, Preparation, resolve_like
 from dlcore.data.table_files import DATA_SUFFIXES, TABLE_SUFFIXES
@@ -150,20 +150,20 @@ def _load_folder(folder: Path, request: _Request) -> Parts:
     if request.labels is not None:
         table = Path(request.labels).expanduser()
         table = folder / table if (folder / table).is_file() else table
-        return _load_labelled(folder, _table_splits(tables) | {"train": table}, request)
+        splits, part = _table_splits(tables), layouts.split_of(table)
+        if part is None and splits.get("train", table).resolve() == table.resolve():
+            part = "train"  # Beside another table of training labels, it could be about any part.
+        splits = {} if part in layouts.HELD_OUT else splits
+        return _load_labelled(folder, splits | {"train": table}, request, part)
     if holds_cifar(folder):
         request.check_for_images()
         return _adapted(read_cifar(folder), request)
     if holds_idx(folder):
         request.check_for_images()
         return _adapted(read_idx_folder(folder), request)
-    if request.version > 1 and _may_have_labels(folder, request):
-        for table in sorted(
-            tables, key=lambda table: (layouts.split_of(table) != "train", "label" not in table.name)
-        ):
-            with suppress(NoPhotosNamed):
-                if layouts.split_of(table) in ("train", None):
-                    return _load_labelled(folder, _table_splits(tables) | {"train": table}, request)
+    for table in _label_tables(folder, tables, request) if request.version > 1 else ():
+        with suppress(NoPhotosNamed):
+            return _load_labelled(folder, _table_splits(tables) | {"train": table}, request)
     if splits := layouts.split_folders(folder, request.version):
         return _load_images(folder, splits, request)
     arrays = [file for file in files if folders.suffix(file) in ARRAY_SUFFIXES]
@@ -191,19 +191,20 @@ def _table_splits(tables: list[Path], version: int = VERSION) -> dict[str, Path]
     return ({"train": unnamed[0]} if len(unnamed) == 1 else {}) | layouts.by_split(tables, version)
 
 
-def _may_have_labels(folder: Path, request: _Request) -> bool:
-    """Whether it has photos that are not sorted into class folders, or photos and a target is asked for."""
-    inner, files = folders.entries(folder)
-    if (given := resolve_like(request.like)) is not None and given.kind != "image":
-        return False
-    if not any(folders.suffix(file) in DATA_SUFFIXES for file in files):
-        return False
-    parts = [layouts.unwrapped(path) for path in inner if layouts.split_of(path) == "train"] or [folder]
-    is_sorted = (
-        sum(any(map(layouts.is_photo, folders.files_under(f))) for f in folders.entries(parts[0])[0]) > 1
-    )
+def _label_tables(folder: Path, tables: list[Path], request: _Request) -> list[Path]:
+    """Returns the tables that may label the training photos, the likeliest first.
+
+    Class folders come before a table, unless a target is asked for or the table's labels contradict them.
+    """
+    given = resolve_like(request.like)
+    tables = [table for table in tables if layouts.split_of(table) in ("train", None)]
+    wants_photos = given is None or given.kind == "image"
+    if not (tables and wants_photos and any(map(layouts.is_photo, folders.files_under(folder)))):
+        return []
     has_target = request.target is not None or (given is not None and given.target is not None)
-    return (has_target or not is_sorted) and any(map(layouts.is_photo, folders.files_under(folder)))
+    if not has_target and (classes := layouts.class_folders(folder)):
+        tables = [table for table in tables if contradicts_folders(folder, table, classes, request.encoding)]
+    return sorted(tables, key=lambda table: (layouts.split_of(table) != "train", "label" not in table.name))
 
 
 def _is_wrapper(only: Path) -> bool:
@@ -251,9 +252,12 @@ def _load_images(folder: Path, splits: dict[str, Path], request: _Request) -> Pa
     return train, None if held is None else image_folder(splits[held], like=train, version=request.version)
 
 
-def _load_labelled(folder: Path, tables: dict[str, Path], request: _Request) -> Parts:
+def _load_labelled(
+    folder: Path, tables: dict[str, Path], request: _Request, part: str | None = "train"
+) -> Parts:
+    """Reads photos with their tables. The names in `tables["train"]` are sought in `part` first."""
     parts = layouts.by_split(folders.entries(folder)[0], request.version)
-    train = labelled_photos(folder, tables["train"], parts.get("train"), request)
+    train = labelled_photos(folder, tables["train"], parts.get(part or ""), request)
     request.refuse("photos", *_FOR_TABLES)  # Only now, since the table may prove to name no photos.
     alike = request._replace(like=train, size=None, target=None, group=None)
     tables = {split: table for split, table in tables.items() if not table.samefile(tables["train"])}

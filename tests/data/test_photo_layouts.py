@@ -44,7 +44,7 @@ def test_splits_are_not_classes(tmp_path, train, test, unlabelled):
 
 @pytest.mark.parametrize(
     ("folders", "classes"),
-    [(("Lernen", "Prüfen"), "ab"), (("2023/2023", "2024/2024"), "ab"), (("cat", "dog"), ("train", "test"))],
+    [(("Lernen", "Prüfen"), "ab"), (("2023/2023", "2024/2024"), "ab")],
 )
 def test_siblings_with_the_same_folders_are_never_classes(tmp_path, folders, classes):
     for folder in folders:
@@ -108,6 +108,86 @@ def test_each_split_has_its_own_table_and_its_own_photos(tmp_path):
     assert [[x[0, 0, 0] for x, _ in part] for part in load(tmp_path)] == [[0, 1], [1, 0]]
     write_rows(tmp_path / "test.csv", ["id"], [[1], [2]])
     assert load(tmp_path)[1] is None
+
+
+@pytest.mark.parametrize(
+    ("folders", "reason"),
+    [
+        ("plant/train/a,plant/train/b,plant/valid/a,plant/valid/b,test/test", "Give .*plant as the data"),
+        ("PetImages/Cat,PetImages/Dog,samples", "Give .*PetImages as the data"),
+        ("images/a,images/b,test", "Give .*images as the data"),
+        ("images,masks", "what is stored"),
+        *(
+            (pair, "a training part and a test part")
+            for pair in (
+                *("train-jpg,test-jpg", "train_v2,test_v2", "train (1),test (1)", "DogsTrain,DogsTest"),
+                *("trainval,test", "trainA,testA", "train_cats,test_cats", "train,test,other"),
+            )
+        ),
+    ],
+)
+def test_wrappers_and_parts_are_refused_as_classes(tmp_path, folders, reason):
+    for folder in folders.split(","):
+        write_flat(tmp_path / folder, ["0.png"])
+    with pytest.raises(FileError, match=reason):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "bus,crash test,train",
+        "cat/100APPLE,cat/101APPLE,dog/100APPLE,dog/101APPLE",
+        "cat/train,cat/test,dog/train,dog/test",
+        "cat,dog/husky,dog/pug",
+    ],
+)
+def test_classes_that_resemble_other_layouts(tmp_path, folders):
+    data, _ = load(write_photos(tmp_path, folders.split(","), count=1))
+    assert data.classes == sorted({folder.split("/")[0] for folder in folders.split(",")})
+
+
+@pytest.mark.parametrize(
+    ("folders", "column", "classes"),
+    [
+        (("images_part_1", "images_part_2"), "dx", "xy"),
+        (("images", "masks"), "label", "xy"),
+        (("monday", "tuesday"), "label", "xy"),
+        (("flowers/a", "flowers/b"), "photographer", "ab"),
+        (("a", "b", "a", "b"), "label", "ab"),
+    ],
+)
+def test_a_table_or_the_folders_give_the_classes(tmp_path, folders, column, classes):
+    for n in range(4):
+        write_flat(tmp_path / folders[n * len(folders) // 4], [f"p{n}.png"])
+    write_rows(tmp_path / "meta.csv", ["filename", column], [[f"p{n}.png", "xy"[n % 2]] for n in range(4)])
+    assert load(tmp_path)[0].classes == list(classes)
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["file,class_id,split", "file,category_id,location", "file,class_id", "No,image,label", "n,id,y"],
+)
+def test_the_columns_of_a_table_of_many_numbered_classes(tmp_path, header):
+    write_flat(tmp_path / "images", [f"{n + 1}.png" for n in range(44)])
+    names, rows = header.split(","), []
+    for row, n in enumerate(reversed(range(44))):
+        cells = dict.fromkeys(("file", "image", "id"), n + 1) | dict.fromkeys(("No", "n"), row + 1)
+        rows.append([(cells | {"split": "train", "location": n % 5}).get(name, n % 22) for name in names])
+    write_rows(tmp_path / "labels.csv", names, rows)
+    data, _ = load(tmp_path, **({"target": "y", "task": "classify"} if "y" in names else {}))
+    assert len(data.classes) == 22 and all(x[0, 0, 0] % 22 == y for x, y in data)
+
+
+def test_a_given_table_labels_the_photos_of_its_own_part(tmp_path):
+    for split in ("train", "test"):
+        write_flat(tmp_path / "root" / split, ["0.png", "1.png"])
+    for name in ("root/labels.csv", "test_labels.csv", "answers.csv"):
+        write_rows(tmp_path / name, ["id", "label"], [[0, "a"], [1, "b"]])
+    data, _ = load(tmp_path / "root", labels=tmp_path / "test_labels.csv")
+    assert data.names == [str(tmp_path / "root/test" / name) for name in ("0.png", "1.png")]
+    with pytest.raises(FileError, match="give its folder too"):
+        load(tmp_path / "root", labels=tmp_path / "answers.csv")
 
 
 def test_a_table_beside_some_pictures_is_still_a_table(tmp_path):
