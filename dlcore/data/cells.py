@@ -147,13 +147,13 @@ def _day(order: str, version: int, text: str) -> datetime | None:
 
 
 def _date(order: str, version: int, text: str) -> float | None:
-    """Seconds since 1970, in UTC unless it names a zone."""
+    """Seconds since 1970 by the local clock, whose hour and weekday matter. Version 1 converts to UTC."""
     if len(text) > _LONGEST_CELL:
         return None
     if _ISO_DATE.fullmatch(text):
         with suppress(ValueError, OverflowError):
             moment = datetime.fromisoformat(text)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            return moment.replace(tzinfo=UTC if version > 1 else moment.tzinfo or UTC).timestamp()
     time = _TIME.search(text)
     if (day := _day(order, version, text[: time.start()] if time else text)) is None:
         return None

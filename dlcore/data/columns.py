@@ -25,6 +25,7 @@ _ADVICE = {
 }
 _MAY_TELL = {"number": re.compile("[.,]"), "date": re.compile(r"^\d+[-./]\d+[-./]\d")}  # a format
 _PROBABLY_POINT = "probably ."  # No cell shows the decimal mark, and nothing hints at a comma.
+_CLOCK = re.compile(r"([01]\d|2[0-3])[0-5]\d")  # as in 0830
 _DIGITS = re.compile(r"(\d{1,18})(\.0+)?")
 _REGIONS = {"EU", "AS", "AF", "SA", "OC", "EMEA", "APAC", "LATAM"}
 
@@ -51,6 +52,7 @@ class ColumnReader:
 
     def __init__(self, grid: Grid, version: int, saved_formats: set[str | None]) -> None:
         self.grid, self.notes, self.version, self._saved_formats = grid, grid.notes, version, saved_formats
+        self.had_semicolons = True  # whether the training file had them as its delimiter
         self._file_format = cache(self._find_file_format)
 
     def where(self, place: int) -> str:
@@ -141,6 +143,8 @@ class ColumnReader:
     def _default_format(self, column: Column) -> str | None:
         """The format for cells that could be in either: the training file's, unless this shows another."""
         shown, formats = self._file_format(column.kind), cells.parsers(column.kind)
+        if column.format == "." and shown is None and self.grid.delimiter == ";" and not self.had_semicolons:
+            return None  # It was saved again in a country with decimal commas, where 1,250 is no thousand.
         if column.format in formats and (shown not in formats or shown in self._saved_formats):
             return column.format
         return "." if shown == _PROBABLY_POINT else shown if shown in formats else None
@@ -182,8 +186,26 @@ class ColumnReader:
         if self.version > 1:
             column = replace(column, missing=tuple(sorted(words)[:_MOST_SAVED_WORDS]))
         found = dict(zip(filled, read_as[chosen or next(iter(ways))], strict=True))
+        if kind == "number" and self.version > 1 and (column.format or not is_required):
+            column = self._with_percent_checked(place, column, found, is_required)
         array = np.array(list(map(found.get, strings)), np.float64)  # None becomes NaN.
         return self._checked(place, self._in_format(column, chosen), array)
+
+    def _with_percent_checked(
+        self, place: int, column: Column, found: dict[str, float | None], is_known: bool
+    ) -> Column:
+        """45% is 0.45, so it cannot stand among plain numbers such as 45."""
+        if (percent := next((cell for cell in found if "%" in cell and found[cell]), None)) is None:
+            return column
+        plain = [abs(x) for cell, x in found.items() if x and "%" not in cell]
+        usual = abs(column.fill) * (not column.is_percent) if is_known else np.median(plain or 0)
+        if usual > 1:
+            cell = self.cell(place, self.grid.cells(place).index(percent))
+            raise FileError(
+                f"in {self.where(place)}, {cell} has a "
+                f"percent sign, unlike {'the training data' if is_known else 'other cells'}: write all alike"
+            )
+        return column if is_known else replace(column, is_percent=True)
 
     def _choose_format(
         self, place: int, column: Column, filled: list[str], read_as: dict[str, list]
@@ -238,6 +260,8 @@ def _sample(texts: list[str], most: int) -> list[str]:
 def _are_codes(texts: list[str]) -> bool:
     """Whether they are digits with leading zeros, as postcodes are. Quantities have none."""
     digits = [text for text in texts if text.isdigit()]
+    if len(digits) > 20 and all(map(_CLOCK.fullmatch, digits)):
+        return False
     return len(digits) >= 0.9 * len(texts) and any(len(text) > 2 and text[0] == "0" for text in digits)
 
 

@@ -189,6 +189,11 @@ class Table(Dataset):
             )
             for row in rows.tolist():
                 found.setdefault(row, []).append(f"{column.name} {as_text(column, array[row])!r} {problem}")
+            if not column.categories and not column.marks_missing:
+                for row in np.flatnonzero(np.isnan(array)).tolist():
+                    found.setdefault(row, []).append(
+                        f"{column.name} is empty or unreadable, so its median was used"
+                    )
         return {row: "; ".join(notes) for row, notes in found.items()}
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:

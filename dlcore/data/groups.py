@@ -17,6 +17,7 @@ from dlcore.data.notes import Notes, some
 
 FEWEST_LEVELS = 20  # With fewer different values a column is a category, and rows repeat by nature.
 _UNAVOIDABLE = "may be on both sides of the split, which could not be made otherwise."
+_CHANCE_OF_REPEATS = 1e-3
 _SIGNIFICANCE = 4.0  # standard errors, since hundreds of keys are tried
 _ID_AGREEMENT, _DECIDING_AGREEMENT = 0.75, 0.9
 _MOST_COLUMNS_COMBINED, _MOST_COMBINATIONS, _MOST_SMOOTH_KEYS, _ROWS_COMPARED = 40, 300, 10, 20_000
@@ -122,10 +123,18 @@ def _copied_rows(codes: dict[str, np.ndarray]) -> np.ndarray:
         return_index=True,
         return_inverse=True,
     )
-    expected = np.full(len(firsts), float(len(firsts)))
+    if len(firsts) == len(key):
+        return key
+    # How many rows would equal each one if the columns were independent: among the distinct rows, and all.
+    expected, rate = np.full(len(firsts), float(len(firsts))), np.full(len(firsts), float(len(key)))
     for column in codes.values():
         expected *= np.bincount(column[firsts])[column[firsts]] / len(firsts)
-    is_natural = (expected[key] > _CHANCE_OF_A_COPY) | (len(firsts) < FEWEST_LEVELS)
+        rate *= np.bincount(column)[column[firsts]] / len(key)
+    # An oversampled row repeats far more often than a Poisson count of that rate would.
+    repeats, log_factorials = np.bincount(key) - 1, np.cumsum(np.log(np.arange(len(key)).clip(1)))
+    log_chance = repeats * np.log(rate.clip(1e-300)) - log_factorials[repeats]
+    is_chance = (expected > _CHANCE_OF_A_COPY) & ((rate > 1) | (log_chance > np.log(_CHANCE_OF_REPEATS)))
+    is_natural = is_chance[key] | (len(firsts) < FEWEST_LEVELS)
     return np.where(is_natural, len(firsts) + np.arange(len(key)), key)
 
 

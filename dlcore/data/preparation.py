@@ -78,6 +78,7 @@ class Column:
     linear: tuple[float, ...] = _optional(())
     parts: tuple[str, ...] = _optional(())
     marks_missing: bool = _optional(False)
+    is_percent: bool = _optional(False)
 
     def __post_init__(self) -> None:
         expect(isinstance(self.name, str), "text as a column's name", f"{self.name!r:.80}")
@@ -131,12 +132,16 @@ class Preparation:
     target_format: str | None = _optional(None)
     ids: tuple[str, ...] = _optional(())
     groups: tuple[str, ...] = _optional(())
+    has_semicolons: bool = _optional(False)  # between the cells of the training file
+    headerless_width: int = _optional(0)  # its columns, if it had no header
 
     def __post_init__(self) -> None:
         members = {"input_shape": int, "classes": str, "columns": Column, "ids": str, "groups": str}
         for name, kinds in members.items():
             _as_tuple(self, name, kinds)
         _as_range(self, "pixel_range")
+        width = self.headerless_width
+        expect(type(width) is int and 0 <= width <= 2**15, "a number of columns", f"{width!r:.80}")
         expect(
             self.target_format in _FORMATS["number"], "a format of a number", f"{self.target_format!r:.80}"
         )

@@ -17,12 +17,15 @@ _ROW_ID = re.compile(
 _ENTITY = re.compile(
     r"(.* )?(id|uuid|guid)|id .*|.*(编号|学号|工号)"
     r"|(patient|subject|participant|person|individual|respondent|user|customer|client|member|student"
-    r"|employee|account|household|session|speaker) ?(id|no|nr|num|number|code|key|name)?"
+    r"|employee|account|household|session|speaker|subj) ?(id|no|nr|nbr|num|number|code|key|name)?"
+    r"|(case|record|encounter|pat|pt) ?(id|no|nr|nbr|num|number)|pid|sid|uid|mrn|usubjid"
 )
 _CATEGORY = re.compile(
     r"(.* )?(town|city|village|district|neighbou?rhood|county|state|province|region|country|zip|zipcode"
     r"|post ?code|postal|plz|product|item|sku|brand|make|model|manufacturer|shop|store|branch|department"
-    r"|category|type|class|genre|species|occupation|job|colou?r|language)( ?(id|no|code|name))?"
+    r"|category|type|class|genre|species|occupation|job|colou?r|language|airport|airline|carrier"
+    r"|station|origin|destination|location|route|street|zone|breed|variety|team|industry|sector|ort|stadt"
+    r"|ville|ciudad|cidade)( ?(id|no|code|name))?"
     r"|.*(城市|地区|省份|邮编|产品|商品|品牌|类别)"
 )
 _POSTCODE = re.compile(r"(.* )?(zip|zip ?code|post ?code|postal code|plz)|邮编")
@@ -39,6 +42,7 @@ class Role(NamedTuple):
     is_id: bool = False
     is_group: bool = False
     doubt: str | None = None
+    agreement: float = 0.0  # of the targets within a group
 
 
 class RoleFinder:
@@ -58,7 +62,7 @@ class RoleFinder:
         if values.kind == "category" or names_an_entity(name) or role.is_id:
             repeating = repeating_role(values, self._agreement())
             if role.is_id:
-                return role._replace(is_group=repeating.is_group)
+                return role._replace(is_group=repeating.is_group, agreement=repeating.agreement)
             return repeating if repeating.reason or repeating.doubt else role
         return role
 
@@ -131,7 +135,7 @@ def repeating_role(values: Values, agreement: Agreement) -> Role:
     else:
         is_id = is_decisive and levels >= FEWEST_LEVELS and not is_category
     if is_id and sizes.max() > 1:
-        return Role(f"it is an ID with {levels:,} values that repeat", True, True)
+        return Role(f"it is an ID with {levels:,} values that repeat", True, True, agreement=within)
     if is_id:
         return Role(_NUMBERS_ROWS, True)
     if is_decisive and levels >= 8:

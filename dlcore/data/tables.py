@@ -17,7 +17,7 @@ from dlcore.data.columns import ColumnReader, Values
 from dlcore.data.encoding import MOST_CATEGORIES, Table, fit_column, outside_bounds, with_extra_inputs
 from dlcore.data.grid import Grid
 from dlcore.data.groups import factorize
-from dlcore.data.notes import Notes, counted, some
+from dlcore.data.notes import Notes, Unreadable, counted, some
 from dlcore.data.preparation import TASKS, VERSION, Column, Preparation, resolve_like
 from dlcore.data.streams import ahead
 from dlcore.data.targets import are_few, guess_task, loosely, numbers_as_names, places_among, with_labels
@@ -25,6 +25,7 @@ from dlcore.errors import FileError
 from dlcore.ops.rules import expect
 
 Name = str | int
+_MOST_EMPTY_IDS = 0.4
 _EXTREME = 1000  # times the width of a column's linear range
 
 
@@ -129,6 +130,18 @@ def open_table(
         grid = Grid(path, text, db, scratch, expected, version)
         del text
         grid.notes[:0] = notes
+        if (
+            given
+            and given.headerless_width
+            and not grid.has_header
+            and len(grid.names) < given.headerless_width
+        ):
+            names = [f"column {place}" for place in range(1, given.headerless_width + 1)]
+            if len(grid.names) < len(names) - 1:
+                raise Unreadable(
+                    f"it has no header and {len(grid.names)} columns, but training had {len(names)}"
+                )
+            grid.names = [name for name in names if name != given.target]  # The target was left out.
         if total := grid.total_row():
             row, place, word = total
             # In a column of ratings, "average" is a value.
@@ -146,6 +159,7 @@ class TableReader(ColumnReader):
             grid, version, {given.target_format, *(c.format for c in given.columns)} if given else set()
         )
         self.names, self.encoding = grid.names, encoding
+        self.had_semicolons = given is None or given.has_semicolons
         self.rows: np.ndarray | slice = slice(None)
         self._places: dict[str, list[int]] = defaultdict(list)
         for place, name in enumerate(self.names):
@@ -264,7 +278,12 @@ class TableReader(ColumnReader):
         """Puts the user's `group` first, so that it is the one that is always kept to."""
         if group is None:
             return preparation
-        name = self.names[self.place_of(group)]
+        name = self.names[place := self.place_of(group)]
+        if (is_empty := self._normalized_ids(place) == "").mean() >= _MOST_EMPTY_IDS:
+            raise FileError(
+                f"{self.where(place)} is empty in {is_empty.sum():,} of {len(is_empty):,} rows, so it "
+                "cannot be the group. If its cells were merged, write the ID in every row"
+            )
         ids, groups = (
             tuple(dict.fromkeys((name, *names))) for names in (preparation.ids, preparation.groups)
         )
@@ -320,20 +339,31 @@ class TableReader(ColumnReader):
         if self.version > 1:
             # An ID that the user left out still says which rows belong together.
             unused = sorted(set(range(len(self.names))) - {target, *grouping, *places})
-            groups = (*(name for name, role in found.items() if role.is_group), *self.groups_among(unused, y))
+            groups = self.groups_among(unused, y, found)
             ids = tuple(dict.fromkeys((*(name for name, role in found.items() if role.is_id), *groups)))
             preparation = replace(preparation, ids=ids, groups=groups, encoding=self.encoding)
+            preparation = replace(
+                preparation,
+                has_semicolons=self.grid.delimiter == ";",
+                headerless_width=0 if self.grid.has_header else len(self.names),
+            )
         return self.with_group(preparation, group), arrays
 
-    def groups_among(self, places: list[int], y: Values) -> tuple[str, ...]:
-        """The names of those columns that are repeating IDs, among some that are no inputs.
+    def groups_among(
+        self, places: list[int], y: Values, known: dict[str, roles.Role] | None = None
+    ) -> tuple[str, ...]:
+        """The names of the repeating IDs among columns that are no inputs, and among those of `known` roles.
 
         Numbers count only by their name: a column that gives the target away also agrees with it.
         """
         finder = roles.RoleFinder(y, self.version)
         tried = [p for p in places if self.grid.numbers(p) is None or roles.has_id_name(self.names[p])]
+        found = (known or {}) | {
+            self.names[p]: finder.role(self.categories(p), self.rows, False) for p in tried
+        }
+        # A split may not be able to keep to all, so the one that gives most of the target away comes first.
         return tuple(
-            self.names[p] for p in tried if finder.role(self.categories(p), self.rows, False).is_group
+            sorted((name for name in found if found[name].is_group), key=lambda n: -found[n].agreement)
         )
 
     def _fit_inputs(self, inputs: dict[int, Values]) -> list[Column]:
@@ -392,7 +422,13 @@ class TableReader(ColumnReader):
         places = {place: name for name in reversed(names) for place in self._places.get(_key(name), ())[:1]}
         if as_written:
             return {places[p]: np.array(self.grid.cells(p), object)[self.rows] for p in sorted(places)}
-        return {places[place]: self.categories(place).array[self.rows] for place in sorted(places)}
+        return {places[place]: self._normalized_ids(place) for place in sorted(places)}
+
+    def _normalized_ids(self, place: int) -> np.ndarray:
+        """P7 and p7 are one ID, and so are 7 and 7.0."""
+        ids = self.categories(place).array[self.rows]
+        normal = {text: re.sub(r"^(\d+)\.0+$", r"\1", text.casefold()) for text in set(ids)}
+        return np.array(list(map(normal.__getitem__, ids)), object)
 
     def table(
         self, arrays: list[np.ndarray], y: Any, preparation: Preparation, is_own: bool, ids: Sequence[str]

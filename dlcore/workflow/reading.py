@@ -1,9 +1,11 @@
 """A run's data: the part to train on, and the part to score."""
 
+import base64
 import hashlib
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -125,6 +127,23 @@ def seen_note(count: int, total: int) -> str:
         f"The scores leave out {count:,} of the {counted(total, 'test sample')}, which the training data "
         "also has, as copies or under the same ID."
     )
+
+
+def row_checksums(data: Dataset) -> np.ndarray:
+    """A CRC-32 of each row's inputs, as uint32."""
+    return np.array([zlib.crc32(row.tobytes()) for row in data.arrays()[0]], "<u4")
+
+
+def training_checksums(training: Dataset) -> str:
+    """A table's `row_checksums` in Base64, which find its rows again after its file has changed.
+
+    It is empty where rows repeat by nature, since an equal row is then no copy.
+    """
+    if training.preparation.kind != "table":
+        return ""
+    distinct = np.unique(row_checksums(training))
+    groups = len(training) if training.groups is None else len(np.unique(training.groups))
+    return base64.b64encode(distinct.tobytes()).decode() if len(distinct) >= 0.9 * groups else ""
 
 
 def digest(data: Dataset) -> str:

@@ -1,5 +1,6 @@
 """A run that is on disk."""
 
+import base64
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
@@ -141,6 +142,14 @@ class SavedRun:
             return own and own.training
         return None
 
+    def _seen_in_training(self, data: Dataset) -> np.ndarray | None:
+        """Whether the training part has each sample, or None if that can no longer be known."""
+        if (training := self._training_part()) is not None:
+            return seen_in_training(training, data)
+        if checksums := (self.scores or {}).get("training_rows"):
+            return np.isin(reading.row_checksums(data), np.frombuffer(base64.b64decode(checksums), "<u4"))
+        return None
+
     def score(
         self,
         data: str | PathLike[str] | None = None,
@@ -167,12 +176,16 @@ class SavedRun:
                 f"The model was trained on {len(own.training):,} of these samples, so the scores flatter it. "
                 "Leave out --data to score only the rest."
             )
-        elif part.finds_groups and (training := self._training_part()) is not None:
-            if (is_seen := seen_in_training(training, part)).all():
+        elif part.finds_groups and (is_seen := self._seen_in_training(part)) is not None:
+            if is_seen.all():
                 remarks.append("The training data has all of these samples, so the scores flatter the model.")
             elif seen := int(is_seen.sum()):
                 remarks.append(reading.seen_note(seen, len(part)))
                 part = part.subset(np.flatnonzero(~is_seen))
+        elif test is None and self.settings is not None and place == self.settings.data:
+            remarks.append(
+                "The model was trained on an earlier state of this data, so the scores may flatter it."
+            )
         reading.tell(remarks)
         answer: Any = self.scores["baseline"]["always"] if self.scores else trivial_answer(whole)
         outputs, smoothing = outputs_of(model, part), self.settings.label_smoothing if self.settings else 0.0

@@ -109,7 +109,8 @@ def baseline_words(scores: Scores) -> str:
 
 def verdict(scores: Scores) -> list[str]:
     """Says in a few plain sentences how good the model is. A gain must exceed two standard errors."""
-    count, baseline = scores["samples"], scores["baseline"]
+    samples, baseline = scores["samples"], scores["baseline"]
+    count: int = scores.get("groups") or samples  # The samples of one group are not independent.
     if scores["task"] != "classify":
         ours, theirs = scores["rmse"], baseline["rmse"]
         if ours is None or theirs is None:
@@ -124,7 +125,9 @@ def verdict(scores: Scores) -> list[str]:
         ours, theirs = scores["accuracy"], baseline["accuracy"]
         present = [row for row in scores["per_class"] if row["samples"]]
         chance = 1 / len(present)
-        spread = sqrt(chance * (1 - chance) * sum(1 / row["samples"] for row in present)) * chance
+        spread = (
+            sqrt(chance * (1 - chance) * sum(samples / count / row["samples"] for row in present)) * chance
+        )
         finds_more = scores["balanced_accuracy"] > chance + 2 * spread
         is_better = ours > theirs + 2 * sqrt(theirs * (1 - theirs) / count)
         quality = "better than" if is_better else "not clearly more accurate than"
@@ -141,13 +144,14 @@ def verdict(scores: Scores) -> list[str]:
                 f"It never predicts {some(never)}. Rare classes get more weight under --balance."
             )
         elif rarely := [
-            r["class"] for r in present if r["recall"] < 0.25 and r["samples"] < count * chance / 4
+            r["class"] for r in present if r["recall"] < 0.25 and r["samples"] < samples * chance / 4
         ]:
             sentences.append(
                 f"It misses most of {some(rarely)}. Rare classes get more weight under --balance."
             )
     if count < _FEW_SAMPLES:
-        sentences.append(f"With only {counted(count, 'sample')} scored, the figures are rough.")
+        scored = counted(count, "sample" if count == samples else "group")
+        sentences.append(f"With only {scored} scored, the figures are rough.")
     return sentences
 
 
@@ -216,6 +220,8 @@ def score(
         scores |= _class_scores(outputs, data, answer, label_smoothing)
     else:
         scores |= _regression_scores(outputs, data, answer, model)
+    if data._groups is not None:  # Known once a split has needed them.
+        scores["groups"] = len(np.unique(data._groups))
     return scores | {"verdict": " ".join(verdict(scores))}
 
 

@@ -231,7 +231,11 @@ def _final_scores(model: nn.Module, settings: Settings, parts: Parts, folder: Pa
     outputs, answer = outputs_of(model, parts.held_out), trivial_answer(parts.training)
     scores = score(model, outputs, parts.held_out, answer, settings.label_smoothing)
     scores |= {"split": parts.split, "seen_in_training": parts.seen}
-    write_json(folder / SCORES_FILE, scores | {"digest": reading.digest(parts.held_out)})
+    known = {
+        "digest": reading.digest(parts.held_out),
+        "training_rows": reading.training_checksums(parts.training),
+    }
+    write_json(folder / SCORES_FILE, scores | known)
     return scores
 
 

@@ -464,3 +464,44 @@ def test_a_picture_beside_a_table_leaves_it_a_table(tmp_path):
     write_text(tmp_path / "data.csv", [["a", "b", "y"], *([n / 4, n % 5 / 2, n % 2] for n in range(12))])
     Image.new("RGB", (4, 4)).save(tmp_path / "preview.png")
     assert [c.name for c in load(tmp_path, target="y", ignore=["a"])[0].preparation.columns] == ["b"]
+
+
+def _trained_then_read(tmp_path, training, new, target="y", **options):
+    (tmp_path / "train.csv").write_text(training)
+    (tmp_path / "new.csv").write_text(new)
+    return read_inputs(tmp_path / "new.csv", like=read_table(tmp_path / "train.csv", target, **options))
+
+
+def test_a_file_saved_again_with_decimal_commas_is_not_read_as_thousands(tmp_path):
+    training = "v,w,y\n" + "".join(f"{n * 100 + 0.5},{n % 4},{n % 3}\n" for n in range(20))
+    with pytest.raises(FileError, match="'1,250' on line 2 is ambiguous"):
+        _trained_then_read(tmp_path, training, "v;w\n1,250;3\n")
+
+
+def test_percentages_never_mix_with_plain_numbers(tmp_path):
+    with pytest.raises(FileError, match="'45%' on line 2 has a percent sign, unlike the training data"):
+        _trained_then_read(tmp_path, "x,y\n" + "".join(f"{n * 2.5},{n % 3}\n" for n in range(20)), "x\n45%\n")
+    with pytest.raises(FileError, match="has a percent sign, unlike other cells"):
+        column(tmp_path, ["45", "50%", "30", "20%"])
+    assert column(tmp_path, ["0", "250%", "0.5", "300%"])[1] == [0, 2.5, 0.5, 3]
+
+
+def test_a_time_keeps_its_own_clock_whatever_its_zone(tmp_path):
+    zoned, plain = ([f"2022-01-0{day} 00:00:00{zone}" for day in (1, 2, 3)] for zone in ("+01:00", ""))
+    assert column(tmp_path, zoned)[1] == column(tmp_path, plain)[1]
+
+
+def test_clock_times_are_no_codes(tmp_path):
+    times = [100 * (n % 24) + n * 7 % 60 for n in range(50)]
+    assert column(tmp_path, [f"{time:04}" for time in times])[1] == times
+
+
+def test_a_headerless_file_may_lack_its_first_column_the_target(tmp_path):
+    training = "".join(f"{n % 3},{n / 4},{n % 5 / 2},{n % 2}\n" for n in range(20))
+    found = _trained_then_read(tmp_path, training, "1.25,0.5,7\n", 0, ignore=[-1])
+    assert found.row(0) == {"column 2": "1.25", "column 3": "0.5"}
+
+
+def test_an_unreadable_cell_gets_a_note_on_its_row(tmp_path):
+    training = "x,y\n" + "".join(f"{n / 2} kg,{n % 3}\n" for n in range(20))
+    assert list(_trained_then_read(tmp_path, training, "x\n3 kg\n12 lb\n4 kg\n").cautions()) == [1]
