@@ -6,13 +6,13 @@ A key is an integer for each sample, and samples with equal keys belong together
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
 
-from dlcore.data.near_copies import near_copies, similar_photos
+from dlcore.data.near_copies import near_copies, similar_arrays, similar_photos
 from dlcore.data.notes import Notes, some
 
 FEWEST_LEVELS = 20  # With fewer different values a column is a category, and rows repeat by nature.
@@ -188,14 +188,18 @@ def _keys(parts: Sequence[Any], notes: Notes) -> Iterator[tuple[str, np.ndarray]
     if len(firsts) <= len(parts[0].classes) and len(firsts) < len(key):
         notes.warn("Each class is one sample, repeated, so a score says nothing about new samples.")
         return
-    if parts[0].checksums is not None:  # Photos are also saved again, and resized.
-        labels = np.concatenate([part.targets for part in parts])[firsts]
-        class_size = (
-            int(np.median(np.unique(labels, return_counts=True)[1])) if parts[0].classes else len(key)
-        )
-        key = merge_components(np.arange(len(firsts)), *similar_photos(_blocks(parts), firsts, class_size))[
-            key
-        ]
+    targets, distinct = np.concatenate([part.targets for part in parts]), np.arange(len(firsts))
+    class_sizes = np.full(len(firsts), len(firsts))
+    if parts[0].classes:
+        class_sizes = np.bincount(targets[firsts])[targets[firsts]]
+    if parts[0].preparation.kind == "image":  # Photos are also saved again, and resized.
+        key = merge_components(distinct, *similar_photos(partial(_blocks, parts), firsts, class_sizes))[key]
+    elif len(firsts) > FEWEST_LEVELS:
+        # Samples with few degrees of freedom have close neighbours by chance, as a table's rows do.
+        near = merge_components(distinct, *similar_arrays(_blocks(parts), firsts, class_sizes))[key]
+        is_common = len(np.unique(near)) < 0.75 * len(firsts)
+        if is_common and Agreement(targets, bool(parts[0].classes)).within(near) >= _ID_AGREEMENT:
+            key = near
     yield "Copies of a sample", key
 
 

@@ -79,6 +79,8 @@ def photo_preparation(
     if version > 1 and not preparation.is_settled and (pixel_range := _pixel_range(files)):
         notes.append("In images of more than 8 bits, {:g} is black and {:g} is white.".format(*pixel_range))
         preparation = replace(preparation, pixel_range=pixel_range)
+    else:
+        check_pixel_range(files, preparation, notes)
     return preparation
 
 
@@ -159,18 +161,35 @@ def _default_size(files: Sequence[Path], notes: Notes) -> tuple[int, int]:
     return _USUAL_SIZE
 
 
+def _deep_images(files: Sequence[Path]) -> Iterator[tuple[Path, np.ndarray]]:
+    for file in files:
+        for image in filter(pixel_depth.is_high_bit_depth, _opened([file])):
+            try:
+                yield file, pixel_depth.deep_values(image)
+            except Unreadable as reason:
+                raise FileError(f"cannot read the image {file}: {reason}") from None
+            except (OSError, ValueError, SyntaxError):  # Decoding the photos names a damaged one.
+                continue
+
+
+def check_pixel_range(files: Sequence[Path], preparation: Preparation, notes: Notes) -> None:
+    """Warns of deep images that the training range turns nearly all black or white."""
+    if not (levels := preparation.pixel_range):
+        return
+    if far := [file.name for file, x in _deep_images(files) if pixel_depth.is_far_outside(x, levels)]:
+        notes.warn(
+            f"Clipped most pixels of {counted(len(far), 'image')}, far outside the training range of "
+            f"{levels[0]:g} to {levels[1]:g}, so the answers mean little: {some(far, 3)}."
+        )
+
+
 def _pixel_range(files: Sequence[Path]) -> tuple[float, ...]:
     """The range that the deep images use, or () if there are none."""
     sample = files[:: 1 + len(files) // _FILES_MEASURED]
     lossless = [file for file in sample if suffix(file) not in (".jpg", ".jpeg")]
     are_deep = [pixel_depth.is_high_bit_depth(image) for image in _opened(lossless)]
 
-    def deep_images() -> Iterator[np.ndarray]:
-        for image in filter(pixel_depth.is_high_bit_depth, _opened(files)):
-            with suppress(OSError, ValueError, SyntaxError):  # Decoding the photos names a damaged one.
-                yield pixel_depth.deep_values(image)
-
-    found = pixel_depth.range_of(deep_images()) if any(are_deep) else ()
+    found = pixel_depth.range_of(values for _, values in _deep_images(files)) if any(are_deep) else ()
     if found and sum(are_deep) < len(sample) and found[0] >= 0:
         # Beside 8-bit images, which are not stretched, only the unused high bits are dropped.
         return 0.0, 2.0 ** np.ceil(np.log2(max(found[1], 1) + 1)).item() - 1

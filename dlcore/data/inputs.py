@@ -17,7 +17,7 @@ from dlcore.data.encoding import Table
 from dlcore.data.folders import files_under, suffix
 from dlcore.data.idx import read_idx
 from dlcore.data.idx_folder import is_idx_name
-from dlcore.data.image_folders import may_be_photo
+from dlcore.data.image_folders import check_pixel_range, may_be_photo
 from dlcore.data.images import image_preparation
 from dlcore.data.notes import Notes, some
 from dlcore.data.photos import failure_report, read_photos
@@ -83,6 +83,7 @@ def _read_images(paths: list[Path], given: Preparation | None) -> Dataset:
         if not found:
             raise FileError(f"found no images in {path}")
         files += found
+    check_pixel_range(files, preparation, notes)
     photos = read_photos(files, preparation)
     if not photos.kept.size or not photos.failures.keys().isdisjoint(paths):
         raise FileError(failure_report(photos.failures))

@@ -160,7 +160,7 @@ def _load_folder(folder: Path, request: _Request) -> Parts:
         return _adapted(read_cifar(folder), request)
     if holds_idx(folder):
         request.check_for_images()
-        return _adapted(read_idx_folder(folder), request)
+        return _finding_groups(_adapted(read_idx_folder(folder), request), request)
     for table in _label_tables(folder, tables, request) if request.version > 1 else ():
         with suppress(NoPhotosNamed):
             return _load_labelled(folder, _table_splits(tables) | {"train": table}, request)
@@ -317,9 +317,13 @@ def _load_arrays(path: Path, arrays: dict[str, np.ndarray], request: _Request) -
     test = None
     if held := _held_out(splits, train.notes):
         test = array_dataset(splits[held]["x"], splits[held]["y"], f"{path} ({held})", train.preparation)
-    for part in (train, test or train):
+    return _finding_groups((train, test), request)
+
+
+def _finding_groups(parts: Parts, request: _Request) -> Parts:
+    for part in filter(None, parts):
         part.finds_groups = request.version > 1
-    return train, test
+    return parts
 
 
 def _size(request: _Request) -> tuple[int, int] | None:

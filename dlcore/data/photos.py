@@ -24,7 +24,7 @@ from dlcore.errors import FileError
 
 _FILES_IN_A_TASK = 16
 _CHECKED_BYTES = 2**16
-_DECODER_VERSION = 1  # Raise it when `decode` gives other pixels, so that caches are made anew.
+_DECODER_VERSION = 2  # Raise it when `decode` gives other pixels, so that caches are made anew.
 _UINT8 = np.dtype(np.uint8)
 
 

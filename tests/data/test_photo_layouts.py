@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dlcore.data import image_folder, load, read_image
+from dlcore.data import DataWarning, image_folder, load, read_image, read_inputs
 from dlcore.errors import FileError, UsageError
 from tests.cli.files import write_rows
 from tests.data.files import write_image, write_photos
@@ -230,6 +230,9 @@ DEEP = {
     "float.tif": lambda path, x: write_image(path, x.astype(np.float32) / 1023 - 0.5),
     "colour.png": lambda path, x: write_deep_colour_png(path, np.dstack([x] * 3)),
     "colour.tif": lambda path, x: require_module("tifffile").imwrite(path, np.dstack([x] * 3)),
+    "alpha.tif": lambda path, x: require_module("tifffile").imwrite(
+        path, np.dstack([x, x, x, np.full_like(x, 1023)]), photometric="rgb"
+    ),
     "packed.tif": lambda path, x: require_module("tifffile").imwrite(
         path, np.dstack([x] * 3), compression="zlib"
     ),
@@ -249,6 +252,29 @@ def test_deep_images_keep_the_range_of_the_training_data(tmp_path, name):
 def test_a_hot_pixel_does_not_take_the_range(tmp_path):
     write_image(tmp_path / "a/0.tif", np.where(RAMP == 500, 65535, RAMP).astype(np.uint16))
     assert len(np.unique(image_folder(tmp_path)[0][0])) == 256
+
+
+def test_no_data_pixels_do_not_take_the_range(tmp_path):
+    write_image(tmp_path / "a/0.tif", RAMP.astype(np.float32))
+    write_image(tmp_path / "a/1.tif", np.where(RAMP < 64, np.float32(-9999), RAMP))
+    assert image_folder(tmp_path).preparation.pixel_range == pytest.approx((0, 1023), abs=1)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_deep_colours_in_planes_are_refused(tmp_path, compression):
+    (tmp_path / "a").mkdir()
+    options = {"photometric": "rgb", "planarconfig": "separate", "compression": compression}
+    require_module("tifffile").imwrite(tmp_path / "a/0.tif", np.stack([RAMP] * 3), **options)
+    with pytest.raises(FileError, match="separate planes"):
+        image_folder(tmp_path)
+
+
+def test_images_far_outside_the_training_range_are_named(tmp_path):
+    write_image(tmp_path / "photos/a/usual.tif", RAMP)
+    write_image(tmp_path / "bright.tif", RAMP * 64)
+    data = image_folder(tmp_path / "photos")
+    with pytest.warns(DataWarning, match=r"1 image, far outside the training range.*'bright.tif'"):
+        read_inputs(tmp_path, like=data)
 
 
 def test_heic(tmp_path):
