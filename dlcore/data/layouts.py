@@ -122,7 +122,8 @@ def _why_not_classes(folder: Path) -> str | None:
             _STORAGE_NAME.fullmatch(inner.name)
             or all(split_of(path) or _EXTRAS_NAME.fullmatch(path.name) for path in held if path != inner)
         )
-        if has_parts or is_wrapper:
+        repeats_its_siblings = len(names[inner] & {path.name for path in held if path != inner}) > 1
+        if has_parts or is_wrapper or repeats_its_siblings:
             return f"{inner.name!r} holds {some(path.name for path in held[inner])}. Give {inner} as the data"
     if all(_STORAGE_NAME.fullmatch(inner.name) for inner in held):
         return (

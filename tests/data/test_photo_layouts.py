@@ -116,6 +116,7 @@ def test_each_split_has_its_own_table_and_its_own_photos(tmp_path):
         ("plant/train/a,plant/train/b,plant/valid/a,plant/valid/b,test/test", "Give .*plant as the data"),
         ("PetImages/Cat,PetImages/Dog,samples", "Give .*PetImages as the data"),
         ("images/a,images/b,test", "Give .*images as the data"),
+        ("sick,well,cells/sick,cells/well", "Give .*cells as the data"),
         ("images,masks", "what is stored"),
         *(
             (pair, "a training part and a test part")
