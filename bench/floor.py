@@ -16,7 +16,7 @@ from math import prod
 import torch
 
 from bench.workloads import Workload
-from dlcore.backends.cuda.lowering import algorithm_for
+from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.rules.direct import Directly
 from dlcore.backends.cuda.rules.patches import is_pointwise
 from dlcore.backends.cuda.rules.winograd import ByWinograd

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dlcore.backends.cuda.lowering import algorithm_for
+from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.rules import products
 from dlcore.errors import DeviceError
 from dlcore.ir.graph import Program, Spec, Value

@@ -1,12 +1,8 @@
-"""Chooses the algorithm and the precision of each product and convolution, before formulas are fused."""
+"""Gives each product and convolution its algorithm and precision, before formulas are fused."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from dlcore.backends.cuda.rules.direct import Directly
-from dlcore.backends.cuda.rules.patches import ByPatches, is_pointwise
-from dlcore.backends.cuda.rules.products import Algorithm, Multiply
-from dlcore.backends.cuda.rules.winograd import ByWinograd
+from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
@@ -14,19 +10,6 @@ from dlcore.ir.graph import Op, Program, Spec, Value
 from dlcore.ir.rewrite import rewrite
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
-
-
-def algorithm_for(op: Any, precision: str) -> Algorithm:
-    """From the shape alone, so that every run chooses alike. Only images are stored as bfloat16."""
-    is_narrow = precision == "bfloat16" and isinstance(op, p.Conv | p.ConvInputGrad)
-    kind: type[Algorithm] = ByPatches
-    if isinstance(op, p.MatMul):
-        kind = Multiply
-    elif Directly.suits(op) and not (is_pointwise(op.conv) and op.conv.groups == 1):
-        kind = Directly
-    elif ByWinograd.suits(op, precision):
-        kind = ByWinograd
-    return kind(op, precision, BFLOAT16 if is_narrow else FLOAT32)
 
 
 class _MomentsOfNarrow(p.Moments):
