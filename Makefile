@@ -1,5 +1,7 @@
 # Each target but gpu-check installs what it needs into a local virtual environment, the first time it runs.
-PYTHON ?= python3
+# The default Python is that of .python-version if it runs: a pyenv shim can be on the PATH and still fail.
+PREFERRED_PYTHON := python$(shell cat .python-version 2>/dev/null || echo 3)
+PYTHON ?= $(shell $(PREFERRED_PYTHON) -c '' 2>/dev/null && echo $(PREFERRED_PYTHON) || echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
@@ -44,8 +46,8 @@ gpu-check: check-python
 # It runs before the environment is made, so that an old Python leaves none behind.
 check-python:
 	@version=$(call VERSION_OF,$(ACTIVE_PYTHON)) || exit 1; \
-	if ! $(ACTIVE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then \
-	  echo "dlcore needs Python 3.11 or later, and $(ACTIVE_PYTHON) is $$version: $(PYTHON_FIX)" >&2; exit 1; \
+	if ! $(ACTIVE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
+	  echo "dlcore needs Python 3.12 or later, and $(ACTIVE_PYTHON) is $$version: $(PYTHON_FIX)" >&2; exit 1; \
 	elif [ "$(origin PYTHON)" = "command line" ] && [ "$(call VERSION_OF,$(PYTHON))" != "$$version" ]; then \
 	  echo "$(VENV) has Python $$version, unlike $(PYTHON): delete it, or name another with VENV=" >&2; exit 1; \
 	fi

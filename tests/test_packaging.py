@@ -96,7 +96,8 @@ def make(tmp_path):
         pytest.skip("the Makefile needs a POSIX shell")
     if shutil.which("make") is None:
         missing("make is not installed")
-    environment = {"PATH": os.environ["PATH"]}  # Without the settings of a make that runs these tests.
+    # Without the settings of a make that runs these tests.
+    environment = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     (tmp_path / "setup.cfg").touch()
 
     def run(*arguments):
@@ -120,18 +121,33 @@ def python_claiming(version, path):
 
 @pytest.mark.parametrize("target", ["train", "test", "gpu-check"])
 def test_an_old_python_is_refused_and_a_newer_one_then_works(target, make, tmp_path):
-    status, errors = make(target, python_claiming((3, 9, 18), tmp_path / "old"))
-    assert status and "needs Python 3.11" in errors and "is 3.9" in errors
+    status, errors = make(target, python_claiming((3, 11, 9), tmp_path / "old"))
+    assert status and "needs Python 3.12" in errors and "is 3.11" in errors
     assert {path.name for path in tmp_path.iterdir()} == {"old", "setup.cfg"}
     assert make(".venv/bin/pip", python_claiming((3, 14, 0), tmp_path / "new")) == (0, "")
     assert (tmp_path / "calls").read_text() == "-m venv .venv\n"
 
 
-@pytest.mark.parametrize(("version", "message"), [((3, 9), "delete .venv and"), ((3, 11), "has Python 3.11")])
+@pytest.mark.parametrize(
+    ("version", "message"), [((3, 11), "delete .venv and"), ((3, 12), "has Python 3.12")]
+)
 def test_an_environment_of_another_python_is_named(version, message, make, tmp_path):
     python_claiming(version, tmp_path / ".venv/bin/python")
     status, errors = make(".venv/bin/pip", python_claiming((3, 14), tmp_path / "new"))
     assert status and message in errors
+
+
+@pytest.mark.parametrize("state", ["working", "broken", "absent"])
+def test_the_default_python_is_that_of_the_version_file_if_it_runs(state, make, tmp_path):
+    (tmp_path / ".python-version").write_text("3.1\n")
+    python_claiming((3, 2), tmp_path / "bin/python3")
+    if state != "absent":
+        python_claiming((3, 1), tmp_path / "bin/python3.1")
+    if state == "broken":
+        (tmp_path / "bin/python3.1").write_text("#!/bin/sh\nexit 127\n")
+    # Both are too old, so that the refusal names the one that was chosen.
+    _, errors = make("check-python")
+    assert ("python3.1 is 3.1" if state == "working" else "python3 is 3.2") in errors
 
 
 def test_starting_the_command_imports_nothing_heavy():

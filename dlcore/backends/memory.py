@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from dlcore.ir.graph import Op, Program, Spec, Value, View
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Map
 
-Key = TypeVar("Key", bound=Hashable)
 _COPIES = 3
 
 
@@ -29,7 +28,9 @@ def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
 
 
-def plan_arena(lifetimes: Mapping[Key, Lifetime], alignment: int) -> tuple[dict[Key, int], int]:
+def plan_arena[Key: Hashable](
+    lifetimes: Mapping[Key, Lifetime], alignment: int
+) -> tuple[dict[Key, int], int]:
     """Each buffer's offset, and the arena's size. The largest go first, each into the lowest gap."""
     offsets: dict[Key, int] = {}
     placed: list[tuple[int, int, int, int]] = []

@@ -221,7 +221,9 @@ def find_groups(parts: Sequence[Any], notes: Notes) -> np.ndarray:
         _, firsts, codes = np.unique(key, return_index=True, return_inverse=True)
         merged = merge_components(groups, samples, firsts[codes])
         # Users and films, say, link nearly all ratings to each other.
-        largest = max(_LARGEST_SHARE * len(key), np.bincount(codes).max(), np.bincount(groups).max())
+        largest = max(
+            _LARGEST_SHARE * len(key), int(np.bincount(codes).max()), int(np.bincount(groups).max())
+        )
         if np.bincount(merged).max() > largest:
             notes.append(f"{what} {_UNAVOIDABLE}")
         elif (merged != groups).any():

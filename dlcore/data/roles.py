@@ -158,9 +158,8 @@ def repeats_target(values: Values, target: Values) -> bool:
     pairs, counts = np.unique(factorize(values.array[rows]) * classes + labels, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:classes]
     is_one_to_one = all(len(set(side)) == classes for side in np.divmod(pairs[commonest], classes))
-    return is_one_to_one and len(rows) - counts[commonest].sum() <= 0.02 * (
-        len(rows) - np.bincount(labels).max()
-    )
+    errors, outside_largest = len(rows) - counts[commonest].sum(), len(rows) - np.bincount(labels).max()
+    return is_one_to_one and bool(errors <= 0.02 * outside_largest)
 
 
 def _is_same_quantity(values: Values, target: Values, rows: np.ndarray) -> bool:

@@ -3,17 +3,16 @@
 import hashlib
 import random as python_random
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import numpy as np
 
 from dlcore.ops import random
 from dlcore.program.storage import Live
 
-Sample = TypeVar("Sample")
 
-
-def read_seeded(read: Callable[[int], Sample], indices: Iterable[int], key: tuple[int, int]) -> list[Sample]:
+def read_seeded[Sample](
+    read: Callable[[int], Sample], indices: Iterable[int], key: tuple[int, int]
+) -> list[Sample]:
     """Seeds Python's, NumPy's and dlcore's global generators for each sample, and then puts them back."""
     python_state, numpy_state = python_random.getstate(), np.random.get_state(legacy=False)
     samples = []

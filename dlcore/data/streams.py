@@ -4,15 +4,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
 from dlcore.backends.host_memory import host_bytes_free
 from dlcore.backends.threads import get_num_threads
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def fits_in_memory(size: int) -> bool:
@@ -20,7 +16,9 @@ def fits_in_memory(size: int) -> bool:
     return size < 2**24 or size <= host_bytes_free() // 4
 
 
-def ahead(read: Callable[[Item], Result], items: Iterable[Item], depth: int) -> Generator[Result, None, None]:
+def ahead[Item, Result](
+    read: Callable[[Item], Result], items: Iterable[Item], depth: int
+) -> Generator[Result, None, None]:
     """`read` of each item, in order. Threads work on up to `depth` of those that come next."""
     pool = ThreadPoolExecutor(min(depth, get_num_threads()), "dlcore-reader")
     pending: deque[Future[Result]] = deque()

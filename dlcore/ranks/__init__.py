@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 __all__ = ["alone", "count", "is_first", "on_first", "rank"]
 
-T = TypeVar("T")
 
 # Each launcher's name for the rank, and for the number of ranks if it gives one: Open MPI; MPICH, Intel MPI,
 # MS-MPI and Slurm's PMI-2; Slurm's PMIx.
@@ -92,7 +91,7 @@ def alone() -> Iterator[None]:
         _state.is_alone = outer
 
 
-def on_first(function: Callable[[], T]) -> T:
+def on_first[T](function: Callable[[], T]) -> T:
     """Calls `function` on rank 0 alone. Every rank must come here, and each gets its result or its error."""
     if (ranks := job()) is None:
         return function()
@@ -106,7 +105,7 @@ def add_up(values: np.ndarray) -> None:
         ranks.add_up(values)
 
 
-def exchange(item: T) -> list[T]:
+def exchange[T](item: T) -> list[T]:
     """Every rank's item, in order."""
     return ranks.exchange(item) if (ranks := job()) else [item]
 

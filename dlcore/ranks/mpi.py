@@ -13,14 +13,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
 from dlcore.errors import DeviceError, Error, RankError
-
-T = TypeVar("T")
 
 _STOPPED, _SAVED = 1, 2  # tags
 # How long a rank that failed leaves rank 0 to save and to report, before it ends the job itself.
@@ -82,7 +80,7 @@ class Job:
         )
         return [pickle.loads(part.data) for part in np.split(joined, sizes.cumsum()[:-1])]
 
-    def on_first(self, function: Callable[[], T]) -> T:
+    def on_first[T](self, function: Callable[[], T]) -> T:
         result: Any = None
         try:
             result = function() if self.rank == 0 else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,6 @@ from dlcore.train.trail import Epoch
 
 if TYPE_CHECKING:
     from dlcore.train.trainer import Trainer
-
-T = TypeVar("T")
 
 
 class Course(NamedTuple):
@@ -112,7 +110,7 @@ class Loop:
             if is_training:
                 self._modes.undo_eval(trainer.model)
 
-    def _with_rng_rollback(self, work: Callable[[], T]) -> T:
+    def _with_rng_rollback[T](self, work: Callable[[], T]) -> T:
         """Runs a step or a validation pass. If it fails, a resume repeats it from the same host draws."""
         if self._generators is None:
             return work()

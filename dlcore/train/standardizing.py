@@ -24,7 +24,9 @@ class _Moments:
     """Each channel's mean and variance in float64, merged batch by batch (Chan, Golub and LeVeque)."""
 
     def __init__(self) -> None:
-        self.count, self.mean, self.squares = 0, np.float64(0), np.float64(0)
+        self.count = 0
+        self.mean: np.ndarray = np.zeros(())
+        self.squares: np.ndarray = np.zeros(())
 
     def add(self, batch: np.ndarray) -> None:
         values = np.moveaxis(batch, 1, 0).astype(np.float64, order="C").reshape(batch.shape[1], -1)

@@ -178,9 +178,11 @@ def _class_scores(outputs: np.ndarray, data: Dataset, answer: Any, label_smoothi
         "balanced_accuracy": float(bool(its_samples) / np.count_nonzero(actual)),
     }
     scores["per_class"] = [
-        {"class": name, "samples": int(n), "precision": _ratio(hits, calls), "recall": _ratio(hits, n)}
+        {"class": name, "samples": n, "precision": _ratio(hits, calls), "recall": _ratio(hits, n)}
         | {"f1": _ratio(2 * hits, n + calls)}
-        for name, n, calls, hits in zip(classes, actual, guessed, right, strict=True)
+        for name, n, calls, hits in zip(
+            classes, actual.tolist(), guessed.tolist(), right.tolist(), strict=True
+        )
     ]
     scores["most_confused"] = [
         {

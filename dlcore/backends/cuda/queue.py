@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -15,8 +15,6 @@ from dlcore.backends.cuda.device import Array, Device
 from dlcore.backends.rows import Table
 from dlcore.errors import DeviceError
 
-Result = TypeVar("Result")
-
 
 class Queue:
     def __init__(self, name: str, device: Device) -> None:
@@ -26,7 +24,7 @@ class Queue:
         self._process = os.getpid()
         self._has_lost_graph = False
 
-    def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+    def run[Result](self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Keeps other threads out meanwhile. `work` must change nothing before it has all its memory."""
         # Before the lock, which another thread may have held at the fork.
         if os.getpid() != self._process:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -236,8 +236,5 @@ class Product:
         return [job, sum_partials(partials, stride, output)]
 
 
-_Operand = TypeVar("_Operand", Left, Panels, Target)
-
-
-def _by_sample(operand: _Operand) -> _Operand:
+def _by_sample[Operand: (Left, Panels, Target)](operand: Operand) -> Operand:
     return operand._replace(data=replace(operand.data, by_sample=True))
