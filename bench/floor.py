@@ -18,6 +18,7 @@ import torch
 from bench.workloads import Workload
 from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.rules.direct import Directly
+from dlcore.backends.cuda.rules.implicit_gemm import ByImplicitGemm
 from dlcore.backends.cuda.rules.patches import is_pointwise
 from dlcore.backends.cuda.rules.winograd import ByWinograd
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
@@ -67,7 +68,7 @@ def _laid_out(stage: _Stage, kind: type, precision: str) -> tuple[int, int]:
     if isinstance(algorithm, ByWinograd):
         planes, tiles = algorithm.tiling.planes, conv.batch * algorithm.tiling.tiles
         return planes * tiles * conv.in_channels, planes * (tiles + conv.in_channels) * conv.out_channels
-    if isinstance(algorithm, Directly) or is_pointwise(conv):
+    if isinstance(algorithm, Directly | ByImplicitGemm) or is_pointwise(conv):
         return 0, 0
     return prod(stage.output) // layer.out_channels * prod(layer.kernel_size) * layer.in_channels, 0
 

@@ -39,6 +39,8 @@ _TESTS = {
     "direct.cu": ["backends/test_convolution.py"],
     "copy.cu": ["backends/test_copies.py"],
     "gather.cu": ["backends/test_copies.py"],
+    "gemm.cuh": ["cuda/test_implicit_gemm.py"],
+    "implicit_gemm.cu": ["cuda/test_implicit_gemm.py"],
     "lines.cuh": ["backends/test_reductions.py", "backends/test_softmax.py"],
     "merged.cu": _MERGING,
     "merged.cuh": _MERGING,

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.cuda
         ("first layer", "float32", "Directly ByPatches ByPatches"),
         ("depthwise", "bfloat16", "Directly Directly Directly"),
         ("3x3", "float32", "ByWinograd ByWinograd ByWinograd"),
+        ("3x3", "bfloat16", "ByImplicitGemm ByImplicitGemm ByImplicitGemm"),
+        ("each axis its own", "bfloat16", "ByImplicitGemm ByPatches ByImplicitGemm"),
         ("3x3", "tf32", "ByPatches ByPatches ByPatches"),
         ("7x7 strided", "float32", "ByPatches ByPatches ByPatches"),
     ],

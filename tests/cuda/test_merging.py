@@ -100,4 +100,6 @@ def test_a_workload_compiles_whole_and_spills_no_register(name, precision):
     kernels = {step.kernel for step in steps if isinstance(step, Launch)}
     assert "dlcore_merged" in {kernel.name for kernel in kernels}
     for kernel in kernels:
-        compile_for_every_gpu("".join(pieces_of(cupy_kernel(kernel))), is_elementwise=not kernel.cooperative)
+        compile_for_every_gpu(
+            "".join(pieces_of(cupy_kernel(kernel))), not kernel.cooperative, kernel.resources
+        )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dlcore.backends.cuda.rules.direct import Directly
+from dlcore.backends.cuda.rules.implicit_gemm import ByImplicitGemm
 from dlcore.backends.cuda.rules.patches import ByPatches, is_pointwise
 from dlcore.backends.cuda.rules.products import Algorithm, Multiply
 from dlcore.backends.cuda.rules.winograd import ByWinograd
@@ -16,7 +17,11 @@ def algorithm_for(op: Any, precision: str) -> Algorithm:
     kind: type[Algorithm] = ByPatches
     if isinstance(op, p.MatMul):
         kind = Multiply
-    elif Directly.suits(op) and not (is_pointwise(op.conv) and op.conv.groups == 1):
+    elif is_pointwise(op.conv) and op.conv.groups == 1:
+        kind = ByPatches
+    elif ByImplicitGemm.suits(op, precision):
+        kind = ByImplicitGemm
+    elif Directly.suits(op):
         kind = Directly
     elif ByWinograd.suits(op, precision):
         kind = ByWinograd

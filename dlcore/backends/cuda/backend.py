@@ -9,6 +9,7 @@ import numpy as np
 from dlcore.backends.base import Backend, Buffer, Executable, Shortage
 from dlcore.backends.cuda import lowering
 from dlcore.backends.cuda.device import Device
+from dlcore.backends.cuda.driver import TENSOR_CORE_CAPABILITY
 from dlcore.backends.cuda.executable import BoundProgram
 from dlcore.backends.cuda.intake import word_of
 from dlcore.backends.cuda.queue import Queue
@@ -22,8 +23,6 @@ from dlcore.ir.layout import Shape, adjacent_runs
 _SHARE_FOR_DATA = 0.5
 # Data is converted in pieces of this size, so that a memory map is never in the host's memory whole.
 _CHUNK_BYTES = 64 << 20
-# The first with tensor cores for tf32 and bfloat16. Older GPUs train in float32.
-_TENSOR_CORE_CAPABILITY = (8, 0)
 
 
 class CudaBackend(Backend):
@@ -38,7 +37,8 @@ class CudaBackend(Backend):
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
         self.device, self.gpu_index = device, device.index
         self._queue = Queue(self.name, device)
-        if device.capability() >= _TENSOR_CORE_CAPABILITY:
+        self.capability = device.capability()
+        if self.capability >= TENSOR_CORE_CAPABILITY:
             self.precisions = lowering.PRECISIONS
 
     def upload(self, array: np.ndarray) -> Buffer:
@@ -90,7 +90,7 @@ class CudaBackend(Backend):
         return lowering.lower(program)
 
     def bind(self, program: Program) -> Executable:
-        return BoundProgram(program, plan_program(program), self._queue)
+        return BoundProgram(program, plan_program(program, self.capability), self._queue)
 
     def bytes_needed(self, program: Program, executable: BoundProgram) -> int:
         return executable.bytes_needed

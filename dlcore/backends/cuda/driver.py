@@ -12,6 +12,9 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
 Version = tuple[int, int]
 
+# The first with tensor cores for tf32 and bfloat16. Older GPUs train in float32.
+TENSOR_CORE_CAPABILITY = (8, 0)
+
 
 class Card(NamedTuple):
     """A GPU's name and its compute capability."""

@@ -30,7 +30,9 @@ def cupy_kernel(kernel: Kernel) -> Any:
     """The `ElementwiseKernel` or `RawKernel`. CuPy compiles it at its first launch, and caches it on disk."""
     options = libraries.include_options()
     if kernel.cooperative:
-        return cupy.RawKernel("".join([kernel.entry, *kernel.parts]), kernel.name, options)
+        return cupy.RawKernel(
+            "".join([kernel.entry, *kernel.parts]), kernel.name, options + kernel.resources.options
+        )
     return cupy.ElementwiseKernel(
         ", ".join(_elementwise_declaration(p) for p in kernel.parameters if p.role != "output"),
         ", ".join(_elementwise_declaration(p) for p in kernel.parameters if p.role == "output"),
@@ -48,6 +50,7 @@ class Gpu(Device):
     def __init__(self, index: int) -> None:
         self.index = index
         self._device = cupy.cuda.Device(index)
+        self._opted_in: set[Kernel] = set()
         with _explained(index), self._device:
             self._stream = cupy.cuda.Stream(non_blocking=True)
         with self.current():
@@ -126,7 +129,11 @@ class Gpu(Device):
             named = len(kernel.parameters)
             arguments = [*arguments[:named], page_of([array.data.ptr for array in arguments[named:]])]
         if isinstance(extent, Grid):
-            cupy_kernel(kernel)((extent.blocks,), extent.block, tuple(arguments))
+            shared_bytes = kernel.resources.shared_bytes
+            if shared_bytes and kernel not in self._opted_in:  # Over 48 KiB must be asked for, on each GPU.
+                cupy_kernel(kernel).max_dynamic_shared_size_bytes = shared_bytes
+                self._opted_in.add(kernel)
+            cupy_kernel(kernel)((extent.blocks,), extent.block, tuple(arguments), shared_mem=shared_bytes)
         else:
             cupy_kernel(kernel)(*arguments, size=extent)
 

@@ -57,6 +57,24 @@ class Parameter(NamedTuple):
         return _C_FORMS[self.role].format(C_TYPES[self.dtype])
 
 
+class Resources(NamedTuple):
+    """What a cooperative kernel asks of a multiprocessor, which must have room for `blocks` blocks at once.
+
+    It needs the compute `capability` or a later one, or exactly that one if it `is_specific`.
+    """
+
+    threads: int = 256
+    blocks: int = 2  # Told that two will do, the compiler spills nothing to make room for more.
+    shared_bytes: int = 0  # dynamic shared memory
+    capability: tuple[int, int] = (7, 0)
+    is_specific: bool = False
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """NVRTC takes this target over the plain one that CuPy adds."""
+        return ("-arch=sm_{}{}a".format(*self.capability),) if self.is_specific else ()
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """`body` runs once for each `i`, or once in each thread of a cooperative kernel. Outputs come last.
@@ -74,14 +92,15 @@ class Kernel:
     takes_page: bool = False
     parts: tuple[str, ...] = ()
     value: str = ""
+    resources: Resources = Resources()  # noqa: RUF009
 
     @property
     def entry(self) -> str:
         """A cooperative kernel's source, without its parts."""
         declarations = [f"{parameter.c_type} {parameter.name}" for parameter in self.parameters]
         declarations += ["const __grid_constant__ Page page"] * self.takes_page
-        # Told that two blocks at a time will do, the compiler spills nothing to make room for more.
-        head = f'extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2) {self.name}'
+        bounds = f"__launch_bounds__({self.resources.threads}, {self.resources.blocks})"
+        head = f'extern "C" __global__ void {bounds} {self.name}'
         return f"{self.preamble}\n{head}({', '.join(declarations)}) {{\n{self.body}\n}}\n"
 
 

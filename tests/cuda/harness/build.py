@@ -60,7 +60,9 @@ def _cached(path: Path, make: Callable[[Path], object]) -> Path:
 @cache
 def _folder() -> Path:
     """Named after everything but the kernel itself that goes into a build."""
-    files = [_HERE / name for name in ("cuda_on_host.h", "runtime.cpp", "build.py", "source.py")]
+    files = [
+        _HERE / name for name in ("cuda_on_host.h", "runtime.cpp", "tensor_cores.h", "build.py", "source.py")
+    ]
     folder = CACHE / _digest(VERSIONS, str(CACHE), run_compiler("--version"), *map(Path.read_text, files))
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -81,23 +83,25 @@ def _precompiled_header() -> Path:
     return header
 
 
-def _object(for_host: str, for_gpu: str | None, is_elementwise: bool = False) -> Path:
-    """g++ accepts code that NVRTC rejects, so it must pass both."""
+def _object(for_host: str, for_gpu: str | None, *needs) -> Path:
+    """g++ accepts code that NVRTC rejects, so it must pass both. `needs` go to `compile_for_every_gpu`."""
 
     def make(path: Path) -> None:
         if for_gpu is not None:
-            compile_for_every_gpu(for_gpu, is_elementwise)
+            compile_for_every_gpu(for_gpu, *needs)
         flags = [*_KERNEL_FLAGS, "-include", _precompiled_header(), "-x", "c++", "-c"]
         run_compiler(*flags, "-", "-o", path, source=for_host)
 
     return _cached(_folder() / f"{_digest(for_host)}.o", make)
 
 
-def kernel_library(kernel) -> Path:
+def kernel_library(kernel, resources) -> Path:
     """A CuPy kernel as a host library. The parts of a merged one are built apart: programs share most."""
     entry, *parts = pieces_of(kernel)
     is_elementwise = not hasattr(kernel, "code")
-    objects = [_object(entry + _ENTRY.format(name=kernel.name), None if parts else entry, is_elementwise)]
+    objects = [
+        _object(entry + _ENTRY.format(name=kernel.name), None if parts else entry, is_elementwise, resources)
+    ]
     objects += [_object(part, launchable(part)) for part in parts]
     # CuPy's header defines a few functions in every object.
     linking = ["-shared", "-nostdlib", "-Wl,-Bsymbolic,-z,muldefs", *objects, runtime_library()]

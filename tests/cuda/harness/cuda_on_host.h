@@ -37,6 +37,45 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 
+// What kernels/ptx.cuh has on a GPU. An address in shared memory counts from the start of the block's.
+extern "C" {
+void cp_async(unsigned target, const void* source, bool is_valid), cp_async_commit(), wait_for_copies(int pending);
+void load_matrices(unsigned* x, unsigned address, bool transposed);
+void mma(float* c, const unsigned* a, unsigned b0, unsigned b1);
+void start_wgmma(float* d, int columns, unsigned long long a, unsigned long long b, bool turn_a, bool turn_b);
+void fence_proxy_async(), wgmma_commit(), wait_for_wgmma(int pending);
+unsigned shared_address(const void* pointer);
+}
+
+template <int BYTES>
+char* shared_memory() {
+  alignas(1024) static char memory[BYTES];
+  return memory;
+}
+
+template <int PENDING>
+void cp_async_wait() {
+  wait_for_copies(PENDING);
+}
+
+template <bool TRANSPOSED>
+void ldmatrix(unsigned (&x)[4], unsigned address) {
+  load_matrices(x, address, TRANSPOSED);
+}
+
+template <bool TRANSPOSE_A, bool TRANSPOSE_B, int N>
+void wgmma(float (&d)[N][4], unsigned long long a, unsigned long long b) {
+  start_wgmma(d[0], N * 8, a, b, TRANSPOSE_A, TRANSPOSE_B);
+}
+
+template <int PENDING>
+void wgmma_wait() {
+  wait_for_wgmma(PENDING);
+}
+
+inline void wgmma_fence() {}
+inline void pin(float&) {}
+
 #include <cupy/carray.cuh>
 
 // Calls a kernel as the driver does: each argument is read from an address, with the parameter's own size.

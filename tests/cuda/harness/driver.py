@@ -192,7 +192,7 @@ class Driver:
             self.main.enqueue(run_kernel, kernel, extent, list(map(_on_host, arguments)))
 
         if kernel.cooperative:
-            return lambda grid, block, arguments: launch(Grid(*grid, block), arguments)
+            return lambda grid, block, arguments, shared_mem: launch(Grid(*grid, block), arguments)
         return lambda *arguments, size: launch(size, arguments)
 
     def _from(self, address: int) -> HostArray:

@@ -59,7 +59,7 @@ def _runtime() -> ctypes.CDLL:
 @cache
 def _loaded(kernel: Kernel) -> tuple[int, tuple[int, int], tuple[int, int]]:
     """The addresses of a kernel's entry, of its constants and of its shared memory."""
-    library = ctypes.CDLL(str(build.kernel_library(cupy_kernel(kernel))))
+    library = ctypes.CDLL(str(build.kernel_library(cupy_kernel(kernel), kernel.resources)))
     start, shared_start, end = (c_size_t * 3).in_dll(library, "landmarks")
     return ctypes.cast(library.run_thread, c_void_p).value, (start, shared_start), (shared_start, end)
 
@@ -97,6 +97,7 @@ def run_kernel(kernel: Kernel, extent: int | Grid, arguments: Sequence) -> None:
         fields.append([extent, extent, 0])  # A `CIndexer` is a size, a shape and an index.
         extent = Grid(-(-extent // _ELEMENTWISE_BLOCK), (min(extent, _ELEMENTWISE_BLOCK), 1, 1))
     _check_grid(extent)
+    assert not kernel.cooperative or prod(extent.block) <= kernel.resources.threads
 
     words = np.array([word for field in fields for word in field], np.uint64)
     addresses = words.ctypes.data + words.itemsize * np.cumsum([0, *map(len, fields)])

@@ -45,7 +45,7 @@ namespace {
 
 constexpr size_t STACK_BYTES = 64 << 10;
 constexpr int NOBODY = -1, SEVERAL = -2;
-constexpr int FINISHED = 0;
+constexpr int FINISHED = 0, IN_A_WARP_INSTRUCTION = -1;
 
 struct Fiber {
   jmp_buf resume;
@@ -154,16 +154,20 @@ void resume_fiber() {
   if (!_setjmp(scheduler)) _longjmp(fibers[thread]->resume, 1);
 }
 
+void reset_async_work(int threads);
+
 void run_cooperative_block() {
   const int threads = blockDim.x * blockDim.y * blockDim.z;
   while (int(fibers.size()) < threads) add_fiber();
   memset(reinterpret_cast<void*>(launch->shared.start), 0xFF, touches.size());
+  reset_async_work(threads);
+  ++interval;
   do {
-    ++interval;
     for (thread = 0; thread < threads; ++thread) {
       resume_fiber();
       if (fibers[thread]->barrier != fibers[0]->barrier) fail("a barrier that not all threads reach");
     }
+    interval += fibers[0]->barrier != IN_A_WARP_INSTRUCTION;
   } while (fibers[0]->barrier != FINISHED);
 }
 
@@ -174,6 +178,8 @@ void run_plain_block() {
 }
 
 }  // namespace
+
+#include "tensor_cores.h"
 
 extern "C" {
 

@@ -14,12 +14,13 @@ import numpy as np
 from cupy._core import _carray, _kernel, _scalar, core
 from cupy.cuda import compiler
 
-from dlcore.backends.cuda.kernel import PART_MARK
+from dlcore.backends.cuda.kernel import PART_MARK, Resources
 
 ARCHITECTURES = (75, 80, 90, 120)
 CUPY_INCLUDE = Path(core._get_header_dir_path())
 VERSIONS = f"CuPy {cupy.__version__}, NVRTC {cupy.cuda.nvrtc.getVersion()}"
 
+_ANY_GPU = Resources()
 _ARRAY, _INDEXER, _SCALAR = 1, 2, 3  # CuPy's kinds of argument
 
 
@@ -63,7 +64,7 @@ def _header_folder() -> tempfile.TemporaryDirectory:
     return tempfile.TemporaryDirectory(prefix="dlcore-nvrtc-")
 
 
-def compile_for_gpu(source: str, architecture: int, is_elementwise: bool = False) -> int:
+def compile_for_gpu(source: str, architecture: int | str, is_elementwise: bool = False) -> int:
     """With CuPy's options. Returns the registers that a thread takes, and fails if any value is spilled."""
     options = core.add_cupy_include_dirs(
         core.add_runtime_include_dirs(core.assemble_cupy_compiler_options(()))
@@ -77,9 +78,15 @@ def compile_for_gpu(source: str, architecture: int, is_elementwise: bool = False
     program.compile((*options, f"-arch=sm_{architecture}"), log)
     spills = re.findall(r"(\d+) bytes spill", log.getvalue())
     assert set(spills) == {"0"}, f"registers are spilled on sm_{architecture}:\n{log.getvalue()}"
+    assert "Performance Loss" not in log.getvalue(), log.getvalue()  # such as wgmma that is serialised
     return int(re.search(r"Used (\d+) registers", log.getvalue())[1])
 
 
-def compile_for_every_gpu(source: str, is_elementwise: bool = False) -> None:
-    for architecture in ARCHITECTURES:
+def architectures_for(resources: Resources) -> list[str]:
+    oldest = int("{}{}".format(*resources.capability))
+    return [f"{oldest}a"] if resources.is_specific else [str(a) for a in ARCHITECTURES if a >= oldest]
+
+
+def compile_for_every_gpu(source: str, is_elementwise: bool = False, resources: Resources = _ANY_GPU) -> None:
+    for architecture in architectures_for(resources):
         compile_for_gpu(source, architecture, is_elementwise)

@@ -1,0 +1,171 @@
+// The three passes of an ungrouped convolution as GEMMs that read the im2col matrix straight from the image.
+//
+// - Images and filters lie channels-last, in bfloat16. Python compiles in the shape: BATCH, CHANNELS,
+//   FILTERS, and the `Slide`s ROW_SLIDE and COLUMN_SLIDE.
+// - Blocks that read the same pixels are neighbours, so that they find them in the L2 cache.
+
+#include "gemm.cuh"
+#include "sliding.cuh"
+
+__device__ constexpr int tiles_of(int size, int tile) { return (size + tile - 1) / tile; }
+
+// Along one axis of an image of `size` cells, tap t of position p reads cell p * step + start + t * dilation.
+struct Gather {
+  int size, positions, taps, step, start, dilation;
+};
+
+// A row for each position in the batch, and a column for each tap and channel.
+template <typename Axes, int DEEP>
+struct Im2col {
+  static constexpr unsigned HEIGHT = Axes::down().size, WIDTH = Axes::across().size;
+  static constexpr unsigned PIXELS = BATCH * Axes::down().positions * Axes::across().positions;
+  static constexpr unsigned DEPTH = Axes::down().taps * Axes::across().taps * DEEP;
+  static constexpr bool IS_ALIGNED = DEEP % CHUNK == 0;
+
+  static __device__ Share2d row(unsigned pixel) {
+    constexpr Gather down = Axes::down(), across = Axes::across();
+    const unsigned line = pixel / across.positions, image = line / down.positions;
+    const unsigned y = line % down.positions * down.step + down.start;
+    const unsigned x = pixel % across.positions * across.step + across.start;
+    return {((image * HEIGHT + y) * WIDTH + x) * DEEP, pixel < PIXELS ? y : OUTSIDE, x};
+  }
+
+  static __device__ Share2d column(unsigned k) {
+    constexpr Gather down = Axes::down(), across = Axes::across();
+    const unsigned tap = k / DEEP, y = tap / across.taps * down.dilation, x = tap % across.taps * across.dilation;
+    return {(y * WIDTH + x) * DEEP + k % DEEP, y, k < DEPTH ? x : OUTSIDE};
+  }
+};
+
+__device__ constexpr Gather forward(Slide axis) {
+  return {axis.size, axis.out, axis.taps, axis.stride, -axis.pad, axis.dilation};
+}
+
+struct ForwardAxes {
+  static __device__ constexpr Gather down() { return forward(ROW_SLIDE); }
+  static __device__ constexpr Gather across() { return forward(COLUMN_SLIDE); }
+};
+
+typedef Im2col<ForwardAxes, CHANNELS> Patches;
+
+// Rounds the tile and stores it, through shared memory so that each thread writes 16 bytes at a time.
+// `offset_of(row)` is where a row of the whole (PIXELS, WIDTH) result starts.
+template <int PIXELS, int WIDTH, typename OffsetOf>
+__device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column, Bfloat* result,
+                           OffsetOf offset_of) {
+  constexpr int PITCH = TILE_N + CHUNK, ACROSS = TILE_N / CHUNK, DOWN = THREADS / ACROSS;
+  Bfloat* staged = reinterpret_cast<Bfloat*>(shared_memory<SHARED_BYTES>());
+  __syncthreads();
+  for_each_pair(sums, [&](unsigned row, unsigned column, float left, float right) {
+    store(staged, row * PITCH + column, narrowed<Bfloat>(Pack<float, 2>{left, right}));
+  });
+  __syncthreads();
+  const unsigned own_column = threadIdx.x % ACROSS * CHUNK, column = first_column + own_column;
+  FOR_EACH(turn, TILE_M / DOWN) {
+    const unsigned own_row = threadIdx.x / ACROSS + turn * DOWN, row = first_row + own_row;
+    if (row >= PIXELS || column >= WIDTH) continue;
+    const Chunk chunk = load<CHUNK>(staged, own_row * PITCH + own_column);
+    if constexpr (WIDTH % CHUNK == 0) {
+      store(result, offset_of(row) + column, chunk);
+    } else {
+      FOR_EACH(lane, CHUNK) if (column + lane < WIDTH) result[offset_of(row) + column + lane] = chunk.at[lane];
+    }
+  }
+}
+
+// M is the output's pixels, N the filters, and K the taps and channels.
+COOPERATIVE void conv_forward(const T* x, const T* weights, T* y) {
+  constexpr int TILES_N = tiles_of(FILTERS, TILE_N);
+  const unsigned first_row = blockIdx.x / TILES_N * TILE_M, first_column = blockIdx.x % TILES_N * TILE_N;
+  const Tile<Patches, true, TILE_M> a = {x, first_row};
+  const Tile<RowMajor<FILTERS, Patches::DEPTH>, true, TILE_N> b = {weights, first_column};
+  Accumulators sums = {};
+  multiply(sums, a, b, 0, tiles_of(Patches::DEPTH, TILE_K));
+  store_tile<Patches::PIXELS, FILTERS>(sums, first_row, first_column, y, [](unsigned row) { return row * FILTERS; });
+}
+
+// The input's cells that are `phase` past a multiple of the stride are all read by the same taps: every
+// stride-th, from this one on. A strided axis is not dilated.
+__device__ constexpr int first_tap(Slide axis, int phase) { return (phase + axis.pad) % axis.stride; }
+
+__device__ constexpr Gather backward(Slide axis, int phase) {
+  const int first = first_tap(axis, phase);
+  const int positions = tiles_of(axis.size - phase, axis.stride), taps = tiles_of(axis.taps - first, axis.stride);
+  return {axis.out, positions, taps, 1, (phase + axis.pad) / axis.stride, -axis.dilation};
+}
+
+// One phase of the input's gradient, which is a convolution of stride 1. It is also the operand B.
+template <int PHASE>
+struct Phase {
+  static constexpr int Y = PHASE / COLUMN_SLIDE.stride, X = PHASE % COLUMN_SLIDE.stride;
+  static __device__ constexpr Gather down() { return backward(ROW_SLIDE, Y); }
+  static __device__ constexpr Gather across() { return backward(COLUMN_SLIDE, X); }
+
+  static constexpr unsigned HEIGHT = backward(ROW_SLIDE, Y).taps, WIDTH = CHANNELS;
+  static constexpr bool IS_ALIGNED = CHANNELS % CHUNK == 0;
+
+  static __device__ Share2d row(unsigned k) {
+    constexpr Slide rows = ROW_SLIDE, columns = COLUMN_SLIDE;
+    constexpr unsigned TAPS_ACROSS = across().taps;
+    const unsigned tap = k / FILTERS, tap_row = tap / TAPS_ACROSS;
+    const unsigned y = first_tap(rows, Y) + tap_row * rows.stride;
+    const unsigned x = first_tap(columns, X) + tap % TAPS_ACROSS * columns.stride;
+    return {((k % FILTERS * rows.taps + y) * columns.taps + x) * CHANNELS, tap_row, 0};
+  }
+
+  static __device__ Share2d column(unsigned channel) { return {channel, 0, channel}; }
+
+  static __device__ unsigned offset_of(unsigned pixel) {
+    constexpr Slide rows = ROW_SLIDE, columns = COLUMN_SLIDE;
+    constexpr unsigned DOWN = down().positions, ACROSS = across().positions;
+    const unsigned line = pixel / ACROSS, y = line % DOWN * rows.stride + Y, x = pixel % ACROSS * columns.stride + X;
+    return ((line / DOWN * rows.size + y) * columns.size + x) * CHANNELS;
+  }
+};
+
+constexpr int PHASES = ROW_SLIDE.stride * COLUMN_SLIDE.stride;
+
+template <int PHASE>
+__device__ void input_grad_from(int phase, unsigned first_row, unsigned first_column, const T* grad,
+                                const T* weights, T* x_grad) {
+  if constexpr (PHASE < PHASES) {
+    if (phase != PHASE) return input_grad_from<PHASE + 1>(phase, first_row, first_column, grad, weights, x_grad);
+    typedef Im2col<Phase<PHASE>, FILTERS> Grads;
+    Accumulators sums = {};
+    if constexpr (Grads::DEPTH > 0) {
+      const Tile<Grads, true, TILE_M> a = {grad, first_row};
+      const Tile<Phase<PHASE>, false, TILE_N> b = {weights, first_column};
+      multiply(sums, a, b, 0, tiles_of(Grads::DEPTH, TILE_K));
+    }
+    store_tile<Grads::PIXELS, CHANNELS>(sums, first_row, first_column, x_grad, [](unsigned row) {
+      return PHASES == 1 ? row * CHANNELS : Phase<PHASE>::offset_of(row);
+    });
+  }
+}
+
+// M is the input's pixels of one phase, N the channels, and K that phase's taps and the filters.
+COOPERATIVE void conv_input_grad(const T* grad, const T* weights, T* x_grad) {
+  constexpr int TILES_N = tiles_of(CHANNELS, TILE_N);
+  const unsigned rest = blockIdx.x / TILES_N;
+  input_grad_from<0>(rest % PHASES, rest / PHASES * TILE_M, blockIdx.x % TILES_N * TILE_N, grad, weights, x_grad);
+}
+
+// M is the taps and channels, N the filters, and K the output's pixels, which are cut into SPLITS parts.
+// Each part gives a whole (FILTERS, depth) gradient, and these are added later, in a fixed order.
+COOPERATIVE void conv_weight_grad(const T* x, const T* grad, float* partial_sums) {
+  constexpr int DEPTH = Patches::DEPTH, TILES_M = tiles_of(DEPTH, TILE_M), TILES_N = tiles_of(FILTERS, TILE_N);
+  constexpr int64 STEPS = tiles_of(Patches::PIXELS, TILE_K);
+  const unsigned rest = blockIdx.x / TILES_N, split = rest / TILES_M;
+  const unsigned first_row = rest % TILES_M * TILE_M, first_column = blockIdx.x % TILES_N * TILE_N;
+  const Tile<Patches, false, TILE_M> a = {x, first_row};
+  const Tile<RowMajor<Patches::PIXELS, FILTERS>, false, TILE_N> b = {grad, first_column};
+  Accumulators sums = {};
+  multiply(sums, a, b, STEPS * split / SPLITS, STEPS * (split + 1) / SPLITS);
+  const auto put = [&](unsigned k, unsigned filter, float sum) {
+    if (k < DEPTH && filter < FILTERS) partial_sums[(split * FILTERS + filter) * DEPTH + k] = sum;
+  };
+  for_each_pair(sums, [&](unsigned row, unsigned column, float left, float right) {
+    put(first_row + row, first_column + column, left);
+    put(first_row + row, first_column + column + 1, right);
+  });
+}

@@ -1,0 +1,106 @@
+"""Convolution in bfloat16 on tensor cores, as an implicit GEMM: the im2col matrix is never stored."""
+
+from dataclasses import replace
+from functools import cache
+from math import prod
+from typing import Any
+
+from dlcore.backends.cuda.device import Grid
+from dlcore.backends.cuda.kernel import Kernel, load_kernel
+from dlcore.backends.cuda.lines import LANES, Lines
+from dlcore.backends.cuda.plan import Plan, Slot
+from dlcore.backends.cuda.rules.products import Algorithm
+from dlcore.backends.cuda.rules.reductions import sum_arrays
+from dlcore.backends.cuda.rules.registry import schedule
+from dlcore.backends.cuda.tiles import Problem, Tile, tile_for
+from dlcore.backends.memory import ceil_div
+from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32
+from dlcore.ir.graph import Op
+
+_CHUNK = 8  # the elements in 16 bytes
+# The input's gradient has a copy of the main loop for each phase of the strides.
+_MOST_PHASES = 4
+_FUNCTIONS = {
+    p.Conv: "conv_forward",
+    p.ConvInputGrad: "conv_input_grad",
+    p.ConvWeightGrad: "conv_weight_grad",
+}
+
+
+class ByImplicitGemm(Algorithm):
+    """See `kernels/implicit_gemm.cu`."""
+
+    @staticmethod
+    def suits(op: Any, precision: str) -> bool:
+        if precision != "bfloat16" or op.conv.groups > 1:
+            return False
+        strided = [axis for axis in (op.conv.rows, op.conv.columns) if axis.stride > 1]
+        has_phases = all(axis.dilation == 1 and axis.size >= axis.stride for axis in strided)
+        has_few = prod(axis.stride for axis in strided) <= _MOST_PHASES
+        return not isinstance(op, p.ConvInputGrad) or (has_phases and has_few)
+
+
+def problem_of(op: Any) -> Problem:
+    """The GEMM that a pass of convolution comes to."""
+    conv, axes = op.conv, (op.conv.rows, op.conv.columns)
+    pixels, depth = conv.batch * conv.rows.out * conv.columns.out, prod(conv.weight[1:])
+    if isinstance(op, p.Conv):
+        return Problem(pixels, conv.out_channels, depth, True, conv.in_channels % _CHUNK == 0)
+    is_aligned = conv.in_channels % _CHUNK == conv.out_channels % _CHUNK == 0
+    if isinstance(op, p.ConvWeightGrad):
+        return Problem(depth, conv.out_channels, pixels, False, is_aligned, can_split=True)
+    # The largest of the phases.
+    cells = conv.batch * prod(ceil_div(axis.size, axis.stride) for axis in axes)
+    terms = conv.out_channels * prod(ceil_div(axis.taps, axis.stride) for axis in axes)
+    return Problem(cells, conv.in_channels, terms, False, is_aligned, prod(axis.stride for axis in axes))
+
+
+def _wgmma_source(columns: int) -> str:
+    """Prints d (64 x `columns`) += a @ b for a warpgroup, which names each accumulator as an operand."""
+    count = columns // 2
+    registers = ", ".join(f"%{k}" for k in range(count))
+    accumulators = ", ".join(f'"+f"(d[{k // 4}][{k % 4}])' for k in range(count))
+    return f"""#ifdef __CUDA_ARCH__
+template <bool TRANSPOSE_A, bool TRANSPOSE_B>
+__device__ void wgmma(float (&d)[{count // 4}][4], unsigned long long a, unsigned long long b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 {{{registers}}}, "
+               "%{count}, %{count + 1}, 1, 1, 1, %{count + 2}, %{count + 3};"
+               : {accumulators}
+               : "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)));
+}}
+#endif
+"""
+
+
+@cache
+def _kernel(op: Any, tile: Tile) -> Kernel:
+    conv, problem = op.conv, problem_of(op)
+    resources = tile.resources(problem)
+    slides = {"ROW_SLIDE": conv.rows, "COLUMN_SLIDE": conv.columns}
+    prelude = "".join(
+        f"#define {name} (Slide{{{', '.join(map(str, axis))}}})\n" for name, axis in slides.items()
+    )
+    kernel = load_kernel(
+        *("implicit_gemm.cu", _FUNCTIONS[type(op)], BFLOAT16),
+        prelude + f"#define CACHED {tile.cached}\n" + _wgmma_source(tile.n // tile.warps_n),
+        LANES=_CHUNK, BATCH=conv.batch, CHANNELS=conv.in_channels, FILTERS=conv.out_channels,
+        TILE_M=tile.m, TILE_N=tile.n, WARPS_M=tile.warps_m, WARPS_N=tile.warps_n,
+        STAGES=tile.stages, WGMMA=tile.wgmma, IN_FLIGHT=tile.in_flight,
+        SPLITS=tile.splits(problem), SHARED_BYTES=resources.shared_bytes,
+    )
+    return replace(kernel, resources=resources)
+
+
+@schedule.register
+def _by_implicit_gemm(how: ByImplicitGemm, plan: Plan, op: Op) -> None:
+    (result,), problem = op.outputs, problem_of(how.op)
+    tile = tile_for(problem, plan.capability)
+    kernel, splits = _kernel(how.op, tile), tile.splits(problem)
+    target = Slot(splits * result.size, FLOAT32) if splits > 1 else result
+    names = [parameter.argument for parameter in kernel.parameters]
+    grid = Grid(tile.count(problem) * splits, (tile.threads, 1, 1))
+    plan.launch(kernel, grid, **dict(zip(names, [*op.inputs, target], strict=True)))
+    if splits > 1:
+        lanes = 1 if result.size % LANES else LANES
+        sum_arrays(plan, Lines(1, splits, result.size // lanes, lanes=lanes), [target], [result])

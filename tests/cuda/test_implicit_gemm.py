@@ -1,0 +1,70 @@
+"""Convolution on tensor cores. The oracle computes in float64, from operands that bfloat16 holds exactly."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dlcore.backends import get_backend
+from dlcore.backends.cuda.rules import implicit_gemm
+from dlcore.backends.cuda.tiles import Tile
+from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
+from dlcore.ir.windows import ConvShape
+from tests.backends.oracle import reference, run
+from tests.backends.test_convolution import CASES, slide, slides
+from tests.cuda.test_precision import as_bfloat16
+
+pytestmark = pytest.mark.cuda
+
+SHAPES = {
+    "wide": ConvShape(3, 40, 136, 1, slide(11, 3, pad=1), slide(17, 2, pad=1)),
+    "strided": ConvShape(3, 136, 24, 1, slide(15, 3, 2, 1), slide(13, 3, 2, 1)),
+    "odd channels": ConvShape(4, 5, 7, 1, slide(13, 5, 1, 2, 2), slide(27, 4, 2, 1)),
+}
+
+
+def check_passes(conv):
+    """Sums of small integers are exact in any order, so each result must be the true one, rounded once."""
+    rng = np.random.default_rng(0)
+    x, weight, grad = (
+        rng.integers(-4, 5, s).astype(np.float32) for s in (conv.input, conv.weight, conv.output)
+    )
+    for kind, a, b in [(Conv, x, weight), (ConvInputGrad, grad, weight), (ConvWeightGrad, x, grad)]:
+        if implicit_gemm.ByImplicitGemm.suits(kind(conv), "bfloat16"):
+            (found,), (exact,) = (
+                run("cuda", kind(conv), a, b, precision="bfloat16"),
+                reference(kind(conv), a, b),
+            )
+            expected = exact if kind is ConvWeightGrad else as_bfloat16(exact.astype(np.float32))
+            np.testing.assert_array_equal(found, expected, err_msg=kind.__name__)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    "tile",
+    [
+        Tile(128, 128, 2, 2, 3),
+        Tile(128, 32, 4, 1, 3),
+        Tile(128, 128, 8, 1, 4, True, 1),
+        Tile(128, 16, 4, 1, 3, True),
+    ],
+    ids=str,
+)
+def test_each_tile(monkeypatch, tile, name):
+    if tile.wgmma and get_backend("cuda").capability != (9, 0):
+        pytest.skip("only Hopper has wgmma")
+    monkeypatch.setattr(implicit_gemm, "tile_for", lambda problem, capability: tile)
+    check_passes(SHAPES[name])
+
+
+@pytest.mark.parametrize(
+    "name", ["first layer", "1x1 strided", "7x7 strided", "padding wider than the filter"]
+)
+def test_known_shapes(name):
+    check_passes(CASES[name])
+
+
+@settings(max_examples=6)
+@given(st.integers(1, 9), *[st.sampled_from([1, 3, 8, 19, 24, 72])] * 2, slides(), slides())
+def test_any_shape(batch, inputs, outputs, rows, columns):
+    check_passes(ConvShape(batch, inputs, outputs, 1, rows, columns))
