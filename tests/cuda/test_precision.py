@@ -5,13 +5,31 @@ import pytest
 import torch
 
 import dlcore as dl
+from bench.paper import step_program
+from bench.workloads import STANDARD
 from dlcore import nn
+from dlcore.backends.cuda.lowering import lower
+from dlcore.backends.cuda.rules import plan_program
 from dlcore.ir import build
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
-from dlcore.ir.graph import Op
-from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad, MatMul, Moments
+from dlcore.ir.formula import at_least, exp
+from dlcore.ir.graph import Op, Program, Spec, Value
+from dlcore.ir.primitives import (
+    AvgPool,
+    AvgPoolGrad,
+    Conv,
+    ConvInputGrad,
+    ConvWeightGrad,
+    Map,
+    MatMul,
+    MaxPool,
+    MaxPoolGrad,
+    Moments,
+)
+from dlcore.ir.windows import ConvShape, Slide
 from tests.backends.oracle import assert_close, floats, reference, run, sample
 from tests.backends.test_convolution import CASES
+from tests.backends.test_pooling import fixed
 from tests.cuda.test_training import stripes
 
 pytestmark = pytest.mark.cuda
@@ -92,3 +110,72 @@ def test_training_learns_as_in_float32_and_keeps_float32_weights(recorder, preci
 def test_a_cpu_trains_in_float32_and_says_so_once(capsys):
     assert trained("bfloat16", "cpu").history[-1]["loss"] == trained("float32", "cpu").history[-1]["loss"]
     assert capsys.readouterr().err.count("has no bfloat16, so it trains in float32") == 1
+
+
+def stored_types(build_outputs, *shapes):
+    """The type in which each formula of the lowered program leaves its result, but for plain conversions."""
+    inputs = [Value(Spec(shape, FLOAT32)) for shape in shapes]
+    program = lower(Program(inputs, [], list(build_outputs(*inputs)), precision="bfloat16"))
+    formulas = (op.primitive.formula for op in program.ops if isinstance(op.primitive, Map))
+    return [f.result_dtypes[0] for f in formulas if any(step.args and step.op != "cast" for step in f.steps)]
+
+
+SAME = ConvShape(2, 8, 8, 1, *[Slide(6, 6, 3, 1, 1, 1)] * 2)
+# From a convolution's result, a float32 image and a value for each channel.
+FORMULAS = {
+    "relu": (BFLOAT16, lambda y, image, channel: at_least(y, 0)),
+    "bias": (BFLOAT16, lambda y, image, channel: y + channel),
+    "scalar": (BFLOAT16, lambda y, image, channel: y * 0.1),
+    "layer scale": (FLOAT32, lambda y, image, channel: y * channel),
+    "float32 residual": (FLOAT32, lambda y, image, channel: y + image),
+    "no convolution": (FLOAT32, lambda y, image, channel: image * 0.1),
+    "exp": (FLOAT32, lambda y, image, channel: exp(y)),
+    "square": (FLOAT32, lambda y, image, channel: y * y),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_only_what_autocast_holds_as_bfloat16_is_rounded(name):
+    dtype, formula = FORMULAS[name]
+
+    def read_twice(image, weight, channel):
+        value = build.map1(formula, Conv(SAME)(image, weight), image, channel)
+        return build.map1(lambda x: -x, value), build.map1(abs, value)
+
+    assert stored_types(read_twice, SAME.input, SAME.weight, (1, 8, 1, 1)) == [dtype, FLOAT32, FLOAT32]
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+def test_a_gradient_is_rounded_only_if_its_value_is(dtype):
+    def gradient(image, first, second):
+        x = Conv(SAME)(image, first) if dtype == BFLOAT16 else image
+        grad = build.map1(lambda g: g * 0.1, ConvInputGrad(SAME)(Conv(SAME)(x, second), second))
+        return build.map1(lambda x: -x, grad), build.map1(abs, grad)
+
+    assert stored_types(gradient, SAME.input, SAME.weight, SAME.weight)[0] == dtype
+
+
+def test_a_residual_network_stores_its_large_images_in_few_bytes():
+    program = step_program(STANDARD["resnet18"], "bfloat16")
+    inlined = plan_program(program).inlined
+    images = [y for op in program.ops for y in op.outputs if y.size > 2**23 and y.shape[1] > 4]
+    assert {y.dtype for y in images if y not in inlined} == {BFLOAT16, "uint8"}
+    assert BFLOAT16 not in {value.dtype for value in program.results}
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1), (16, 3, 0), (17, 3, 0), (3, 1, 1, 7)])
+def test_pooling_a_convolution_loses_nothing(window, precision):
+    conv, axis = ConvShape(2, 3, 8, 1, *[Slide(36, 36, 3, 1, 1, 1)] * 2), fixed(36, *window)
+
+    def pooled(y):
+        maxima, winners = Op(MaxPool(axis, axis), [y]).outputs
+        averages = [AvgPool(axis, axis)(y), AvgPoolGrad(axis, axis)(maxima)] if axis.step == 1 else []
+        return [maxima, MaxPoolGrad(axis, axis)(maxima, winners), *averages]
+
+    def convolved(x, weight):
+        return [y := Conv(conv)(x, weight), *pooled(y)]
+
+    y, *found = run("cuda", convolved, sample(conv.input), sample(conv.weight), precision=precision)
+    for actual, expected in zip(found, reference(pooled, y), strict=True):
+        assert_close(actual, expected)

@@ -10,7 +10,7 @@ from dlcore.backends.cuda.kernel import C_TYPES, Kernel, Parameter, expanded, ma
 from dlcore.backends.cuda.lines import fastest_axis
 from dlcore.ir import layout
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT8
-from dlcore.ir.formula import Formula, Step
+from dlcore.ir.formula import COMPARISONS, Formula, Step
 from dlcore.ir.layout import Shape
 
 _FORMS = {
@@ -32,7 +32,10 @@ _INTEGER_FORMS = _FORMS | {
 }  # fmt: skip
 
 # A GPU would clamp a float to the range of a byte. Other devices wrap round.
-_CASTS = {UINT8: "int({})", BFLOAT16: "narrowed<Bfloat>({})"}
+_CASTS = {UINT8: "int({})", BFLOAT16: "rounded({})"}
+
+# In registers, a bfloat16 number is the float of the same value.
+_REGISTER_TYPES = C_TYPES | {BFLOAT16: "float"}
 
 # Patterns of three loops are given a fourth, so that few distinct kernels are compiled.
 _DEEP_NEST = 4
@@ -81,22 +84,48 @@ def _literal(number: float, dtype: str) -> str:
     return f"{float(stored)!r}f" if math.isfinite(stored) else f"__int_as_float({stored.view(INT32)})"
 
 
+def _is_zero(step: Step) -> bool:
+    return step.op == "constant" and step.value == 0
+
+
+def _fits_bfloat16(formula: Formula, k: int) -> bool:
+    """Whether rounding would leave step `k` as it is."""
+    step = formula.steps[k]
+    if step.op == "where":
+        return all(_fits_bfloat16(formula, arg) for arg in step.args[1:])
+    return _is_zero(step) or (step.op == "cast" and formula.steps[step.args[0]].dtype == BFLOAT16)
+
+
+def _unrounded(formula: Formula, k: int) -> int:
+    """The float32 step that step `k` is a rounding of, or else `k` itself."""
+    step = formula.steps[k]
+    if step.op == "cast" and BFLOAT16 in (step.dtype, formula.steps[step.args[0]].dtype):
+        return _unrounded(formula, step.args[0]) if step.dtype == FLOAT32 else step.args[0]
+    return k
+
+
 def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dict[str, str]) -> list[str]:
+    """A bfloat16 result is left unrounded, so that the caller can narrow two at a time."""
+
     def expression(step: Step) -> str:
         if step.op == "input":
             return inputs[step.value]
         if step.op == "constant":
             return _literal(step.value, step.dtype)
         form = (forms if step.dtype == FLOAT32 else _INTEGER_FORMS)[step.op]
-        if step.op == "cast":
-            is_widened = formula.steps[step.args[0]].dtype == BFLOAT16
-            form = "widened({})" if is_widened else _CASTS.get(step.dtype, form)
-        return form.format(*(f"v{k}" for k in step.args))
+        args = step.args
+        if step.op == "cast" and not (step.dtype == BFLOAT16 and _fits_bfloat16(formula, *args)):
+            form = _CASTS.get(step.dtype, form)
+        elif step.op in COMPARISONS and any(_is_zero(formula.steps[k]) for k in args):
+            args = tuple(_unrounded(formula, k) for k in args)  # Bfloat16 has the range of a float.
+        return form.format(*(f"v{k}" for k in args))
 
     steps = (
-        f"const {C_TYPES[step.dtype]} v{k} = {expression(step)};" for k, step in enumerate(formula.steps)
+        f"const {_REGISTER_TYPES[step.dtype]} v{k} = {expression(step)};"
+        for k, step in enumerate(formula.steps)
     )
-    return [*steps, *(f"{target.format(k)} = v{result};" for k, result in enumerate(formula.results))]
+    results = (_unrounded(formula, k) if formula.steps[k].dtype == BFLOAT16 else k for k in formula.results)
+    return [*steps, *(f"{target.format(k)} = v{result};" for k, result in enumerate(results))]
 
 
 def function_source(name: str, formula: Formula) -> str:
@@ -150,12 +179,19 @@ class Printed:
                 self.arguments[f"in{k}"] = x.array
                 (self.varying if varies else self.others).append(x.array)
                 read = f"load<{lanes}>(&in{k}[0], {place})" if varies and lanes > 1 else f"in{k}[{place}]"
-            lines.append(f"const auto x{k} = {read};")
+            lines.append(f"const auto x{k} = {f'widened({read})' if dtype == BFLOAT16 else read};")
             is_pack = isinstance(x, Computed) or (varies and lanes > 1)
             elements.append(f"x{k}.at[lane]" if is_pack else f"x{k}")
-        lines += [f"Pack<{C_TYPES[dtype]}, {lanes}> y{k};" for k, dtype in enumerate(formula.result_dtypes)]
-        steps = _statements(formula, elements, "y{}.at[lane]", _STRICT_FORMS)
-        self.code = "\n".join([*lines, f"FOR_EACH(lane, {lanes}) {{", *steps, "}"])
+        results = list(enumerate(formula.result_dtypes))
+        lines += [f"Pack<{_REGISTER_TYPES[dtype]}, {lanes}> r{k};" for k, dtype in results]
+        lines += [
+            f"FOR_EACH(lane, {lanes}) {{",
+            *_statements(formula, elements, "r{}.at[lane]", _STRICT_FORMS),
+            "}",
+        ]
+        for k, dtype in results:
+            lines.append(f"const auto y{k} = {f'narrowed<Bfloat>(r{k})' if dtype == BFLOAT16 else f'r{k}'};")
+        self.code = "\n".join(lines)
 
     def _call(self, name: str, x: Computed) -> str:
         """The kernel's file goes in a namespace, so that its names meet no others."""

@@ -23,12 +23,28 @@ typedef unsigned short Bfloat;  // the high half of a float
 __device__ inline float widened(float x) { return x; }
 __device__ inline float widened(Bfloat x) { return __int_as_float(unsigned(x) << 16); }
 
-// Rounds to the nearest, with ties to even. A NaN stays one, whichever of its bits are set.
+// Two bfloat16 numbers in a word. Each is rounded to the nearest, with ties to even, and a NaN stays one.
+__device__ inline unsigned bfloat_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto half = [](float x) {
+    const unsigned bits = __float_as_int(x);
+    return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return half(high) << 16 | half(low);
+#endif
+}
+
+// The nearest float that bfloat16 holds.
+__device__ inline float rounded(float x) { return __int_as_float(bfloat_pair(0.0f, x)); }
+
 template <typename Stored>
 __device__ Stored narrowed(float x) {
   if constexpr (sizeof(Stored) == sizeof(float)) return x;
-  const unsigned bits = __float_as_int(x);
-  return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return bfloat_pair(x, 0.0f);
 }
 
 // Neighbouring elements that move together: four floats take one 16-byte load.
@@ -51,18 +67,41 @@ __device__ void store(Number* array, int element, Pack<Number, N> pack) {
   *reinterpret_cast<Pack<Number, N>*>(&array[element]) = pack;
 }
 
+template <typename To, typename From>
+__device__ To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From), "the sizes differ");
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Bfloat16 converts in pairs: one instruction widens either half of a word, and one narrows both.
 template <int N, typename Stored>
 __device__ Pack<float, N> widened(Pack<Stored, N> stored) {
   Pack<float, N> floats;
-  FOR_EACH(lane, N) floats.at[lane] = widened(stored.at[lane]);
+  if constexpr (sizeof(Stored) == sizeof(Bfloat) && N % 2 == 0) {
+    const auto pairs = bit_cast<Pack<unsigned, N / 2>>(stored);
+    FOR_EACH(lane, N) {
+      const unsigned pair = pairs.at[lane / 2];
+      floats.at[lane] = __int_as_float(lane % 2 ? pair & 0xFFFF0000 : pair << 16);
+    }
+  } else {
+    FOR_EACH(lane, N) floats.at[lane] = widened(stored.at[lane]);
+  }
   return floats;
 }
 
 template <typename Stored, int N>
 __device__ Pack<Stored, N> narrowed(Pack<float, N> floats) {
-  Pack<Stored, N> stored;
-  FOR_EACH(lane, N) stored.at[lane] = narrowed<Stored>(floats.at[lane]);
-  return stored;
+  if constexpr (sizeof(Stored) == sizeof(Bfloat) && N % 2 == 0) {
+    Pack<unsigned, N / 2> pairs;
+    FOR_EACH(k, N / 2) pairs.at[k] = bfloat_pair(floats.at[2 * k], floats.at[2 * k + 1]);
+    return bit_cast<Pack<Stored, N>>(pairs);
+  } else {
+    Pack<Stored, N> stored;
+    FOR_EACH(lane, N) stored.at[lane] = narrowed<Stored>(floats.at[lane]);
+    return stored;
+  }
 }
 
 template <int N, typename Number>

@@ -1,5 +1,6 @@
 """Max and average pooling, and their gradients."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from dlcore.backends.cuda.kernel import Kernel, arguments_for, file_source, load_kernel
@@ -10,13 +11,30 @@ from dlcore.backends.cuda.rules.inlining import can_return, overlaps_little, pri
 from dlcore.backends.cuda.rules.reductions import as_they_are
 from dlcore.backends.cuda.rules.registry import schedule
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import FLOAT32
-from dlcore.ir.graph import Op
+from dlcore.ir.dtypes import INT32, UINT8
+from dlcore.ir.graph import Op, Spec, Value
 
 _MAX_POOL_PARAMETERS = (
     *("Axis rows", "Axis columns", "int channels"),
-    *("const Window* row_windows", "const Window* column_windows", "float* y", "int* winners"),
+    *("const Window* row_windows", "const Window* column_windows", "T* y", "Winner* winners"),
 )
+_WIDEST_FOR_A_BYTE = 16  # four bits for the row, and four for the column
+
+
+class CompactMaxPool(p.MaxPool):
+    """A max pool whose winners are bytes, which only its own gradient can read."""
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        maxima, winners = super().specs(*inputs)
+        return [maxima, winners._replace(dtype=UINT8)]
+
+
+def fits_a_byte(pool: p.Pool) -> bool:
+    """Whether a byte tells the cells of each window apart."""
+    windows = (
+        window for axis in (pool.rows, pool.columns) for window in zip(axis.starts, axis.stops, strict=True)
+    )
+    return all(stop - start <= _WIDEST_FOR_A_BYTE for start, stop in windows)
 
 
 def _windows(plan: Plan, pool: p.Pool) -> dict[str, Slot]:
@@ -33,9 +51,9 @@ def _geometry(op: Op) -> dict[str, Any]:
     return {"rows": op.primitive.rows, "columns": op.primitive.columns, "channels": op.inputs[0].shape[1]}
 
 
-def _max_pool_kernel(cells: Printed) -> Kernel:
-    source = file_source("pool.cu", FLOAT32, LANES=cells.lanes)
-    parameters, passed = arguments_for(source, _MAX_POOL_PARAMETERS)
+def _max_pool_kernel(cells: Printed, y: Value, winners: Value) -> Kernel:
+    source = file_source("pool.cu", y.dtype, LANES=cells.lanes, Winner=winners.dtype)
+    parameters, passed = arguments_for(source, _MAX_POOL_PARAMETERS, {"T": y.dtype, "Winner": winners.dtype})
     body = f"max_pool(int(i), {', '.join(passed)}, [&](int element) {{\n{cells.code}\nreturn y0;\n}});"
     return cells.kernel("max_pool", source, parameters, body)
 
@@ -48,11 +66,15 @@ def _max_pool(pool: p.MaxPool, plan: Plan, op: Op) -> None:
         printed_map(plan, x.producer, lanes) if x.producer and x in plan.inlined else as_they_are([x], lanes)
     )
     arguments = cells.arguments | _geometry(op) | _windows(plan, pool)
-    plan.task(_max_pool_kernel(cells), y.size // lanes, **arguments, y=y, winners=winners)
+    plan.task(_max_pool_kernel(cells, y, winners), y.size // lanes, **arguments, y=y, winners=winners)
 
 
 def _computed(function: str, op: Op, **arrays: Any) -> Computed:
-    kernel = load_kernel("pool.cu", function, LANES=channel_lanes(op.outputs[0].shape))
+    lanes, winner = (
+        channel_lanes(op.outputs[0].shape),
+        arrays["winners"].dtype if "winners" in arrays else INT32,
+    )
+    kernel = load_kernel("pool.cu", function, op.inputs[0].dtype, LANES=lanes, Winner=winner)
     return Computed(kernel, _geometry(op) | arrays)
 
 
