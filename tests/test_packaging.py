@@ -52,10 +52,11 @@ def test_a_script_beside_the_clone_imports_an_editable_install(clone, tmp_path):
     assert Path(found.decode().strip()).samefile(clone / "dlcore/__init__.py")
 
 
-def requirements(section, option):
+def requirements(section, option, python="3.14"):
     options = configparser.ConfigParser()
     options.read(ROOT / "setup.cfg")
-    return {r.name: r for r in map(Requirement, options[section][option].strip().splitlines())}
+    listed = map(Requirement, options[section][option].strip().splitlines())
+    return {r.name: r for r in listed if not r.marker or r.marker.evaluate({"python_version": python})}
 
 
 @pytest.mark.parametrize("name", ["numba", "llvmlite"])
@@ -87,6 +88,15 @@ def test_cuda12_requires_nothing_that_torch_needs_in_version_13():
     wanted = requirements("options.extras_require", "cuda12")
     assert not wanted.keys() & {"cuda-toolkit", "cuda-bindings"}
     assert not wanted["cupy-cuda12x"].extras and "14.3.0" not in wanted["cupy-cuda12x"].specifier
+
+
+def test_cuda12_allows_a_cupy_that_is_built_for_python_3_15():
+    assert "14.3.0" in requirements("options.extras_require", "cuda12", "3.15")["cupy-cuda12x"].specifier
+
+
+def test_cuda13_allows_another_cublas_than_the_toolkits():
+    wanted = requirements("options.extras_require", "cuda13")
+    assert "nvidia-cublas" in wanted and "cublas" not in wanted["cuda-toolkit"].extras
 
 
 @pytest.fixture
