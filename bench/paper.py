@@ -12,7 +12,9 @@ from dlcore import nn
 from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.plan import Launch, Plan, Product, Slot
 from dlcore.backends.cuda.rules import plan_program
-from dlcore.ir.graph import Program
+from dlcore.ir.graph import Primitive, Program
+from dlcore.backends.cuda.algorithms import algorithm_for
+from dlcore.backends.cuda.rules.products import Algorithm
 
 
 class _PaperDevice:
@@ -47,6 +49,10 @@ class _PaperBackend(CudaBackend):
     def __init__(self) -> None:
         super().__init__(_PaperDevice())
         self.programs: list[Program] = []
+
+    def _algorithm_for(self, op: Primitive, precision: str) -> Algorithm:
+        """With no first-use check, which would record a verdict on kernels that never ran."""
+        return algorithm_for(op, precision, self.capability)
 
     def bind(self, program: Program) -> Any:
         self.programs.append(program)

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from dlcore.backends.cuda.first_use import Verdicts
 from tests.cuda.opening import cuda_device
 
 os.environ["DLCORE_OFFLINE"] = "1"  # No test, example or child process downloads a dataset.
@@ -72,5 +74,6 @@ def _cuda_for_marked_tests(request: pytest.FixtureRequest) -> Iterator[None]:
     if request.node.get_closest_marker("cuda") is None:
         yield
     else:
-        with cuda_device():
+        # A wrong kernel must fail its tests, and not be replaced by the general path.
+        with cuda_device(), mock.patch.object(Verdicts, "vetted", lambda self, how: how):
             yield

@@ -48,7 +48,7 @@ class _TimingBackend(CudaBackend):
         self.plans: list[list[_TimedStep]] = []
 
     def bind(self, program: Program) -> BoundProgram:
-        plan = plan_program(program, self.capability)
+        plan = plan_program(program)
         plan.steps = [_TimedStep(step, self._repeats) for step in plan.steps]
         self.plans.append(plan.steps)
         return BoundProgram(program, plan, self._queue)

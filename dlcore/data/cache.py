@@ -8,11 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-
-def cache_root() -> Path:
-    import platformdirs
-
-    return Path(os.environ.get("DLCORE_CACHE_DIR") or platformdirs.user_cache_dir("dlcore", appauthor=False))
+from dlcore.backends.cache import cache_root
 
 
 def _digest(facts: Iterable[object]) -> str:

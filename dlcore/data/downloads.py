@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlcore.data.cache import cache_root
+from dlcore.backends.cache import cache_root
 from dlcore.errors import FileError
 
 _SECONDS_TO_WAIT, _MOST_BYTES = 20, 2**28

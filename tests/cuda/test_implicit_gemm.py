@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dlcore.backends import get_backend
+from dlcore.backends.cuda import algorithms
 from dlcore.backends.cuda.rules import implicit_gemm
 from dlcore.backends.cuda.tiles import Tile
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
@@ -53,7 +54,7 @@ def check_passes(conv):
 def test_each_tile(monkeypatch, tile, name):
     if tile.wgmma and get_backend("cuda").capability != (9, 0):
         pytest.skip("only Hopper has wgmma")
-    monkeypatch.setattr(implicit_gemm, "tile_for", lambda problem, capability: tile)
+    monkeypatch.setattr(algorithms, "tile_for", lambda problem, capability: tile)
     check_passes(SHAPES[name])
 
 

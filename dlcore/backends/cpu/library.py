@@ -17,8 +17,8 @@ from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from dlcore.backends.cache import cache_root
 from dlcore.backends.cpu import target
 from dlcore.backends.cpu.jobs import Kernel
 
@@ -76,8 +76,7 @@ def cache_folder() -> Path:
     here, numba_version = Path(__file__).parent, Path(numba.origin).with_name("_version.py")
     for source in [numba_version, *sorted([*here.rglob("*.py"), *here.parents[1].glob("ir/*.py")])]:
         digest.update(source.read_bytes())
-    root = os.environ.get("DLCORE_CACHE_DIR") or platformdirs.user_cache_dir("dlcore", appauthor=False)
-    return Path(root) / f"cpu-{digest.hexdigest()[:16]}"
+    return cache_root() / f"cpu-{digest.hexdigest()[:16]}"
 
 
 def _read(path: Path) -> bytes | None:

@@ -14,9 +14,12 @@ from dlcore.backends.cuda.executable import BoundProgram
 from dlcore.backends.cuda.intake import word_of
 from dlcore.backends.cuda.queue import Queue
 from dlcore.backends.cuda.rules import plan_program
+from dlcore.backends.cuda.algorithms import algorithm_for
+from dlcore.backends.cuda.first_use import Verdicts
+from dlcore.backends.cuda.rules.products import Algorithm
 from dlcore.backends.rows import Rows, Table
 from dlcore.ir.dtypes import ITEMSIZE
-from dlcore.ir.graph import MAX_ELEMENTS, Program, Spec
+from dlcore.ir.graph import MAX_ELEMENTS, Primitive, Program, Spec
 from dlcore.ir.layout import Shape, adjacent_runs
 
 # Of the free memory. A step that needs more than the rest still gets it, but other processes would not.
@@ -36,7 +39,7 @@ class CudaBackend(Backend):
     def __init__(self, device: Device) -> None:
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
         self.device, self.gpu_index = device, device.index
-        self._queue = Queue(self.name, device)
+        self._queue, self._verdicts = Queue(self.name, device), Verdicts(self)
         self.capability = device.capability()
         if self.capability >= TENSOR_CORE_CAPABILITY:
             self.precisions = lowering.PRECISIONS
@@ -87,10 +90,13 @@ class CudaBackend(Backend):
         self._queue.tables.add(table)
 
     def lower(self, program: Program, inference: bool) -> Program:
-        return lowering.lower(program)
+        return lowering.lower(program, self._algorithm_for)
+
+    def _algorithm_for(self, op: Primitive, precision: str) -> Algorithm:
+        return self._verdicts.vetted(algorithm_for(op, precision, self.capability))
 
     def bind(self, program: Program) -> Executable:
-        return BoundProgram(program, plan_program(program, self.capability), self._queue)
+        return BoundProgram(program, plan_program(program), self._queue)
 
     def bytes_needed(self, program: Program, executable: BoundProgram) -> int:
         return executable.bytes_needed

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.cuda.device import Gemm, Grid
-from dlcore.backends.cuda.driver import TENSOR_CORE_CAPABILITY, Version
 from dlcore.backends.cuda.kernel import Kernel, Parameter
 from dlcore.backends.cuda.lines import Lines
 from dlcore.ir.dtypes import INT32, ITEMSIZE
@@ -102,8 +101,7 @@ Step = Launch | Product | SumOverRanks
 class Plan:
     """The rules append to `steps`. A slot is scratch memory unless it is the program's own, or a table."""
 
-    def __init__(self, program: Program, capability: Version = TENSOR_CORE_CAPABILITY) -> None:
-        self.capability = capability
+    def __init__(self, program: Program) -> None:
         self.steps: list[Step] = []
         self.origin = ""  # that of the operation being planned
         self.tables: dict[Slot, np.ndarray] = {}

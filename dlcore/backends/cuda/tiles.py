@@ -54,7 +54,8 @@ class Tile(NamedTuple):
 
     def resources(self, problem: Problem) -> Resources:
         rows_of_b = self.n if problem.is_b_k_major else round_up(self.n, TILE_K)
-        buffers = min(self.stages, problem.steps) * (self.m + rows_of_b) * _ROW_BYTES
+        stages = self.stages if problem.can_split else min(self.stages, problem.steps)
+        buffers = stages * (self.m + rows_of_b) * _ROW_BYTES
         shared_bytes = max(buffers, self.m * (self.n + 8) * 2)  # The result passes through it too.
         others = (56 if self.wgmma else 96) + (0 if problem.is_aligned else 64)
         registers = self.m * self.n + others * self.threads
@@ -62,12 +63,10 @@ class Tile(NamedTuple):
         capability = _HOPPER if self.wgmma else TENSOR_CORE_CAPABILITY
         return Resources(self.threads, blocks, shared_bytes, capability, self.wgmma)
 
-    def splits(self, problem: Problem) -> int:
-        """Into how many parts K is cut, so that one wave of blocks fills the GPU."""
-        if not problem.can_split:
-            return 1
+    def steps_in_a_split(self, problem: Problem) -> int:
+        """The length of the parts that K is cut into, so that one wave of blocks fills the GPU."""
         filling = self.waves * _MULTIPROCESSORS * self.resources(problem).blocks // self.count(problem)
-        return max(1, min(filling, problem.steps // _FEWEST_STEPS_IN_A_SPLIT))
+        return max(ceil_div(problem.steps, max(filling, 1)), _FEWEST_STEPS_IN_A_SPLIT)
 
 
 def tile_for(problem: Problem, capability: Version) -> Tile:

@@ -19,8 +19,8 @@ constexpr int MMAS_M = TILE_M / WARPS_M / MMA_M, MMAS_N = TILE_N / WARPS_N / MMA
 typedef Pack<Bfloat, CHUNK> Chunk;
 typedef float Accumulators[MMAS_M][MMAS_N][4];
 
-// A row's or a column's share of an element's offset, and of its coordinates. The shares may wrap round.
-struct Share2d {
+// What a row or a column adds to an element's offset, and to its coordinates. Each term may wrap round.
+struct Position {
   unsigned offset, y, x;
 };
 
@@ -30,16 +30,16 @@ constexpr unsigned OUTSIDE = 1u << 31;
 // An operand has `row` and `column`, and is zero where the coordinates pass its HEIGHT or WIDTH. If it
 // IS_ALIGNED, the elements of each chunk are neighbours in memory, and are all inside or all outside.
 template <typename Operand>
-__device__ bool is_inside(Share2d row, Share2d column) {
+__device__ bool is_inside(Position row, Position column) {
   return row.y + column.y < Operand::HEIGHT && row.x + column.x < Operand::WIDTH;
 }
 
-template <int ROWS, int COLUMNS>
+template <int COLUMNS>
 struct RowMajor {
-  static constexpr unsigned HEIGHT = ROWS, WIDTH = COLUMNS;
+  static constexpr unsigned HEIGHT = 1, WIDTH = COLUMNS;
   static constexpr bool IS_ALIGNED = COLUMNS % CHUNK == 0;
-  static __device__ Share2d row(unsigned index) { return {index * COLUMNS, index, 0}; }
-  static __device__ Share2d column(unsigned index) { return {index, 0, index}; }
+  static __device__ Position row(unsigned index) { return {index * COLUMNS, 0, 0}; }
+  static __device__ Position column(unsigned index) { return {index, 0, index}; }
 };
 
 // A chunk's place in a panel. The swizzle spreads each column of chunks over all the banks.
@@ -56,6 +56,7 @@ struct Tile {
   static constexpr int BYTES = PANELS * PANEL_BYTES;
 
   const Bfloat* array;
+  unsigned rows;   // of the operand, which is zero past them
   unsigned first;  // along M or N
 
   // Queues the copy of one step along K.
@@ -66,7 +67,9 @@ struct Tile {
     if (DOWN > ROWS && own_row >= ROWS) return;
     char* own = buffer + swizzled(own_row, chunk);
     FOR_EACH(turn, (ROWS + DOWN - 1) / DOWN) {
-      const Share2d row = Operand::row(first_row + own_row + turn * DOWN);
+      const unsigned index = first_row + own_row + turn * DOWN;
+      Position row = Operand::row(index);
+      if (index >= rows) row.y = OUTSIDE;
       FOR_EACH(panel, PANELS) {
         char* target = own + panel * PANEL_BYTES + turn * DOWN * ROW_BYTES;
         fetch_chunk(target, row, first_column + panel * PANEL + chunk * CHUNK);
@@ -74,15 +77,15 @@ struct Tile {
     }
   }
 
-  __device__ void fetch_chunk(char* target, Share2d row, unsigned first_column) const {
+  __device__ void fetch_chunk(char* target, Position row, unsigned first_column) const {
     if constexpr (Operand::IS_ALIGNED) {
-      const Share2d column = Operand::column(first_column);
+      const Position column = Operand::column(first_column);
       const unsigned offset = row.offset + column.offset;
       cp_async(shared_address(target), &array[offset], is_inside<Operand>(row, column));
     } else {
       Chunk chunk;
       FOR_EACH(lane, CHUNK) {
-        const Share2d column = Operand::column(first_column + lane);
+        const Position column = Operand::column(first_column + lane);
         chunk.at[lane] = is_inside<Operand>(row, column) ? array[row.offset + column.offset] : 0;
       }
       *reinterpret_cast<Chunk*>(target) = chunk;

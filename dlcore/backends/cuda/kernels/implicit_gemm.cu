@@ -1,7 +1,7 @@
 // The three passes of an ungrouped convolution as GEMMs that read the im2col matrix straight from the image.
 //
-// - Images and filters lie channels-last, in bfloat16. Python compiles in the shape: BATCH, CHANNELS,
-//   FILTERS, and the `Slide`s ROW_SLIDE and COLUMN_SLIDE.
+// - Images and filters lie channels-last, in bfloat16. Python compiles in CHANNELS, FILTERS and the
+//   `Slide`s ROW_SLIDE and COLUMN_SLIDE, so that no division is by a variable. The batch size is an argument.
 // - Blocks that read the same pixels are neighbours, so that they find them in the L2 cache.
 
 #include "gemm.cuh"
@@ -18,19 +18,19 @@ struct Gather {
 template <typename Axes, int DEEP>
 struct Im2col {
   static constexpr unsigned HEIGHT = Axes::down().size, WIDTH = Axes::across().size;
-  static constexpr unsigned PIXELS = BATCH * Axes::down().positions * Axes::across().positions;
+  static constexpr unsigned POSITIONS = Axes::down().positions * Axes::across().positions;
   static constexpr unsigned DEPTH = Axes::down().taps * Axes::across().taps * DEEP;
   static constexpr bool IS_ALIGNED = DEEP % CHUNK == 0;
 
-  static __device__ Share2d row(unsigned pixel) {
+  static __device__ Position row(unsigned pixel) {
     constexpr Gather down = Axes::down(), across = Axes::across();
     const unsigned line = pixel / across.positions, image = line / down.positions;
     const unsigned y = line % down.positions * down.step + down.start;
     const unsigned x = pixel % across.positions * across.step + across.start;
-    return {((image * HEIGHT + y) * WIDTH + x) * DEEP, pixel < PIXELS ? y : OUTSIDE, x};
+    return {((image * HEIGHT + y) * WIDTH + x) * DEEP, y, x};
   }
 
-  static __device__ Share2d column(unsigned k) {
+  static __device__ Position column(unsigned k) {
     constexpr Gather down = Axes::down(), across = Axes::across();
     const unsigned tap = k / DEEP, y = tap / across.taps * down.dilation, x = tap % across.taps * across.dilation;
     return {(y * WIDTH + x) * DEEP + k % DEEP, y, k < DEPTH ? x : OUTSIDE};
@@ -49,10 +49,10 @@ struct ForwardAxes {
 typedef Im2col<ForwardAxes, CHANNELS> Patches;
 
 // Rounds the tile and stores it, through shared memory so that each thread writes 16 bytes at a time.
-// `offset_of(row)` is where a row of the whole (PIXELS, WIDTH) result starts.
-template <int PIXELS, int WIDTH, typename OffsetOf>
-__device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column, Bfloat* result,
-                           OffsetOf offset_of) {
+// `offset_of(row)` is where a row of the whole (pixels, WIDTH) result starts.
+template <int WIDTH, typename OffsetOf>
+__device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column, unsigned pixels,
+                           Bfloat* result, OffsetOf offset_of) {
   constexpr int PITCH = TILE_N + CHUNK, ACROSS = TILE_N / CHUNK, DOWN = THREADS / ACROSS;
   Bfloat* staged = reinterpret_cast<Bfloat*>(shared_memory<SHARED_BYTES>());
   __syncthreads();
@@ -63,7 +63,7 @@ __device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigne
   const unsigned own_column = threadIdx.x % ACROSS * CHUNK, column = first_column + own_column;
   FOR_EACH(turn, TILE_M / DOWN) {
     const unsigned own_row = threadIdx.x / ACROSS + turn * DOWN, row = first_row + own_row;
-    if (row >= PIXELS || column >= WIDTH) continue;
+    if (row >= pixels || column >= WIDTH) continue;
     const Chunk chunk = load<CHUNK>(staged, own_row * PITCH + own_column);
     if constexpr (WIDTH % CHUNK == 0) {
       store(result, offset_of(row) + column, chunk);
@@ -74,14 +74,14 @@ __device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigne
 }
 
 // M is the output's pixels, N the filters, and K the taps and channels.
-COOPERATIVE void conv_forward(const T* x, const T* weights, T* y) {
+COOPERATIVE void conv_forward(const T* x, const T* weights, int batch, T* y) {
   constexpr int TILES_N = tiles_of(FILTERS, TILE_N);
   const unsigned first_row = blockIdx.x / TILES_N * TILE_M, first_column = blockIdx.x % TILES_N * TILE_N;
-  const Tile<Patches, true, TILE_M> a = {x, first_row};
-  const Tile<RowMajor<FILTERS, Patches::DEPTH>, true, TILE_N> b = {weights, first_column};
+  const Tile<Patches, true, TILE_M> a = {x, batch * Patches::POSITIONS, first_row};
+  const Tile<RowMajor<Patches::DEPTH>, true, TILE_N> b = {weights, FILTERS, first_column};
   Accumulators sums = {};
   multiply(sums, a, b, 0, tiles_of(Patches::DEPTH, TILE_K));
-  store_tile<Patches::PIXELS, FILTERS>(sums, first_row, first_column, y, [](unsigned row) { return row * FILTERS; });
+  store_tile<FILTERS>(sums, first_row, first_column, a.rows, y, [](unsigned row) { return row * FILTERS; });
 }
 
 // The input's cells that are `phase` past a multiple of the stride are all read by the same taps: every
@@ -101,19 +101,19 @@ struct Phase {
   static __device__ constexpr Gather down() { return backward(ROW_SLIDE, Y); }
   static __device__ constexpr Gather across() { return backward(COLUMN_SLIDE, X); }
 
-  static constexpr unsigned HEIGHT = backward(ROW_SLIDE, Y).taps, WIDTH = CHANNELS;
+  static constexpr unsigned HEIGHT = 1, WIDTH = CHANNELS;
   static constexpr bool IS_ALIGNED = CHANNELS % CHUNK == 0;
 
-  static __device__ Share2d row(unsigned k) {
+  static __device__ Position row(unsigned k) {
     constexpr Slide rows = ROW_SLIDE, columns = COLUMN_SLIDE;
     constexpr unsigned TAPS_ACROSS = across().taps;
-    const unsigned tap = k / FILTERS, tap_row = tap / TAPS_ACROSS;
-    const unsigned y = first_tap(rows, Y) + tap_row * rows.stride;
+    const unsigned tap = k / FILTERS;
+    const unsigned y = first_tap(rows, Y) + tap / TAPS_ACROSS * rows.stride;
     const unsigned x = first_tap(columns, X) + tap % TAPS_ACROSS * columns.stride;
-    return {((k % FILTERS * rows.taps + y) * columns.taps + x) * CHANNELS, tap_row, 0};
+    return {((k % FILTERS * rows.taps + y) * columns.taps + x) * CHANNELS, 0, 0};
   }
 
-  static __device__ Share2d column(unsigned channel) { return {channel, 0, channel}; }
+  static __device__ Position column(unsigned channel) { return {channel, 0, channel}; }
 
   static __device__ unsigned offset_of(unsigned pixel) {
     constexpr Slide rows = ROW_SLIDE, columns = COLUMN_SLIDE;
@@ -127,40 +127,41 @@ constexpr int PHASES = ROW_SLIDE.stride * COLUMN_SLIDE.stride;
 
 template <int PHASE>
 __device__ void input_grad_from(int phase, unsigned first_row, unsigned first_column, const T* grad,
-                                const T* weights, T* x_grad) {
+                                const T* weights, int batch, T* x_grad) {
   if constexpr (PHASE < PHASES) {
-    if (phase != PHASE) return input_grad_from<PHASE + 1>(phase, first_row, first_column, grad, weights, x_grad);
+    if (phase != PHASE) return input_grad_from<PHASE + 1>(phase, first_row, first_column, grad, weights, batch, x_grad);
     typedef Im2col<Phase<PHASE>, FILTERS> Grads;
+    const unsigned pixels = batch * Grads::POSITIONS;
     Accumulators sums = {};
     if constexpr (Grads::DEPTH > 0) {
-      const Tile<Grads, true, TILE_M> a = {grad, first_row};
-      const Tile<Phase<PHASE>, false, TILE_N> b = {weights, first_column};
+      const Tile<Grads, true, TILE_M> a = {grad, pixels, first_row};
+      const Tile<Phase<PHASE>, false, TILE_N> b = {weights, Grads::DEPTH, first_column};
       multiply(sums, a, b, 0, tiles_of(Grads::DEPTH, TILE_K));
     }
-    store_tile<Grads::PIXELS, CHANNELS>(sums, first_row, first_column, x_grad, [](unsigned row) {
+    store_tile<CHANNELS>(sums, first_row, first_column, pixels, x_grad, [](unsigned row) {
       return PHASES == 1 ? row * CHANNELS : Phase<PHASE>::offset_of(row);
     });
   }
 }
 
 // M is the input's pixels of one phase, N the channels, and K that phase's taps and the filters.
-COOPERATIVE void conv_input_grad(const T* grad, const T* weights, T* x_grad) {
+COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, T* x_grad) {
   constexpr int TILES_N = tiles_of(CHANNELS, TILE_N);
   const unsigned rest = blockIdx.x / TILES_N;
-  input_grad_from<0>(rest % PHASES, rest / PHASES * TILE_M, blockIdx.x % TILES_N * TILE_N, grad, weights, x_grad);
+  input_grad_from<0>(rest % PHASES, rest / PHASES * TILE_M, blockIdx.x % TILES_N * TILE_N, grad, weights, batch, x_grad);
 }
 
-// M is the taps and channels, N the filters, and K the output's pixels, which are cut into SPLITS parts.
+// M is the taps and channels, N the filters, and K the output's pixels, which are cut into parts of `steps`.
 // Each part gives a whole (FILTERS, depth) gradient, and these are added later, in a fixed order.
-COOPERATIVE void conv_weight_grad(const T* x, const T* grad, float* partial_sums) {
+COOPERATIVE void conv_weight_grad(const T* x, const T* grad, int batch, int steps, float* partial_sums) {
   constexpr int DEPTH = Patches::DEPTH, TILES_M = tiles_of(DEPTH, TILE_M), TILES_N = tiles_of(FILTERS, TILE_N);
-  constexpr int64 STEPS = tiles_of(Patches::PIXELS, TILE_K);
+  const unsigned pixels = batch * Patches::POSITIONS;
   const unsigned rest = blockIdx.x / TILES_N, split = rest / TILES_M;
   const unsigned first_row = rest % TILES_M * TILE_M, first_column = blockIdx.x % TILES_N * TILE_N;
-  const Tile<Patches, false, TILE_M> a = {x, first_row};
-  const Tile<RowMajor<Patches::PIXELS, FILTERS>, false, TILE_N> b = {grad, first_column};
+  const Tile<Patches, false, TILE_M> a = {x, pixels, first_row};
+  const Tile<RowMajor<FILTERS>, false, TILE_N> b = {grad, pixels, first_column};
   Accumulators sums = {};
-  multiply(sums, a, b, STEPS * split / SPLITS, STEPS * (split + 1) / SPLITS);
+  multiply(sums, a, b, split * steps, (split + 1) * steps);
   const auto put = [&](unsigned k, unsigned filter, float sum) {
     if (k < DEPTH && filter < FILTERS) partial_sums[(split * FILTERS + filter) * DEPTH + k] = sum;
   };

@@ -1,6 +1,5 @@
 """Which launches each primitive needs. One module for each family of kernels."""
 
-from dlcore.backends.cuda.driver import TENSOR_CORE_CAPABILITY, Version
 from dlcore.backends.cuda.merging import merge_launches
 from dlcore.backends.cuda.plan import Plan
 from dlcore.backends.cuda.rules import (  # noqa: F401  (they register themselves)
@@ -27,9 +26,8 @@ from dlcore.ir.graph import Program, View
 _FEWEST_OPS_TO_MERGE = 12
 
 
-def plan_program(program: Program, capability: Version = TENSOR_CORE_CAPABILITY) -> Plan:
-    """The launches that run a program on a GPU of this compute capability."""
-    plan = Plan(program, capability)
+def plan_program(program: Program) -> Plan:
+    plan = Plan(program)
     plan.inlined = inlined_values(program)
     ops = [op for op in program.ops if not isinstance(op.primitive, View)]
     for op in ops:

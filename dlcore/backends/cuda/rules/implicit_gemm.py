@@ -1,18 +1,18 @@
 """Convolution in bfloat16 on tensor cores, as an implicit GEMM: the im2col matrix is never stored."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 from typing import Any
 
 from dlcore.backends.cuda.device import Grid
-from dlcore.backends.cuda.kernel import Kernel, load_kernel
+from dlcore.backends.cuda.kernel import Kernel, Resources, load_kernel
 from dlcore.backends.cuda.lines import LANES, Lines
 from dlcore.backends.cuda.plan import Plan, Slot
 from dlcore.backends.cuda.rules.products import Algorithm
 from dlcore.backends.cuda.rules.reductions import sum_arrays
 from dlcore.backends.cuda.rules.registry import schedule
-from dlcore.backends.cuda.tiles import Problem, Tile, tile_for
+from dlcore.backends.cuda.tiles import Problem, Tile
 from dlcore.backends.memory import ceil_div
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
@@ -28,8 +28,11 @@ _FUNCTIONS = {
 }
 
 
+@dataclass(frozen=True)
 class ByImplicitGemm(Algorithm):
     """See `kernels/implicit_gemm.cu`."""
+
+    tile: Tile
 
     @staticmethod
     def suits(op: Any, precision: str) -> bool:
@@ -73,34 +76,46 @@ __device__ void wgmma(float (&d)[{count // 4}][4], unsigned long long a, unsigne
 """
 
 
-@cache
-def _kernel(op: Any, tile: Tile) -> Kernel:
-    conv, problem = op.conv, problem_of(op)
-    resources = tile.resources(problem)
+def kernel_of(how: ByImplicitGemm) -> Kernel:
+    """The kernel for one layer's shape and one tile, at any batch size."""
+    conv, tile = how.op.conv, how.tile
+    resources = tile.resources(problem_of(how.op))
+    constants = {
+        "LANES": _CHUNK, "CHANNELS": conv.in_channels, "FILTERS": conv.out_channels,
+        "TILE_M": tile.m, "TILE_N": tile.n, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n,
+        "STAGES": tile.stages, "WGMMA": tile.wgmma, "IN_FLIGHT": tile.in_flight,
+        "SHARED_BYTES": resources.shared_bytes,
+    }  # fmt: skip
     slides = {"ROW_SLIDE": conv.rows, "COLUMN_SLIDE": conv.columns}
-    prelude = "".join(
-        f"#define {name} (Slide{{{', '.join(map(str, axis))}}})\n" for name, axis in slides.items()
-    )
-    kernel = load_kernel(
-        *("implicit_gemm.cu", _FUNCTIONS[type(op)], BFLOAT16),
-        prelude + f"#define CACHED {tile.cached}\n" + _wgmma_source(tile.n // tile.warps_n),
-        LANES=_CHUNK, BATCH=conv.batch, CHANNELS=conv.in_channels, FILTERS=conv.out_channels,
-        TILE_M=tile.m, TILE_N=tile.n, WARPS_M=tile.warps_m, WARPS_N=tile.warps_n,
-        STAGES=tile.stages, WGMMA=tile.wgmma, IN_FLIGHT=tile.in_flight,
-        SPLITS=tile.splits(problem), SHARED_BYTES=resources.shared_bytes,
-    )
+    prelude = [f"#define {name} (Slide{{{', '.join(map(str, axis))}}})\n" for name, axis in slides.items()]
+    prelude += [f"#define CACHED {tile.cached}\n", _wgmma_source(tile.n // tile.warps_n)]
+    kernel = load_kernel("implicit_gemm.cu", _FUNCTIONS[type(how.op)], BFLOAT16, "".join(prelude), **constants)
+    return _with_resources(kernel, resources)
+
+
+@cache
+def _with_resources(kernel: Kernel, resources: Resources) -> Kernel:
+    """One object for each source, as `make_kernel` gives."""
     return replace(kernel, resources=resources)
 
 
 @schedule.register
 def _by_implicit_gemm(how: ByImplicitGemm, plan: Plan, op: Op) -> None:
-    (result,), problem = op.outputs, problem_of(how.op)
-    tile = tile_for(problem, plan.capability)
-    kernel, splits = _kernel(how.op, tile), tile.splits(problem)
-    target = Slot(splits * result.size, FLOAT32) if splits > 1 else result
-    names = [parameter.argument for parameter in kernel.parameters]
-    grid = Grid(tile.count(problem) * splits, (tile.threads, 1, 1))
-    plan.launch(kernel, grid, **dict(zip(names, [*op.inputs, target], strict=True)))
-    if splits > 1:
-        lanes = 1 if result.size % LANES else LANES
-        sum_arrays(plan, Lines(1, splits, result.size // lanes, lanes=lanes), [target], [result])
+    (a, b), (result,), problem = op.inputs, op.outputs, problem_of(how.op)
+
+    def launch(splits: int = 1, **arguments: Any) -> None:
+        grid = Grid(how.tile.count(problem) * splits, (how.tile.threads, 1, 1))
+        plan.launch(kernel_of(how), grid, batch=how.op.conv.batch, **arguments)
+
+    if isinstance(how.op, p.Conv):
+        launch(x=a, weights=b, y=result)
+    elif isinstance(how.op, p.ConvInputGrad):
+        launch(grad=a, weights=b, x_grad=result)
+    else:
+        steps = min(how.tile.steps_in_a_split(problem), problem.steps)
+        splits = ceil_div(problem.steps, steps)
+        sums = Slot(splits * result.size, FLOAT32) if splits > 1 else result
+        launch(splits, x=a, grad=b, steps=steps, partial_sums=sums)
+        if splits > 1:
+            lanes = 1 if result.size % LANES else LANES
+            sum_arrays(plan, Lines(1, splits, result.size // lanes, lanes=lanes), [sums], [result])

@@ -1,0 +1,100 @@
+"""Compares each tensor-core kernel with the general path, the first time that it is to run on a machine."""
+
+import hashlib
+import os
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from dlcore.backends.base import Backend
+from dlcore.backends.cache import cache_root
+from dlcore.backends.cuda.driver import driver_version
+from dlcore.backends.cuda.kernel import Kernel
+from dlcore.backends.cuda.rules.implicit_gemm import ByImplicitGemm, kernel_of
+from dlcore.backends.cuda.rules.patches import ByPatches
+from dlcore.backends.cuda.rules.products import Algorithm
+from dlcore.backends.memory import ceil_div
+from dlcore.ir import build
+from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32
+from dlcore.ir.graph import Program, Spec, Value
+
+# Several tiles, and several splits of the weights' gradient.
+_PIXELS = 1024
+# The general path rounds each tap's sum over the filters to bfloat16, which holds integers up to 256. A sum
+# of this many random signs stays below that.
+_MOST_SIGNS = 1024
+
+
+def _general(how: Algorithm) -> Algorithm:
+    return ByPatches(how.op, how.precision, how.dtype)
+
+
+def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
+    """Runs both on a small batch of -1, 0 and 1, whose sums are exact in any order."""
+    conv = how.op.conv
+    conv = conv._replace(batch=1 + ceil_div(_PIXELS, prod(conv.output[2:])))
+    how = replace(how, op=replace(how.op, conv=conv))
+    shapes = {
+        p.Conv: (conv.input, conv.weight),
+        p.ConvInputGrad: (conv.output, conv.weight),
+        p.ConvWeightGrad: (conv.input, conv.output),
+    }[type(how.op)]
+    inputs = [Value(Spec(shape, FLOAT32)) for shape in shapes]
+    operands = [build.cast(x, BFLOAT16) for x in inputs]
+    outputs = [algorithm(*operands) for algorithm in (how, _general(how))]
+
+    rng, share = np.random.default_rng(0), min(1, _MOST_SIGNS / conv.out_channels)
+    signs = [rng.integers(-1, 2, x.size) * (rng.random(x.size) < share) for x in inputs]
+    buffers = [backend.upload(array.astype(FLOAT32)) for array in signs]
+    widened = [build.cast(y, FLOAT32) for y in outputs]
+    results = backend.bind(Program(inputs, [], widened))(buffers, [])
+    return np.array_equal(*(backend.download(y, widened[0].spec) for y in results))
+
+
+class Verdicts:
+    """Which kernels this GPU, driver and compiler get right. It is remembered in the user's cache folder."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._known: dict[Kernel, bool] = {}
+        self._has_warned = False
+
+    def vetted(self, how: Algorithm) -> Algorithm:
+        """The algorithm itself, or the general path if its kernel gives other results on this machine."""
+        if not isinstance(how, ByImplicitGemm):
+            return how
+        kernel = kernel_of(how)
+        if kernel not in self._known:
+            self._known[kernel] = self._verdict(how, kernel)
+        if self._known[kernel]:
+            return how
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"a tensor-core kernel ({kernel.name}) gives wrong results on {self._backend.name}, so a "
+                "slower kernel takes its place. Please report this, with the output of `dlcore doctor`",
+                stacklevel=2,
+            )
+        return _general(how)
+
+    @cached_property
+    def _machine(self) -> str:
+        return repr((self._backend.describe(), driver_version()))
+
+    def _verdict(self, how: ByImplicitGemm, kernel: Kernel) -> bool:
+        """A file's name is the verdict, so none is ever half written."""
+        digest = hashlib.sha256((self._machine + kernel.entry).encode()).hexdigest()[:32]
+        paths = {v: cache_root() / "cuda-verdicts" / f"{digest}.{'right' if v else 'wrong'}" for v in (False, True)}
+        for verdict, path in paths.items():
+            if os.path.exists(path):
+                return verdict
+        verdict = agrees_with_general_path(how, self._backend)
+        with suppress(OSError):  # With a read-only cache, each process checks for itself.
+            paths[verdict].parent.mkdir(parents=True, exist_ok=True)
+            paths[verdict].touch()
+        return verdict

@@ -1,0 +1,76 @@
+"""A tensor-core kernel that is wrong on this machine is found out before it is used."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from dlcore import backends
+from dlcore.backends.cuda import first_use
+from dlcore.backends.cuda.backend import CudaBackend
+from dlcore.backends.cuda.first_use import Verdicts
+from dlcore.backends.cuda.rules import implicit_gemm
+from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
+from tests.backends.oracle import reference, run
+from tests.backends.test_convolution import CASES
+
+pytestmark = pytest.mark.cuda
+
+VETTED = Verdicts.vetted  # Other tests run without it.
+CONV = CASES["1x1 strided"]
+X, WEIGHT, GRAD = (
+    np.random.default_rng(0).integers(-2, 3, shape).astype(np.float32)
+    for shape in (CONV.input, CONV.weight, CONV.output)
+)
+PASSES = [(Conv(CONV), X, WEIGHT), (ConvInputGrad(CONV), GRAD, WEIGHT), (ConvWeightGrad(CONV), X, GRAD)]
+
+
+@pytest.fixture
+def new_process(recorder, monkeypatch, tmp_path):
+    """Runs the three passes on a new backend. Gives the names of the tensor-core kernels that it launched."""
+    monkeypatch.setenv("DLCORE_CACHE_DIR", str(tmp_path / "cache"))
+
+    def launched():
+        recorder.requests.clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Verdicts, "vetted", VETTED)
+            patch.setitem(backends._opened, "cuda", CudaBackend(recorder))
+            for case in PASSES:
+                np.testing.assert_array_equal(run("cuda", *case, precision="bfloat16"), reference(*case))
+        return [kernel.name for kernel in recorder.kernels if kernel.name.startswith("dlcore_conv_")]
+
+    return launched
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_right_kernel_is_checked_once_on_a_machine(new_process):
+    assert len(new_process()) == 6
+    assert len(new_process()) == 3
+
+
+def test_another_driver_checks_again(new_process, monkeypatch):
+    new_process()
+    monkeypatch.setattr(first_use, "driver_version", lambda: (99, 0))
+    assert len(new_process()) == 6
+
+
+def test_without_a_cache_each_process_checks(new_process, tmp_path):
+    (tmp_path / "cache").touch()
+    assert [len(new_process()), len(new_process())] == [6, 6]
+
+
+def test_a_wrong_kernel_gives_way_to_the_general_path(new_process, monkeypatch):
+    original = implicit_gemm.kernel_of
+
+    @cache
+    def planted(how):
+        kernel = original(how)
+        return replace(kernel, preamble=kernel.preamble.replace("index >= rows", "index >= rows - 1"))
+
+    for module in (implicit_gemm, first_use):
+        monkeypatch.setattr(module, "kernel_of", planted)
+    for checks in (3, 0):
+        with pytest.warns(UserWarning, match="gives wrong results on cuda") as said:
+            assert len(new_process()) == checks
+        assert len(said) == 1
