@@ -9,12 +9,12 @@ import numpy as np
 import dlcore as dl
 from bench.workloads import Workload
 from dlcore import nn
+from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.plan import Launch, Plan, Product, Slot
 from dlcore.backends.cuda.rules import plan_program
-from dlcore.ir.graph import Primitive, Program
-from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.rules.products import Algorithm
+from dlcore.ir.graph import Primitive, Program
 
 
 class _PaperDevice:

@@ -197,6 +197,10 @@ class Conv(Primitive):
 
     conv: ConvShape
 
+    @property
+    def operand_shapes(self) -> tuple[Shape, Shape]:
+        return self.conv.input, self.conv.weight
+
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec(self.conv.output, inputs[0].dtype)]
 
@@ -207,6 +211,10 @@ class ConvInputGrad(Primitive):
 
     conv: ConvShape
 
+    @property
+    def operand_shapes(self) -> tuple[Shape, Shape]:
+        return self.conv.output, self.conv.weight
+
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec(self.conv.input, inputs[0].dtype)]
 
@@ -216,6 +224,10 @@ class ConvWeightGrad(Primitive):
     """(input, output gradient) -> weight gradient."""
 
     conv: ConvShape
+
+    @property
+    def operand_shapes(self) -> tuple[Shape, Shape]:
+        return self.conv.input, self.conv.output
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec(self.conv.weight, inputs[0].dtype)]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore import data as readers
-from dlcore.data.batches import open_source
 from dlcore.backends.cache import cache_root
+from dlcore.data.batches import open_source
 from dlcore.data.dataset import Dataset
 from dlcore.data.fingerprint import fingerprint
 from dlcore.data.groups import seen_in_training

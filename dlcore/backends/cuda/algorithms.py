@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from dlcore.backends.cuda.driver import TENSOR_CORE_CAPABILITY, Version
 from dlcore.backends.cuda.rules.direct import Directly
 from dlcore.backends.cuda.rules.implicit_gemm import ByImplicitGemm, problem_of
 from dlcore.backends.cuda.rules.patches import ByPatches, is_pointwise
 from dlcore.backends.cuda.rules.products import Algorithm, Multiply
 from dlcore.backends.cuda.rules.winograd import ByWinograd
-from dlcore.backends.cuda.driver import TENSOR_CORE_CAPABILITY, Version
 from dlcore.backends.cuda.tiles import tile_for
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32

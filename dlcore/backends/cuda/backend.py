@@ -8,14 +8,14 @@ import numpy as np
 
 from dlcore.backends.base import Backend, Buffer, Executable, Shortage
 from dlcore.backends.cuda import lowering
+from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.device import Device
 from dlcore.backends.cuda.driver import TENSOR_CORE_CAPABILITY
 from dlcore.backends.cuda.executable import BoundProgram
+from dlcore.backends.cuda.first_use import Verdicts
 from dlcore.backends.cuda.intake import word_of
 from dlcore.backends.cuda.queue import Queue
 from dlcore.backends.cuda.rules import plan_program
-from dlcore.backends.cuda.algorithms import algorithm_for
-from dlcore.backends.cuda.first_use import Verdicts
 from dlcore.backends.cuda.rules.products import Algorithm
 from dlcore.backends.rows import Rows, Table
 from dlcore.ir.dtypes import ITEMSIZE

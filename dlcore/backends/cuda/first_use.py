@@ -19,7 +19,6 @@ from dlcore.backends.cuda.rules.patches import ByPatches
 from dlcore.backends.cuda.rules.products import Algorithm
 from dlcore.backends.memory import ceil_div
 from dlcore.ir import build
-from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.graph import Program, Spec, Value
 
@@ -39,12 +38,7 @@ def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
     conv = how.op.conv
     conv = conv._replace(batch=1 + ceil_div(_PIXELS, prod(conv.output[2:])))
     how = replace(how, op=replace(how.op, conv=conv))
-    shapes = {
-        p.Conv: (conv.input, conv.weight),
-        p.ConvInputGrad: (conv.output, conv.weight),
-        p.ConvWeightGrad: (conv.input, conv.output),
-    }[type(how.op)]
-    inputs = [Value(Spec(shape, FLOAT32)) for shape in shapes]
+    inputs = [Value(Spec(shape, FLOAT32)) for shape in how.op.operand_shapes]
     operands = [build.cast(x, BFLOAT16) for x in inputs]
     outputs = [algorithm(*operands) for algorithm in (how, _general(how))]
 
@@ -89,7 +83,9 @@ class Verdicts:
     def _verdict(self, how: ByImplicitGemm, kernel: Kernel) -> bool:
         """A file's name is the verdict, so none is ever half written."""
         digest = hashlib.sha256((self._machine + kernel.entry).encode()).hexdigest()[:32]
-        paths = {v: cache_root() / "cuda-verdicts" / f"{digest}.{'right' if v else 'wrong'}" for v in (False, True)}
+        paths = {
+            v: cache_root() / "cuda-verdicts" / f"{digest}.{'right' if v else 'wrong'}" for v in (False, True)
+        }
         for verdict, path in paths.items():
             if os.path.exists(path):
                 return verdict

@@ -1,11 +1,11 @@
 """Gives each product and convolution its algorithm, and each array its type, before formulas are fused."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.autocast import rounded_values
 from dlcore.backends.cuda.rules.pooling import CompactMaxPool, fits_a_byte
+from dlcore.backends.cuda.rules.products import Algorithm
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
@@ -14,6 +14,9 @@ from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
 from dlcore.ir.rewrite import rewrite
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
+
+# Given a product or a pass of convolution, and the precision.
+type Chooser = Callable[[Primitive, str], Algorithm]
 
 
 class _Widening(Primitive):
@@ -46,7 +49,8 @@ _OF_NARROW: dict[type, type] = {
 class _Lowering:
     """Conversions to and from bfloat16 are formulas, so they fuse with their neighbours."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, algorithm_for: Chooser) -> None:
+        self._algorithm_for = algorithm_for
         self._precision, self._users, self._results = program.precision, program.users(), set(program.results)
         self._to_round = rounded_values(program) if program.precision == "bfloat16" else set()
         self._rounded: dict[Value, Value] = {}
@@ -72,7 +76,7 @@ class _Lowering:
         if not all(x.size for x in (*inputs, *op.outputs)):  # cuBLAS does not promise to handle these.
             return build.full(op.outputs[0].shape, 0, FLOAT32)
         operands = map(self._narrow, inputs) if self._precision == "bfloat16" else inputs
-        return self._widened(algorithm_for(op.primitive, self._precision).applied(*operands))
+        return self._widened(self._algorithm_for(op.primitive, self._precision).applied(*operands))
 
     def _max_pool(self, op: Op) -> p.MaxPool:
         pool, (_, winners) = op.primitive, op.outputs
@@ -105,5 +109,5 @@ class _Lowering:
         return build.view(self._rounded[x.root], x.shape)
 
 
-def lower(program: Program) -> Program:
-    return rewrite(program, _Lowering(program))
+def lower(program: Program, algorithm_for: Chooser) -> Program:
+    return rewrite(program, _Lowering(program, algorithm_for))

@@ -89,7 +89,9 @@ def kernel_of(how: ByImplicitGemm) -> Kernel:
     slides = {"ROW_SLIDE": conv.rows, "COLUMN_SLIDE": conv.columns}
     prelude = [f"#define {name} (Slide{{{', '.join(map(str, axis))}}})\n" for name, axis in slides.items()]
     prelude += [f"#define CACHED {tile.cached}\n", _wgmma_source(tile.n // tile.warps_n)]
-    kernel = load_kernel("implicit_gemm.cu", _FUNCTIONS[type(how.op)], BFLOAT16, "".join(prelude), **constants)
+    kernel = load_kernel(
+        "implicit_gemm.cu", _FUNCTIONS[type(how.op)], BFLOAT16, "".join(prelude), **constants
+    )
     return _with_resources(kernel, resources)
 
 

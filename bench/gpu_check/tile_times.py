@@ -1,0 +1,196 @@
+"""Times candidate tiles on the workloads' convolutions, beside cuDNN, and checks each result against it.
+
+python3 -m bench.gpu_check.tile_times > tiles.txt
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import cupy
+import torch
+
+from bench.contenders.pytorch import capture
+from dlcore.backends import get_backend
+from dlcore.backends.cuda.algorithms import algorithm_for
+from dlcore.backends.cuda.device import Device
+from dlcore.backends.cuda.gpu import cupy_kernel
+from dlcore.backends.cuda.plan import Plan, Slot
+from dlcore.backends.cuda.rules import plan_program
+from dlcore.backends.cuda.rules.implicit_gemm import problem_of
+from dlcore.backends.cuda.tiles import Problem, Tile
+from dlcore.ir.dtypes import BFLOAT16
+from dlcore.ir.graph import Program, Spec, Value
+from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
+from dlcore.ir.windows import ConvShape, Slide
+
+_REPEATS = 8
+_MOST_ERROR = 6e-3  # Both sides round to bfloat16.
+
+
+def _layer(batch: int, channels: int, filters: int, size: int, taps: int, stride: int = 1) -> ConvShape:
+    axis = Slide(size, (size - 1) // stride + 1, taps, stride, taps // 2, 1)
+    return ConvShape(batch, channels, filters, 1, axis, axis)
+
+
+_LAYERS = [
+    _layer(*sizes)
+    for sizes in (
+        *((256, 64, 64, 56, 3), (256, 128, 128, 28, 3), (256, 256, 256, 14, 3), (256, 512, 512, 7, 3)),
+        *((256, 3, 64, 224, 7, 2), (256, 64, 128, 56, 3, 2), (256, 256, 512, 14, 3, 2)),
+        *((256, 64, 128, 56, 1, 2), (512, 3, 64, 32, 3), (512, 64, 128, 32, 3), (512, 256, 512, 8, 3)),
+        *((512, 512, 512, 4, 3), (128, 1, 32, 28, 3), (128, 32, 32, 28, 3), (128, 32, 64, 14, 3)),
+        *((128, 64, 64, 14, 3), (128, 1, 6, 28, 5), (128, 6, 16, 10, 5)),
+    )
+]
+
+
+def _candidates(q: Problem) -> list[Tile]:
+    n = next((n for n in (16, 32, 64) if q.n <= n), 128)
+    T, W = Tile, True
+    if not q.is_aligned:
+        r = [
+            T(64, n, 4, 1, 2),
+            T(128, n, 8, 1, 2),
+            T(64, n, 4, 1, 2, W),
+            T(128, n, 8, 1, 2, W),
+            T(128, n, 4, 1, 2, W),
+        ]
+        return r + [T(64, n, 4, 1, 2, W, 0, 0, 2)] * q.can_split
+    if n <= 32:
+        return [
+            T(128, n, 4, 1, 3),
+            T(64, n, 4, 1, 3, W),
+            T(128, n, 4, 1, 3, W),
+            T(128, n, 8, 1, 3, W),
+            T(128, n, 8, 1, 3, W, 0, 1),
+            T(128, n, 8, 1, 2, W, 0, 1),
+            T(64, n, 4, 1, 4, W, 0, 1),
+        ]
+    if n == 64:
+        return [
+            T(128, 64, 2, 2, 3),
+            T(128, 64, 4, 2, 3),
+            T(256, 64, 4, 1, 2),
+            T(128, 64, 4, 1, 3, W),
+            T(128, 64, 4, 1, 2, W, 0, 1),
+            T(128, 64, 8, 1, 3, W),
+            T(256, 64, 8, 1, 2, W),
+            T(256, 64, 8, 1, 2, W, 0, 1),
+            T(256, 64, 8, 1, 4, W, 1, 1),
+            T(192, 64, 4, 1, 3, W),
+            T(192, 64, 4, 1, 2, W, 0, 1),
+            T(64, 64, 4, 1, 4, W),
+        ]
+    r = [
+        T(128, 128, 2, 2, 3),
+        T(128, 128, 4, 2, 3),
+        T(128, 128, 8, 1, 3, W),
+        T(128, 128, 4, 1, 3, W),
+        T(128, 128, 4, 1, 2, W),
+        T(256, 128, 8, 1, 4, W, 1),
+        T(256, 128, 16, 1, 4, W, 1),
+        T(128, 128, 8, 1, 2, W, 0, 1),
+    ]
+    return r + [T(128, 256, 8, 1, 4, W, 1)] * (q.n >= 256)
+
+
+class _Trial(NamedTuple):
+    tile: Tile
+    plan: Plan
+    operands: list[Slot]
+    result: Slot
+
+
+def _trials(op: Any, capability: tuple[int, int]) -> Iterator[_Trial]:
+    for tile in _candidates(problem_of(op)):
+        if capability == (9, 0) or not tile.wgmma:
+            inputs = [Value(Spec(shape, BFLOAT16)) for shape in op.operand_shapes]
+            result = replace(algorithm_for(op, "bfloat16"), tile=tile)(*inputs)
+            plan = plan_program(Program(inputs, [], [result]))
+            yield _Trial(tile, plan, list(map(plan.slot, inputs)), plan.slot(result))
+
+
+def _microseconds(replay: Callable[[], object], synchronize: Callable[[], None]) -> float:
+    times = []
+    for _ in range(4):
+        synchronize()
+        began = time.perf_counter()
+        replay()
+        synchronize()
+        times.append(time.perf_counter() - began)
+    return sorted(times)[1] / _REPEATS * 1e6
+
+
+def _by_cudnn(op: Any) -> tuple[list[torch.Tensor], torch.Tensor, float]:
+    """Returns random operands and their result, flat and channels-last, and the microseconds."""
+    conv = op.conv
+    x, weight, grad = (
+        torch.randn(shape, device="cuda").bfloat16().contiguous(memory_format=torch.channels_last)
+        for shape in (conv.input, conv.weight, conv.output)
+    )
+    geometry = [conv.rows.stride] * 2, [conv.rows.pad] * 2, [1, 1]
+
+    def backward(wanted: int) -> torch.Tensor:
+        mask = [k == wanted for k in range(3)]
+        return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, False, [0, 0], 1, mask)[
+            wanted
+        ]
+
+    work, operands = {
+        Conv: (lambda: torch.conv2d(x, weight, None, *geometry), (x, weight)),
+        ConvInputGrad: (lambda: backward(0), (grad, weight)),
+        ConvWeightGrad: (lambda: backward(1), (x, grad)),
+    }[type(op)]
+    *flat, result = (array.permute(0, 2, 3, 1).reshape(-1) for array in (*operands, work()))
+    graph = capture(lambda: [work() for _ in range(_REPEATS)])[0]
+    return flat, result.float(), _microseconds(graph.replay, torch.cuda.synchronize)
+
+
+def _run(trial: _Trial, operands: list[torch.Tensor], device: Device) -> tuple[torch.Tensor, float]:
+    with device.current():
+        given = (cupy.from_dlpack(x.view(torch.int16)).view(BFLOAT16) for x in operands)
+        arrays = dict(zip(trial.operands, given, strict=True))
+        for slot in set().union(*(step.writes for step in trial.plan.steps)):
+            arrays[slot] = device.allocate(slot.size, slot.dtype)
+            device.scramble(arrays[slot])
+
+        def launch() -> None:
+            for step in trial.plan.steps:
+                device.launch(step.kernel, step.extent, [arrays.get(x, x) for x in step.arguments])
+
+        launch()
+        graph = device.capture([launch] * _REPEATS)
+        microseconds = _microseconds(lambda: device.replay(graph), device.synchronize)
+        result = torch.from_dlpack(arrays[trial.result])
+    return result.view(torch.bfloat16) if trial.result.dtype == BFLOAT16 else result, microseconds
+
+
+def main() -> None:
+    torch.backends.cudnn.benchmark = True
+    device = get_backend("cuda").device
+    ops = [kind(conv) for conv in _LAYERS for kind in (Conv, ConvInputGrad, ConvWeightGrad)]
+    ops = [op for op in ops if op.conv.in_channels > 3 or not isinstance(op, ConvInputGrad)]
+    trials = {op: list(_trials(op, device.capability())) for op in ops}
+    kernels = {trial.plan.steps[0].kernel for group in trials.values() for trial in group}
+    with ThreadPoolExecutor(initializer=cupy.cuda.Device(device.index).use) as pool:
+        list(pool.map(lambda kernel: cupy_kernel(kernel).compile(), kernels))
+
+    for op, group in trials.items():
+        operands, expected, peer = _by_cudnn(op)
+        timed = []
+        for trial in group:
+            result, microseconds = _run(trial, operands, device)
+            is_right = (result - expected).norm() < _MOST_ERROR * expected.norm()
+            name = "{}x{} w{}x{} s{} {:d}{}{}{}".format(*trial.tile)
+            timed.append((microseconds, name + " WRONG" * (not is_right)))
+        conv = op.conv
+        layer = f"{conv.input} to {conv.out_channels}, taps {conv.rows.taps}, stride {conv.rows.stride}"
+        figures = "; ".join(f"{name}: {microseconds:.0f}" for microseconds, name in sorted(timed))
+        print(f"{type(op).__name__} {layer}. cuDNN: {peer:.0f}; {figures}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
