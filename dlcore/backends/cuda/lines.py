@@ -74,7 +74,7 @@ class Lines(NamedTuple):
 
     @property
     def across(self) -> int:
-        strip = _STRIP // self.lanes
+        strip = _STRIP // min(self.lanes, LANES)
         if self.inner * self.lanes > _MANY_LINES:
             return max(strip, MAX_THREADS // _power_of_two(self.along))
         return min(strip, _power_of_two(self.inner))
@@ -100,7 +100,10 @@ class Lines(NamedTuple):
     @property
     def results(self) -> "Lines":
         """The lines of the array that holds each block's result."""
-        return Lines(self.outer, self.splits, self.inner, lanes=1 if self.folded else self.lanes)
+        if self.folded:
+            return Lines(self.outer, self.splits, self.inner)
+        lanes = min(self.lanes, LANES)
+        return Lines(self.outer, self.splits, self.inner * self.lanes // lanes, lanes=lanes)
 
     @property
     def packs(self) -> int:

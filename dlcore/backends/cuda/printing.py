@@ -1,4 +1,4 @@
-"""Prints pointwise formulas as CUDA. The source depends on how operands broadcast, but on no size."""
+"""Prints pointwise formulas as CUDA. The source depends on how operands broadcast, and on sizes if large."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cuda.kernel import C_TYPES, Kernel, Parameter, expanded, make_kernel
+from dlcore.backends.cuda.kernel import C_TYPES, Kernel, Parameter, expanded, file_source, make_kernel
 from dlcore.backends.cuda.lines import fastest_axis
+from dlcore.backends.cuda.sweeps import Sweep
 from dlcore.ir import layout
-from dlcore.ir.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT8
+from dlcore.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT8
 from dlcore.ir.formula import COMPARISONS, Formula, Step
 from dlcore.ir.layout import Shape
 
@@ -104,6 +105,19 @@ def _unrounded(formula: Formula, k: int) -> int:
     return k
 
 
+def _compared(formula: Formula, step: Step) -> tuple[int, ...]:
+    """The cheapest operands that give a comparison its result, such as that of a ReLU's gradient."""
+    if not any(_is_zero(formula.steps[k]) for k in step.args):
+        return step.args
+    left, right = (_unrounded(formula, k) for k in step.args)  # Bfloat16 has the range of a float.
+    choice = formula.steps[left]
+    if step.op == "le" and choice.op == "where" and choice.args[1] == right:
+        test, _, x = choice.args
+        if formula.steps[test] == Step("lt", BOOL, (x, right), None):
+            return x, right
+    return left, right
+
+
 def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dict[str, str]) -> list[str]:
     """A bfloat16 result is left unrounded, so that the caller can narrow two at a time."""
 
@@ -116,8 +130,8 @@ def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dic
         args = step.args
         if step.op == "cast" and not (step.dtype == BFLOAT16 and _fits_bfloat16(formula, *args)):
             form = _CASTS.get(step.dtype, form)
-        elif step.op in COMPARISONS and any(_is_zero(formula.steps[k]) for k in args):
-            args = tuple(_unrounded(formula, k) for k in args)  # Bfloat16 has the range of a float.
+        elif step.op in COMPARISONS:
+            args = _compared(formula, step)
         return form.format(*(f"v{k}" for k in args))
 
     steps = (
@@ -142,7 +156,10 @@ class Stored(NamedTuple):
 
 
 class Computed(NamedTuple):
-    """An input that never reaches memory: a kernel that returns its pack, and that kernel's arguments."""
+    """An input that never reaches memory: a kernel that returns its pack, and that kernel's arguments.
+
+    In a sweep, the kernel may ask for `member`, which is the pixel's place in its group.
+    """
 
     kernel: Kernel
     arguments: dict[str, Any]
@@ -151,17 +168,26 @@ class Computed(NamedTuple):
 class Printed:
     """A formula at the `lanes` elements from `element` on. Its `code` leaves the packs y0, y1, ...
 
-    It stores nothing, so a result may then replace an input.
+    It stores nothing, so a result may then replace an input. If it `is_sized`, as in a `sweep`, sizes are
+    constants. Then `setup` must come first, which loads the scalars and the operands at `channel`.
     """
 
     def __init__(
-        self, formula: Formula, shape: Shape, lanes: int, inputs: Sequence[Stored | Computed]
+        self,
+        formula: Formula,
+        shape: Shape,
+        lanes: int,
+        inputs: Sequence[Stored | Computed],
+        sweep: Sweep | None = None,
+        is_sized: bool = False,
     ) -> None:
-        self.formula, self.lanes = formula, lanes
+        self.formula, self.lanes, self.sweep, self._is_sized = formula, lanes, sweep, is_sized or bool(sweep)
         shapes = [x.shape if isinstance(x, Stored) else shape for x in inputs]
         indexing, axis = _broadcast_indexing(shape, shapes), fastest_axis(shape)
-        self.arguments: dict[str, Any] = dict(indexing.sizes)
-        self._parameters = [Parameter(name, INT32, "scalar") for name in indexing.sizes]
+        self.arguments: dict[str, Any] = {}
+        self._parameters: list[Parameter] = []
+        sizes = [Parameter(name, INT32, "scalar") for name in indexing.sizes]
+        setup = self.declare(sizes, indexing.sizes)
         self._functions: list[str] = []
         # The arrays that are read at a new place for each neighbour in memory, and those that are not.
         self.varying: list[Any] = []
@@ -172,14 +198,18 @@ class Printed:
             zip(inputs, formula.input_dtypes, indexing.places, strict=True)
         ):
             varies = axis is not None and bool(shapes[k]) and shapes[k][axis] > 1
+            is_per_channel = varies and math.prod(shapes[k]) == shape[axis or 0] < math.prod(shape)
+            is_hoisted = self._is_sized and isinstance(x, Stored) and (is_per_channel or place == "0")
             if isinstance(x, Computed):
                 read = self._call(f"in{k}", x)
             else:
+                place = "channel" if is_hoisted and varies else place
                 self._parameters.append(Parameter(f"in{k}", dtype, "input"))
                 self.arguments[f"in{k}"] = x.array
                 (self.varying if varies else self.others).append(x.array)
                 read = f"load<{lanes}>(&in{k}[0], {place})" if varies and lanes > 1 else f"in{k}[{place}]"
-            lines.append(f"const auto x{k} = {f'widened({read})' if dtype == BFLOAT16 else read};")
+            read = f"widened({read})" if dtype == BFLOAT16 else read
+            (setup if is_hoisted else lines).append(f"const auto x{k} = {read};")
             is_pack = isinstance(x, Computed) or (varies and lanes > 1)
             elements.append(f"x{k}.at[lane]" if is_pack else f"x{k}")
         results = list(enumerate(formula.result_dtypes))
@@ -191,19 +221,61 @@ class Printed:
         ]
         for k, dtype in results:
             lines.append(f"const auto y{k} = {f'narrowed<Bfloat>(r{k})' if dtype == BFLOAT16 else f'r{k}'};")
-        self.code = "\n".join(lines)
+        self.setup, self.code = "\n".join(setup), "\n".join(lines)
+
+    def declare(self, parameters: Sequence[Parameter], arguments: dict[str, Any]) -> list[str]:
+        """Adds parameters to the kernel. Returns the definitions of those that are compiled in instead."""
+        definitions = []
+        for parameter in parameters:
+            given = arguments[parameter.argument]
+            if self._is_sized and parameter.role == "scalar":
+                number = getattr(given, parameter.field) if parameter.field else given
+                definitions.append(f"constexpr int {parameter.name} = {number};")
+            else:
+                self._parameters.append(parameter)
+                self.arguments[parameter.argument] = given
+        return definitions
+
+    @property
+    def function(self) -> str:
+        """A lambda from an element to the pack of the first result."""
+        return f"[&](int element) {{\n{self.code}\nreturn y0;\n}}"
+
+    def storing(self, first: int = 0, then: str = "") -> str:
+        """Code for pack `i`, or for each member of its group, that stores the results from `first` on.
+
+        `then` runs after the formula, and may use all its results.
+        """
+        stored = list(enumerate(self.formula.result_dtypes))[first:]
+        if self.sweep is None:
+            stores = (f"store(&out{k}[0], element, y{k});" for k, _ in stored)
+            return "\n".join([f"const int element = int(i) * {self.lanes};", self.code, then, *stores])
+        each = "FOR_EACH(member, GROUP)"
+        return "\n".join(
+            [
+                *(f"Pack<{C_TYPES[dtype]}, LANES> held{k}[GROUP];" for k, dtype in stored),
+                f"{each} {{\nconst int element = element_of(i, member);\n{self.code}\n{then}",
+                *(f"held{k}[member] = y{k};" for k, _ in stored),
+                "}",
+                *(f"{each} store(&out{k}[0], element_of(i, member), held{k}[member]);" for k, _ in stored),
+            ]
+        )
 
     def _call(self, name: str, x: Computed) -> str:
         """The kernel's file goes in a namespace, so that its names meet no others."""
-        *own, _ = x.kernel.parameters
-        declarations = ", ".join(f"{parameter.c_type} {parameter.name}" for parameter in own)
-        function = f"__device__ inline Floats pack(int i, {declarations}) {{ return {x.kernel.value}; }}"
+        own = [parameter for parameter in x.kernel.parameters[:-1] if parameter.name != "member"]
+        member = ["member"] * (len(own) < len(x.kernel.parameters) - 1)
+        declarations = ", ".join(
+            [*(f"int {k}" for k in ("i", *member)), *(f"{p.c_type} {p.name}" for p in own)]
+        )
+        function = f"__device__ inline Floats pack({declarations}) {{ return {x.kernel.value}; }}"
         self._functions.append(f"namespace {name} {{\n{x.kernel.preamble}\n{function}\n}}\n")
         renamed = [parameter._replace(argument=f"{name}_{parameter.argument}") for parameter in own]
-        self._parameters += renamed
+        self._functions += self.declare(
+            renamed, {f"{name}_{key}": given for key, given in x.arguments.items()}
+        )
         self.others += [x.arguments[p.argument] for p in own if p.role == "input"]
-        self.arguments |= {f"{name}_{argument}": given for argument, given in x.arguments.items()}
-        passed = ", ".join(p.name if p.role == "scalar" else f"&{p.name}[0]" for p in renamed)
+        passed = ", ".join([*member, *(p.name if p.role == "scalar" else f"&{p.name}[0]" for p in renamed)])
         return f"{name}::pack(element / {self.lanes}, {passed})"
 
     def kernel(
@@ -224,6 +296,8 @@ class Printed:
 
 def map_kernel(printed: Printed) -> Kernel:
     """Stores the formula's results at every element."""
-    stores = (f"store(&out{k}[0], element, y{k});" for k in range(len(printed.outputs)))
-    body = "\n".join([f"const int element = int(i) * {printed.lanes};", printed.code, *stores])
-    return printed.kernel("map", expanded("common.cuh"), printed.outputs, body)
+    if printed.sweep is None:
+        return printed.kernel("map", expanded("common.cuh"), printed.outputs, printed.storing())
+    source = file_source("sweep.cuh", FLOAT32, **printed.sweep.constants)
+    body = f"const int channel = unsigned(i) * LANES % CHANNELS;\n{printed.setup}\n{printed.storing()}"
+    return printed.kernel("map", source, printed.outputs, body)

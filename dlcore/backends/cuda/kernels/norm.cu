@@ -3,55 +3,65 @@
 // - The sums are of distances from the channel's first sample, and are kept in double precision. The
 //   variance then stays accurate when the mean dwarfs the spread, and is exactly 0 for a constant channel.
 // - Consumer GPUs are slow at doubles, so a thread sums its own few samples as floats, about its own first.
+// - A place on a line is GROUP consecutive samples, which a thread loads together.
 // - There is at least one sample.
 
 #include "lines.cuh"
 
 typedef Pack<float, LANES> Floats;
-typedef Pack<double, LANES> Doubles;
+// No more doubles than this fit the state that a block merges.
+constexpr int DOUBLES = LANES < 4 ? LANES : 4;
+typedef Pack<double, DOUBLES> Doubles;
 
-// Writes (splits, channels) partial sums, for `finish_moments`.
-COOPERATIVE void partial_moments(const T* x, Lines lines, int this_block, double* sums, double* squares) {
+// Writes (splits, channels) partial sums and each channel's first sample, for `finish_moments`.
+COOPERATIVE void partial_moments(const T* x, Lines lines, int this_block, double* sums, double* squares,
+                                 float* origins) {
   const Share share = my_share(lines, this_block);
-  const auto sample_at = [&](unsigned place) { return widened(load<LANES>(x, share.at(place) * LANES)); };
+  const auto sample_at = [&](unsigned sample) { return widened(load<LANES>(x, share.at(sample) * LANES)); };
   const Floats origin = share.stop > 0 ? sample_at(0) : Floats{};  // Without a line, that is another block's.
-  const Floats own_origin = share.first < share.stop ? sample_at(share.first) : origin;
+  const Floats own_origin = share.first < share.stop ? sample_at(share.first * GROUP) : origin;
 
   Floats own_sum = {}, own_square = {};
   int count = 0;
 #pragma unroll 4
-  for (unsigned k = share.first; k < share.stop; k += share.step, ++count) {
-    const Floats sample = sample_at(k);
-    FOR_EACH(lane, LANES) {
-      const float distance = sample.at[lane] - own_origin.at[lane];
-      own_sum.at[lane] += distance;
-      own_square.at[lane] += distance * distance;
+  for (unsigned k = share.first; k < share.stop; k += share.step, count += GROUP) {
+    FOR_EACH(member, GROUP) {
+      const Floats sample = sample_at(k * GROUP + member);
+      FOR_EACH(lane, LANES) {
+        const float distance = sample.at[lane] - own_origin.at[lane];
+        own_sum.at[lane] += distance;
+        own_square.at[lane] += distance * distance;
+      }
     }
   }
 
-  Doubles sum, square;
-  FOR_EACH(lane, LANES) {
-    const double shift = double(own_origin.at[lane]) - origin.at[lane];
-    sum.at[lane] = own_sum.at[lane] + count * shift;
-    square.at[lane] = own_square.at[lane] + shift * (own_sum.at[lane] + sum.at[lane]);
-  }
-  sum = line_sum(lines, sum);
-  square = line_sum(lines, square);
-  if (share.leads) {
-    store(sums, share.result * LANES, sum);
-    store(squares, share.result * LANES, square);
+  if (share.leads && share.first == 0) store(origins, share.inner * LANES, origin);
+  FOR_EACH(part, LANES / DOUBLES) {
+    Doubles sum, square;
+    FOR_EACH(k, DOUBLES) {
+      const int lane = part * DOUBLES + k;
+      const double shift = double(own_origin.at[lane]) - origin.at[lane];
+      sum.at[k] = own_sum.at[lane] + count * shift;
+      square.at[k] = own_square.at[lane] + shift * (own_sum.at[lane] + sum.at[k]);
+    }
+    sum = line_sum(lines, sum);
+    square = line_sum(lines, square);
+    if (share.leads) {
+      store(sums, share.result * LANES + part * DOUBLES, sum);
+      store(squares, share.result * LANES + part * DOUBLES, square);
+    }
   }
 }
 
 // Here `lines` describes the partial sums, and is not split.
-COOPERATIVE void finish_moments(const T* x, const double* sums, const double* squares, Lines lines,
+COOPERATIVE void finish_moments(const double* sums, const double* squares, const float* origins, Lines lines,
                                 int this_block, int samples, float* means, float* variances) {
   const Share share = my_share(lines, this_block);
   Doubles sum = {}, square = {};
 #pragma unroll 2
   for (unsigned k = share.first; k < share.stop; k += share.step) {
-    add_to(sum, load<LANES>(sums, share.at(k) * LANES));
-    add_to(square, load<LANES>(squares, share.at(k) * LANES));
+    add_to(sum, load<DOUBLES>(sums, share.at(k) * LANES));
+    add_to(square, load<DOUBLES>(squares, share.at(k) * LANES));
   }
   sum = line_sum(lines, sum);
   square = line_sum(lines, square);
@@ -59,7 +69,7 @@ COOPERATIVE void finish_moments(const T* x, const double* sums, const double* sq
   FOR_EACH(lane, LANES) {
     const int channel = share.result * LANES + lane;
     const double mean_distance = sum.at[lane] / samples, mean_square = square.at[lane] / samples;
-    means[channel] = widened(x[channel]) + mean_distance;
+    means[channel] = origins[channel] + mean_distance;
     variances[channel] = larger(mean_square - mean_distance * mean_distance, 0.0);
   }
 }

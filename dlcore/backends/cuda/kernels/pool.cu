@@ -23,37 +23,126 @@ struct Cover {
   int first, stop;
 };
 
+// An axis of even size, whose window o has at most 3 cells from 2 * o - pad on.
+struct Halving {
+  int size, out, taps, pad;
+};
+
 typedef Pack<float, LANES> Floats;
+
+__device__ inline int next_cell(int cell, Axis axis, Window window) {
+  return axis.step < window.stop - cell ? cell + axis.step : cell;
+}
+
+__device__ inline int clamped(int place, int count) {
+  return place < 0 ? 0 : place < count ? place : count - 1;
+}
+
+__device__ inline int far_from(int winner) { return sizeof(Winner) == 1 ? winner ^ 8 : -1; }
+
+__device__ inline bool holds(Halving axis, int output, int cell) {
+  const int tap = cell + axis.pad - 2 * output;
+  return tap >= 0 && tap < axis.taps;
+}
 
 __device__ inline int winner_at(int row, int column, int width) {
   return sizeof(Winner) == 1 ? (row & 15) << 4 | (column & 15) : row * width + column;
 }
 
+// Bfloat16 cells are compared two at a time, and each one's winner lies in the same half of another word.
+constexpr bool PAIRED = sizeof(T) == sizeof(Bfloat) && sizeof(Winner) == 1 && LANES % 2 == 0;
+
+__device__ inline bool takes_over(float cell, float best) { return cell > best || is_nan(cell); }
+
+// Ones in each half where the cell takes over.
+__device__ inline unsigned takes_over(unsigned cells, unsigned best) {
+#if __CUDA_ARCH__ >= 900
+  unsigned greater, nan;
+  asm("set.gt.u32.bf16x2 %0, %1, %2;" : "=r"(greater) : "r"(cells), "r"(best));
+  asm("set.nan.u32.bf16x2 %0, %1, %1;" : "=r"(nan) : "r"(cells));
+  return greater | nan;
+#else
+  const auto a = widened(bit_cast<Pack<Bfloat, 2>>(cells)), b = widened(bit_cast<Pack<Bfloat, 2>>(best));
+  return (takes_over(a.at[0], b.at[0]) ? 0xFFFF : 0) | (takes_over(a.at[1], b.at[1]) ? 0xFFFF0000 : 0);
+#endif
+}
+
+// The greatest cells so far, and where they lie.
+template <bool IN_PAIRS, int N = LANES>
+struct Maxima {
+  Pack<T, N> best;
+  Pack<int, N> winner;
+
+  __device__ void see(Pack<T, N> cells, int place, bool is_first) {
+    FOR_EACH(lane, N) {
+      if (is_first || takes_over(widened(cells.at[lane]), widened(best.at[lane]))) {
+        best.at[lane] = cells.at[lane];
+        winner.at[lane] = place;
+      }
+    }
+  }
+
+  __device__ int winner_of(int lane) const { return winner.at[lane]; }
+};
+
+template <int N>
+struct Maxima<true, N> {
+  Pack<unsigned, N / 2> best, winner;
+
+  __device__ void see(Pack<T, N> cells, unsigned place, bool is_first) {
+    const auto pairs = bit_cast<Pack<unsigned, N / 2>>(cells);
+    FOR_EACH(k, N / 2) {
+      const unsigned taken = is_first ? ~0u : takes_over(pairs.at[k], best.at[k]);
+      best.at[k] = (pairs.at[k] & taken) | (best.at[k] & ~taken);
+      winner.at[k] = (place * 0x10001 & taken) | (winner.at[k] & ~taken);
+    }
+  }
+
+  __device__ int winner_of(int lane) const { return winner.at[lane / 2] >> lane % 2 * 16; }
+};
+
 // Python prints a pointwise formula as `cells_at`, so an activation that is only pooled never reaches memory.
-template <typename Cells>
-__device__ void max_pool(int i, Axis rows, Axis columns, int channels, const Window* row_windows,
-                         const Window* column_windows, T* y, Winner* winners, Cells cells_at) {
+// Every window takes `row_taps` x `column_taps` turns, so that constant loops unroll and their loads overlap.
+// A smaller one repeats its last row and column, which changes nothing.
+template <int UNROLL, typename Cells>
+__device__ void max_pool(int i, Axis rows, Axis columns, int channels, int row_taps, int column_taps,
+                         const Window* row_windows, const Window* column_windows, T* y, Winner* winners,
+                         Cells cells_at) {
   const Cell output = cell_at(i * LANES, rows.out, columns.out, channels);
   const Window down = row_windows[output.row], across = column_windows[output.column];
   const int plane = output.image * rows.size * columns.size * channels + output.channel;
 
-  Floats best = {};
-  Pack<Winner, LANES> winner = {};
-  bool is_first = true;
-  for (int row = down.start; row < down.stop; row += rows.step) {
-    for (int column = across.start; column < across.stop; column += columns.step) {
-      const Floats cells = widened(cells_at(plane + (row * columns.size + column) * channels));
-      FOR_EACH(lane, LANES) {
-        if (is_first || cells.at[lane] > best.at[lane] || is_nan(cells.at[lane])) {
-          best.at[lane] = cells.at[lane];
-          winner.at[lane] = winner_at(row, column, columns.size);
-        }
-      }
-      is_first = false;
+  Maxima<PAIRED> maxima = {};
+#pragma unroll UNROLL
+  for (int m = 0, row = down.start; m < row_taps; ++m) {
+#pragma unroll UNROLL
+    for (int n = 0, column = across.start; n < column_taps; ++n) {
+      const auto cells = cells_at(plane + (row * columns.size + column) * channels);
+      maxima.see(cells, winner_at(row, column, columns.size), m == 0 && n == 0);
+      column = next_cell(column, columns, across);
     }
+    row = next_cell(row, rows, down);
   }
-  store(y, i * LANES, narrowed<T>(best));
-  store(winners, i * LANES, winner);
+  Pack<Winner, LANES> stored;
+  FOR_EACH(lane, LANES) stored.at[lane] = maxima.winner_of(lane);
+  store(y, i * LANES, bit_cast<Pack<T, LANES>>(maxima.best));
+  store(winners, i * LANES, stored);
+}
+
+// Adds one window's gradient, in the lanes where it was won by the cell `own`. Bytes are tested inside their
+// words, where they need neither an instruction to extract them nor a register each.
+__device__ inline void add_share(Floats& sum, const T* grad, const Winner* winners, int output, int own) {
+  const Floats share = widened(load<LANES>(grad, output));
+  if constexpr (sizeof(Winner) == 1 && LANES % 4 == 0) {
+    const auto words = load<(LANES + 3) / 4>(reinterpret_cast<const unsigned*>(&winners[output]), 0);
+    FOR_EACH(lane, LANES) {
+      const unsigned differences = words.at[lane / 4] ^ own * 0x01010101u;
+      if (!(differences & 0xFFu << lane % 4 * 8)) sum.at[lane] += share.at[lane];
+    }
+  } else {
+    const Pack<Winner, LANES> winner = load<LANES>(winners, output);
+    FOR_EACH(lane, LANES) sum.at[lane] += winner.at[lane] == own ? share.at[lane] : 0.0f;
+  }
 }
 
 ELEMENTWISE Floats max_pool_grad(int i, const T* grad, const Winner* winners, Axis rows, Axis columns,
@@ -66,10 +155,30 @@ ELEMENTWISE Floats max_pool_grad(int i, const T* grad, const Winner* winners, Ax
   ROLLED for (int row = down.first; row < down.stop; ++row) {
     ROLLED for (int column = across.first; column < across.stop; ++column) {
       const int output = ((cell.image * rows.out + row) * columns.out + column) * channels + cell.channel;
-      const Pack<Winner, LANES> winner = load<LANES>(winners, output);
-      const Floats share = widened(load<LANES>(grad, output));
-      FOR_EACH(lane, LANES) sum.at[lane] += winner.at[lane] == own ? share.at[lane] : 0.0f;
+      add_share(sum, grad, winners, output, own);
     }
+  }
+  return sum;
+}
+
+// The same for windows in steps of 2, where a thread takes 2 x 2 cells and this one is their `member`. The
+// compiler then knows which windows hold each cell, and loads a window once for all four.
+ELEMENTWISE Floats halving_max_pool_grad(int i, int member, const T* grad, const Winner* winners,
+                                         Halving rows, Halving columns, int channels) {
+  const int down = member / 2, across = member % 2;
+  const int first = i * LANES - (down * columns.size + across) * channels;
+  const Cell corner = cell_at(first, rows.size, columns.size, channels);
+  const int own = winner_at(corner.row + down, corner.column + across, columns.size);
+
+  Floats sum = {};
+  FOR_EACH(m, 3) FOR_EACH(n, 3) {
+    if (!holds(rows, m - 1, down) || !holds(columns, n - 1, across)) continue;
+    const int row = corner.row / 2 + m - 1, column = corner.column / 2 + n - 1;
+    // Beyond the edge, the nearest window stands in, and is asked for a cell that it does not hold.
+    const int near_row = clamped(row, rows.out), near_column = clamped(column, columns.out);
+    const int pixel = (corner.image * rows.out + near_row) * columns.out + near_column;
+    const bool is_window = near_row == row && near_column == column;
+    add_share(sum, grad, winners, pixel * channels + corner.channel, is_window ? own : far_from(own));
   }
   return sum;
 }

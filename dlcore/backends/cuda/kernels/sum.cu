@@ -18,18 +18,14 @@ __device__ inline auto by_line(Terms terms) {
   }
 }
 
-// Sums N series at once, where `terms_at(element, terms)` gives each one's terms from that element on.
-// Python prints a pointwise formula as `terms_at`, so the terms never reach memory.
+// Sums N series at once, where `add_terms(i, sums)` adds each one's terms at pack `i` of the array.
+// Python prints a pointwise formula as `add_terms`, so the terms never reach memory.
 template <int N, typename Series>
-__device__ void sum_lines(Lines lines, int this_block, T* const (&totals)[N], Series terms_at) {
+__device__ void sum_lines(Lines lines, int this_block, T* const (&totals)[N], Series add_terms) {
   const Share share = my_share(lines, this_block);
   Terms sums[N] = {};
 #pragma unroll 2
-  for (unsigned k = share.first; k < share.stop; k += share.step) {
-    Terms terms[N];
-    terms_at(share.at(k) * LANES, terms);
-    FOR_EACH(n, N) add_to(sums[n], terms[n]);
-  }
+  for (unsigned k = share.first; k < share.stop; k += share.step) add_terms(share.at(k), sums);
   FOR_EACH(n, N) {
     const auto total = line_sum(lines, by_line(sums[n]));
     if (share.leads) store(totals[n], share.result * (FOLDED ? 1 : LANES), total);

@@ -4,6 +4,7 @@ from math import prod
 
 from dlcore.backends.cuda.kernel import load_kernel
 from dlcore.backends.cuda.plan import Plan, Slot
+from dlcore.backends.cuda.rules.interleaving import interleave, is_interleaving
 from dlcore.backends.cuda.rules.pointwise import fill_with_zeros
 from dlcore.backends.cuda.rules.registry import schedule
 from dlcore.ir import layout
@@ -15,6 +16,9 @@ from dlcore.ir.graph import Op
 @schedule.register
 def _copy(primitive: p.Copy, plan: Plan, op: Op) -> None:
     (output,) = op.outputs
+    if is_interleaving(op):
+        interleave(plan, op)
+        return
     if not primitive.fills_output:
         fill_with_zeros(plan, output)
     transfers = primitive.transfers([x.shape for x in op.inputs], output.shape)

@@ -3,21 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dlcore.backends.cuda.kernel import Kernel, arguments_for, file_source, load_kernel
+from dlcore.backends.cuda.kernel import Parameter, arguments_for, file_source, load_kernel
 from dlcore.backends.cuda.lines import channel_lanes, lanes_of
 from dlcore.backends.cuda.plan import Plan, Slot
-from dlcore.backends.cuda.printing import Computed, Printed
-from dlcore.backends.cuda.rules.inlining import can_return, overlaps_little, printed_map, returning
+from dlcore.backends.cuda.printing import Computed
+from dlcore.backends.cuda.rules.inlining import (
+    can_return,
+    halving,
+    is_halving,
+    overlaps_little,
+    printed_map,
+    returning,
+)
 from dlcore.backends.cuda.rules.reductions import as_they_are
 from dlcore.backends.cuda.rules.registry import schedule
+from dlcore.backends.cuda.sweeps import Sweep, is_large, widest_lanes
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import INT32, UINT8
 from dlcore.ir.graph import Op, Spec, Value
 
 _MAX_POOL_PARAMETERS = (
-    *("Axis rows", "Axis columns", "int channels"),
-    *("const Window* row_windows", "const Window* column_windows", "T* y", "Winner* winners"),
+    *("Axis rows", "Axis columns", "int channels", "int row_taps", "int column_taps"),
+    *("const Window* row_windows", "const Window* column_windows"),
 )
+_UNROLLED_TAPS = 4  # along each axis, in a large launch
 _WIDEST_FOR_A_BYTE = 16  # four bits for the row, and four for the column
 
 
@@ -51,47 +60,57 @@ def _geometry(op: Op) -> dict[str, Any]:
     return {"rows": op.primitive.rows, "columns": op.primitive.columns, "channels": op.inputs[0].shape[1]}
 
 
-def _max_pool_kernel(cells: Printed, y: Value, winners: Value) -> Kernel:
-    source = file_source("pool.cu", y.dtype, LANES=cells.lanes, Winner=winners.dtype)
-    parameters, passed = arguments_for(source, _MAX_POOL_PARAMETERS, {"T": y.dtype, "Winner": winners.dtype})
-    body = f"max_pool(int(i), {', '.join(passed)}, [&](int element) {{\n{cells.code}\nreturn y0;\n}});"
-    return cells.kernel("max_pool", source, parameters, body)
+def _taps(pool: p.Pool) -> dict[str, int]:
+    axes = {"row_taps": pool.rows, "column_taps": pool.columns}
+    return {name: max(len(axis.cells(output)) for output in range(axis.out)) for name, axis in axes.items()}
 
 
 @schedule.register
 def _max_pool(pool: p.MaxPool, plan: Plan, op: Op) -> None:
     (x,), (y, winners) = op.inputs, op.outputs
-    lanes = channel_lanes(x.shape)
-    cells = (
-        printed_map(plan, x.producer, lanes) if x.producer and x in plan.inlined else as_they_are([x], lanes)
-    )
-    arguments = cells.arguments | _geometry(op) | _windows(plan, pool)
-    plan.task(_max_pool_kernel(cells, y, winners), y.size // lanes, **arguments, y=y, winners=winners)
+    lanes, channels = channel_lanes(x.shape), x.shape[1]
+    is_sized = is_large(x.shape) and channels > 1
+    lanes = widest_lanes(x.shape, channels, [x]) if is_sized else lanes
+    if x.producer and x in plan.inlined:
+        cells = printed_map(plan, x.producer, lanes, is_sized=is_sized)
+    else:
+        cells = as_they_are([x], lanes, is_sized)
+    source = file_source("pool.cu", y.dtype, LANES=lanes, Winner=winners.dtype)
+    parameters, passed = arguments_for(source, _MAX_POOL_PARAMETERS)
+    sizes = cells.declare(parameters, _geometry(op) | _taps(pool) | _windows(plan, pool))
+    setup = [*sizes, "const int channel = unsigned(i) * LANES % channels;", cells.setup] if is_sized else []
+    passed = ["int(i)", *passed, "&y[0]", "&winners[0]", cells.function]
+    body = "\n".join([*setup, f"max_pool<{_UNROLLED_TAPS if is_sized else 1}>({', '.join(passed)});"])
+    outputs = [Parameter("y", y.dtype, "output"), Parameter("winners", winners.dtype, "output")]
+    kernel, start = cells.kernel("max_pool", source, outputs, body), plan.launch if is_sized else plan.task
+    start(kernel, y.size // lanes, **cells.arguments, y=y, winners=winners)
 
 
-def _computed(function: str, op: Op, **arrays: Any) -> Computed:
-    lanes, winner = (
-        channel_lanes(op.outputs[0].shape),
-        arrays["winners"].dtype if "winners" in arrays else INT32,
-    )
+def _computed(function: str, op: Op, sweep: Sweep | None, **arguments: Any) -> Computed:
+    lanes = sweep.lanes if sweep else channel_lanes(op.outputs[0].shape)
+    winner = arguments["winners"].dtype if "winners" in arguments else INT32
     kernel = load_kernel("pool.cu", function, op.inputs[0].dtype, LANES=lanes, Winner=winner)
-    return Computed(kernel, _geometry(op) | arrays)
+    return Computed(kernel, _geometry(op) | arguments)
 
 
 @returning.register
-def _max_pool_grad(pool: p.MaxPoolGrad, plan: Plan, op: Op) -> Computed:
+def _max_pool_grad(pool: p.MaxPoolGrad, plan: Plan, op: Op, sweep: Sweep | None) -> Computed:
     grad, winners = op.inputs
-    return _computed("max_pool_grad", op, grad=grad, winners=winners, **_covers(plan, pool))
+    if sweep and sweep.rows > 1 and is_halving(pool):
+        axes = {"rows": halving(pool.rows), "columns": halving(pool.columns)}
+        return _computed("halving_max_pool_grad", op, sweep, grad=grad, winners=winners, **axes)
+    return _computed("max_pool_grad", op, sweep, grad=grad, winners=winners, **_covers(plan, pool))
 
 
 @returning.register
-def _avg_pool(pool: p.AvgPool, plan: Plan, op: Op) -> Computed:
-    return _computed("avg_pool", op, x=op.inputs[0], **_windows(plan, pool))
+def _avg_pool(pool: p.AvgPool, plan: Plan, op: Op, sweep: Sweep | None) -> Computed:
+    return _computed("avg_pool", op, sweep, x=op.inputs[0], **_windows(plan, pool))
 
 
 @returning.register
-def _avg_pool_grad(pool: p.AvgPoolGrad, plan: Plan, op: Op) -> Computed:
-    return _computed("avg_pool_grad", op, grad=op.inputs[0], **_windows(plan, pool), **_covers(plan, pool))
+def _avg_pool_grad(pool: p.AvgPoolGrad, plan: Plan, op: Op, sweep: Sweep | None) -> Computed:
+    tables = _windows(plan, pool) | _covers(plan, pool)
+    return _computed("avg_pool_grad", op, sweep, grad=op.inputs[0], **tables)
 
 
 @can_return.register
@@ -102,5 +121,5 @@ def _is_cheap(pool: p.MaxPoolGrad | p.AvgPoolGrad, op: Op) -> bool:
 
 @schedule.register
 def _stored(pool: p.MaxPoolGrad | p.AvgPool | p.AvgPoolGrad, plan: Plan, op: Op) -> None:
-    (kernel, arguments), (output,) = returning(pool, plan, op), op.outputs
+    (kernel, arguments), (output,) = returning(pool, plan, op, None), op.outputs
     plan.task(kernel, output.size // channel_lanes(output.shape), **arguments, out=output)

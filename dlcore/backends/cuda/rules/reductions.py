@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from dlcore.backends.cuda.kernel import Kernel, arguments_for, file_source, load_kernel
+from dlcore.backends.cuda.kernel import Kernel, arguments_for, expanded, file_source, load_kernel
 from dlcore.backends.cuda.lines import MOST_EACH, Lines, channel_lanes, lanes_of
 from dlcore.backends.cuda.plan import Plan, Slot
 from dlcore.backends.cuda.printing import Printed, Stored
 from dlcore.backends.cuda.rules.registry import schedule
+from dlcore.backends.cuda.sweeps import BFLOAT16_LANES, LARGEST_GROUP, Sweep, is_large, widest_lanes
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import FLOAT64
+from dlcore.ir.dtypes import FLOAT32, FLOAT64
 from dlcore.ir.formula import Formula
 from dlcore.ir.graph import Op, Value
 
@@ -20,34 +21,48 @@ def _targets(lines: Lines, outputs: Arrays) -> Arrays:
     return outputs if lines.splits == 1 else [Slot(lines.results.size, y.dtype) for y in outputs]
 
 
-def _sum_kernel(printed: Printed, lines: Lines) -> Kernel:
-    """Sums the formula's results, which have one type."""
-    (dtype,) = set(printed.formula.result_dtypes)
-    source = file_source("sum.cu", dtype, LANES=lines.lanes, FOLDED=lines.folded)
+def _sum_kernel(printed: Printed, lines: Lines, count: int) -> Kernel:
+    """Sums the formula's first `count` results, which have one type, and stores the others."""
+    (dtype,) = set(printed.formula.result_dtypes[:count])
+    constants = printed.sweep.constants if printed.sweep else {"LANES": lines.lanes}
+    source = file_source("sum.cu", dtype, FOLDED=lines.folded, **constants)
     fields, passed = arguments_for(source, ["Lines lines", "int this_block"])
-    totals = [total.name for total in printed.outputs]
-    terms = "".join(f"terms[{k}] = y{k};\n" for k in range(len(totals)))
-    series = f"[=](int element, Terms* terms) {{\n{printed.code}\n{terms}}}"
-    body = f"sum_lines<{len(totals)}>({', '.join(passed)}, {{{', '.join(totals)}}}, {series});"
+    totals = ", ".join(total.name for total in printed.outputs[:count])
+    adding = "".join(f"add_to(sums[{k}], y{k});\n" for k in range(count))
+    series = f"[=](int i, Terms* sums) {{\n{printed.storing(count, adding)}\n}}"
+    body = f"sum_lines<{count}>({', '.join(passed)}, {{{totals}}}, {series});"
+    if printed.sweep:
+        source += expanded("sweep.cuh")
+        body = f"const int channel = my_share({', '.join(passed)}).inner * LANES;\n{printed.setup}\n{body}"
     return printed.kernel("sum", source, [*fields, *printed.outputs], body, cooperative=True)
 
 
-def as_they_are(inputs: Arrays, lanes: int) -> Printed:
+def as_they_are(inputs: Arrays, lanes: int, is_sized: bool = False) -> Printed:
     identity = Formula.trace(lambda *terms: terms, [x.dtype for x in inputs])
     shape = (MOST_EACH,)  # Nothing is broadcast, so any size prints the same.
-    return Printed(identity, shape, lanes, [Stored(x, shape) for x in inputs])
+    return Printed(identity, shape, lanes, [Stored(x, shape) for x in inputs], is_sized=is_sized)
 
 
 def sum_formula(
-    plan: Plan, printed: Printed, lines: Lines, outputs: Arrays, local: Iterable[Value | Slot]
+    plan: Plan,
+    printed: Printed,
+    lines: Lines,
+    outputs: Arrays,
+    local: Iterable[Value | Slot],
+    stored: Arrays = (),
 ) -> None:
+    """The formula has a result for each of `outputs`, and then one for each of `stored`."""
     totals = _targets(lines, outputs)
-    plan.task(_sum_kernel(printed, lines), lines, local, lines=lines, **printed.arguments_with(totals))
+    kernel, arguments = _sum_kernel(printed, lines, len(totals)), printed.arguments_with([*totals, *stored])
+    if printed.sweep:
+        plan.launch(kernel, lines.grid, lines=lines, **arguments)
+    else:
+        plan.task(kernel, lines, local, lines=lines, **arguments)
     rest = lines.results
     if lines.splits > 1:
         sum_arrays(plan, rest.split(MOST_EACH), totals, outputs)
     else:  # A larger batch would need it.
-        plan.task_kernels.add(_sum_kernel(as_they_are(totals, rest.lanes), rest))
+        plan.task_kernels.add(_sum_kernel(as_they_are(totals, rest.lanes), rest, len(totals)))
 
 
 def sum_arrays(plan: Plan, lines: Lines, inputs: Arrays, outputs: Arrays) -> None:
@@ -76,14 +91,18 @@ def _reduce(primitive: p.Reduce, plan: Plan, op: Op) -> None:
 @schedule.register
 def _moments(primitive: p.Moments, plan: Plan, op: Op) -> None:
     (x,), (means, variances) = op.inputs, op.outputs
-    samples, lanes = x.size // means.size, channel_lanes(x.shape)
-    lines = Lines(1, samples, means.size // lanes, lanes=lanes).split()
-    arrays: dict[str, Value | Slot] = {
-        name: Slot(lines.results.size, FLOAT64) for name in ("sums", "squares")
-    }
-    arrays["x"] = x
-    kernel = load_kernel("norm.cu", "partial_moments", x.dtype, LANES=lanes)
-    plan.task(kernel, lines, arrays.values(), lines=lines, **arrays)
+    samples, channels = x.size // means.size, means.size
+    sweep = Sweep(samples, channels, channel_lanes(x.shape))
+    if is_large(x.shape) and sweep.lanes > 1 and widest_lanes(x.shape, channels, [x]) == BFLOAT16_LANES:
+        sweep = sweep._replace(lanes=BFLOAT16_LANES).in_runs(LARGEST_GROUP)
+    lines, results = sweep.lines, sweep.lines.results
+    arrays: dict[str, Value | Slot] = {name: Slot(results.size, FLOAT64) for name in ("sums", "squares")}
+    arrays["origins"] = Slot(channels, FLOAT32)
+    kernel = load_kernel("norm.cu", "partial_moments", x.dtype, LANES=lines.lanes, GROUP=sweep.group)
+    if lines.lanes == BFLOAT16_LANES:
+        plan.launch(kernel, lines.grid, x=x, lines=lines, **arrays)
+    else:
+        plan.task(kernel, lines, [x, *arrays.values()], x=x, lines=lines, **arrays)
     arrays |= {"means": means, "variances": variances}
-    kernel = load_kernel("norm.cu", "finish_moments", x.dtype, LANES=lanes)
-    plan.task(kernel, lines.results, arrays.values(), lines=lines.results, samples=samples, **arrays)
+    kernel = load_kernel("norm.cu", "finish_moments", LANES=results.lanes, GROUP=1)
+    plan.task(kernel, results, arrays.values(), lines=results, samples=samples, **arrays)
