@@ -3,16 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from bench.floor import least_bytes
 from bench.options import Options
 from bench.paper import Traffic, step_traffic
 from bench.random_networks import workload_named
 from bench.report import Figure, Row, Table, verdict
+from bench.roofline import CARDS, least_bytes, least_seconds
 from bench.workloads import STANDARD
 from dlcore.backends.cuda.lowering import PRECISIONS
 
-_MOST_LAUNCHES = {"mlp": 30, "cnn": 80}
-_MOST_OVER_FLOOR = 1.5
+_MOST_MEGABYTES = {"cnn": 250, "resnet9": 5_000, "resnet18": 15_000}  # in bfloat16
 
 
 def _megabytes(nbytes: int) -> Figure:
@@ -20,10 +19,13 @@ def _megabytes(nbytes: int) -> Figure:
 
 
 def _row(network: str, precision: str, traffic: list[Traffic]) -> Row:
-    workload, most = workload_named(network), _MOST_LAUNCHES.get(network)
+    workload, most = workload_named(network), _MOST_MEGABYTES.get(network)
     moved, floor = sum(launch.nbytes for launch in traffic), least_bytes(workload, precision)
-    target = f"{most} launches, " * bool(most) + f"{_MOST_OVER_FLOOR}x"
-    return {
+    estimates = {
+        f"{name} roofline, ms (estimate)": Figure(1e3 * least_seconds(workload, precision, card), "{:.3f}")
+        for name, card in CARDS.items()
+    }
+    row: Row = {
         "Workload": network,
         "Batch": str(workload.gpu_batch),
         "Precision": precision,
@@ -31,7 +33,9 @@ def _row(network: str, precision: str, traffic: list[Traffic]) -> Row:
         "MB moved": _megabytes(moved),
         "Floor, MB": _megabytes(floor),
         "Over the floor": Figure(moved / floor, "{:.2f}x"),
-    } | verdict(target, len(traffic) <= (most or len(traffic)) and moved <= _MOST_OVER_FLOOR * floor)
+    }
+    has_target = most and precision == "bfloat16"
+    return row | estimates | (verdict(f"{most:,} MB", moved <= most * 1e6) if has_target else {})
 
 
 def _by_kernel(title: str, traffic: list[Traffic]) -> Table:
@@ -47,7 +51,7 @@ def _by_kernel(title: str, traffic: list[Traffic]) -> Table:
 
 def launches(options: Options) -> Iterator[Table]:
     """Kernel launches and bytes moved in a GPU step, from its plan; by kernel, with --workloads"""
-    notes = ["A cuBLAS call counts as one launch. `bench/floor.py` says how the floor is worked out."]
+    notes = ["A cuBLAS call counts as one launch. `bench/roofline.py` has the model behind the floor."]
     table = Table("Launches and bytes in a GPU step", notes=notes)
     for network in options.networks(STANDARD):
         for precision in PRECISIONS:

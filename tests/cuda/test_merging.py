@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import dlcore as dl
-from bench.floor import least_bytes
 from bench.paper import step_program, step_traffic
 from bench.workloads import STANDARD
 from dlcore.backends.cuda import rules
@@ -65,12 +64,19 @@ def test_a_chain_waits_for_what_other_threads_wrote(recorder):
     assert recorder.count("launch") <= 2
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("name", "most"), [("mlp", 30), ("cnn", 80)])
-def test_a_workload_keeps_to_its_launches_and_bytes(name, most, precision):
+@pytest.mark.parametrize(
+    ("name", "precision", "most", "megabytes"),
+    [
+        ("mlp", "float32", 20, 14),
+        ("mlp", "bfloat16", 20, 14),
+        ("cnn", "float32", 75, 1250),
+        ("cnn", "bfloat16", 65, 350),
+    ],
+)
+def test_a_workload_keeps_to_its_launches_and_bytes(name, precision, most, megabytes):
     traffic = step_traffic(STANDARD[name], precision)
     assert len(traffic) <= most
-    assert sum(launch.nbytes for launch in traffic) <= 1.5 * least_bytes(STANDARD[name], precision)
+    assert sum(launch.nbytes for launch in traffic) <= megabytes * 1e6
 
 
 def test_one_launch_updates_every_parameter():

@@ -47,7 +47,8 @@ def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
     buffers = [backend.upload(array.astype(FLOAT32)) for array in signs]
     widened = [build.cast(y, FLOAT32) for y in outputs]
     results = backend.bind(Program(inputs, [], widened))(buffers, [])
-    return np.array_equal(*(backend.download(y, widened[0].spec) for y in results))
+    found, expected = (backend.download(y, widened[0].spec) for y in results)
+    return np.array_equal(found, expected)
 
 
 class Verdicts:
