@@ -9,10 +9,31 @@ from dlcore.ir import build
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.formula import at_least, where
 from dlcore.ir.graph import Op, Program
-from dlcore.ir.primitives import AvgPoolGrad, Conv, MaxPool, MaxPoolGrad, Moments, Reshape
+from dlcore.ir.primitives import (
+    AvgPoolGrad,
+    Concat,
+    Conv,
+    ConvWeightGrad,
+    MaxPool,
+    MaxPoolGrad,
+    Moments,
+    Permute,
+    Reshape,
+    Slice,
+)
 from dlcore.ir.windows import ConvShape, Slide
 from dlcore.program.fuse import fuse
-from tests.backends.oracle import assert_close, download, floats, reference, sample, upload, value_like
+from tests.backends.oracle import (
+    assert_close,
+    check_exact,
+    download,
+    floats,
+    reference,
+    run,
+    sample,
+    upload,
+    value_like,
+)
 from tests.backends.test_pooling import adaptive, fixed
 from tests.cuda.test_precision import as_bfloat16
 from tests.cuda.test_training import train
@@ -184,6 +205,30 @@ def test_a_batch_is_pooled_as_soon_as_it_is_scaled(channels):
         return maxima, build.map1(lambda g, k: g * k, MaxPoolGrad(*axis)(grad, winners), by_column)
 
     check_fused(function, sample((int(np.prod(shape)),)), sample((6, channels, 2, 5)), sample((1, 1, 1, 10)))
+
+
+COPIES = {
+    "flatten": lambda x: Reshape((3, 480))(x),
+    "permute": lambda x: Permute((2, 0, 3, 1))(x),
+    "concatenate": lambda x: Concat(1)(x, x),
+    "crop": lambda x: Slice((0, 2, 1, 0), (1, 1, 1, 1), (3, 12, 4, 5))(x),
+    "flip": lambda x: Slice((0, 0, 0, 4), (1, 1, 1, -1), x.shape)(x),
+}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize("name", COPIES)
+def test_copies(recorder, name, dtype):
+    check_exact("cuda", COPIES[name], sample((3, 16, 6, 5), dtype))
+    assert {kernel.name for kernel in recorder.kernels} == {"dlcore_sized_copy"}
+
+
+@pytest.mark.parametrize("batch", [40, 300])
+def test_the_splits_of_a_weight_gradient_are_added_up(batch):
+    conv = ConvShape(batch, 24, 24, 1, *[Slide(4, 4, 3, 1, 1, 1)] * 2)
+    arrays = images(conv.input), images(conv.output, 1)
+    (found,) = run("cuda", ConvWeightGrad(conv), *arrays, precision="bfloat16")
+    assert_close(found, *reference(ConvWeightGrad(conv), *arrays))
 
 
 def test_a_float32_step_gives_the_same_bits_large_or_not(recorder, monkeypatch):

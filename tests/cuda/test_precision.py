@@ -8,7 +8,7 @@ import dlcore as dl
 from bench.paper import step_program
 from bench.workloads import STANDARD
 from dlcore import nn
-from dlcore.backends.cuda.lowering import lower
+from dlcore.backends import get_backend
 from dlcore.backends.cuda.rules import plan_program
 from dlcore.ir import build
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
@@ -115,7 +115,8 @@ def test_a_cpu_trains_in_float32_and_says_so_once(capsys):
 def stored_types(build_outputs, *shapes):
     """The type in which each formula of the lowered program leaves its result, but for plain conversions."""
     inputs = [Value(Spec(shape, FLOAT32)) for shape in shapes]
-    program = lower(Program(inputs, [], list(build_outputs(*inputs)), precision="bfloat16"))
+    program = Program(inputs, [], list(build_outputs(*inputs)), precision="bfloat16")
+    program = get_backend("cuda").lower(program, inference=False)
     formulas = (op.primitive.formula for op in program.ops if isinstance(op.primitive, Map))
     return [f.result_dtypes[0] for f in formulas if any(step.args and step.op != "cast" for step in f.steps)]
 

@@ -48,6 +48,7 @@ class Lines(NamedTuple):
     """An (outer, along, inner) array of packs, each line of which is shared by `splits` blocks.
 
     A pack holds `lanes` elements of neighbouring lines, or of one line if it is `folded`.
+    A line gets no more threads than leave `each` packs to every one.
     """
 
     outer: int
@@ -56,6 +57,7 @@ class Lines(NamedTuple):
     splits: int = 1
     lanes: int = 1
     folded: bool = False
+    each: int = 1
 
     @staticmethod
     def through(shape: Shape, axes: Shape, lanes: int = 1) -> "Lines":
@@ -76,13 +78,13 @@ class Lines(NamedTuple):
     def across(self) -> int:
         strip = _STRIP // min(self.lanes, LANES)
         if self.inner * self.lanes > _MANY_LINES:
-            return max(strip, MAX_THREADS // _power_of_two(self.along))
+            return max(strip, MAX_THREADS // _power_of_two(ceil_div(self.along, self.each)))
         return min(strip, _power_of_two(self.inner))
 
     @property
     def down(self) -> int:
         """With several `outer` lines to keep a block busy, each thread takes a few elements of its own."""
-        wanted = self.along if self.outer == 1 else ceil_div(self.along, _TURNS_ALONE)
+        wanted = ceil_div(self.along, self.each if self.outer == 1 else _TURNS_ALONE)
         return min(_power_of_two(wanted), MAX_THREADS // self.across)
 
     @property

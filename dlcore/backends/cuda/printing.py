@@ -192,6 +192,8 @@ class Printed:
         # The arrays that are read at a new place for each neighbour in memory, and those that are not.
         self.varying: list[Any] = []
         self.others: list[Any] = []
+        self.loads = 0  # that `code` makes for each pack
+        self.calls = any(isinstance(x, Computed) for x in inputs)
 
         lines, elements = list(indexing.lines), []
         for k, (x, dtype, place) in enumerate(
@@ -209,6 +211,7 @@ class Printed:
                 (self.varying if varies else self.others).append(x.array)
                 read = f"load<{lanes}>(&in{k}[0], {place})" if varies and lanes > 1 else f"in{k}[{place}]"
             read = f"widened({read})" if dtype == BFLOAT16 else read
+            self.loads += not is_hoisted and place != "0"
             (setup if is_hoisted else lines).append(f"const auto x{k} = {read};")
             is_pack = isinstance(x, Computed) or (varies and lanes > 1)
             elements.append(f"x{k}.at[lane]" if is_pack else f"x{k}")

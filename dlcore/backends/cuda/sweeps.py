@@ -12,8 +12,10 @@ from dlcore.ir.dtypes import BFLOAT16
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 
-# Below this, a launch is too short to repay compiling a kernel for its sizes.
-LARGE_ELEMENTS = 1 << 20
+# Below this, a launch over images is too short to repay compiling a kernel for its sizes.
+LARGE_ELEMENTS = 1 << 18
+# Other arrays stay in merged launches for longer, since a chain of their stages can share one.
+_LATER = 4
 BFLOAT16_LANES = 8  # in a 16-byte load
 LARGEST_GROUP = 4
 # The turns that a thread takes at a sum, if there are enough to fill the GPU.
@@ -21,7 +23,7 @@ _FEWEST_TURNS = 2
 
 
 def is_large(shape: Shape) -> bool:
-    return prod(shape) >= LARGE_ELEMENTS
+    return prod(shape) >= LARGE_ELEMENTS * (1 if len(shape) == 4 else _LATER)
 
 
 def widest_lanes(shape: Shape, channels: int, arrays: Sequence[Value]) -> int:

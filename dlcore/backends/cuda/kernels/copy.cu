@@ -1,6 +1,7 @@
 // Strided copies: every reshape, permutation, slice and concatenation that moves data.
 //
 // - Loops are listed from the fastest to the slowest. Strides count elements, and may be negative.
+// - A large copy has its loops compiled in, as LOOPS, and moves LANES neighbours at a time.
 // - No two threads have the same target.
 
 #include "common.cuh"
@@ -19,5 +20,12 @@ ELEMENTWISE void strided_copy(int i, const T* source, int source_offset, int tar
     to += place * loop.target_stride;
     i /= loop.size;
   }
-  target[to] = source[from];
+  store(target, to, load<LANES>(source, from));
 }
+
+#ifdef LOOPS
+ELEMENTWISE void sized_copy(int i, const T* source, int source_offset, int target_offset, T* target) {
+  constexpr Loop loops[] = LOOPS;
+  strided_copy(i, source, source_offset, target_offset, loops, sizeof loops / sizeof(Loop), target);
+}
+#endif

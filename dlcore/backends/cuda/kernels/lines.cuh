@@ -48,6 +48,20 @@ __device__ inline Share my_share(Lines lines, int block) {
   return share;
 }
 
+// Calls `take(read(place))` along a share, in order. The compiler moves no load past a loop's exit, so each
+// turn reads IN_FLIGHT places before it takes any. Beyond the end, it reads its first place again.
+template <int IN_FLIGHT, typename Read, typename Take>
+__device__ void for_each_place(Share share, Read read, Take take) {
+  ROLLED for (unsigned first = share.first; first < share.stop; first += IN_FLIGHT * share.step) {
+    const auto exists = [&](int k) { return first + k * share.step < share.stop; };
+    decltype(read(first)) found[IN_FLIGHT];
+    FOR_EACH(k, IN_FLIGHT) found[k] = read(exists(k) ? first + k * share.step : first);
+    FOR_EACH(k, IN_FLIGHT) {
+      if (exists(k)) take(found[k]);
+    }
+  }
+}
+
 // Room for one state of each thread. All the parts of a merged kernel use the same.
 __device__ inline void* shared_states() {
   __shared__ Pack<double, 4> states[MAX_THREADS];

@@ -23,17 +23,19 @@ COOPERATIVE void partial_moments(const T* x, Lines lines, int this_block, double
 
   Floats own_sum = {}, own_square = {};
   int count = 0;
-#pragma unroll 4
-  for (unsigned k = share.first; k < share.stop; k += share.step, count += GROUP) {
-    FOR_EACH(member, GROUP) {
-      const Floats sample = sample_at(k * GROUP + member);
-      FOR_EACH(lane, LANES) {
-        const float distance = sample.at[lane] - own_origin.at[lane];
-        own_sum.at[lane] += distance;
-        own_square.at[lane] += distance * distance;
-      }
+  const auto group_at = [&](unsigned place) {
+    Pack<Floats, GROUP> group;
+    FOR_EACH(member, GROUP) group.at[member] = sample_at(place * GROUP + member);
+    return group;
+  };
+  for_each_place<4 / GROUP>(share, group_at, [&](const Pack<Floats, GROUP>& group) {
+    count += GROUP;
+    FOR_EACH(member, GROUP) FOR_EACH(lane, LANES) {
+      const float distance = group.at[member].at[lane] - own_origin.at[lane];
+      own_sum.at[lane] += distance;
+      own_square.at[lane] += distance * distance;
     }
-  }
+  });
 
   if (share.leads && share.first == 0) store(origins, share.inner * LANES, origin);
   FOR_EACH(part, LANES / DOUBLES) {
@@ -58,11 +60,14 @@ COOPERATIVE void finish_moments(const double* sums, const double* squares, const
                                 int this_block, int samples, float* means, float* variances) {
   const Share share = my_share(lines, this_block);
   Doubles sum = {}, square = {};
-#pragma unroll 2
-  for (unsigned k = share.first; k < share.stop; k += share.step) {
-    add_to(sum, load<DOUBLES>(sums, share.at(k) * LANES));
-    add_to(square, load<DOUBLES>(squares, share.at(k) * LANES));
-  }
+  const auto both_at = [&](unsigned place) {
+    const int element = share.at(place) * LANES;
+    return Pack<Doubles, 2>{{load<DOUBLES>(sums, element), load<DOUBLES>(squares, element)}};
+  };
+  for_each_place<4>(share, both_at, [&](const Pack<Doubles, 2>& both) {
+    add_to(sum, both.at[0]);
+    add_to(square, both.at[1]);
+  });
   sum = line_sum(lines, sum);
   square = line_sum(lines, square);
   if (!share.leads) return;

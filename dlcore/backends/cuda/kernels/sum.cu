@@ -20,12 +20,23 @@ __device__ inline auto by_line(Terms terms) {
 
 // Sums N series at once, where `add_terms(i, sums)` adds each one's terms at pack `i` of the array.
 // Python prints a pointwise formula as `add_terms`, so the terms never reach memory.
-template <int N, typename Series>
+template <int N, int IN_FLIGHT, typename Series>
 __device__ void sum_lines(Lines lines, int this_block, T* const (&totals)[N], Series add_terms) {
   const Share share = my_share(lines, this_block);
+  struct AllTerms {
+    Terms at[N];
+  };
   Terms sums[N] = {};
-#pragma unroll 2
-  for (unsigned k = share.first; k < share.stop; k += share.step) add_terms(share.at(k), sums);
+  const auto terms_at = [&](unsigned place) {
+    // Adding to -0 changes nothing, so the compiler drops it.
+    AllTerms terms;
+    FOR_EACH(n, N) FOR_EACH(lane, LANES) terms.at[n].at[lane] = -T(0);
+    add_terms(share.at(place), terms.at);
+    return terms;
+  };
+  for_each_place<IN_FLIGHT>(share, terms_at, [&](const AllTerms& terms) {
+    FOR_EACH(n, N) add_to(sums[n], terms.at[n]);
+  });
   FOR_EACH(n, N) {
     const auto total = line_sum(lines, by_line(sums[n]));
     if (share.leads) store(totals[n], share.result * (FOLDED ? 1 : LANES), total);

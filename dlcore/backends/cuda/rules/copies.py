@@ -1,16 +1,46 @@
 """Strided copies, gathering rows and adding them back."""
 
-from math import prod
+from math import gcd, prod
 
 from dlcore.backends.cuda.kernel import load_kernel
 from dlcore.backends.cuda.plan import Plan, Slot
 from dlcore.backends.cuda.rules.interleaving import interleave, is_interleaving
 from dlcore.backends.cuda.rules.pointwise import fill_with_zeros
 from dlcore.backends.cuda.rules.registry import schedule
+from dlcore.backends.cuda.sweeps import is_large
 from dlcore.ir import layout
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import BOOL, INT32
-from dlcore.ir.graph import Op
+from dlcore.ir.dtypes import BOOL, INT32, ITEMSIZE
+from dlcore.ir.graph import MAX_ELEMENTS, Op, Value
+
+_WIDEST_LOAD = 16  # bytes
+
+
+def _transfer(plan: Plan, x: Value, transfer: p.Transfer, output: Value) -> None:
+    shape, source, target = transfer
+    sizes, strides = layout.collapse(shape, [source.strides, target.strides])
+    loops = list(zip(sizes, *strides, strict=True))[::-1]
+    arguments = {
+        "source": x,
+        "source_offset": source.offset,
+        "target_offset": target.offset,
+        "target": output,
+    }
+    if not is_large(shape):
+        kernel, table = (
+            load_kernel("copy.cu", "strided_copy", x.dtype, LANES=1),
+            plan.table(*zip(*loops, strict=True)),
+        )
+        plan.task(kernel, prod(shape), loops=table, depth=len(loops), **arguments)
+        return
+    (run, *steps), *others = loops
+    starts = [source.offset, target.offset, *(stride for _, *both in others for stride in both)]
+    lanes = gcd(_WIDEST_LOAD // ITEMSIZE[x.dtype], run, *starts) if steps == [1, 1] else 1
+    loops[0] = run // lanes, steps[0] * lanes, steps[1] * lanes
+    loops[-1] = MAX_ELEMENTS, *loops[-1][1:]  # The slowest loop needs no end, so one kernel serves any batch.
+    prelude = f"#define LOOPS {{{', '.join('{{{}, {}, {}}}'.format(*loop) for loop in loops)}}}\n"
+    kernel = load_kernel("copy.cu", "sized_copy", x.dtype, prelude, LANES=lanes)
+    plan.launch(kernel, prod(shape) // lanes, **arguments)
 
 
 @schedule.register
@@ -22,18 +52,8 @@ def _copy(primitive: p.Copy, plan: Plan, op: Op) -> None:
     if not primitive.fills_output:
         fill_with_zeros(plan, output)
     transfers = primitive.transfers([x.shape for x in op.inputs], output.shape)
-    for x, (shape, source, target) in zip(op.inputs, transfers, strict=True):
-        sizes, (source_strides, target_strides) = layout.collapse(shape, [source.strides, target.strides])
-        plan.task(
-            load_kernel("copy.cu", "strided_copy", x.dtype),
-            prod(shape),
-            source=x,
-            source_offset=source.offset,
-            target_offset=target.offset,
-            loops=plan.table(sizes[::-1], source_strides[::-1], target_strides[::-1]),
-            depth=len(sizes),
-            target=output,
-        )
+    for x, transfer in zip(op.inputs, transfers, strict=True):
+        _transfer(plan, x, transfer, output)
 
 
 @schedule.register

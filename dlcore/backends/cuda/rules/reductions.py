@@ -15,10 +15,21 @@ from dlcore.ir.graph import Op, Value
 
 Arrays = Sequence[Value | Slot]
 
+_LOADS_IN_FLIGHT, _SHORT_FORMULA = 8, 24
+_PARTS_EACH = 8  # for a thread to add up, where there are enough lines to keep all threads busy
+
 
 def _targets(lines: Lines, outputs: Arrays) -> Arrays:
     """Where a pass over `lines` puts its results: in the outputs, unless another pass must follow."""
     return outputs if lines.splits == 1 else [Slot(lines.results.size, y.dtype) for y in outputs]
+
+
+def _in_flight(printed: Printed, count: int) -> int:
+    """How many places of a line a thread reads at once. A group, or a long formula, is enough by itself."""
+    is_grouped = printed.sweep is not None and printed.sweep.group > 1
+    is_plain = len(printed.outputs) == count and printed.formula.cost <= _SHORT_FORMULA and not printed.calls
+    arrays = max(printed.loads, count)
+    return max(1, _LOADS_IN_FLIGHT // max(arrays, 2)) if is_plain and not is_grouped else 1
 
 
 def _sum_kernel(printed: Printed, lines: Lines, count: int) -> Kernel:
@@ -30,7 +41,7 @@ def _sum_kernel(printed: Printed, lines: Lines, count: int) -> Kernel:
     totals = ", ".join(total.name for total in printed.outputs[:count])
     adding = "".join(f"add_to(sums[{k}], y{k});\n" for k in range(count))
     series = f"[=](int i, Terms* sums) {{\n{printed.storing(count, adding)}\n}}"
-    body = f"sum_lines<{count}>({', '.join(passed)}, {{{totals}}}, {series});"
+    body = f"sum_lines<{count}, {_in_flight(printed, count)}>({', '.join(passed)}, {{{totals}}}, {series});"
     if printed.sweep:
         source += expanded("sweep.cuh")
         body = f"const int channel = my_share({', '.join(passed)}).inner * LANES;\n{printed.setup}\n{body}"
@@ -60,13 +71,24 @@ def sum_formula(
         plan.task(kernel, lines, local, lines=lines, **arguments)
     rest = lines.results
     if lines.splits > 1:
-        sum_arrays(plan, rest.split(MOST_EACH), totals, outputs)
+        _sum_stored(plan, rest.split(MOST_EACH), totals, outputs)
     else:  # A larger batch would need it.
         plan.task_kernels.add(_sum_kernel(as_they_are(totals, rest.lanes), rest, len(totals)))
 
 
-def sum_arrays(plan: Plan, lines: Lines, inputs: Arrays, outputs: Arrays) -> None:
+def _sum_stored(plan: Plan, lines: Lines, inputs: Arrays, outputs: Arrays) -> None:
     sum_formula(plan, as_they_are(inputs, lines.lanes), lines, outputs, [*inputs, *outputs])
+
+
+def sum_arrays(plan: Plan, lines: Lines, inputs: Arrays, outputs: Arrays) -> None:
+    """Adds up the partial results of another kernel's blocks. The lines are not split."""
+    if not is_large((lines.size,)):
+        _sum_stored(plan, lines, inputs, outputs)
+        return
+    # Alone, the kernel has few registers, and so many more blocks run at once.
+    printed, lines = as_they_are(inputs, lines.lanes), lines._replace(each=_PARTS_EACH)
+    kernel = _sum_kernel(printed, lines, len(outputs))
+    plan.launch(kernel, lines.grid, lines=lines, **printed.arguments_with(outputs))
 
 
 def _max(plan: Plan, lines: Lines, x: Value | Slot, output: Value) -> None:
@@ -81,7 +103,7 @@ def _reduce(primitive: p.Reduce, plan: Plan, op: Op) -> None:
     (x,), (output,) = op.inputs, op.outputs
     lines = Lines.through(x.shape, primitive.axes, lanes_of(x.shape) if primitive.kind == "sum" else 1)
     if primitive.kind == "sum":
-        sum_arrays(plan, lines.split(), [x], [output])
+        _sum_stored(plan, lines.split(), [x], [output])
     elif primitive.kind == "max":
         _max(plan, lines.split(), x, output)
     else:
