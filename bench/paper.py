@@ -50,9 +50,9 @@ class _PaperBackend(CudaBackend):
         super().__init__(_PaperDevice())
         self.programs: list[Program] = []
 
-    def _algorithm_for(self, op: Primitive, precision: str) -> Algorithm:
+    def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
         """With no first-use check, which would record a verdict on kernels that never ran."""
-        return algorithm_for(op, precision, self.capability)
+        return algorithm_for(op, precision, self.capability, wants_moments)
 
     def bind(self, program: Program) -> Any:
         self.programs.append(program)

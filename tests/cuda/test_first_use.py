@@ -8,6 +8,7 @@ import pytest
 
 from dlcore import backends
 from dlcore.backends.cuda import first_use
+from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.first_use import Verdicts
 from dlcore.backends.cuda.rules import implicit_gemm
@@ -60,16 +61,28 @@ def test_without_a_cache_each_process_checks(new_process, tmp_path):
     assert [len(new_process()), len(new_process())] == [6, 6]
 
 
-def test_a_wrong_kernel_gives_way_to_the_general_path(new_process, monkeypatch):
+def plant(monkeypatch, right, wrong):
     original = implicit_gemm.kernel_of
 
     @cache
     def planted(how):
         kernel = original(how)
-        return replace(kernel, preamble=kernel.preamble.replace("index >= rows", "index >= rows - 1"))
+        assert right in kernel.preamble
+        return replace(kernel, preamble=kernel.preamble.replace(right, wrong))
 
     for module in (implicit_gemm, first_use):
         monkeypatch.setattr(module, "kernel_of", planted)
+
+
+def test_wrong_batch_norm_sums_are_found(monkeypatch):
+    how, backend = algorithm_for(Conv(CONV), "bfloat16", wants_moments=True), backends.get_backend("cuda")
+    assert first_use.agrees_with_general_path(how, backend)
+    plant(monkeypatch, "FOR_EACH(row, DOWN) total", "FOR_EACH(row, DOWN - 1) total")
+    assert not first_use.agrees_with_general_path(how, backend)
+
+
+def test_a_wrong_kernel_gives_way_to_the_general_path(new_process, monkeypatch):
+    plant(monkeypatch, "index >= rows", "index >= rows - 1")
     for checks in (3, 0):
         with pytest.warns(UserWarning, match="gives wrong results on cuda") as said:
             assert len(new_process()) == checks

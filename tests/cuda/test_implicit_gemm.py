@@ -9,9 +9,10 @@ from dlcore.backends import get_backend
 from dlcore.backends.cuda import algorithms
 from dlcore.backends.cuda.rules import implicit_gemm
 from dlcore.backends.cuda.tiles import Tile
-from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
+from dlcore.ir.graph import Op
+from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad, Moments
 from dlcore.ir.windows import ConvShape
-from tests.backends.oracle import reference, run
+from tests.backends.oracle import assert_close, reference, run
 from tests.backends.test_convolution import CASES, slide, slides
 from tests.cuda.test_precision import as_bfloat16
 
@@ -30,6 +31,14 @@ def check_passes(conv):
     x, weight, grad = (
         rng.integers(-4, 5, s).astype(np.float32) for s in (conv.input, conv.weight, conv.output)
     )
+
+    def with_moments(x, weight):
+        y = Conv(conv)(x, weight)
+        return [y, *Op(Moments(), [y]).outputs]
+
+    y, mean, variance = run("cuda", with_moments, x, weight, precision="bfloat16")
+    assert_close(mean, y.mean((0, 2, 3), np.float64, keepdims=True), scale=1)
+    assert_close(variance, y.var((0, 2, 3), np.float64, keepdims=True))
     for kind, a, b in [(Conv, x, weight), (ConvInputGrad, grad, weight), (ConvWeightGrad, x, grad)]:
         if implicit_gemm.ByImplicitGemm.suits(kind(conv), "bfloat16"):
             (found,), (exact,) = (
@@ -63,6 +72,17 @@ def test_each_tile(monkeypatch, tile, name):
 )
 def test_known_shapes(name):
     check_passes(CASES[name])
+
+
+def test_moments_stay_accurate_when_the_mean_dwarfs_the_spread(monkeypatch):
+    monkeypatch.setattr(implicit_gemm, "_MOST_TILES_FOR_ONE_BLOCK", 2)
+    conv = ConvShape(9, 8, 12, 1, slide(12, 2), slide(12, 2))
+    x, weight = np.full(conv.input, 251, np.float32), np.zeros(conv.weight, np.float32)
+    x[0, 0, 0, 0], weight[:, 0, 0, 0], weight[::2, 0, 0, 0], weight[::2, 1, 0, 0] = 252, 1, 0, 1
+    _, variance = run(
+        "cuda", lambda x, w: Op(Moments(), [Conv(conv)(x, w)]).outputs, x, weight, precision="bfloat16"
+    )
+    np.testing.assert_allclose(variance.ravel(), [0, x[:, 0, :11, :11].var(dtype=np.float64)] * 6, rtol=1e-6)
 
 
 @settings(max_examples=6)

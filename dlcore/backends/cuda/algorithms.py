@@ -13,8 +13,13 @@ from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 
 
-def algorithm_for(op: Any, precision: str, capability: Version = TENSOR_CORE_CAPABILITY) -> Algorithm:
-    """From the shape and the architecture, so that every run chooses alike. Only images are bfloat16."""
+def algorithm_for(
+    op: Any, precision: str, capability: Version = TENSOR_CORE_CAPABILITY, wants_moments: bool = False
+) -> Algorithm:
+    """Chooses from the shape and the architecture, so that every run chooses alike.
+
+    Only images are stored as bfloat16. `wants_moments` says that batch norm reads the result.
+    """
     is_narrow = precision == "bfloat16" and isinstance(op, p.Conv | p.ConvInputGrad)
     settings = op, precision, BFLOAT16 if is_narrow else FLOAT32
     if isinstance(op, p.MatMul):
@@ -22,7 +27,7 @@ def algorithm_for(op: Any, precision: str, capability: Version = TENSOR_CORE_CAP
     if is_pointwise(op.conv) and op.conv.groups == 1:
         return ByPatches(*settings)
     if ByImplicitGemm.suits(op, precision):
-        return ByImplicitGemm(*settings, tile_for(problem_of(op), capability))
+        return ByImplicitGemm(*settings, tile_for(problem_of(op), capability), wants_moments)
     if Directly.suits(op):
         return Directly(*settings)
     return ByWinograd(*settings) if ByWinograd.suits(op, precision) else ByPatches(*settings)

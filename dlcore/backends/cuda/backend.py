@@ -92,8 +92,8 @@ class CudaBackend(Backend):
     def lower(self, program: Program, inference: bool) -> Program:
         return lowering.lower(program, self._algorithm_for)
 
-    def _algorithm_for(self, op: Primitive, precision: str) -> Algorithm:
-        return self._verdicts.vetted(algorithm_for(op, precision, self.capability))
+    def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
+        return self._verdicts.vetted(algorithm_for(op, precision, self.capability, wants_moments))
 
     def bind(self, program: Program) -> Executable:
         return BoundProgram(program, plan_program(program), self._queue)

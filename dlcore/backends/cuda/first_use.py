@@ -14,7 +14,7 @@ from dlcore.backends.base import Backend
 from dlcore.backends.cache import cache_root
 from dlcore.backends.cuda.driver import driver_version
 from dlcore.backends.cuda.kernel import Kernel
-from dlcore.backends.cuda.rules.implicit_gemm import ByImplicitGemm, kernel_of
+from dlcore.backends.cuda.rules.implicit_gemm import ByImplicitGemm, kernel_of, moments_beside
 from dlcore.backends.cuda.rules.patches import ByPatches
 from dlcore.backends.cuda.rules.products import Algorithm
 from dlcore.backends.memory import ceil_div
@@ -40,14 +40,19 @@ def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
     how = replace(how, op=replace(how.op, conv=conv))
     inputs = [Value(Spec(shape, FLOAT32)) for shape in how.op.operand_shapes]
     operands = [build.cast(x, BFLOAT16) for x in inputs]
-    outputs = [algorithm(*operands) for algorithm in (how, _general(how))]
+    outputs = [algorithm.applied(*operands) for algorithm in (how, _general(how))]
 
     rng, share = np.random.default_rng(0), min(1, _MOST_SIGNS / conv.out_channels)
     signs = [rng.integers(-1, 2, x.size) * (rng.random(x.size) < share) for x in inputs]
     buffers = [backend.upload(array.astype(FLOAT32)) for array in signs]
     widened = [build.cast(y, FLOAT32) for y in outputs]
-    results = backend.bind(Program(inputs, [], widened))(buffers, [])
-    found, expected = (backend.download(y, widened[0].spec) for y in results)
+    values = [*widened, *moments_beside(outputs[0])]
+    results = backend.bind(Program(inputs, [], values))(buffers, [])
+    found, expected, *moments = map(backend.download, results, (y.spec for y in values))
+    if moments:
+        samples = expected.reshape(-1, conv.out_channels).astype(np.float64)
+        if not np.allclose(moments, [samples.mean(0), samples.var(0)], rtol=1e-5, atol=1e-5):
+            return False
     return np.array_equal(found, expected)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from dlcore.backends.cuda.autocast import rounded_values
+from dlcore.backends.cuda.rules.implicit_gemm import moments_beside
 from dlcore.backends.cuda.rules.pooling import CompactMaxPool, fits_a_byte
 from dlcore.backends.cuda.rules.products import Algorithm
 from dlcore.ir import build
@@ -15,8 +16,8 @@ from dlcore.ir.rewrite import rewrite
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
 
-# Given a product or a pass of convolution, and the precision.
-type Chooser = Callable[[Primitive, str], Algorithm]
+# Given a product or a pass of convolution, the precision, and whether its result's moments are wanted.
+type Chooser = Callable[[Primitive, str, bool], Algorithm]
 
 
 class _Widening(Primitive):
@@ -61,6 +62,8 @@ class _Lowering:
         if isinstance(primitive, p.MatMul | p.Conv | p.ConvInputGrad | p.ConvWeightGrad):
             return [self._product(op, inputs)]
         stored = [build.view(self._exact[x.root], x.shape) if x.root in self._exact else x for x in inputs]
+        if isinstance(primitive, p.Moments) and (moments := moments_beside(stored[0])):
+            return moments
         if isinstance(primitive, p.MaxPool):
             primitive = self._max_pool(op)
         elif isinstance(primitive, p.Map) and (stored != inputs or self._to_round.intersection(op.outputs)):
@@ -76,7 +79,11 @@ class _Lowering:
         if not all(x.size for x in (*inputs, *op.outputs)):  # cuBLAS does not promise to handle these.
             return build.full(op.outputs[0].shape, 0, FLOAT32)
         operands = map(self._narrow, inputs) if self._precision == "bfloat16" else inputs
-        return self._widened(self._algorithm_for(op.primitive, self._precision).applied(*operands))
+        is_normalised = any(isinstance(user.primitive, p.Moments) for user in self._users[op.outputs[0]])
+        how = self._algorithm_for(
+            op.primitive, self._precision, is_normalised and type(op.primitive) is p.Conv
+        )
+        return self._widened(how.applied(*operands))
 
     def _max_pool(self, op: Op) -> p.MaxPool:
         pool, (_, winners) = op.primitive, op.outputs

@@ -56,7 +56,8 @@ class Tile(NamedTuple):
         rows_of_b = self.n if problem.is_b_k_major else round_up(self.n, TILE_K)
         stages = self.stages if problem.can_split else min(self.stages, problem.steps)
         buffers = stages * (self.m + rows_of_b) * _ROW_BYTES
-        shared_bytes = max(buffers, self.m * (self.n + 8) * 2)  # The result passes through it too.
+        epilogue = self.m * (self.n + 8) * 2 + self.threads * 64  # the staged result, and its partial sums
+        shared_bytes = max(buffers, epilogue)
         others = (56 if self.wgmma else 96) + (0 if problem.is_aligned else 64)
         registers = self.m * self.n + others * self.threads
         blocks = max(1, min(_REGISTERS // registers, _SHARED_BYTES // (shared_bytes + _RESERVED_BYTES)))

@@ -48,40 +48,77 @@ struct ForwardAxes {
 
 typedef Im2col<ForwardAxes, CHANNELS> Patches;
 
-// Rounds the tile and stores it, through shared memory so that each thread writes 16 bytes at a time.
-// `offset_of(row)` is where a row of the whole (pixels, WIDTH) result starts.
-template <int WIDTH, typename OffsetOf>
-__device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column, unsigned pixels,
-                           Bfloat* result, OffsetOf offset_of) {
-  constexpr int PITCH = TILE_N + CHUNK, ACROSS = TILE_N / CHUNK, DOWN = THREADS / ACROSS;
-  Bfloat* staged = reinterpret_cast<Bfloat*>(shared_memory<SHARED_BYTES>());
-  __syncthreads();
-  for_each_pair(sums, [&](unsigned row, unsigned column, float left, float right) {
-    store(staged, row * PITCH + column, narrowed<Bfloat>(Pack<float, 2>{left, right}));
-  });
-  __syncthreads();
-  const unsigned own_column = threadIdx.x % ACROSS * CHUNK, column = first_column + own_column;
+// The result's tile, rounded, in shared memory. A thread takes one chunk of every DOWN-th row of it.
+constexpr int PITCH = TILE_N + CHUNK, ACROSS = TILE_N / CHUNK, DOWN = THREADS / ACROSS;
+
+__device__ inline Bfloat* staged() { return reinterpret_cast<Bfloat*>(shared_memory<SHARED_BYTES>()); }
+
+template <typename Visit>
+__device__ void for_each_chunk(Visit visit) {
   FOR_EACH(turn, TILE_M / DOWN) {
-    const unsigned own_row = threadIdx.x / ACROSS + turn * DOWN, row = first_row + own_row;
-    if (row >= pixels || column >= WIDTH) continue;
-    const Chunk chunk = load<CHUNK>(staged, own_row * PITCH + own_column);
-    if constexpr (WIDTH % CHUNK == 0) {
-      store(result, offset_of(row) + column, chunk);
-    } else {
-      FOR_EACH(lane, CHUNK) if (column + lane < WIDTH) result[offset_of(row) + column + lane] = chunk.at[lane];
-    }
+    const unsigned row = threadIdx.x / ACROSS + turn * DOWN, column = threadIdx.x % ACROSS * CHUNK;
+    visit(row, column, load<CHUNK>(staged(), row * PITCH + column));
   }
 }
 
+// Stages the tile, so that each thread stores 16 bytes at a time. `offset_of(row)` is where a row of the
+// whole (pixels, WIDTH) result starts.
+template <int WIDTH, typename OffsetOf>
+__device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column,
+                           unsigned pixels, Bfloat* result, OffsetOf offset_of) {
+  __syncthreads();
+  for_each_pair(sums, [&](unsigned row, unsigned column, float left, float right) {
+    store(staged(), row * PITCH + column, narrowed<Bfloat>(Pack<float, 2>{left, right}));
+  });
+  __syncthreads();
+  for_each_chunk([&](unsigned own_row, unsigned own_column, Chunk chunk) {
+    const unsigned row = first_row + own_row, column = first_column + own_column;
+    if (row >= pixels || column >= WIDTH) return;
+    if constexpr (WIDTH % CHUNK == 0) {
+      store(result, offset_of(row) + column, chunk);
+    } else {
+      FOR_EACH(lane, CHUNK) {
+        if (column + lane < WIDTH) result[offset_of(row) + column + lane] = chunk.at[lane];
+      }
+    }
+  });
+}
+
+constexpr int FILTER_TILES = tiles_of(FILTERS, TILE_N);
+
 // M is the output's pixels, N the filters, and K the taps and channels.
 COOPERATIVE void conv_forward(const T* x, const T* weights, int batch, T* y) {
-  constexpr int TILES_N = tiles_of(FILTERS, TILE_N);
-  const unsigned first_row = blockIdx.x / TILES_N * TILE_M, first_column = blockIdx.x % TILES_N * TILE_N;
+  const unsigned first_row = blockIdx.x / FILTER_TILES * TILE_M;
+  const unsigned first_column = blockIdx.x % FILTER_TILES * TILE_N;
   const Tile<Patches, true, TILE_M> a = {x, batch * Patches::POSITIONS, first_row};
   const Tile<RowMajor<Patches::DEPTH>, true, TILE_N> b = {weights, FILTERS, first_column};
   Accumulators sums = {};
   multiply(sums, a, b, 0, tiles_of(Patches::DEPTH, TILE_K));
   store_tile<FILTERS>(sums, first_row, first_column, a.rows, y, [](unsigned row) { return row * FILTERS; });
+}
+
+// Also gives each tile's column sums of y and of its squares, for batch norm. Rows past the last are zeros.
+// Floats do within a tile: where the mean dwarfs the spread, up to 256 squares of bfloat16 add up exactly.
+COOPERATIVE void conv_forward_with_sums(const T* x, const T* weights, int batch, T* y, double* sums,
+                                        double* squares) {
+  conv_forward(x, weights, batch, y);
+  Floats sum = {}, square = {};
+  for_each_chunk([&](unsigned, unsigned, Chunk chunk) {
+    const Floats terms = widened(chunk);
+    add_to(sum, terms);
+    FOR_EACH(lane, CHUNK) square.at[lane] += terms.at[lane] * terms.at[lane];
+  });
+  float* partial = reinterpret_cast<float*>(&staged()[TILE_M * PITCH]);  // (2, DOWN, TILE_N)
+  store(partial, threadIdx.x * CHUNK, sum);
+  store(partial, (THREADS + threadIdx.x) * CHUNK, square);
+  __syncthreads();
+  for (unsigned line = threadIdx.x; line < 2 * TILE_N; line += THREADS) {
+    const unsigned is_square = line / TILE_N, column = line % TILE_N;
+    float total = 0;
+    FOR_EACH(row, DOWN) total += partial[(is_square * DOWN + row) * TILE_N + column];
+    const unsigned filter = blockIdx.x % FILTER_TILES * TILE_N + column;
+    if (filter < FILTERS) (is_square ? squares : sums)[blockIdx.x / FILTER_TILES * FILTERS + filter] = total;
+  }
 }
 
 // The input's cells that are `phase` past a multiple of the stride are all read by the same taps: every
@@ -117,9 +154,10 @@ struct Phase {
 
   static __device__ unsigned offset_of(unsigned pixel) {
     constexpr Slide rows = ROW_SLIDE, columns = COLUMN_SLIDE;
-    constexpr unsigned DOWN = down().positions, ACROSS = across().positions;
-    const unsigned line = pixel / ACROSS, y = line % DOWN * rows.stride + Y, x = pixel % ACROSS * columns.stride + X;
-    return ((line / DOWN * rows.size + y) * columns.size + x) * CHANNELS;
+    constexpr unsigned LINES = down().positions, LENGTH = across().positions;
+    const unsigned line = pixel / LENGTH;
+    const unsigned y = line % LINES * rows.stride + Y, x = pixel % LENGTH * columns.stride + X;
+    return ((line / LINES * rows.size + y) * columns.size + x) * CHANNELS;
   }
 };
 
@@ -154,10 +192,10 @@ COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, T* 
 // M is the taps and channels, N the filters, and K the output's pixels, which are cut into parts of `steps`.
 // Each part gives a whole (FILTERS, depth) gradient, and these are added later, in a fixed order.
 COOPERATIVE void conv_weight_grad(const T* x, const T* grad, int batch, int steps, float* partial_sums) {
-  constexpr int DEPTH = Patches::DEPTH, TILES_M = tiles_of(DEPTH, TILE_M), TILES_N = tiles_of(FILTERS, TILE_N);
+  constexpr int DEPTH = Patches::DEPTH, TILES_M = tiles_of(DEPTH, TILE_M);
   const unsigned pixels = batch * Patches::POSITIONS;
-  const unsigned rest = blockIdx.x / TILES_N, split = rest / TILES_M;
-  const unsigned first_row = rest % TILES_M * TILE_M, first_column = blockIdx.x % TILES_N * TILE_N;
+  const unsigned rest = blockIdx.x / FILTER_TILES, split = rest / TILES_M;
+  const unsigned first_row = rest % TILES_M * TILE_M, first_column = blockIdx.x % FILTER_TILES * TILE_N;
   const Tile<Patches, false, TILE_M> a = {x, pixels, first_row};
   const Tile<RowMajor<FILTERS>, false, TILE_N> b = {grad, pixels, first_column};
   Accumulators sums = {};

@@ -1,5 +1,6 @@
 """Convolution in bfloat16 on tensor cores, as an implicit GEMM: the im2col matrix is never stored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
@@ -9,18 +10,20 @@ from dlcore.backends.cuda.device import Grid
 from dlcore.backends.cuda.kernel import Kernel, Resources, load_kernel
 from dlcore.backends.cuda.lines import LANES, Lines
 from dlcore.backends.cuda.plan import Plan, Slot
+from dlcore.backends.cuda.rules.pointwise import fill_with_zeros
 from dlcore.backends.cuda.rules.products import Algorithm
-from dlcore.backends.cuda.rules.reductions import sum_arrays
+from dlcore.backends.cuda.rules.reductions import finish_moments, sum_arrays
 from dlcore.backends.cuda.rules.registry import schedule
 from dlcore.backends.cuda.tiles import Problem, Tile
 from dlcore.backends.memory import ceil_div
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import BFLOAT16, FLOAT32
-from dlcore.ir.graph import Op
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
+from dlcore.ir.graph import Op, Spec, Value
 
 _CHUNK = 8  # the elements in 16 bytes
 # The input's gradient has a copy of the main loop for each phase of the strides.
 _MOST_PHASES = 4
+_MOST_TILES_FOR_ONE_BLOCK = 1024
 _FUNCTIONS = {
     p.Conv: "conv_forward",
     p.ConvInputGrad: "conv_input_grad",
@@ -30,9 +33,17 @@ _FUNCTIONS = {
 
 @dataclass(frozen=True)
 class ByImplicitGemm(Algorithm):
-    """See `kernels/implicit_gemm.cu`."""
+    """See `kernels/implicit_gemm.cu`. A forward pass that `has_moments` gives its result's `Moments` too."""
 
     tile: Tile
+    has_moments: bool = False
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        moments = [Spec((1, self.op.conv.out_channels, 1, 1), FLOAT32)] * 2
+        return [*super().specs(*inputs), *moments * self.has_moments]
+
+    def applied(self, a: Value, b: Value) -> Value:
+        return Op(self, [a, b]).outputs[0]
 
     @staticmethod
     def suits(op: Any, precision: str) -> bool:
@@ -42,6 +53,12 @@ class ByImplicitGemm(Algorithm):
         has_phases = all(axis.dilation == 1 and axis.size >= axis.stride for axis in strided)
         has_few = prod(axis.stride for axis in strided) <= _MOST_PHASES
         return not isinstance(op, p.ConvInputGrad) or (has_phases and has_few)
+
+
+def moments_beside(y: Value) -> Sequence[Value]:
+    """The mean and the variance of `y`, if the kernel that makes it gives those too."""
+    made = y.producer
+    return made.outputs[1:] if made and isinstance(made.primitive, ByImplicitGemm) else ()
 
 
 def problem_of(op: Any) -> Problem:
@@ -86,12 +103,11 @@ def kernel_of(how: ByImplicitGemm) -> Kernel:
         "STAGES": tile.stages, "WGMMA": tile.wgmma, "IN_FLIGHT": tile.in_flight,
         "SHARED_BYTES": resources.shared_bytes,
     }  # fmt: skip
+    function = "conv_forward_with_sums" if how.has_moments else _FUNCTIONS[type(how.op)]
     slides = {"ROW_SLIDE": conv.rows, "COLUMN_SLIDE": conv.columns}
     prelude = [f"#define {name} (Slide{{{', '.join(map(str, axis))}}})\n" for name, axis in slides.items()]
     prelude += [f"#define CACHED {tile.cached}\n", _wgmma_source(tile.n // tile.warps_n)]
-    kernel = load_kernel(
-        "implicit_gemm.cu", _FUNCTIONS[type(how.op)], BFLOAT16, "".join(prelude), **constants
-    )
+    kernel = load_kernel("implicit_gemm.cu", function, BFLOAT16, "".join(prelude), **constants)
     return _with_resources(kernel, resources)
 
 
@@ -101,23 +117,44 @@ def _with_resources(kernel: Kernel, resources: Resources) -> Kernel:
     return replace(kernel, resources=resources)
 
 
+def _rows(count: int, width: int) -> Lines:
+    lanes = 1 if width % LANES else LANES
+    return Lines(1, count, width // lanes, lanes=lanes)
+
+
+def _finish_moments(plan: Plan, lines: Lines, sums: list[Slot], samples: int, moments: list[Value]) -> None:
+    """From each tile's sums of the samples and of their squares."""
+    channels = moments[0].size
+    if lines.along > _MOST_TILES_FOR_ONE_BLOCK:
+        totals = [Slot(channels, FLOAT64) for _ in sums]
+        sum_arrays(plan, lines.split(), sums, totals)
+        sums, lines = totals, _rows(1, channels)
+    origins = Slot(channels, FLOAT32)
+    fill_with_zeros(plan, origins)
+    finish_moments(plan, lines, [*sums, origins], samples, moments)
+
+
 @schedule.register
 def _by_implicit_gemm(how: ByImplicitGemm, plan: Plan, op: Op) -> None:
-    (a, b), (result,), problem = op.inputs, op.outputs, problem_of(how.op)
+    (a, b), (result, *moments), problem = op.inputs, op.outputs, problem_of(how.op)
 
     def launch(splits: int = 1, **arguments: Any) -> None:
         grid = Grid(how.tile.count(problem) * splits, (how.tile.threads, 1, 1))
         plan.launch(kernel_of(how), grid, batch=how.op.conv.batch, **arguments)
 
-    if isinstance(how.op, p.Conv):
+    if moments:
+        lines = _rows(ceil_div(problem.m, how.tile.m), problem.n)
+        sums, squares = Slot(lines.size, FLOAT64), Slot(lines.size, FLOAT64)
+        launch(x=a, weights=b, y=result, sums=sums, squares=squares)
+        _finish_moments(plan, lines, [sums, squares], problem.m, moments)
+    elif isinstance(how.op, p.Conv):
         launch(x=a, weights=b, y=result)
     elif isinstance(how.op, p.ConvInputGrad):
         launch(grad=a, weights=b, x_grad=result)
     else:
         steps = min(how.tile.steps_in_a_split(problem), problem.steps)
         splits = ceil_div(problem.steps, steps)
-        sums = Slot(splits * result.size, FLOAT32) if splits > 1 else result
-        launch(splits, x=a, grad=b, steps=steps, partial_sums=sums)
+        parts = Slot(splits * result.size, FLOAT32) if splits > 1 else result
+        launch(splits, x=a, grad=b, steps=steps, partial_sums=parts)
         if splits > 1:
-            lanes = 1 if result.size % LANES else LANES
-            sum_arrays(plan, Lines(1, splits, result.size // lanes, lanes=lanes), [sums], [result])
+            sum_arrays(plan, _rows(splits, result.size), [parts], [result])

@@ -125,6 +125,13 @@ def _moments(primitive: p.Moments, plan: Plan, op: Op) -> None:
         plan.launch(kernel, lines.grid, x=x, lines=lines, **arrays)
     else:
         plan.task(kernel, lines, [x, *arrays.values()], x=x, lines=lines, **arrays)
-    arrays |= {"means": means, "variances": variances}
-    kernel = load_kernel("norm.cu", "finish_moments", LANES=results.lanes, GROUP=1)
-    plan.task(kernel, results, arrays.values(), lines=results, samples=samples, **arrays)
+    finish_moments(plan, results, list(arrays.values()), samples, [means, variances])
+
+
+def finish_moments(plan: Plan, lines: Lines, partial: Arrays, samples: int, moments: Arrays) -> None:
+    """Gives the means and variances, from the partial sums, squares and origins of `kernels/norm.cu`."""
+    arrays = dict(
+        zip(("sums", "squares", "origins", "means", "variances"), (*partial, *moments), strict=True)
+    )
+    kernel = load_kernel("norm.cu", "finish_moments", LANES=lines.lanes, GROUP=1)
+    plan.task(kernel, lines, arrays.values(), lines=lines, samples=samples, **arrays)
