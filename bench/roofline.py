@@ -5,7 +5,7 @@ It works from PyTorch's shapes, and knows nothing of dlcore's plans. Its times a
 - Each pass of a convolution or a linear layer reads two operands, writes the third, and does the direct
   algorithm's multiply-adds. The first layer has no input gradient.
 - The layers between two of those make one pass forward and one back. Batch norm adds one on the way back,
-  since its sums must be known first. Its statistics, masks, pooling indices, biases and residual sums are free.
+  since its sums must be known first. Statistics, masks, pooling indices, biases and residuals are free.
 - The gradients are read once to be checked. AdamW then reads four arrays and writes three.
 - A pass takes the longer of its bytes' time and its arithmetic's. Launches are free, and there is no cache.
 """
