@@ -1,7 +1,7 @@
 """Packs short-lived buffers into one arena, sharing space between those that are never live together."""
 
 import struct
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Buffer, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,11 +83,31 @@ _NUMBER_CODES = {
 }
 
 
-def number_codes(numbers: Sequence[Value]) -> str:
-    """A `struct` format that puts each of a program's numbers at the start of its own eight bytes."""
-    return "".join(_NUMBER_CODES[number.dtype] for number in numbers)
+class NumberPacker:
+    """Puts each of a program's numbers at the start of its own eight bytes, after any `words` integers."""
+
+    def __init__(self, numbers: Sequence[Value], words: int = 0) -> None:
+        self._dtypes = ["int64"] * words + [number.dtype for number in numbers]
+        self._struct = struct.Struct("@" + "".join(_NUMBER_CODES[dtype] for dtype in self._dtypes))
+
+    def pack(self, *values: float) -> bytes:
+        try:
+            return self._struct.pack(*values)
+        except OverflowError:
+            return self._struct.pack(*self._rounded(values))
+
+    def pack_into(self, buffer: Buffer, *values: float) -> None:
+        try:
+            self._struct.pack_into(buffer, 0, *values)
+        except OverflowError:
+            self._struct.pack_into(buffer, 0, *self._rounded(values))
+
+    def _rounded(self, values: Sequence[float]) -> list[float]:
+        """`struct` refuses a float too large for float32. It becomes infinity, as it does in NumPy."""
+        pairs = zip(values, self._dtypes, strict=True)
+        with np.errstate(over="ignore"):
+            return [float(np.float32(value)) if dtype == "float32" else value for value, dtype in pairs]
 
 
-def number_packer(numbers: Sequence[Value]) -> struct.Struct:
-    """Native mode, in which a float too large for float32 becomes infinity, as it does in NumPy."""
-    return struct.Struct("@" + number_codes(numbers))
+def number_packer(numbers: Sequence[Value], words: int = 0) -> NumberPacker:
+    return NumberPacker(numbers, words)

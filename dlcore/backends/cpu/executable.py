@@ -1,7 +1,6 @@
 """Lays a schedule out in memory, and writes the tables that the driver follows."""
 
 import ctypes
-import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +24,7 @@ from dlcore.backends.cpu.tables import (
     StageRow,
     Word,
 )
-from dlcore.backends.memory import NUMBER_BYTES, Lifetime, ceil_div, number_codes, plan_arena
+from dlcore.backends.memory import NUMBER_BYTES, Lifetime, ceil_div, number_packer, plan_arena
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import Program, Value
 
@@ -44,7 +43,7 @@ class CpuExecutable:
         self.is_parallel = any(stage.pieces > 1 for stage in stages)
         outside = [*program.inputs, *program.outputs]
         self._frame = (ctypes.c_int64 * (_HEAD + len(outside) + len(program.numbers) + 16))()
-        self._pack = struct.Struct(f"@{_HEAD + len(outside)}q{number_codes(program.numbers)}").pack_into
+        self._pack = number_packer(program.numbers, _HEAD + len(outside)).pack_into
         self.frame_address = ctypes.addressof(self._frame)
 
         places = {value: Word(_HEAD + position, 0, 0) for position, value in enumerate(outside)}
@@ -68,7 +67,7 @@ class CpuExecutable:
         addresses = [buffer.address for buffer in (*inputs, *outputs)]
         pool = self.pool
         with pool.lock:
-            self._pack(self._frame, 0, *pool.head_for(self), *addresses, *numbers)
+            self._pack(self._frame, *pool.head_for(self), *addresses, *numbers)
             self._run()
         return outputs
 
