@@ -39,10 +39,12 @@ from dlcore.ops.tensor import Tensor
 from dlcore.program.finite_check import StateName
 from dlcore.program.tape import recording
 
-Size = int | tuple[int, ...] | list[int]
+type Size = int | tuple[int, ...] | list[int]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is None and isinstance(weight, Tensor) and weight.ndim == 1:
+        return linear(input, weight.unsqueeze(0)).squeeze(-1)
     return apply(products.linear, (input, weight, bias))
 
 

@@ -16,6 +16,7 @@ RULES = {
     "absolute": pointwise.absolute,
     "add": pointwise.add,
     "clamp": pointwise.clamp,
+    "clamp_by_tensors": pointwise.clamp_by_tensors,
     "clamp_max": pointwise.clamp_max,
     "clamp_min": pointwise.clamp_min,
     "cube": pointwise.cube,

@@ -16,14 +16,14 @@ from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8
 from dlcore.ops import random, subscripts
 from dlcore.ops.autograd import Transfer
 from dlcore.ops.conversion import as_scalar, check_range, dtype_name
-from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.core import StandIn, TensorCore, apply
 from dlcore.ops.grad_mode import mode
 from dlcore.ops.interchange import Interchange
 from dlcore.ops.rules import Result, axis_of, draws, expect, pointwise, products, reductions, shapes
 from dlcore.program.storage import Storage
 from dlcore.program.tape import recording
 
-Dims = int | tuple[int, ...] | list[int] | None
+type Dims = int | tuple[int, ...] | list[int] | None
 
 
 # These powers cost far less as a root or as products.
@@ -200,11 +200,12 @@ class Tensor(Interchange):
 
     def clamp(self, min: Any = None, max: Any = None) -> Tensor:
         expect(min is not None or max is not None, "min or max", "neither")
+        by_tensors = all(bound is None or isinstance(bound, Tensor | StandIn) for bound in (min, max))
         if min is None:
-            return apply(pointwise.clamp_max, (self, max))
+            return apply(pointwise.minimum if by_tensors else pointwise.clamp_max, (self, max))
         if max is None:
-            return apply(pointwise.clamp_min, (self, min))
-        return apply(pointwise.clamp, (self, min, max))
+            return apply(pointwise.maximum if by_tensors else pointwise.clamp_min, (self, min))
+        return apply(pointwise.clamp_by_tensors if by_tensors else pointwise.clamp, (self, min, max))
 
     def masked_fill(self, mask: Tensor, value: builtins.float | Tensor) -> Tensor:
         return apply(pointwise.select, (mask, self._cast_value(value), self))

@@ -76,7 +76,6 @@ REDUCTIONS = {
 ON_A_KINK = {
     "relu and abs at 0": lambda lib, x: (x.relu(), x.abs()),
     "std of equal values": lambda lib, x: x[:, :2].std(1),
-    "clamp at its bounds": lambda lib, x: x.clamp(0, 7),
     "equal maxima share": lambda lib, x: (x.amax(1), x[0].max(), lib.maximum(x, x * 0 + 7)),
     "the first maximum along a dimension wins": lambda lib, x: (*x.max(1), x.argmax(1)),
 }
@@ -110,6 +109,31 @@ def test_reductions(case):
 @pytest.mark.parametrize(**cases(ON_A_KINK))
 def test_tie_rules(case):
     compare(case, INTS.astype(np.float32), smooth=False)
+
+
+CLAMPS = {
+    "numbers": lambda x, low, high: (x.clamp(0, 7), x.clamp(min=0), x.clamp(max=7), x.clamp(7, 7)),
+    "tensors": lambda x, low, high: (x.clamp(low, high), x.clamp(min=low), x.clamp(max=high)),
+    "equal or crossed tensors": lambda x, low, high: (x.clamp(high, high * 1), x.clamp(high, low)),
+}
+
+
+# A GPU machine may have a PyTorch with another rule, so the next test covers each device without it.
+@pytest.mark.parametrize("device", ["numpy", "cpu"], indirect=True)
+@pytest.mark.parametrize(**cases(CLAMPS))
+def test_clamp_at_its_bounds_is_pytorchs(case):
+    bounds = (np.full(INTS.shape, bound, np.float32) for bound in (0, 7))
+    compare(lambda lib, *inputs: case(*inputs), INTS.astype(np.float32), *bounds, smooth=False)
+
+
+def test_clamp_passes_no_gradient_at_a_number_and_half_at_a_tensor():
+    x, low, high = (dl.tensor(v, requires_grad=True) for v in ([-1.0, 0, 3, 7, 8], [0.0] * 5, [7.0] * 5))
+    x.clamp(0, 7).sum().backward()
+    assert x.grad.tolist() == [0, 0, 1, 0, 0]
+    x.grad = None
+    x.clamp(low, high).sum().backward()
+    assert x.grad.tolist() == [0, 0.5, 1, 0.5, 0]
+    assert (low.grad.tolist(), high.grad.tolist()) == ([1, 0.5, 0, 0, 0], [0, 0, 0, 0.5, 1])
 
 
 @pytest.mark.parametrize("shapes", PRODUCTS, ids=str)

@@ -140,6 +140,19 @@ def _clamp_max(x: Expr, high: Expr) -> Expr:
     return where((x > high) | (high != high), high, x)
 
 
+def _clamp(x: Expr, low: Expr, high: Expr) -> Expr:
+    return _clamp_max(_clamp_min(x, low), high)
+
+
+def _clamp_gradient_sharing_ties(g: Expr, y: Expr, x: Expr, low: Expr, high: Expr) -> tuple[Expr, ...]:
+    at_low, at_high = (x == low) & (low < high), (x == high) & (low < high)
+    return (
+        where((x < low) | (x > high), 0.0, where(at_low | at_high, g / 2, g)),
+        where((x < low) & (low <= high), g, where(at_low, g / 2, 0.0)),
+        where(((x > high) & (low <= high)) | (high < low), g, where(at_high, g / 2, 0.0)),
+    )
+
+
 def _power_gradient(g: Expr, y: Expr, base: Expr, power: Expr) -> tuple[Expr, Expr]:
     by_base = where(power == 0, 0.0, g * power * base ** (power - 1))
     return by_base, where((base == 0) & (power >= 0), 0.0, g * y * f.log(base))
@@ -170,20 +183,22 @@ sqrt = PointwiseRule(f.sqrt, lambda g, y, x: g / (2 * y))
 deviation = PointwiseRule(f.sqrt, lambda g, y, x: where(y == 0, 0.0, g / (2 * y)))
 # The bounds of a clamp and the branches of a `where` are stored as they are, so they must fit any dtype.
 _range_checked_rule = partial(PointwiseRule, bounded=TENSOR_DTYPES)
+# As in PyTorch, `x` gets no gradient at a bound that is a number, and half of it at one that is a tensor.
 clamp_min = _range_checked_rule(
-    _clamp_min, lambda g, y, x, low: (where(x >= low, g, 0.0), where(x < low, g, 0.0))
+    _clamp_min, lambda g, y, x, low: (where(x > low, g, 0.0), where(x <= low, g, 0.0))
 )
 clamp_max = _range_checked_rule(
-    _clamp_max, lambda g, y, x, high: (where(x <= high, g, 0.0), where(x > high, g, 0.0))
+    _clamp_max, lambda g, y, x, high: (where(x < high, g, 0.0), where(x >= high, g, 0.0))
 )
 clamp = _range_checked_rule(
-    lambda x, low, high: _clamp_max(_clamp_min(x, low), high),
+    _clamp,
     lambda g, y, x, low, high: (
-        where((x >= low) & (x <= high), g, 0.0),
-        where((x < low) & (low < high), g, 0.0),
-        where((x > high) | (high < low), g, 0.0),
+        where((x > low) & (x < high), g, 0.0),
+        where((x <= low) & (low < high), g, 0.0),
+        where((x >= high) | (high <= low), g, 0.0),
     ),
 )
+clamp_by_tensors = PointwiseRule(_clamp, _clamp_gradient_sharing_ties)
 
 less, less_equal = PointwiseRule(operator.lt), PointwiseRule(operator.le)
 equal, not_equal = PointwiseRule(operator.eq), PointwiseRule(operator.ne)

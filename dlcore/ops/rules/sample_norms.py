@@ -91,6 +91,7 @@ def group_norm(x: Value, weight: Value | None, bias: Value | None, eps: Value, c
     expect(
         fits, f"an input of shape (N, C, ...) whose channels divide into {count} groups", f"shape {x.shape}"
     )
+    expect(0 not in x.shape[1:], "an input whose samples are not empty", f"shape {x.shape}")
     _expect_affine(x, weight, bias, x.shape[1:2])
     return _normalized(x, weight, bias, eps, count)
 
