@@ -44,11 +44,12 @@ def test_every_source_and_data_file_is_packaged(clone):
 def test_a_script_beside_the_clone_imports_an_editable_install(clone, tmp_path):
     with built(clone, "build_editable") as wheel:
         wheel.extractall(tmp_path / "site")
-    script = "import site; site.addsitedir('site'); import dlcore; print(dlcore.Trainer and dlcore.__file__)"
-    (tmp_path / "script.py").write_text(script)
-    # With -S, this environment gives its libraries but not its own install of dlcore.
-    environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
-    found = subprocess.check_output([sys.executable, "-S", "script.py"], cwd=tmp_path, env=environment)
+    # With -S and last on the path, this environment gives its libraries but not its own install of dlcore.
+    (tmp_path / "script.py").write_text(
+        f"import site, sys; site.addsitedir('site'); sys.path.append({sysconfig.get_path('purelib')!r})\n"
+        "import dlcore; print(dlcore.Trainer and dlcore.__file__)"
+    )
+    found = subprocess.check_output([sys.executable, "-E", "-S", "script.py"], cwd=tmp_path)
     assert Path(found.decode().strip()).samefile(clone / "dlcore/__init__.py")
 
 
