@@ -7,7 +7,7 @@ from typing import Any
 from bench.workloads import NAMED, Workload, residual
 
 # A layer is the name of its class and its arguments. A list of layers is a residual block.
-Layer = tuple[str, tuple[Any, ...]] | list[Any]
+type Layer = tuple[str, tuple[Any, ...]] | list[Any]
 
 _BATCHES = (8, 16, 24, 32, 50, 64, 100, 128, 200, 256, 512)
 # Multiply-adds in the forward pass of one batch. A draw outside this range is thrown away, so that a step

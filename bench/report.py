@@ -14,7 +14,7 @@ class Figure:
         return self.format.format(self.value)
 
 
-Row = dict[str, str | Figure]
+type Row = dict[str, str | Figure]
 
 
 def verdict(target: str, is_met: bool) -> Row:

@@ -12,7 +12,7 @@ from jax import lax
 
 from bench.case import LEARNING_RATE, Job
 
-Arrays = dict[str, jax.Array]
+type Arrays = dict[str, jax.Array]
 
 _BETAS, _EPSILON, _WEIGHT_DECAY = (0.9, 0.999), 1e-8, 0.01  # PyTorch's defaults for AdamW.
 _PLAIN_LAYERS = {

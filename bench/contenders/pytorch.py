@@ -11,7 +11,7 @@ import torch
 from bench.case import LEARNING_RATE, PIXEL_DEVIATION, PIXEL_MEAN, Epoch, Job
 from bench.processes import ROOT
 
-Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+type Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _STEPS_BEFORE_CAPTURE = 3
 
 

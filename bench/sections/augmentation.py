@@ -20,7 +20,7 @@ _LIMIT = 0.05
 _BATCHES = (128, 1, 28, 28), (128, 3, 32, 32), (16, 3, 224, 224)
 _FILTERED = ((1, 3, 300, 451), 3), ((1, 3, 1080, 1920), 9), ((1000, 1, 28, 28), 3)
 
-Work = Callable[[], object]
+type Work = Callable[[], object]
 
 
 def _in_turns(works: Sequence[Work], turns: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from dlcore.workflow import reading
 
 MARGIN = 0.02
 _SEEDS, _MANY_ROWS = 10, 5000
-Rows = list[list[Any]]
+type Rows = list[list[Any]]
 
 
 def _bundled(name: str) -> Rows:

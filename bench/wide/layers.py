@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.wide.task import Call, Library, Task, labels, normal
 
-Build = Callable[[Any], Any]
+type Build = Callable[[Any], Any]
 _IMAGE, _SIGNAL, _ROW = (40, 27, 27), (48, 300), (1000,)
 _ACTIVATIONS = "ReLU LeakyReLU ELU GELU SiLU Softplus Softsign Sigmoid Tanh".split()  # noqa: SIM905
 # Each with the shape of a sample, and the large batch.

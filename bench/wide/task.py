@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)

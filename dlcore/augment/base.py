@@ -12,7 +12,7 @@ from dlcore.ops.core import apply
 from dlcore.ops.rules import expect, resampling
 from dlcore.ops.tensor import Tensor
 
-Size = tuple[int, int]
+type Size = tuple[int, int]
 
 
 class Checked(Module):

@@ -21,7 +21,7 @@ from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.program.storage import Live
 
-Parts = list[Tensor]
+type Parts = list[Tensor]
 _KEEP_TARGETS = "To leave the targets as they are, give augment=dlcore.augment.Compose([...], targets=[])"
 
 

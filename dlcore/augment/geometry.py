@@ -24,9 +24,9 @@ from dlcore.ops.core import apply
 from dlcore.ops.rules import expect, resampling
 from dlcore.ops.tensor import Tensor
 
-Places = tuple[Tensor, Tensor]  # rows and columns: see `ops.rules.resampling`
-Fill = float | str | None
-Range = float | tuple[float, float]
+type Places = tuple[Tensor, Tensor]  # rows and columns: see `ops.rules.resampling`
+type Fill = float | str | None
+type Range = float | tuple[float, float]
 _MOST_PIXELS = 2**20  # Whole moves stay exact in float32.
 
 

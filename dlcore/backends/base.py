@@ -18,7 +18,7 @@ Buffer = Any
 
 # (a buffer for each input, a Python number for each number) -> a new buffer for each output.
 # It may be called from any thread, and may return before the device has finished.
-Executable = Callable[[Sequence[Buffer], Sequence[float]], list[Buffer]]
+type Executable = Callable[[Sequence[Buffer], Sequence[float]], list[Buffer]]
 
 
 def shown(nbytes: int) -> str:

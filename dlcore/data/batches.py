@@ -14,7 +14,7 @@ from dlcore.errors import UsageError
 from dlcore.ops.conversion import plain_array
 from dlcore.ops.rules import expect
 
-Picks = slice | np.ndarray
+type Picks = slice | np.ndarray
 
 
 class Source(ABC):

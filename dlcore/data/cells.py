@@ -164,7 +164,7 @@ def _date(order: str, version: int, text: str) -> float | None:
     return day.replace(tzinfo=UTC).timestamp() + 3600 * hours + 60 * int(minute) + float(second)
 
 
-Parser = Callable[[str], float | None]
+type Parser = Callable[[str], float | None]
 
 
 def parsers(kind: str, unit: str = "", version: int = VERSION) -> dict[str, Parser]:

@@ -17,7 +17,7 @@ from dlcore.extras import require
 from dlcore.ops.rules import expect
 
 MOST_PIXELS = 2**27
-Size = int | tuple[int, int]
+type Size = int | tuple[int, int]
 
 # Not every format of Pillow's: some start other programs, such as Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")

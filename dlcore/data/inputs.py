@@ -28,7 +28,7 @@ from dlcore.data.tables import read_table_inputs, table_preparation
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
 
-AnyPath = str | PathLike[str]
+type AnyPath = str | PathLike[str]
 
 
 def read_inputs(paths: AnyPath | Sequence[AnyPath], *, like: Any, encoding: str | None = None) -> Dataset:

@@ -37,7 +37,7 @@ _KNOWN = (
     "a folder of images or of IDX files, a CSV, spreadsheet, Parquet, NPZ or NPY file, "
     "or a ZIP or tar archive of one"
 )
-Parts = tuple[Dataset, Dataset | None]
+type Parts = tuple[Dataset, Dataset | None]
 
 
 _FOR_TABLES = ("columns", "ignore", "categories")

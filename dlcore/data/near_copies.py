@@ -11,7 +11,7 @@ _PROJECTED_FEATURES, _PAIRS_AT_ONCE = 64, 4096
 # Between the thumbnails of copies: the most in grey levels, and the mean as a share of their contrast.
 _LARGEST_DIFFERENCE, _SHARE_OF_CONTRAST = 10, 0.3
 _MOST_DEVIATIONS = 6  # of one pixel's difference; noise and compression stay below it, an object does not
-Pairs = tuple[np.ndarray, np.ndarray]
+type Pairs = tuple[np.ndarray, np.ndarray]
 
 
 def near_copies(vectors: np.ndarray, neighbours: int = _NEIGHBOURS, most: Any = _WINDOW // 4) -> Pairs:

@@ -14,7 +14,7 @@ from dlcore.data.targets import loosely
 MOST_COLUMNS, LONGEST_LINE, ROWS_SEARCHED = 2**15, 2**22, 100
 _DELIMITERS = "\t;|, "  # The first wins a tie: in "1,5;2,5" the commas are decimal.
 
-Row = tuple[int, int, list[str]]  # its first line, its last line, and its cells
+type Row = tuple[int, int, list[str]]  # its first line, its last line, and its cells
 
 
 def _lines(text: str) -> Iterator[str]:

@@ -24,7 +24,7 @@ from dlcore.data.targets import are_few, guess_task, loosely, numbers_as_names, 
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
 
-Name = str | int
+type Name = str | int
 _MOST_EMPTY_IDS = 0.4
 _EXTREME = 1000  # times the width of a column's linear range
 

@@ -101,7 +101,7 @@ class Expr:
         return _step("not", self)
 
 
-Operand = Expr | float
+type Operand = Expr | float
 
 
 def constant(number: float, dtype: str) -> Expr:

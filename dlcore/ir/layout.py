@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 def memory_order(rank: int) -> Shape:

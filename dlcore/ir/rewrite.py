@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dlcore.ir.graph import ORIGIN, Op, Program, Value
 
 # Given an operation and its inputs in the new graph: the values that replace its outputs, or None to copy it.
-Replace = Callable[[Op, list[Value]], Sequence[Value] | None]
+type Replace = Callable[[Op, list[Value]], Sequence[Value] | None]
 
 
 def copy_ops(

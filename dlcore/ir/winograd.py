@@ -28,7 +28,7 @@ POINTS = {
     8: (Fraction(1, 2), Fraction(1), Fraction(2)),
 }
 
-Row = Sequence[Fraction]
+type Row = Sequence[Fraction]
 
 
 class Matrix(NamedTuple):

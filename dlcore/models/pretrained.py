@@ -18,7 +18,7 @@ from dlcore.nn.arguments import check
 from dlcore.ops.rules import expect
 from dlcore.storage import container
 
-Pretrained = bool | str | PathLike[str] | None
+type Pretrained = bool | str | PathLike[str] | None
 
 # In the terms of timm's config.json. The default weights have these, and so has a file that does not say.
 _IMAGENET = {

@@ -14,7 +14,7 @@ from dlcore.nn.runner import has_built_in_forward
 from dlcore.ops.tensor import Tensor
 
 # Takes the layer's class name, the setting's name and a value. Returns the value in its usual form.
-Validator = Callable[[str, str, Any], Any]
+type Validator = Callable[[str, str, Any], Any]
 
 # Padding, dilation and `output_size` enlarge a tensor without needing data in a model's file, so they are
 # capped: for one side, and for the product of all sides.

@@ -18,7 +18,7 @@ from dlcore.program.storage import Storage
 from dlcore.program.tape import recording
 
 # What a classification loss takes its input for. Logits and probabilities are yes-or-no decisions.
-ScoreKind = Literal["classes", "logits", "probabilities"]
+type ScoreKind = Literal["classes", "logits", "probabilities"]
 
 
 class LossCall(NamedTuple):

@@ -10,7 +10,7 @@ from dlcore.ops.rules import embedding as lookup
 from dlcore.ops.rules import signals
 from dlcore.ops.tensor import Tensor
 
-Length = int | tuple[int, ...] | list[int]
+type Length = int | tuple[int, ...] | list[int]
 
 
 def single(owner: str, name: str, value: Any, least: int = 1) -> int:

@@ -23,7 +23,7 @@ from dlcore.program.replay import changes
 from dlcore.program.storage import Live, Storage
 from dlcore.program.tape import Tape, call, recording
 
-Device = str | Backend | None
+type Device = str | Backend | None
 
 
 def choose_backend(device: Device) -> Backend:

@@ -32,7 +32,7 @@ _METHODS = (
 _INSTEAD = "for anything else, write the forward method of a Module"
 
 # A rule and the places of its operands: steps count up from 0, and operands count down from -1.
-Steps = tuple[tuple[PointwiseRule, tuple[int, ...]], ...]
+type Steps = tuple[tuple[PointwiseRule, tuple[int, ...]], ...]
 
 detached = PointwiseRule(lambda x: x)
 

@@ -13,7 +13,7 @@ from dlcore.program.routine import Routine
 
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
 # `int` or `float`, which take the tensors' precision, or the name of a dtype; `None` is left out.
-Signature = tuple[Any, ...]
+type Signature = tuple[Any, ...]
 
 
 class Applied(Routine):

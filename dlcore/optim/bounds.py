@@ -41,7 +41,7 @@ class Bounds(NamedTuple):
 
 # (bounds, bound on the gradient, *the update's numbers and switches) -> the four bounds after the update,
 # then bounds on any intermediate results that could be larger. None if these settings allow no bound.
-BoundRule = Callable[..., Sequence[float] | None]
+type BoundRule = Callable[..., Sequence[float] | None]
 
 
 def bounds_after_step(bounds: Bounds, growth: BoundRule | None, *settings: float) -> Bounds | None:

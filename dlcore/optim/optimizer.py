@@ -33,9 +33,9 @@ _NOT_SHARED = (
     "call Trainer.step or Trainer.fit to share the work"
 )
 
-Group = dict[str, Any]
+type Group = dict[str, Any]
 # (parameter, gradient, step count from 1, *state, *numbers, *switches) -> (new parameter, *new state)
-Update = Callable[..., Sequence[Expr]]
+type Update = Callable[..., Sequence[Expr]]
 
 
 class Recipe(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dlcore.nn.arguments import check, fraction, is_number, non_negative, whole
 from dlcore.optim.monitor import Best
 
-Factors = Callable[[int], float]  # from a step's number in the run, from 0
+type Factors = Callable[[int], float]  # from a step's number in the run, from 0
 
 
 class Stage(NamedTuple):
@@ -32,7 +32,7 @@ class Staged:
 
 
 # A plain function takes the progress, from 0 to 1.
-Schedule = Staged | Callable[[float], float]
+type Schedule = Staged | Callable[[float], float]
 
 
 def check_schedule(owner: str, name: str, schedule: object) -> None:

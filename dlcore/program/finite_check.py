@@ -5,6 +5,7 @@ State is written in place, so the check has to come first: it computes each new 
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 from dlcore.errors import DivergenceError
@@ -53,9 +54,7 @@ def first_overflow(groups: Sequence[Sequence[Write]]) -> Value:
     found = [build.map1(lambda count: at_most(count, 1.0).to(FLOAT32), _count(group)) for group in groups]
     span = 1  # how many groups each of `found` stands for
     while len(found) > 1:
-        parts = [
-            found[first : first + _COMPARED_AT_ONCE] for first in range(0, len(found), _COMPARED_AT_ONCE)
-        ]
+        parts = batched(found, _COMPARED_AT_ONCE)
         found = [build.map1(_first_nonzero, build.scalar(span, FLOAT32), *part) for part in parts]
         span *= _COMPARED_AT_ONCE
     return build.cast(found[0], INT64)

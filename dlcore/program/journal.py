@@ -24,4 +24,4 @@ class Executed(NamedTuple):
     outputs: list[Buffer]
 
 
-Journal = list[Executed]
+type Journal = list[Executed]

@@ -111,7 +111,7 @@ class Live:
         self.value = value
 
 
-Number = float | Live
+type Number = float | Live
 
 
 def values_of(numbers: list[Number]) -> list[float]:

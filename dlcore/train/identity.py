@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dlcore.train.callbacks import Callback
     from dlcore.train.trainer import Trainer
 
-Facts = dict[str, str]
+type Facts = dict[str, str]
 SEED, LOSS, FROZEN = "the seed", "the loss", "the list of frozen parameters"
 LOSS_WEIGHTS = "the weighting of the loss"
 _ABSENT, _MOST_LISTED = "absent", 5

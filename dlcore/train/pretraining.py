@@ -28,7 +28,7 @@ from dlcore.train.standardizing import fit_statistics
 from dlcore.train.trainer import Trainer
 
 Weighted = nn.Linear | nn.Conv1d | nn.Conv2d
-History = list[dict[str, float]]
+type History = list[dict[str, float]]
 
 
 class _Inputs(Source):

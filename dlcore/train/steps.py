@@ -35,8 +35,8 @@ from dlcore.train.totals import Metrics, Totals
 from dlcore.train.trail import Trail
 from dlcore.train.update_check import UpdateCheck
 
-Loss = Callable[[Any, Any], Tensor]
-Grads = dict[Tensor, Tensor]
+type Loss = Callable[[Any, Any], Tensor]
+type Grads = dict[Tensor, Tensor]
 
 
 class Update(NamedTuple):

@@ -31,7 +31,7 @@ from dlcore.train.loss_terms import (
 from dlcore.train.metrics import Batch, Mean, Metric, ScoreFormat, right_and_asked
 from dlcore.train.scoring import ScoresAndLabels
 
-Metrics = Mapping[str, Callable[[Any, Any], Any]]
+type Metrics = Mapping[str, Callable[[Any, Any], Any]]
 
 _UNKNOWN_CLASSES = (
     "the metric {} needs one output of class scores and its labels, and the loss does not show which those "

@@ -14,7 +14,7 @@ from dlcore.program.journal import Executed, Journal
 from dlcore.program.storage import Storage
 from dlcore.train.divergence import Batch, Finding, investigate, overflow_of
 
-Convert = Callable[[Module, Sequence[np.ndarray]], list[np.ndarray]]
+type Convert = Callable[[Module, Sequence[np.ndarray]], list[np.ndarray]]
 
 _PASSED = "the loss and the gradients are finite"
 _SCALE_DOWN = "Lower the learning rate, or scale the data"

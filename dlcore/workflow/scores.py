@@ -14,7 +14,7 @@ from dlcore.text import number
 from dlcore.train.progress import Meter
 from dlcore.workflow.building import last_layer
 
-Scores = dict[str, Any]
+type Scores = dict[str, Any]
 _HEADLINES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",

@@ -40,7 +40,7 @@ from dlcore.workflow.run_folder import (
 from dlcore.workflow.scores import Scores, outputs_of, predict_all, score, trivial_answer
 from dlcore.workflow.tuning import tuned_decay
 
-History = list[dict[str, float]]
+type History = list[dict[str, float]]
 # Features are found in one pass that has no checkpoints, so this bounds the work that a crash can lose.
 _MOST_KEPT_FEATURES = 20_000
 _MOST_NAMED_CLASSES = 8

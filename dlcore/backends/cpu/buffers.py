@@ -12,7 +12,7 @@ ALIGNMENT = 64
 _PAGE = 4096
 _IDLE_LIMIT = 2**29  # Past this many idle bytes, a request that none of them fits releases them all.
 
-Block = tuple[np.ndarray, int]  # bytes, and their address
+type Block = tuple[np.ndarray, int]  # bytes, and their address
 
 _idle: dict[int, list[Block]] = defaultdict(list)
 

@@ -13,7 +13,7 @@ from dlcore.ir.graph import Primitive, View
 from dlcore.ir.layout import Shape, from_memory, memory_order
 
 Array = np.ndarray
-Arrays = Sequence[Array]
+type Arrays = Sequence[Array]
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,

@@ -8,7 +8,7 @@ from dlcore.backends.numpy.arrays import Array, Arrays, compute
 from dlcore.ir import primitives as p
 from dlcore.ir.windows import ConvShape, Slide
 
-Pixels = tuple[slice, slice, slice, slice]
+type Pixels = tuple[slice, slice, slice, slice]
 
 
 def _overlaps(axis: Slide) -> Iterator[tuple[int, slice, slice]]:

@@ -22,7 +22,7 @@ _LARGE_BATCH = 4099
 _MOST_CONSTANT_ELEMENTS = 2**24  # Unlike the other values, constants take memory while they are recorded.
 _ROUNDING = 1e-5
 
-Dims = list[int | str | None]
+type Dims = list[int | str | None]
 
 
 def free_batch(first: Translation, translate_at: Callable[[int], Translation]) -> list[Dims]:

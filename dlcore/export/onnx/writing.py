@@ -13,7 +13,7 @@ OPSET = 20
 _MOST_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB, and the nodes need some room.
 
 # The dtype and dimensions of each input or output, by name.
-Ports = Mapping[str, tuple[str, Sequence[int | str | None]]]
+type Ports = Mapping[str, tuple[str, Sequence[int | str | None]]]
 
 
 class _Names:

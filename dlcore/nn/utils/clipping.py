@@ -17,7 +17,7 @@ from dlcore.ops.tensor import Tensor
 from dlcore.program.plan import PlanCache
 from dlcore.program.tape import Tape
 
-Parameters = Tensor | Iterable[Tensor]
+type Parameters = Tensor | Iterable[Tensor]
 _plans = PlanCache()
 
 

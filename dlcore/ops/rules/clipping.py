@@ -1,6 +1,7 @@
 """Limits on gradients, for the trainer's step and for hand-written loops."""
 
 from collections.abc import Sequence
+from itertools import batched
 
 from dlcore.ir import build
 from dlcore.ir.formula import at_least, at_most
@@ -12,7 +13,7 @@ _SUMMED_AT_ONCE = 16
 def squared_norm(grads: Sequence[Value]) -> Value:
     terms = [build.total(build.map1(lambda g: g * g, grad)) for grad in grads]
     while len(terms) > 1:
-        groups = [terms[first : first + _SUMMED_AT_ONCE] for first in range(0, len(terms), _SUMMED_AT_ONCE)]
+        groups = batched(terms, _SUMMED_AT_ONCE)
         terms = [build.map1(lambda first, *others: sum(others, first), *group) for group in groups]
     return terms[0]
 

@@ -6,7 +6,7 @@ from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
 from dlcore.ir.windows import ConvShape, Slide
 from dlcore.ops.rules import Result, expect, expect_floats
 
-Pair = tuple[int, int]
+type Pair = tuple[int, int]
 
 
 def as_batch(x: Value) -> Value:

@@ -22,7 +22,7 @@ _BAD_INPUTS_MESSAGE = (
 # As in PyTorch's BCELoss.
 _LOWEST_LOG, _LEAST_VARIANCE = -100.0, 1e-12
 
-Slopes = tuple[Expr, Expr]  # by the output, and by the target
+type Slopes = tuple[Expr, Expr]  # by the output, and by the target
 
 
 def _within_0_and_1(values: Value, message: str) -> Check:

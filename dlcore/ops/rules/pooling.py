@@ -8,7 +8,7 @@ from dlcore.ir.windows import Windows
 from dlcore.ops.rules import Result, expect, expect_floats
 from dlcore.ops.rules.convolution import Pair, as_batch
 
-Sizes = tuple[int | None, int | None]
+type Sizes = tuple[int | None, int | None]
 
 # Adaptive windows are tabulated on the host, so enlarging is bounded: to so many cells, or by this factor.
 _ALWAYS_ALLOWED_CELLS, _MOST_GROWTH = 2**20, 16

@@ -1,5 +1,6 @@
 """One layer of an LSTM, in one direction or both."""
 
+from itertools import batched
 from typing import NamedTuple
 
 from dlcore.errors import UsageError
@@ -75,7 +76,7 @@ def _without_padding(x: Value, lengths: Value | None) -> tuple[Value, Value, lis
 
 def lstm(x: Value, lengths: Value | None, h: Value | None, c: Value | None, *parameters: Value) -> Result:
     """`x` is (N, T, I), the states are (directions, N, H), and each direction has four parameters."""
-    directions = [_Weights(*parameters[first : first + 4]) for first in range(0, len(parameters), 4)]
+    directions = [_Weights(*four) for four in batched(parameters, 4)]
     hidden = directions[0].hidden.shape[-1]
     for weights in directions:
         weights.check(x, hidden)

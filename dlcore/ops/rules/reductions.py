@@ -10,7 +10,7 @@ from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Reduce, Softmax, SoftmaxGrad
 from dlcore.ops.rules import Result, axis_of, expect, expect_floats
 
-Dims = int | Shape | None
+type Dims = int | Shape | None
 
 
 def _axes(x: Value, dims: Dims) -> Shape:
