@@ -5,6 +5,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.backends.cuda import sweeps
 from dlcore.backends.cuda.kernel import KERNEL_FOLDER, functions_in, read_file
 from tests.backends import (
     test_convolution,
@@ -61,7 +62,7 @@ def test_layers_are_elementwise_kernels_both_ways(recorder, layer, forward, back
     assert recorder.count("gemm") == products
 
 
-def test_the_checks_against_the_oracle_reach_every_kernel(recorder):
+def test_the_checks_against_the_oracle_reach_every_kernel(recorder, monkeypatch):
     for name in ("grouped", "first layer", "depthwise", "3x3 of odd sizes"):
         test_convolution.check_passes("cuda", test_convolution.CASES[name])
     test_implicit_gemm.check_passes(test_convolution.CASES["1x1 strided"])
@@ -77,8 +78,11 @@ def test_the_checks_against_the_oracle_reach_every_kernel(recorder):
     test_reductions.test_moments_of_large_neighbours("cuda")
     for width in (10, 1000):
         test_softmax.check_both_passes("cuda", (2, width), 1, log=False)
+    monkeypatch.setattr(sweeps, "LARGE_ELEMENTS", 1)
+    test_copies.test_slices("cuda", "float32")
 
     written = {name for file in KERNEL_FOLDER.glob("*.cu") for name in functions_in(read_file(file.name))}
+    written.remove("halving_max_pool_grad")  # It runs only inside formulas: see test_large_launches.py.
     assert {kernel.name.removeprefix("dlcore_") for kernel in recorder.kernels} == written | {
         "map",
         "max_pool",

@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
+import dlcore as dl
+from bench.workloads import conv_norm_relu, residual
 from dlcore.backends import get_backend
 from dlcore.backends.cuda import sweeps
 from dlcore.ir import build
@@ -229,6 +232,45 @@ def test_the_splits_of_a_weight_gradient_are_added_up(batch):
     arrays = images(conv.input), images(conv.output, 1)
     (found,) = run("cuda", ConvWeightGrad(conv), *arrays, precision="bfloat16")
     assert_close(found, *reference(ConvWeightGrad(conv), *arrays))
+
+
+def residual_network(nn):
+    def block():
+        return residual(nn, conv_norm_relu(nn, 16, 16) + conv_norm_relu(nn, 16, 16)[:2])
+
+    return nn.Sequential(
+        *(*conv_norm_relu(nn, 3, 16), nn.MaxPool2d(3, 2, 1), block(), nn.ReLU(), block(), nn.ReLU()),
+        *(nn.Conv2d(16, 16, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4)),
+    )
+
+
+def test_bfloat16_gradients_are_as_accurate_as_those_of_autocast():
+    x, labels = sample((16, 3, 12, 12)), np.arange(16) % 4
+    dl.manual_seed(0)
+    model = residual_network(dl.nn)
+    before = {name: np.array(value) for name, value in model.state_dict().items()}
+    optimizer = dl.optim.SGD(model.parameters(), 1.0)
+    dl.Trainer(model, dl.nn.CrossEntropyLoss(), optimizer, precision="bfloat16", device="cuda").step(
+        x, labels
+    )
+
+    def by_pytorch(dtype):
+        twin = residual_network(torch.nn).to(dtype)
+        twin.load_state_dict({name: torch.from_numpy(value) for name, value in before.items()})
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.float32):
+            loss = torch.nn.functional.cross_entropy(
+                twin(torch.from_numpy(x).to(dtype)), torch.from_numpy(labels)
+            )
+        loss.backward()
+        return {name: parameter.grad.numpy() for name, parameter in twin.named_parameters()}
+
+    exact, after = by_pytorch(torch.float64), model.state_dict()
+
+    def error(gradients):
+        return np.linalg.norm(np.concatenate([(gradients[name] - exact[name]).ravel() for name in exact]))
+
+    own = {name: before[name] - after[name] for name in exact}
+    assert error(own) <= 1.25 * error(by_pytorch(torch.float32))
 
 
 def test_a_float32_step_gives_the_same_bits_large_or_not(recorder, monkeypatch):
