@@ -27,25 +27,32 @@ _MERGING = [
     "cuda/test_merging.py::test_more_arrays_than_a_page_holds",
     "cuda/test_merging.py::test_a_chain_waits_for_what_other_threads_wrote",
 ]
+_LARGE = "cuda/test_large_launches.py::"
 # The tests that must notice a fault in each file.
 _TESTS = {
     "common.cuh": [
         "backends/test_pooling.py",
         "backends/test_reductions.py",
+        f"{_LARGE}test_ties_nans_and_infinities_find_their_winners[bfloat16]",
         "cuda/test_precision.py::test_conversion_rounds_as_pytorch_does",
         "cuda/test_precision.py::test_convolution_is_within_its_roundings[first layer-bfloat16]",
     ],
     "conv.cu": ["backends/test_convolution.py", "cuda/test_algorithms.py"],
     "direct.cu": ["backends/test_convolution.py"],
-    "copy.cu": ["backends/test_copies.py"],
+    "copy.cu": ["backends/test_copies.py", f"{_LARGE}test_copies"],
     "gather.cu": ["backends/test_copies.py"],
     "gemm.cuh": ["cuda/test_implicit_gemm.py"],
     "implicit_gemm.cu": ["cuda/test_implicit_gemm.py"],
+    "interleave.cu": [f"{_LARGE}test_planes_become_channels_last_as_a_formula_reads_them"],
     "lines.cuh": ["backends/test_reductions.py", "backends/test_softmax.py"],
     "merged.cu": _MERGING,
     "merged.cuh": _MERGING,
-    "norm.cu": ["backends/test_reductions.py"],
-    "pool.cu": ["backends/test_pooling.py"],
+    "norm.cu": ["backends/test_reductions.py", f"{_LARGE}test_moments_of_bfloat16"],
+    "pool.cu": [
+        "backends/test_pooling.py",
+        f"{_LARGE}test_ties_nans_and_infinities_find_their_winners",
+        f"{_LARGE}test_max_pooling_with_a_formula_on_its_wide_side[unlike axes-bfloat16]",
+    ],
     "random.cu": ["backends/test_random.py"],
     "recurrent.cu": ["backends/test_recurrent.py"],
     "reduce.cu": ["backends/test_reductions.py"],
@@ -53,6 +60,7 @@ _TESTS = {
     "sliding.cuh": ["backends/test_convolution.py"],
     "softmax.cu": ["backends/test_softmax.py"],
     "sum.cu": ["backends/test_reductions.py", "backends/test_map.py::test_fused_sums"],
+    "sweep.cuh": [f"{_LARGE}test_max_pooling_with_a_formula_on_its_wide_side[3x3-float32]"],
     "winograd.cu": ["backends/test_convolution.py", "cuda/test_algorithms.py"],
 }
 
