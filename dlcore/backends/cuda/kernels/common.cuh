@@ -79,7 +79,7 @@ __device__ To bit_cast(From from) {
 template <int N, typename Stored>
 __device__ Pack<float, N> widened(Pack<Stored, N> stored) {
   Pack<float, N> floats;
-  if constexpr (sizeof(Stored) == sizeof(Bfloat) && N % 2 == 0) {
+  if constexpr (sizeof(Stored) == sizeof(Bfloat) && !(N & 1)) {
     const auto pairs = bit_cast<Pack<unsigned, N / 2>>(stored);
     FOR_EACH(lane, N) {
       const unsigned pair = pairs.at[lane / 2];
@@ -93,7 +93,7 @@ __device__ Pack<float, N> widened(Pack<Stored, N> stored) {
 
 template <typename Stored, int N>
 __device__ Pack<Stored, N> narrowed(Pack<float, N> floats) {
-  if constexpr (sizeof(Stored) == sizeof(Bfloat) && N % 2 == 0) {
+  if constexpr (sizeof(Stored) == sizeof(Bfloat) && !(N & 1)) {
     Pack<unsigned, N / 2> pairs;
     FOR_EACH(k, N / 2) pairs.at[k] = bfloat_pair(floats.at[2 * k], floats.at[2 * k + 1]);
     return bit_cast<Pack<Stored, N>>(pairs);

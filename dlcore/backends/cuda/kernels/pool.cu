@@ -3,6 +3,7 @@
 // - Windows come from tables, so fixed and adaptive pooling are one. None is empty or includes padding.
 // - A winner is row * width + column in its image. The first of equal cells wins, and so does any NaN.
 // - Where windows span at most 16 cells each way, a `Winner` may be a byte: the low bits of both numbers.
+// - LANES is a power of two.
 // - Gradients gather: a thread owns a pack of one input cell's channels, and visits the windows that may
 //   hold that cell.
 
@@ -50,7 +51,7 @@ __device__ inline int winner_at(int row, int column, int width) {
 }
 
 // Bfloat16 cells are compared two at a time, and each one's winner lies in the same half of another word.
-constexpr bool PAIRED = sizeof(T) == sizeof(Bfloat) && sizeof(Winner) == 1 && LANES % 2 == 0;
+constexpr bool PAIRED = sizeof(T) == sizeof(Bfloat) && sizeof(Winner) == 1 && LANES >= 2;
 
 __device__ inline bool takes_over(float cell, float best) { return cell > best || is_nan(cell); }
 
@@ -133,7 +134,7 @@ __device__ void max_pool(int i, Axis rows, Axis columns, int channels, int row_t
 // words, where they need neither an instruction to extract them nor a register each.
 __device__ inline void add_share(Floats& sum, const T* grad, const Winner* winners, int output, int own) {
   const Floats share = widened(load<LANES>(grad, output));
-  if constexpr (sizeof(Winner) == 1 && LANES % 4 == 0) {
+  if constexpr (sizeof(Winner) == 1 && LANES >= 4) {
     const auto words = load<(LANES + 3) / 4>(reinterpret_cast<const unsigned*>(&winners[output]), 0);
     FOR_EACH(lane, LANES) {
       const unsigned differences = words.at[lane / 4] ^ own * 0x01010101u;
