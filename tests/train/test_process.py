@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -120,8 +121,11 @@ def test_memory_is_flat_over_many_steps(build, device):
             trainer.model.predict(X)
         assert gc.collect() == 0, "device memory must not wait for the cycle collector"
         # The interpreter's cache of attribute names is bounded, but takes thousands of steps to fill.
-        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
-        return tracemalloc.get_traced_memory()[0]
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+        # A table of weak references that is older than the tracing would seem new when it is rehashed. What
+        # its entries refer to is still counted.
+        traces = tracemalloc.take_snapshot().traces
+        return sum(trace.size for trace in traces if trace.traceback[0].filename != weakref.__file__)
 
     trainer.step(X, Y)
     trainer.model.predict(X)
