@@ -1,6 +1,8 @@
 """Times candidate tiles on the workloads' convolutions, beside cuDNN, and checks each result against it.
 
-python3 -m bench.gpu_check.tile_times > tiles.txt
+python3 -m bench.gpu_check.tile_times
+
+It prints a line for each pass of each layer: microseconds by `Tile`, the fastest first.
 """
 
 import time
@@ -47,54 +49,20 @@ _LAYERS = [
 ]
 
 
-def _candidates(q: Problem) -> list[Tile]:
-    n = next((n for n in (16, 32, 64) if q.n <= n), 128)
-    T, W = Tile, True
-    if not q.is_aligned:
-        r = [
-            T(64, n, 4, 1, 2),
-            T(128, n, 8, 1, 2),
-            T(64, n, 4, 1, 2, W),
-            T(128, n, 8, 1, 2, W),
-            T(128, n, 4, 1, 2, W),
-        ]
-        return r + [T(64, n, 4, 1, 2, W, 0, 0, 2)] * q.can_split
-    if n <= 32:
-        return [
-            T(128, n, 4, 1, 3),
-            T(64, n, 4, 1, 3, W),
-            T(128, n, 4, 1, 3, W),
-            T(128, n, 8, 1, 3, W),
-            T(128, n, 8, 1, 3, W, 0, 1),
-            T(128, n, 8, 1, 2, W, 0, 1),
-            T(64, n, 4, 1, 4, W, 0, 1),
-        ]
-    if n == 64:
-        return [
-            T(128, 64, 2, 2, 3),
-            T(128, 64, 4, 2, 3),
-            T(256, 64, 4, 1, 2),
-            T(128, 64, 4, 1, 3, W),
-            T(128, 64, 4, 1, 2, W, 0, 1),
-            T(128, 64, 8, 1, 3, W),
-            T(256, 64, 8, 1, 2, W),
-            T(256, 64, 8, 1, 2, W, 0, 1),
-            T(256, 64, 8, 1, 4, W, 1, 1),
-            T(192, 64, 4, 1, 3, W),
-            T(192, 64, 4, 1, 2, W, 0, 1),
-            T(64, 64, 4, 1, 4, W),
-        ]
-    r = [
-        T(128, 128, 2, 2, 3),
-        T(128, 128, 4, 2, 3),
-        T(128, 128, 8, 1, 3, W),
-        T(128, 128, 4, 1, 3, W),
-        T(128, 128, 4, 1, 2, W),
-        T(256, 128, 8, 1, 4, W, 1),
-        T(256, 128, 16, 1, 4, W, 1),
-        T(128, 128, 8, 1, 2, W, 0, 1),
-    ]
-    return r + [T(128, 256, 8, 1, 4, W, 1)] * (q.n >= 256)
+def _candidates(problem: Problem) -> list[Tile]:
+    n = next((n for n in (16, 32, 64) if problem.n <= n), 128)
+    # Each is the rows, the warps along M and N, and the stages.
+    if not problem.is_aligned:
+        by_mma = by_wgmma = [(64, 4, 1, 2), (128, 8, 1, 2), (128, 4, 1, 2)]
+    else:
+        by_mma = [(128, 4, 1, 3), (256, 8, 1, 2), *[(128, 2, 2, 3), (128, 4, 2, 3)] * (n >= 64)]
+        by_wgmma = [(64, 4, 1, 4), (128, 4, 1, 2), (128, 4, 1, 3), (128, 8, 1, 3), (256, 8, 1, 2)]
+    tiles = [Tile(m, n, *rest) for m, *rest in by_mma]
+    tiles += [Tile(m, n, *rest, wgmma=True) for m, *rest in by_wgmma]
+    if problem.is_aligned and n >= 64:
+        deep = [(256, n), (128, 256)] if problem.n >= 256 else [(256, n)]
+        tiles += [Tile(*shape, 8, 1, 4, wgmma=True, in_flight=1) for shape in deep]
+    return tiles
 
 
 class _Trial(NamedTuple):
@@ -184,7 +152,7 @@ def main() -> None:
         for trial in group:
             result, microseconds = _run(trial, operands, device)
             is_right = (result - expected).norm() < _MOST_ERROR * expected.norm()
-            name = "{}x{} w{}x{} s{} {:d}{}{}{}".format(*trial.tile)
+            name = str(tuple(map(int, trial.tile)))
             timed.append((microseconds, name + " WRONG" * (not is_right)))
         conv = op.conv
         layer = f"{conv.input} to {conv.out_channels}, taps {conv.rows.taps}, stride {conv.rows.stride}"

@@ -14,6 +14,8 @@ _HOPPER = (9, 0)
 _MULTIPROCESSORS = 132
 _REGISTERS, _SHARED_BYTES, _RESERVED_BYTES = 64 << 10, 228 << 10, 1 << 10
 _FEWEST_STEPS_IN_A_SPLIT = 4
+# These have shared memory for two blocks of the largest tile. The others have room for one.
+_DATA_CENTRE = {(8, 0), _HOPPER, (10, 0)}
 
 
 class Problem(NamedTuple):
@@ -33,7 +35,10 @@ class Problem(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A block's share of the result, and how it works on it: see `kernels/gemm.cuh`."""
+    """A block's share of the result, and how it works on it: see `kernels/gemm.cuh`.
+
+    No `wgmma` tile is chosen until `bench/gpu_check/tile_times.py` has checked and timed it on Hopper.
+    """
 
     m: int
     n: int
@@ -42,8 +47,6 @@ class Tile(NamedTuple):
     stages: int
     wgmma: bool = False
     in_flight: int = 0
-    cached: int = 0
-    waves: int = 1
 
     @property
     def threads(self) -> int:
@@ -58,6 +61,7 @@ class Tile(NamedTuple):
         buffers = stages * (self.m + rows_of_b) * _ROW_BYTES
         epilogue = self.m * (self.n + 8) * 2 + self.threads * 64  # the staged result, and its partial sums
         shared_bytes = max(buffers, epilogue)
+        # The registers that a thread needs beside its accumulators, with room to spare so that none spills.
         others = (56 if self.wgmma else 96) + (0 if problem.is_aligned else 64)
         registers = self.m * self.n + others * self.threads
         blocks = max(1, min(_REGISTERS // registers, _SHARED_BYTES // (shared_bytes + _RESERVED_BYTES)))
@@ -66,12 +70,16 @@ class Tile(NamedTuple):
 
     def steps_in_a_split(self, problem: Problem) -> int:
         """The length of the parts that K is cut into, so that one wave of blocks fills the GPU."""
-        filling = self.waves * _MULTIPROCESSORS * self.resources(problem).blocks // self.count(problem)
+        filling = _MULTIPROCESSORS * self.resources(problem).blocks // self.count(problem)
         return max(ceil_div(problem.steps, max(filling, 1)), _FEWEST_STEPS_IN_A_SPLIT)
 
 
 def tile_for(problem: Problem, capability: Version) -> Tile:
+    """The largest tile that the GEMM fills, and that gives each multiprocessor eight warps or more."""
     n = next((n for n in (16, 32, 64) if problem.n <= n), 128)
     if not problem.is_aligned:
         return Tile(64, min(n, 64), 4, 1, 2)
-    return Tile(128, n, 2, 2, 3) if n >= 64 else Tile(128, n, 4, 1, 3)
+    if n < 64:
+        return Tile(128, n, 4, 1, 3)
+    tile = Tile(128, n, 2 if capability in _DATA_CENTRE else 4, 2, 3)
+    return tile if problem.can_split or tile.count(problem) >= _MULTIPROCESSORS else Tile(64, 64, 2, 2, 3)

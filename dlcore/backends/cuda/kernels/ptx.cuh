@@ -16,13 +16,9 @@ __device__ inline unsigned shared_address(const void* pointer) { return __cvta_g
 
 // Starts copying 16 bytes. Unless `is_valid`, it writes zeros and does not touch `source`.
 __device__ inline void cp_async(unsigned target, const void* source, bool is_valid) {
-#if CACHED
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(is_valid ? 16 : 0) : "memory");
-#else
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(is_valid ? 16 : 0)
                : "memory");
-#endif
 }
 
 __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -106,7 +106,7 @@ def kernel_of(how: ByImplicitGemm) -> Kernel:
     function = "conv_forward_with_sums" if how.has_moments else _FUNCTIONS[type(how.op)]
     slides = {"ROW_SLIDE": conv.rows, "COLUMN_SLIDE": conv.columns}
     prelude = [f"#define {name} (Slide{{{', '.join(map(str, axis))}}})\n" for name, axis in slides.items()]
-    prelude += [f"#define CACHED {tile.cached}\n", _wgmma_source(tile.n // tile.warps_n)]
+    prelude.append(_wgmma_source(tile.n // tile.warps_n))
     kernel = load_kernel("implicit_gemm.cu", function, BFLOAT16, "".join(prelude), **constants)
     return _with_resources(kernel, resources)
 
