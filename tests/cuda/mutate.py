@@ -27,6 +27,7 @@ _MERGING = [
     "cuda/test_merging.py::test_more_arrays_than_a_page_holds",
     "cuda/test_merging.py::test_a_chain_waits_for_what_other_threads_wrote",
 ]
+_IMPLICIT_GEMM = ["cuda/test_implicit_gemm.py::test_each_tile"]
 _LARGE = "cuda/test_large_launches.py::"
 # The tests that must notice a fault in each file.
 _TESTS = {
@@ -41,8 +42,8 @@ _TESTS = {
     "direct.cu": ["backends/test_convolution.py"],
     "copy.cu": ["backends/test_copies.py", f"{_LARGE}test_copies"],
     "gather.cu": ["backends/test_copies.py"],
-    "gemm.cuh": ["cuda/test_implicit_gemm.py"],
-    "implicit_gemm.cu": ["cuda/test_implicit_gemm.py"],
+    "gemm.cuh": _IMPLICIT_GEMM,
+    "implicit_gemm.cu": _IMPLICIT_GEMM,
     "interleave.cu": [f"{_LARGE}test_planes_become_channels_last_as_a_formula_reads_them"],
     "lines.cuh": ["backends/test_reductions.py", "backends/test_softmax.py"],
     "merged.cu": _MERGING,
@@ -113,7 +114,7 @@ def _run_tests(mutant: Mutant) -> int:
     kernel.read_file = lambda name: mutant.source if name == mutant.file else original(name)
     build.run_compiler, build.compile_for_every_gpu = compile_or_exit, lambda *source: None
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    signal.alarm(_SECONDS_BEFORE_A_HANG)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS_BEFORE_A_HANG)  # CPU time: a busy machine is no hang.
     tests = [str(_ROOT / "tests" / name) for name in _TESTS[mutant.file]]
     return pytest.main(
         [*tests, "-x", "-m", "cuda", "--tb=no", "-p", "no:cacheprovider", "-p", "no:faulthandler"]

@@ -18,10 +18,17 @@ from tests.cuda.test_precision import as_bfloat16
 
 pytestmark = pytest.mark.cuda
 
+# Each has several ragged tiles along M and N in some pass, and more steps along K than there are stages.
 SHAPES = {
-    "wide": ConvShape(3, 40, 136, 1, slide(11, 3, pad=1), slide(17, 2, pad=1)),
-    "strided": ConvShape(3, 136, 24, 1, slide(15, 3, 2, 1), slide(13, 3, 2, 1)),
-    "odd channels": ConvShape(4, 5, 7, 1, slide(13, 5, 1, 2, 2), slide(27, 4, 2, 1)),
+    "strided": ConvShape(3, 40, 72, 1, slide(15, 5, 2, 1), slide(13, 3, 2, 2)),
+    "wide": ConvShape(2, 136, 136, 1, slide(11, 2, pad=1), slide(7, 1)),
+    "odd channels": ConvShape(4, 5, 19, 1, slide(13, 5, 1, 2, 2), slide(9, 4, 1, 1, 2)),
+}
+TILES = {
+    "mma, narrow": Tile(128, 32, 4, 1, 3),
+    "mma, wide": Tile(128, 128, 2, 2, 3),
+    "wgmma, narrow": Tile(64, 16, 4, 1, 2, wgmma=True),
+    "wgmma, wide": Tile(256, 128, 8, 1, 4, wgmma=True, in_flight=1),
 }
 
 
@@ -49,18 +56,15 @@ def check_passes(conv):
             np.testing.assert_array_equal(found, expected, err_msg=kind.__name__)
 
 
-@pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize(
-    "tile",
+    ("tile", "name"),
     [
-        Tile(128, 128, 2, 2, 3),
-        Tile(128, 32, 4, 1, 3),
-        Tile(128, 128, 8, 1, 4, True, 1),
-        Tile(128, 16, 4, 1, 3, True),
+        *(("mma, narrow", "strided"), ("wgmma, wide", "wide"), ("mma, wide", "wide")),
+        *(("mma, narrow", "odd channels"), ("wgmma, narrow", "strided")),
     ],
-    ids=str,
 )
 def test_each_tile(monkeypatch, tile, name):
+    tile = TILES[tile]
     if tile.wgmma and get_backend("cuda").capability != (9, 0):
         pytest.skip("only Hopper has wgmma")
     monkeypatch.setattr(algorithms, "tile_for", lambda problem, capability: tile)

@@ -39,10 +39,12 @@ inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits)
 
 // What kernels/ptx.cuh has on a GPU. An address in shared memory counts from the start of the block's.
 extern "C" {
-void cp_async(unsigned target, const void* source, bool is_valid), cp_async_commit(), wait_for_copies(int pending);
+void cp_async(unsigned target, const void* source, bool is_valid);
+void cp_async_commit(), wait_for_copies(int pending);
 void load_matrices(unsigned* x, unsigned address, bool transposed);
 void mma(float* c, const unsigned* a, unsigned b0, unsigned b1);
-void start_wgmma(float* d, int columns, unsigned long long a, unsigned long long b, bool turn_a, bool turn_b);
+void start_wgmma(float* d, int columns, unsigned long long a, unsigned long long b, bool transpose_a,
+                 bool transpose_b);
 void fence_proxy_async(), wgmma_commit(), wait_for_wgmma(int pending);
 unsigned shared_address(const void* pointer);
 }

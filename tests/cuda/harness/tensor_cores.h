@@ -22,7 +22,7 @@ struct Product {
   float* d;
   int columns;
   uint64_t a, b;
-  bool turn_a, turn_b;
+  bool transpose_a, transpose_b;
 };
 
 // Work that a thread has started, in the groups that it has committed. The last group is still open.
@@ -90,21 +90,23 @@ void check_operand(uint64_t descriptor, bool is_mn_major, int size) {
 }
 
 void check_operands(const Product& product) {
-  check_operand(product.a, product.turn_a, 64);
-  check_operand(product.b, product.turn_b, product.columns);
+  check_operand(product.a, product.transpose_a, 64);
+  check_operand(product.b, product.transpose_b, product.columns);
 }
 
 void finish_product(const Product& product) {
   check_operands(product);
   const auto read = [](uint64_t descriptor, bool is_mn_major, int mn, float (&line)[16]) {
     for (int k = 0; k < 16; ++k) {
-      line[k] = widened(reinterpret_cast<void*>(shared_base() + address_in(descriptor, is_mn_major, mn, k)), 0);
+      const uintptr_t place = shared_base() + address_in(descriptor, is_mn_major, mn, k);
+      line[k] = widened(reinterpret_cast<void*>(place), 0);
     }
   };
   float a[2][16], b[16];
-  for (int half : {0, 1}) read(product.a, product.turn_a, thread / WARP % 4 * 16 + half * 8 + thread % WARP / 4, a[half]);
+  const int row = thread / WARP % 4 * 16 + thread % WARP / 4;
+  for (int half : {0, 1}) read(product.a, product.transpose_a, row + half * 8, a[half]);
   for (int own = 0; own < product.columns / 4; ++own) {
-    read(product.b, product.turn_b, own / 2 * 8 + thread % 4 * 2 + own % 2, b);
+    read(product.b, product.transpose_b, own / 2 * 8 + thread % 4 * 2 + own % 2, b);
     for (int half : {0, 1}) {
       for (int k = 0; k < 16; ++k) product.d[own / 2 * 4 + half * 2 + own % 2] += a[half][k] * b[k];
     }
@@ -145,7 +147,8 @@ void load_matrices(unsigned* x, unsigned address, bool transposed) {
       return unsigned(reinterpret_cast<const uint16_t*>(shared_base() + of(matrix * 8 + row)[0])[column]);
     };
     const int own = lane / 4, pair = lane % 4 * 2;
-    x[matrix] = transposed ? at(pair, own) | at(pair + 1, own) << 16 : at(own, pair) | at(own, pair + 1) << 16;
+    x[matrix] = transposed ? at(pair, own) | at(pair + 1, own) << 16
+                           : at(own, pair) | at(own, pair + 1) << 16;
   }
 }
 
@@ -163,9 +166,10 @@ void mma(float* c, const unsigned* a, unsigned b0, unsigned b1) {
 
 void fence_proxy_async() { lanes[thread].has_unfenced_copies = false; }
 
-void start_wgmma(float* d, int columns, unsigned long long a, unsigned long long b, bool turn_a, bool turn_b) {
+void start_wgmma(float* d, int columns, unsigned long long a, unsigned long long b, bool transpose_a,
+                 bool transpose_b) {
   if (lanes[thread].has_unfenced_copies) fail("a wgmma with no proxy fence after the copies");
-  const Product product = {d, columns, a, b, turn_a, turn_b};
+  const Product product = {d, columns, a, b, transpose_a, transpose_b};
   check_operands(product);
   lanes[thread].products.groups.back().push_back(product);
 }

@@ -16,6 +16,8 @@ constexpr int PANEL = 64, PANEL_CHUNKS = PANEL / CHUNK, ROW_BYTES = 128;
 constexpr int TILE_K = PANEL, MMA_M = 16, MMA_N = 8, MMA_K = 16;
 constexpr int MMAS_M = TILE_M / WARPS_M / MMA_M, MMAS_N = TILE_N / WARPS_N / MMA_N;
 
+__device__ constexpr int tiles_of(int size, int tile) { return (size + tile - 1) / tile; }
+
 typedef Pack<Bfloat, CHUNK> Chunk;
 typedef float Accumulators[MMAS_M][MMAS_N][4];
 
@@ -52,7 +54,7 @@ template <typename Operand, bool K_MAJOR, int SIZE>
 struct Tile {
   static constexpr bool IS_K_MAJOR = K_MAJOR;
   static constexpr int ROWS = K_MAJOR ? SIZE : TILE_K, COLUMNS = K_MAJOR ? TILE_K : SIZE;
-  static constexpr int PANELS = (COLUMNS + PANEL - 1) / PANEL, PANEL_BYTES = ROWS * ROW_BYTES;
+  static constexpr int PANELS = tiles_of(COLUMNS, PANEL), PANEL_BYTES = ROWS * ROW_BYTES;
   static constexpr int BYTES = PANELS * PANEL_BYTES;
 
   const Bfloat* array;
@@ -62,11 +64,12 @@ struct Tile {
   // Queues the copy of one step along K.
   __device__ void fetch(char* buffer, unsigned step) const {
     constexpr int ACROSS = COLUMNS < PANEL ? COLUMNS / CHUNK : PANEL_CHUNKS, DOWN = THREADS / ACROSS;
-    const unsigned first_row = K_MAJOR ? first : step * TILE_K, first_column = K_MAJOR ? step * TILE_K : first;
+    const unsigned first_row = K_MAJOR ? first : step * TILE_K;
+    const unsigned first_column = K_MAJOR ? step * TILE_K : first;
     const unsigned chunk = threadIdx.x % ACROSS, own_row = threadIdx.x / ACROSS;
     if (DOWN > ROWS && own_row >= ROWS) return;
     char* own = buffer + swizzled(own_row, chunk);
-    FOR_EACH(turn, (ROWS + DOWN - 1) / DOWN) {
+    FOR_EACH(turn, tiles_of(ROWS, DOWN)) {
       const unsigned index = first_row + own_row + turn * DOWN;
       Position row = Operand::row(index);
       if (index >= rows) row.y = OUTSIDE;
@@ -100,7 +103,8 @@ struct Tile {
 
   // The descriptor for wgmma of the matrix that starts there. `mn` is a whole number of panels.
   static __device__ unsigned long long descriptor(unsigned buffer, unsigned mn, unsigned k) {
-    constexpr unsigned long long SWIZZLE_128 = 1, STRIDE = 8 * ROW_BYTES, LEADING = K_MAJOR ? 16 : TILE_K * ROW_BYTES;
+    constexpr unsigned long long SWIZZLE_128 = 1;
+    constexpr unsigned long long STRIDE = 8 * ROW_BYTES, LEADING = K_MAJOR ? 16 : PANEL_BYTES;
     const unsigned start = buffer + mn * ROW_BYTES + k * (K_MAJOR ? sizeof(Bfloat) : ROW_BYTES);
     return SWIZZLE_128 << 62 | STRIDE >> 4 << 32 | LEADING >> 4 << 16 | start >> 4;
   }

@@ -7,8 +7,6 @@
 #include "gemm.cuh"
 #include "sliding.cuh"
 
-__device__ constexpr int tiles_of(int size, int tile) { return (size + tile - 1) / tile; }
-
 // Along one axis of an image of `size` cells, tap t of position p reads cell p * step + start + t * dilation.
 struct Gather {
   int size, positions, taps, step, start, dilation;
@@ -32,7 +30,8 @@ struct Im2col {
 
   static __device__ Position column(unsigned k) {
     constexpr Gather down = Axes::down(), across = Axes::across();
-    const unsigned tap = k / DEEP, y = tap / across.taps * down.dilation, x = tap % across.taps * across.dilation;
+    const unsigned tap = k / DEEP;
+    const unsigned y = tap / across.taps * down.dilation, x = tap % across.taps * across.dilation;
     return {(y * WIDTH + x) * DEEP + k % DEEP, y, k < DEPTH ? x : OUTSIDE};
   }
 };
@@ -127,7 +126,8 @@ __device__ constexpr int first_tap(Slide axis, int phase) { return (phase + axis
 
 __device__ constexpr Gather backward(Slide axis, int phase) {
   const int first = first_tap(axis, phase);
-  const int positions = tiles_of(axis.size - phase, axis.stride), taps = tiles_of(axis.taps - first, axis.stride);
+  const int positions = tiles_of(axis.size - phase, axis.stride);
+  const int taps = tiles_of(axis.taps - first, axis.stride);
   return {axis.out, positions, taps, 1, (phase + axis.pad) / axis.stride, -axis.dilation};
 }
 
@@ -167,7 +167,9 @@ template <int PHASE>
 __device__ void input_grad_from(int phase, unsigned first_row, unsigned first_column, const T* grad,
                                 const T* weights, int batch, T* x_grad) {
   if constexpr (PHASE < PHASES) {
-    if (phase != PHASE) return input_grad_from<PHASE + 1>(phase, first_row, first_column, grad, weights, batch, x_grad);
+    if (phase != PHASE) {
+      return input_grad_from<PHASE + 1>(phase, first_row, first_column, grad, weights, batch, x_grad);
+    }
     typedef Im2col<Phase<PHASE>, FILTERS> Grads;
     const unsigned pixels = batch * Grads::POSITIONS;
     Accumulators sums = {};
@@ -185,8 +187,8 @@ __device__ void input_grad_from(int phase, unsigned first_row, unsigned first_co
 // M is the input's pixels of one phase, N the channels, and K that phase's taps and the filters.
 COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, T* x_grad) {
   constexpr int TILES_N = tiles_of(CHANNELS, TILE_N);
-  const unsigned rest = blockIdx.x / TILES_N;
-  input_grad_from<0>(rest % PHASES, rest / PHASES * TILE_M, blockIdx.x % TILES_N * TILE_N, grad, weights, batch, x_grad);
+  const unsigned rest = blockIdx.x / TILES_N, first_column = blockIdx.x % TILES_N * TILE_N;
+  input_grad_from<0>(rest % PHASES, rest / PHASES * TILE_M, first_column, grad, weights, batch, x_grad);
 }
 
 // M is the taps and channels, N the filters, and K the output's pixels, which are cut into parts of `steps`.
