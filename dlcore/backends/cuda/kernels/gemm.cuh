@@ -18,6 +18,8 @@ constexpr int MMAS_M = TILE_M / WARPS_M / MMA_M, MMAS_N = TILE_N / WARPS_N / MMA
 
 __device__ constexpr int tiles_of(int size, int tile) { return (size + tile - 1) / tile; }
 
+__device__ constexpr bool is_whole_chunks(int size) { return size % CHUNK == 0; }
+
 typedef Pack<Bfloat, CHUNK> Chunk;
 typedef float Accumulators[MMAS_M][MMAS_N][4];
 
@@ -39,7 +41,7 @@ __device__ bool is_inside(Position row, Position column) {
 template <int COLUMNS>
 struct RowMajor {
   static constexpr unsigned HEIGHT = 1, WIDTH = COLUMNS;
-  static constexpr bool IS_ALIGNED = COLUMNS % CHUNK == 0;
+  static constexpr bool IS_ALIGNED = is_whole_chunks(COLUMNS);
   static __device__ Position row(unsigned index) { return {index * COLUMNS, 0, 0}; }
   static __device__ Position column(unsigned index) { return {index, 0, index}; }
 };

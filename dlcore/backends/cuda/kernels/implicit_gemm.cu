@@ -18,7 +18,7 @@ struct Im2col {
   static constexpr unsigned HEIGHT = Axes::down().size, WIDTH = Axes::across().size;
   static constexpr unsigned POSITIONS = Axes::down().positions * Axes::across().positions;
   static constexpr unsigned DEPTH = Axes::down().taps * Axes::across().taps * DEEP;
-  static constexpr bool IS_ALIGNED = DEEP % CHUNK == 0;
+  static constexpr bool IS_ALIGNED = is_whole_chunks(DEEP);
 
   static __device__ Position row(unsigned pixel) {
     constexpr Gather down = Axes::down(), across = Axes::across();
@@ -73,7 +73,7 @@ __device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigne
   for_each_chunk([&](unsigned own_row, unsigned own_column, Chunk chunk) {
     const unsigned row = first_row + own_row, column = first_column + own_column;
     if (row >= pixels || column >= WIDTH) return;
-    if constexpr (WIDTH % CHUNK == 0) {
+    if constexpr (is_whole_chunks(WIDTH)) {
       store(result, offset_of(row) + column, chunk);
     } else {
       FOR_EACH(lane, CHUNK) {
@@ -139,7 +139,7 @@ struct Phase {
   static __device__ constexpr Gather across() { return backward(COLUMN_SLIDE, X); }
 
   static constexpr unsigned HEIGHT = 1, WIDTH = CHANNELS;
-  static constexpr bool IS_ALIGNED = CHANNELS % CHUNK == 0;
+  static constexpr bool IS_ALIGNED = is_whole_chunks(CHANNELS);
 
   static __device__ Position row(unsigned k) {
     constexpr Slide rows = ROW_SLIDE, columns = COLUMN_SLIDE;
