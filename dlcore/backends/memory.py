@@ -107,7 +107,3 @@ class NumberPacker:
         pairs = zip(values, self._dtypes, strict=True)
         with np.errstate(over="ignore"):
             return [float(np.float32(value)) if dtype == "float32" else value for value, dtype in pairs]
-
-
-def number_packer(numbers: Sequence[Value], words: int = 0) -> NumberPacker:
-    return NumberPacker(numbers, words)

@@ -24,7 +24,7 @@ from dlcore.backends.cpu.tables import (
     StageRow,
     Word,
 )
-from dlcore.backends.memory import NUMBER_BYTES, Lifetime, ceil_div, number_packer, plan_arena
+from dlcore.backends.memory import NUMBER_BYTES, Lifetime, NumberPacker, ceil_div, plan_arena
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import Program, Value
 
@@ -43,7 +43,7 @@ class CpuExecutable:
         self.is_parallel = any(stage.pieces > 1 for stage in stages)
         outside = [*program.inputs, *program.outputs]
         self._frame = (ctypes.c_int64 * (_HEAD + len(outside) + len(program.numbers) + 16))()
-        self._pack = number_packer(program.numbers, _HEAD + len(outside)).pack_into
+        self._pack = NumberPacker(program.numbers, _HEAD + len(outside)).pack_into
         self.frame_address = ctypes.addressof(self._frame)
 
         places = {value: Word(_HEAD + position, 0, 0) for position, value in enumerate(outside)}

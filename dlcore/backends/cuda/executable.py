@@ -14,7 +14,7 @@ from dlcore.backends.cuda.graphs import Graph, Patience, Piece, Transit
 from dlcore.backends.cuda.intake import Intake, Part, split_batch
 from dlcore.backends.cuda.plan import Launch, Plan, Product, Slot, SumOverRanks
 from dlcore.backends.cuda.queue import Queue
-from dlcore.backends.memory import Lifetime, number_packer, plan_arena
+from dlcore.backends.memory import Lifetime, NumberPacker, plan_arena
 from dlcore.backends.rows import Rows
 from dlcore.errors import DeviceError
 from dlcore.ir.graph import Program
@@ -76,7 +76,7 @@ class BoundProgram:
     """Runs as plain launches. With a batch from the host it is a step, and once it repeats, a graph."""
 
     def __init__(self, program: Program, plan: Plan, queue: Queue) -> None:
-        self._queue, self._packer = queue, number_packer(program.numbers)
+        self._queue, self._packer = queue, NumberPacker(program.numbers)
         self._inputs, self._numbers, self._outputs = (
             [plan.slot(value) for value in values]
             for values in (program.inputs, program.numbers, program.outputs)
