@@ -29,6 +29,10 @@ def _library(contender: Contender) -> ModuleType:
 
 
 def prepare(contender: Contender, job: Job, steps: int) -> Callable[[int], list[Epoch]]:
+    if contender.is_ours:
+        from bench.gpu_check.training import refuse_fallbacks
+
+        refuse_fallbacks()
     data = _data(job.case, steps * job.case.batch)
     return _library(contender).prepare_epochs(job, *data, **contender.options)
 

@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 import dlcore as dl
-from bench.gpu_check.training import refuse_lost_graphs
+from bench.gpu_check.training import refuse_fallbacks
 from dlcore import nn
 
 _SAMPLES, _BATCH, _CLASSES = 20, 5, 7
@@ -25,7 +25,7 @@ def _network() -> nn.Module:
 
 
 def main() -> None:
-    refuse_lost_graphs()
+    refuse_fallbacks()
     # CuPy's pool would hide an overrun in its own blocks. Without it, a collection could spoil a capture.
     cupy.cuda.set_allocator(None)
     gc.disable()

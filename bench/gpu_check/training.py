@@ -8,13 +8,14 @@ from pathlib import Path
 from dlcore import cli
 
 
-def refuse_lost_graphs() -> None:
+def refuse_fallbacks() -> None:
     """Users get a warning, and slower steps."""
     warnings.filterwarnings("error", ".* without a CUDA graph")
+    warnings.filterwarnings("error", "a tensor-core kernel .* gives wrong results")
 
 
 def main(seeds: int, arguments: list[str]) -> int:
-    refuse_lost_graphs()
+    refuse_fallbacks()
     for seed in range(seeds):
         with tempfile.TemporaryDirectory() as folder:
             flags = "--device", "cuda", "--seed", str(seed), "--out", str(Path(folder, "run")), "--json"

@@ -2,19 +2,22 @@
 
 from dataclasses import replace
 from functools import cache
+from math import prod
 
 import numpy as np
 import pytest
 
 from dlcore import backends
+from dlcore.backends.base import Shortage
 from dlcore.backends.cuda import first_use
 from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.first_use import Verdicts
 from dlcore.backends.cuda.rules import implicit_gemm
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
+from dlcore.ir.windows import ConvShape
 from tests.backends.oracle import reference, run
-from tests.backends.test_convolution import CASES
+from tests.backends.test_convolution import CASES, slide
 
 pytestmark = pytest.mark.cuda
 
@@ -87,3 +90,21 @@ def test_a_wrong_kernel_gives_way_to_the_general_path(new_process, monkeypatch):
         with pytest.warns(UserWarning, match="gives wrong results on cuda") as said:
             assert len(new_process()) == checks
         assert len(said) == 1
+
+
+def test_the_check_is_small_whatever_the_images():
+    conv = ConvShape(64, 8, 8, 1, slide(1200, 15, pad=7), slide(1200, 15, pad=7))
+    small = first_use._small(conv)
+    assert prod(small.output) // 8 * prod(conv.weight[1:]) < 4e6
+    large = algorithm_for(Conv(conv), "bfloat16")
+    assert implicit_gemm.kernel_of(large) is implicit_gemm.kernel_of(replace(large, op=Conv(small)))
+
+
+def test_a_check_that_has_no_room_is_put_off(new_process, monkeypatch):
+    def no_room(how, backend):
+        raise Shortage.of("cuda", 2, 1)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(first_use, "agrees_with_general_path", no_room)
+        assert len(new_process()) == 3
+    assert len(new_process()) == 6

@@ -93,3 +93,18 @@ def test_moments_stay_accurate_when_the_mean_dwarfs_the_spread(monkeypatch):
 @given(st.integers(1, 9), *[st.sampled_from([1, 3, 8, 19, 24, 72])] * 2, slides(), slides())
 def test_any_shape(batch, inputs, outputs, rows, columns):
     check_passes(ConvShape(batch, inputs, outputs, 1, rows, columns))
+
+
+@pytest.mark.parametrize("kind", [Conv, ConvInputGrad, ConvWeightGrad])
+def test_changing_lengths_share_their_kernels(kind):
+    layers = (ConvShape(32, 16, 64, 1, slide(1, 1), slide(length, 5, 2, 2)) for length in range(50, 3000, 7))
+    kernels = {implicit_gemm.kernel_of(algorithms.algorithm_for(kind(conv), "bfloat16")) for conv in layers}
+    assert len(kernels) <= 2
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_the_multiplier_divides_exactly(positions, dividend):
+    axis = implicit_gemm._Extent.of(Conv, slide(positions, 1))
+    multiplier = int(np.int32(axis.multiplier).view(np.uint32))
+    for n in (dividend, 2**31 - 1, max(dividend // positions * positions - 1, 0)):
+        assert n * multiplier >> axis.shift == n // positions

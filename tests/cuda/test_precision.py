@@ -125,7 +125,8 @@ SAME = ConvShape(2, 8, 8, 1, *[Slide(6, 6, 3, 1, 1, 1)] * 2)
 # From a convolution's result, a float32 image and a value for each channel.
 FORMULAS = {
     "relu": (BFLOAT16, lambda y, image, channel: at_least(y, 0)),
-    "bias": (BFLOAT16, lambda y, image, channel: y + channel),
+    "bias": (FLOAT32, lambda y, image, channel: y + channel),
+    "offset": (FLOAT32, lambda y, image, channel: y * 0.5 + 288),
     "scalar": (BFLOAT16, lambda y, image, channel: y * 0.1),
     "layer scale": (FLOAT32, lambda y, image, channel: y * channel),
     "float32 residual": (FLOAT32, lambda y, image, channel: y + image),

@@ -1,4 +1,4 @@
-"""Chooses the images that a bfloat16 program rounds: only those that PyTorch's autocast holds as bfloat16.
+"""Chooses the images that a bfloat16 program rounds: some of those that PyTorch's autocast holds as bfloat16.
 
 The choice is made before formulas are fused, so a value is the same whether it is stored or computed again.
 """
@@ -56,13 +56,17 @@ def _bfloat16_under_autocast(program: Program) -> set[Value]:
 
 
 def _keeps_bfloat16(op: Op, narrow: set[Value]) -> bool:
-    """A float32 operand promotes the result, unless it is a scalar, a bias or a part of batch norm."""
-    if op.primitive.sum_axes or narrow.isdisjoint(op.inputs) or _needs_float32(op.primitive.formula):
+    """A float32 operand promotes the result, unless it is a part of batch norm or a scalar that adds nothing.
+
+    An offset may dwarf the image, as in `conv(x).float() + 1000`, and a program does not show `.float()`.
+    """
+    formula = op.primitive.formula
+    if op.primitive.sum_axes or narrow.isdisjoint(op.inputs) or _needs_float32(formula):
         return False
     wide = {x.shape for x in op.inputs if x.dtype == FLOAT32 and x.shape and x not in narrow}
     if wide == {p.reduced(op.primitive.shape, (0, 2, 3))}:
-        return len(op.inputs) >= _BATCH_NORM_OPERANDS or _adds_bias(op)
-    return not wide
+        return len(op.inputs) >= _BATCH_NORM_OPERANDS
+    return not wide and not _adds_offset(formula, [x in narrow for x in op.inputs])
 
 
 def _needs_float32(formula: Formula) -> bool:
@@ -70,7 +74,12 @@ def _needs_float32(formula: Formula) -> bool:
     return any(step.op in REAL or (step.op == "mul" and len(set(step.args)) == 1) for step in formula.steps)
 
 
-def _adds_bias(op: Op) -> bool:
-    producer = op.inputs[0].producer
-    is_sum = [step.op for step in op.primitive.formula.steps if step.args] == ["add"]
-    return is_sum and producer is not None and isinstance(producer.primitive, p.Conv | p.ConvInputGrad)
+def _adds_offset(formula: Formula, is_image: list[bool]) -> bool:
+    """Whether the formula adds or subtracts a term that derives from no image."""
+    derives: list[bool] = []
+    for step in formula.steps:
+        terms = [derives[arg] for arg in step.args]
+        if step.op in ("add", "sub") and any(terms) and not all(terms):
+            return True
+        derives.append(is_image[step.value] if step.op == "input" else any(terms))
+    return False

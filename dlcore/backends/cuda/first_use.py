@@ -6,11 +6,11 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from math import prod
+from math import isqrt, prod
 
 import numpy as np
 
-from dlcore.backends.base import Backend
+from dlcore.backends.base import Backend, Shortage
 from dlcore.backends.cache import cache_root
 from dlcore.backends.cuda.driver import driver_version
 from dlcore.backends.cuda.kernel import Kernel
@@ -21,11 +21,14 @@ from dlcore.backends.memory import ceil_div
 from dlcore.ir import build
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.graph import Program, Spec, Value
+from dlcore.ir.windows import ConvShape, Slide
 
 # Several tiles, and several splits of the weights' gradient.
 _PIXELS = 1024
+# Of the general path's im2col matrix, which the layer itself may have no room for.
+_MOST_ELEMENTS = 1 << 21
 # The general path rounds each tap's sum over the filters to bfloat16, which holds integers up to 256. A sum
-# of this many random signs stays below that.
+# of this many random signs has a standard deviation of 21.
 _MOST_SIGNS = 1024
 
 
@@ -33,10 +36,22 @@ def _general(how: Algorithm) -> Algorithm:
     return ByPatches(how.op, how.precision, how.dtype)
 
 
+def _small(conv: ConvShape) -> ConvShape:
+    """The same layer on a few small images. Their sizes are arguments, so it has the same kernel."""
+    pixels = min(_PIXELS, ceil_div(_MOST_ELEMENTS, prod(conv.weight[1:])))
+    rows = _shortened(conv.rows, 1 + isqrt(pixels // 2))
+    columns = _shortened(conv.columns, ceil_div(pixels, 2 * rows.out))
+    return conv._replace(batch=1 + ceil_div(pixels, rows.out * columns.out), rows=rows, columns=columns)
+
+
+def _shortened(axis: Slide, outputs: int) -> Slide:
+    dropped = max(0, min(axis.out - outputs, (axis.size - 1) // axis.stride))
+    return axis._replace(size=axis.size - dropped * axis.stride, out=axis.out - dropped)
+
+
 def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
     """Runs both on a small batch of -1, 0 and 1, whose sums are exact in any order."""
-    conv = how.op.conv
-    conv = conv._replace(batch=1 + ceil_div(_PIXELS, prod(conv.output[2:])))
+    conv = _small(how.op.conv)
     how = replace(how, op=replace(how.op, conv=conv))
     inputs = [Value(Spec(shape, FLOAT32)) for shape in how.op.operand_shapes]
     operands = [build.cast(x, BFLOAT16) for x in inputs]
@@ -57,7 +72,7 @@ def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
 
 
 class Verdicts:
-    """Which kernels this GPU, driver and compiler get right. It is remembered in the user's cache folder."""
+    """Which kernels this GPU and CUDA version get right. It is remembered in the user's cache folder."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -70,7 +85,10 @@ class Verdicts:
             return how
         kernel = kernel_of(how)
         if kernel not in self._known:
-            self._known[kernel] = self._verdict(how, kernel)
+            try:
+                self._known[kernel] = self._verdict(how, kernel)
+            except Shortage:  # The general path would not fit either. A later program checks again.
+                return how
         if self._known[kernel]:
             return how
         if not self._has_warned:

@@ -71,7 +71,7 @@ class Resources(NamedTuple):
 
     @property
     def options(self) -> tuple[str, ...]:
-        """NVRTC takes this target over the plain one that CuPy adds."""
+        """NVRTC 12.9 and later take this target over the plain one that CuPy adds. 12.1 refuses two."""
         return ("-arch=sm_{}{}a".format(*self.capability),) if self.is_specific else ()
 
 

@@ -14,7 +14,7 @@ from dlcore.ir.layout import Shape
 
 # Below this, a launch over images is too short to repay compiling a kernel for its sizes.
 LARGE_ELEMENTS = 1 << 18
-# Other arrays stay in merged launches for longer, since a chain of their stages can share one.
+# Other arrays must be this many times as large, since a chain of their stages can share one.
 _LATER = 4
 BFLOAT16_LANES = 8  # in a 16-byte load
 LARGEST_GROUP = 4

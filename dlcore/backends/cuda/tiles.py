@@ -10,12 +10,12 @@ TILE_K = 64
 _WARP = 32
 _ROW_BYTES = 128  # of a panel in shared memory, which has `TILE_K` columns
 _HOPPER = (9, 0)
-# Of an H100. A fixed number, since the order of a sum must not depend on the card.
+# An H100's stand for every card's, so that all cards of one architecture sum in the same order.
 _MULTIPROCESSORS = 132
 _REGISTERS, _SHARED_BYTES, _RESERVED_BYTES = 64 << 10, 228 << 10, 1 << 10
 _FEWEST_STEPS_IN_A_SPLIT = 4
 # These have shared memory for two blocks of the largest tile. The others have room for one.
-_DATA_CENTRE = {(8, 0), _HOPPER, (10, 0)}
+_DATA_CENTRE = {(8, 0), _HOPPER, (10, 0), (10, 3)}
 
 
 class Problem(NamedTuple):
@@ -80,6 +80,6 @@ def tile_for(problem: Problem, capability: Version) -> Tile:
     if not problem.is_aligned:
         return Tile(64, min(n, 64), 4, 1, 2)
     if n < 64:
-        return Tile(128, n, 4, 1, 3)
+        return Tile(128, n, 4, 1, 3 if capability in _DATA_CENTRE else 2)
     tile = Tile(128, n, 2 if capability in _DATA_CENTRE else 4, 2, 3)
     return tile if problem.can_split or tile.count(problem) >= _MULTIPROCESSORS else Tile(64, 64, 2, 2, 3)

@@ -31,16 +31,16 @@ struct Position {
 // Far outside any image, whatever is added to it.
 constexpr unsigned OUTSIDE = 1u << 31;
 
-// An operand has `row` and `column`, and is zero where the coordinates pass its HEIGHT or WIDTH. If it
+// An operand has `row` and `column`, and is zero where the coordinates pass its height or width. If it
 // IS_ALIGNED, the elements of each chunk are neighbours in memory, and are all inside or all outside.
 template <typename Operand>
-__device__ bool is_inside(Position row, Position column) {
-  return row.y + column.y < Operand::HEIGHT && row.x + column.x < Operand::WIDTH;
+__device__ bool is_inside(const Operand& operand, Position row, Position column) {
+  return row.y + column.y < operand.height && row.x + column.x < operand.width;
 }
 
 template <int COLUMNS>
 struct RowMajor {
-  static constexpr unsigned HEIGHT = 1, WIDTH = COLUMNS;
+  static constexpr unsigned height = 1, width = COLUMNS;
   static constexpr bool IS_ALIGNED = is_whole_chunks(COLUMNS);
   static __device__ Position row(unsigned index) { return {index * COLUMNS, 0, 0}; }
   static __device__ Position column(unsigned index) { return {index, 0, index}; }
@@ -51,14 +51,15 @@ __device__ inline unsigned swizzled(unsigned row, unsigned chunk) {
   return row * ROW_BYTES + (chunk ^ row % 8) * sizeof(Chunk);
 }
 
-// SIZE rows of A or columns of B, by TILE_K.
+// Brings an operand to shared memory and addresses it there: SIZE rows of A or columns of B, by TILE_K.
 template <typename Operand, bool K_MAJOR, int SIZE>
-struct Tile {
+struct Loader {
   static constexpr bool IS_K_MAJOR = K_MAJOR;
   static constexpr int ROWS = K_MAJOR ? SIZE : TILE_K, COLUMNS = K_MAJOR ? TILE_K : SIZE;
   static constexpr int PANELS = tiles_of(COLUMNS, PANEL), PANEL_BYTES = ROWS * ROW_BYTES;
   static constexpr int BYTES = PANELS * PANEL_BYTES;
 
+  Operand operand;
   const Bfloat* array;
   unsigned rows;   // of the operand, which is zero past them
   unsigned first;  // along M or N
@@ -73,7 +74,7 @@ struct Tile {
     char* own = buffer + swizzled(own_row, chunk);
     FOR_EACH(turn, tiles_of(ROWS, DOWN)) {
       const unsigned index = first_row + own_row + turn * DOWN;
-      Position row = Operand::row(index);
+      Position row = operand.row(index);
       if (index >= rows) row.y = OUTSIDE;
       FOR_EACH(panel, PANELS) {
         char* target = own + panel * PANEL_BYTES + turn * DOWN * ROW_BYTES;
@@ -84,14 +85,14 @@ struct Tile {
 
   __device__ void fetch_chunk(char* target, Position row, unsigned first_column) const {
     if constexpr (Operand::IS_ALIGNED) {
-      const Position column = Operand::column(first_column);
+      const Position column = operand.column(first_column);
       const unsigned offset = row.offset + column.offset;
-      cp_async(shared_address(target), &array[offset], is_inside<Operand>(row, column));
+      cp_async(shared_address(target), &array[offset], is_inside(operand, row, column));
     } else {
       Chunk chunk;
       FOR_EACH(lane, CHUNK) {
-        const Position column = Operand::column(first_column + lane);
-        chunk.at[lane] = is_inside<Operand>(row, column) ? array[row.offset + column.offset] : 0;
+        const Position column = operand.column(first_column + lane);
+        chunk.at[lane] = is_inside(operand, row, column) ? array[row.offset + column.offset] : 0;
       }
       *reinterpret_cast<Chunk*>(target) = chunk;
     }
@@ -131,15 +132,16 @@ __device__ void for_each_pair(const Accumulators& sums, Visit visit) {
 
 template <typename A, typename B>
 __device__ void multiply_by_mma(Accumulators& sums, unsigned a, unsigned b) {
-  const unsigned row = threadIdx.x % 8, odd = threadIdx.x & 8, late = (threadIdx.x & 16) >> 1;
+  // Each eight lanes address one of ldmatrix's four 8 x 8 matrices, which lie 0 or 8 along two axes.
+  const unsigned row = threadIdx.x % 8, minor = threadIdx.x & 8, major = (threadIdx.x & 16) >> 1;
   FOR_EACH(slice, TILE_K / MMA_K) {
     const unsigned k = slice * MMA_K;
     unsigned from_a[MMAS_M][4], from_b[4];
     FOR_EACH(m, MMAS_M) {
-      ldmatrix<!A::IS_K_MAJOR>(from_a[m], A::matrix_row(a, warp_row(m) + odd, k + late, row));
+      ldmatrix<!A::IS_K_MAJOR>(from_a[m], A::matrix_row(a, warp_row(m) + minor, k + major, row));
     }
     FOR_EACH(pair, MMAS_N / 2) {
-      ldmatrix<!B::IS_K_MAJOR>(from_b, B::matrix_row(b, warp_column(pair * 2) + late, k + odd, row));
+      ldmatrix<!B::IS_K_MAJOR>(from_b, B::matrix_row(b, warp_column(pair * 2) + major, k + minor, row));
       FOR_EACH(m, MMAS_M) {
         mma(sums[m][pair * 2], from_a[m], from_b[0], from_b[1]);
         mma(sums[m][pair * 2 + 1], from_a[m], from_b[2], from_b[3]);

@@ -1,51 +1,64 @@
 // The three passes of an ungrouped convolution as GEMMs that read the im2col matrix straight from the image.
 //
-// - Images and filters lie channels-last, in bfloat16. Python compiles in CHANNELS, FILTERS and the
-//   `Slide`s ROW_SLIDE and COLUMN_SLIDE, so that no division is by a variable. The batch size is an argument.
+// - Images and filters lie channels-last, in bfloat16. Python compiles in CHANNELS, FILTERS, and the `Taps`
+//   ROW_TAPS and COLUMN_TAPS. The sizes of the batch and the images are arguments, so they may keep changing.
 // - Blocks that read the same pixels are neighbours, so that they find them in the L2 cache.
 
 #include "gemm.cuh"
-#include "sliding.cuh"
 
-// Along one axis of an image of `size` cells, tap t of position p reads cell p * step + start + t * dilation.
-struct Gather {
-  int size, positions, taps, step, start, dilation;
+// Along one axis, tap t at position p reads cell p * stride - pad + t * dilation.
+struct Taps {
+  int count, stride, pad, dilation;
 };
 
-// A row for each position in the batch, and a column for each tap and channel.
-template <typename Axes, int DEEP>
-struct Im2col {
-  static constexpr unsigned HEIGHT = Axes::down().size, WIDTH = Axes::across().size;
-  static constexpr unsigned POSITIONS = Axes::down().positions * Axes::across().positions;
-  static constexpr unsigned DEPTH = Axes::down().taps * Axes::across().taps * DEEP;
-  static constexpr bool IS_ALIGNED = is_whole_chunks(DEEP);
-
-  static __device__ Position row(unsigned pixel) {
-    constexpr Gather down = Axes::down(), across = Axes::across();
-    const unsigned line = pixel / across.positions, image = line / down.positions;
-    const unsigned y = line % down.positions * down.step + down.start;
-    const unsigned x = pixel % across.positions * across.step + across.start;
-    return {((image * HEIGHT + y) * WIDTH + x) * DEEP, y, x};
-  }
-
-  static __device__ Position column(unsigned k) {
-    constexpr Gather down = Axes::down(), across = Axes::across();
-    const unsigned tap = k / DEEP;
-    const unsigned y = tap / across.taps * down.dilation, x = tap % across.taps * across.dilation;
-    return {(y * WIDTH + x) * DEEP + k % DEEP, y, k < DEPTH ? x : OUTSIDE};
-  }
+// Along one axis: the cells that are read, and the positions of the filter. Below 2^31, a division by
+// `positions` is a multiplication and a shift.
+struct Extent {
+  int size, positions, multiplier, shift;
 };
 
-__device__ constexpr Gather forward(Slide axis) {
-  return {axis.size, axis.out, axis.taps, axis.stride, -axis.pad, axis.dilation};
+__device__ inline unsigned quotient(unsigned dividend, Extent axis) {
+  return 1ull * dividend * unsigned(axis.multiplier) >> axis.shift;
 }
 
-struct ForwardAxes {
-  static __device__ constexpr Gather down() { return forward(ROW_SLIDE); }
-  static __device__ constexpr Gather across() { return forward(COLUMN_SLIDE); }
+// A row for each position in the batch, and a column for each tap and each of the image's channels.
+template <typename Filter, int IMAGE_CHANNELS>
+struct Im2col {
+  static constexpr unsigned DEPTH = Filter::down().count * Filter::across().count * IMAGE_CHANNELS;
+  static constexpr bool IS_ALIGNED = is_whole_chunks(IMAGE_CHANNELS);
+
+  Extent rows, columns;
+  unsigned height = rows.size, width = columns.size;
+
+  __device__ unsigned pixels(int batch) const { return batch * rows.positions * columns.positions; }
+
+  __device__ Cell position_of(unsigned pixel) const {
+    const unsigned line = quotient(pixel, columns), image = quotient(line, rows);
+    return {int(image), int(line - image * rows.positions), int(pixel - line * columns.positions), 0};
+  }
+
+  __device__ Position row(unsigned pixel) const {
+    constexpr Taps down = Filter::down(), across = Filter::across();
+    const Cell at = position_of(pixel);
+    const unsigned y = unsigned(at.row) * down.stride - down.pad;
+    const unsigned x = unsigned(at.column) * across.stride - across.pad;
+    return {((at.image * height + y) * width + x) * IMAGE_CHANNELS, y, x};
+  }
+
+  __device__ Position column(unsigned k) const {
+    constexpr Taps down = Filter::down(), across = Filter::across();
+    const unsigned tap = k / IMAGE_CHANNELS;
+    const unsigned y = tap / across.count * down.dilation, x = tap % across.count * across.dilation;
+    return {(y * width + x) * IMAGE_CHANNELS + k % IMAGE_CHANNELS, y, k < DEPTH ? x : OUTSIDE};
+  }
 };
 
-typedef Im2col<ForwardAxes, CHANNELS> Patches;
+struct WholeFilter {
+  static __device__ constexpr Taps down() { return ROW_TAPS; }
+  static __device__ constexpr Taps across() { return COLUMN_TAPS; }
+};
+
+typedef Im2col<WholeFilter, CHANNELS> Patches;
 
 // The result's tile, rounded, in shared memory. A thread takes one chunk of every DOWN-th row of it.
 constexpr int PITCH = TILE_N + CHUNK, ACROSS = TILE_N / CHUNK, DOWN = THREADS / ACROSS;
@@ -60,11 +73,11 @@ __device__ void for_each_chunk(Visit visit) {
   }
 }
 
-// Stages the tile, so that each thread stores 16 bytes at a time. `offset_of(row)` is where a row of the
-// whole (pixels, WIDTH) result starts.
-template <int WIDTH, typename OffsetOf>
+// Stages the tile, so that each thread stores 16 bytes at a time. `pixel_of(row)` is the pixel of `result`
+// that a row of the GEMM belongs to, or OUTSIDE.
+template <int WIDTH, typename PixelOf>
 __device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column,
-                           unsigned pixels, Bfloat* result, OffsetOf offset_of) {
+                           unsigned pixels, Bfloat* result, PixelOf pixel_of) {
   __syncthreads();
   for_each_pair(sums, [&](unsigned row, unsigned column, float left, float right) {
     store(staged(), row * PITCH + column, narrowed<Bfloat>(Pack<float, 2>{left, right}));
@@ -73,11 +86,13 @@ __device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigne
   for_each_chunk([&](unsigned own_row, unsigned own_column, Chunk chunk) {
     const unsigned row = first_row + own_row, column = first_column + own_column;
     if (row >= pixels || column >= WIDTH) return;
+    const unsigned pixel = pixel_of(row), offset = pixel * WIDTH + column;
+    if (pixel == OUTSIDE) return;
     if constexpr (is_whole_chunks(WIDTH)) {
-      store(result, offset_of(row) + column, chunk);
+      store(result, offset, chunk);
     } else {
       FOR_EACH(lane, CHUNK) {
-        if (column + lane < WIDTH) result[offset_of(row) + column + lane] = chunk.at[lane];
+        if (column + lane < WIDTH) result[offset + lane] = chunk.at[lane];
       }
     }
   });
@@ -86,24 +101,25 @@ __device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigne
 constexpr int FILTER_TILES = tiles_of(FILTERS, TILE_N);
 
 // M is the output's pixels, N the filters, and K the taps and channels.
-COOPERATIVE void conv_forward(const T* x, const T* weights, int batch, T* y) {
+COOPERATIVE void conv_forward(const T* x, const T* weights, int batch, Extent rows, Extent columns, T* y) {
   const unsigned first_row = blockIdx.x / FILTER_TILES * TILE_M;
   const unsigned first_column = blockIdx.x % FILTER_TILES * TILE_N;
-  const Tile<Patches, true, TILE_M> a = {x, batch * Patches::POSITIONS, first_row};
-  const Tile<RowMajor<Patches::DEPTH>, true, TILE_N> b = {weights, FILTERS, first_column};
+  const Patches patches = {rows, columns};
+  const Loader<Patches, true, TILE_M> a = {patches, x, patches.pixels(batch), first_row};
+  const Loader<RowMajor<Patches::DEPTH>, true, TILE_N> b = {{}, weights, FILTERS, first_column};
   Accumulators sums = {};
   multiply(sums, a, b, 0, tiles_of(Patches::DEPTH, TILE_K));
-  store_tile<FILTERS>(sums, first_row, first_column, a.rows, y, [](unsigned row) { return row * FILTERS; });
+  store_tile<FILTERS>(sums, first_row, first_column, a.rows, y, [](unsigned row) { return row; });
 }
 
 // Also gives each tile's column sums of y and of its squares, for batch norm. Rows past the last are zeros.
-// Floats do within a tile: where the mean dwarfs the spread, up to 256 squares of bfloat16 add up exactly.
-COOPERATIVE void conv_forward_with_sums(const T* x, const T* weights, int batch, T* y, double* sums,
-                                        double* squares) {
-  conv_forward(x, weights, batch, y);
-  Floats sum = {}, square = {};
+// Floats suffice here: where the mean dwarfs the spread, up to 256 squares of bfloat16 add up exactly.
+COOPERATIVE void conv_forward_with_sums(const T* x, const T* weights, int batch, Extent rows, Extent columns,
+                                        T* y, double* sums, double* squares) {
+  conv_forward(x, weights, batch, rows, columns, y);
+  Pack<float, CHUNK> sum = {}, square = {};
   for_each_chunk([&](unsigned, unsigned, Chunk chunk) {
-    const Floats terms = widened(chunk);
+    const auto terms = widened(chunk);
     add_to(sum, terms);
     FOR_EACH(lane, CHUNK) square.at[lane] += terms.at[lane] * terms.at[lane];
   });
@@ -122,84 +138,83 @@ COOPERATIVE void conv_forward_with_sums(const T* x, const T* weights, int batch,
 
 // The input's cells that are `phase` past a multiple of the stride are all read by the same taps: every
 // stride-th, from this one on. A strided axis is not dilated.
-__device__ constexpr int first_tap(Slide axis, int phase) { return (phase + axis.pad) % axis.stride; }
+__device__ constexpr int first_tap(Taps axis, int phase) { return (phase + axis.pad) % axis.stride; }
 
-__device__ constexpr Gather backward(Slide axis, int phase) {
-  const int first = first_tap(axis, phase);
-  const int positions = tiles_of(axis.size - phase, axis.stride);
-  const int taps = tiles_of(axis.taps - first, axis.stride);
-  return {axis.out, positions, taps, 1, (phase + axis.pad) / axis.stride, -axis.dilation};
+__device__ constexpr Taps transposed(Taps axis, int phase) {
+  const int count = tiles_of(axis.count - first_tap(axis, phase), axis.stride);
+  return {count, 1, -((phase + axis.pad) / axis.stride), -axis.dilation};
 }
 
-// One phase of the input's gradient, which is a convolution of stride 1. It is also the operand B.
+// The filter of one phase of the input's gradient, which is a convolution of stride 1. As the operand B, it
+// has a row for each of its taps and filters, and a column for each channel.
 template <int PHASE>
-struct Phase {
-  static constexpr int Y = PHASE / COLUMN_SLIDE.stride, X = PHASE % COLUMN_SLIDE.stride;
-  static __device__ constexpr Gather down() { return backward(ROW_SLIDE, Y); }
-  static __device__ constexpr Gather across() { return backward(COLUMN_SLIDE, X); }
+struct PhaseFilter {
+  static constexpr int Y = PHASE / COLUMN_TAPS.stride, X = PHASE % COLUMN_TAPS.stride;
+  static __device__ constexpr Taps down() { return transposed(ROW_TAPS, Y); }
+  static __device__ constexpr Taps across() { return transposed(COLUMN_TAPS, X); }
 
-  static constexpr unsigned HEIGHT = 1, WIDTH = CHANNELS;
+  static constexpr unsigned height = 1, width = CHANNELS;
   static constexpr bool IS_ALIGNED = is_whole_chunks(CHANNELS);
 
   static __device__ Position row(unsigned k) {
-    constexpr Slide rows = ROW_SLIDE, columns = COLUMN_SLIDE;
-    constexpr unsigned TAPS_ACROSS = across().taps;
+    constexpr Taps rows = ROW_TAPS, columns = COLUMN_TAPS;
+    constexpr unsigned TAPS_ACROSS = across().count;
     const unsigned tap = k / FILTERS;
     const unsigned y = first_tap(rows, Y) + tap / TAPS_ACROSS * rows.stride;
     const unsigned x = first_tap(columns, X) + tap % TAPS_ACROSS * columns.stride;
-    return {((k % FILTERS * rows.taps + y) * columns.taps + x) * CHANNELS, 0, 0};
+    return {((k % FILTERS * rows.count + y) * columns.count + x) * CHANNELS, 0, 0};
   }
 
   static __device__ Position column(unsigned channel) { return {channel, 0, channel}; }
-
-  static __device__ unsigned offset_of(unsigned pixel) {
-    constexpr Slide rows = ROW_SLIDE, columns = COLUMN_SLIDE;
-    constexpr unsigned LINES = down().positions, LENGTH = across().positions;
-    const unsigned line = pixel / LENGTH;
-    const unsigned y = line % LINES * rows.stride + Y, x = pixel % LENGTH * columns.stride + X;
-    return ((line / LINES * rows.size + y) * columns.size + x) * CHANNELS;
-  }
 };
 
-constexpr int PHASES = ROW_SLIDE.stride * COLUMN_SLIDE.stride;
+constexpr int PHASES = ROW_TAPS.stride * COLUMN_TAPS.stride;
 
-template <int PHASE>
-__device__ void input_grad_from(int phase, unsigned first_row, unsigned first_column, const T* grad,
-                                const T* weights, int batch, T* x_grad) {
+// Calls `run` with the filter of a phase that is known only at run time.
+template <int PHASE = 0, typename Run>
+__device__ void with_filter_of(int phase, Run run) {
   if constexpr (PHASE < PHASES) {
-    if (phase != PHASE) {
-      return input_grad_from<PHASE + 1>(phase, first_row, first_column, grad, weights, batch, x_grad);
-    }
-    typedef Im2col<Phase<PHASE>, FILTERS> Grads;
-    const unsigned pixels = batch * Grads::POSITIONS;
-    Accumulators sums = {};
-    if constexpr (Grads::DEPTH > 0) {
-      const Tile<Grads, true, TILE_M> a = {grad, pixels, first_row};
-      const Tile<Phase<PHASE>, false, TILE_N> b = {weights, Grads::DEPTH, first_column};
-      multiply(sums, a, b, 0, tiles_of(Grads::DEPTH, TILE_K));
-    }
-    store_tile<CHANNELS>(sums, first_row, first_column, pixels, x_grad, [](unsigned row) {
-      return PHASES == 1 ? row * CHANNELS : Phase<PHASE>::offset_of(row);
-    });
+    phase == PHASE ? run(PhaseFilter<PHASE>{}) : with_filter_of<PHASE + 1>(phase, run);
   }
 }
 
-// M is the input's pixels of one phase, N the channels, and K that phase's taps and the filters.
-COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, T* x_grad) {
+// M is the input's pixels of one phase, N the channels, and K that phase's taps and the filters. Each phase
+// has the positions of the largest, and drops those that are past the input's `height` or `width`.
+COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, Extent rows, Extent columns,
+                                 int height, int width, T* x_grad) {
   constexpr int TILES_N = tiles_of(CHANNELS, TILE_N);
-  const unsigned rest = blockIdx.x / TILES_N, first_column = blockIdx.x % TILES_N * TILE_N;
-  input_grad_from<0>(rest % PHASES, rest / PHASES * TILE_M, first_column, grad, weights, batch, x_grad);
+  const unsigned rest = blockIdx.x / TILES_N;
+  const unsigned first_row = rest / PHASES * TILE_M, first_column = blockIdx.x % TILES_N * TILE_N;
+  with_filter_of(rest % PHASES, [&](auto filter) {
+    typedef decltype(filter) Filter;
+    typedef Im2col<Filter, FILTERS> Grads;
+    const Grads grads = {rows, columns};
+    Accumulators sums = {};
+    if constexpr (Grads::DEPTH > 0) {
+      const Loader<Grads, true, TILE_M> a = {grads, grad, grads.pixels(batch), first_row};
+      const Loader<Filter, false, TILE_N> b = {filter, weights, Grads::DEPTH, first_column};
+      multiply(sums, a, b, 0, tiles_of(Grads::DEPTH, TILE_K));
+    }
+    store_tile<CHANNELS>(sums, first_row, first_column, grads.pixels(batch), x_grad, [&](unsigned row) {
+      if constexpr (PHASES == 1) return row;
+      const Cell at = grads.position_of(row);
+      const int y = at.row * ROW_TAPS.stride + Filter::Y, x = at.column * COLUMN_TAPS.stride + Filter::X;
+      return y < height && x < width ? (at.image * height + y) * width + x : OUTSIDE;
+    });
+  });
 }
 
 // M is the taps and channels, N the filters, and K the output's pixels, which are cut into parts of `steps`.
 // Each part gives a whole (FILTERS, depth) gradient, and these are added later, in a fixed order.
-COOPERATIVE void conv_weight_grad(const T* x, const T* grad, int batch, int steps, float* partial_sums) {
+COOPERATIVE void conv_weight_grad(const T* x, const T* grad, int batch, Extent rows, Extent columns,
+                                  int steps, float* partial_sums) {
   constexpr int DEPTH = Patches::DEPTH, TILES_M = tiles_of(DEPTH, TILE_M);
-  const unsigned pixels = batch * Patches::POSITIONS;
+  const Patches patches = {rows, columns};
+  const unsigned pixels = patches.pixels(batch);
   const unsigned rest = blockIdx.x / FILTER_TILES, split = rest / TILES_M;
   const unsigned first_row = rest % TILES_M * TILE_M, first_column = blockIdx.x % FILTER_TILES * TILE_N;
-  const Tile<Patches, false, TILE_M> a = {x, pixels, first_row};
-  const Tile<RowMajor<FILTERS>, false, TILE_N> b = {grad, pixels, first_column};
+  const Loader<Patches, false, TILE_M> a = {patches, x, pixels, first_row};
+  const Loader<RowMajor<FILTERS>, false, TILE_N> b = {{}, grad, pixels, first_column};
   Accumulators sums = {};
   multiply(sums, a, b, split * steps, (split + 1) * steps);
   const auto put = [&](unsigned k, unsigned filter, float sum) {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlcore.backends.cuda.device import Grid
 from dlcore.backends.cuda.kernel import Kernel, Resources, load_kernel
@@ -19,6 +19,7 @@ from dlcore.backends.memory import ceil_div
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from dlcore.ir.graph import Op, Spec, Value
+from dlcore.ir.windows import Slide
 
 _CHUNK = 8  # the elements in 16 bytes
 # The input's gradient has a copy of the main loop for each phase of the strides.
@@ -50,7 +51,7 @@ class ByImplicitGemm(Algorithm):
         if precision != "bfloat16" or op.conv.groups > 1:
             return False
         strided = [axis for axis in (op.conv.rows, op.conv.columns) if axis.stride > 1]
-        has_phases = all(axis.dilation == 1 and axis.size >= axis.stride for axis in strided)
+        has_phases = all(axis.dilation == 1 for axis in strided)
         has_few = prod(axis.stride for axis in strided) <= _MOST_PHASES
         return not isinstance(op, p.ConvInputGrad) or (has_phases and has_few)
 
@@ -94,18 +95,20 @@ __device__ void wgmma(float (&d)[{count // 4}][4], unsigned long long a, unsigne
 
 
 def kernel_of(how: ByImplicitGemm) -> Kernel:
-    """The kernel for one layer's shape and one tile, at any batch size."""
+    """The kernel for one layer and one tile, at any size of batch and image."""
     conv, tile = how.op.conv, how.tile
     resources = tile.resources(problem_of(how.op))
     constants = {
-        "LANES": _CHUNK, "CHANNELS": conv.in_channels, "FILTERS": conv.out_channels,
+        "CHANNELS": conv.in_channels, "FILTERS": conv.out_channels,
         "TILE_M": tile.m, "TILE_N": tile.n, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n,
         "STAGES": tile.stages, "WGMMA": tile.wgmma, "IN_FLIGHT": tile.in_flight,
         "SHARED_BYTES": resources.shared_bytes,
     }  # fmt: skip
     function = "conv_forward_with_sums" if how.has_moments else _FUNCTIONS[type(how.op)]
-    slides = {"ROW_SLIDE": conv.rows, "COLUMN_SLIDE": conv.columns}
-    prelude = [f"#define {name} (Slide{{{', '.join(map(str, axis))}}})\n" for name, axis in slides.items()]
+    prelude = [
+        f"#define {name} (Taps{{{axis.taps}, {axis.stride}, {axis.pad}, {axis.dilation}}})\n"
+        for name, axis in (("ROW_TAPS", conv.rows), ("COLUMN_TAPS", conv.columns))
+    ]
     prelude.append(_wgmma_source(tile.n // tile.warps_n))
     kernel = load_kernel("implicit_gemm.cu", function, BFLOAT16, "".join(prelude), **constants)
     return _with_resources(kernel, resources)
@@ -115,6 +118,24 @@ def kernel_of(how: ByImplicitGemm) -> Kernel:
 def _with_resources(kernel: Kernel, resources: Resources) -> Kernel:
     """One object for each source, as `make_kernel` gives."""
     return replace(kernel, resources=resources)
+
+
+class _Extent(NamedTuple):
+    """The kernels' `Extent`."""
+
+    size: int
+    positions: int
+    multiplier: int
+    shift: int
+
+    @staticmethod
+    def of(op: Any, axis: Slide) -> "_Extent":
+        size, positions = axis.size, axis.out
+        if isinstance(op, p.ConvInputGrad):
+            size, positions = axis.out, ceil_div(axis.size, axis.stride)
+        shift = 31 + (positions - 1).bit_length()
+        # It is at least 2^31, and goes as the int with the same bits.
+        return _Extent(size, positions, ceil_div(1 << shift, positions) - (1 << 32), shift)
 
 
 def _rows(count: int, width: int) -> Lines:
@@ -137,10 +158,12 @@ def _finish_moments(plan: Plan, lines: Lines, sums: list[Slot], samples: int, mo
 @schedule.register
 def _by_implicit_gemm(how: ByImplicitGemm, plan: Plan, op: Op) -> None:
     (a, b), (result, *moments), problem = op.inputs, op.outputs, problem_of(how.op)
+    conv = how.op.conv
+    rows, columns = (_Extent.of(how.op, axis) for axis in (conv.rows, conv.columns))
 
     def launch(splits: int = 1, **arguments: Any) -> None:
         grid = Grid(how.tile.count(problem) * splits, (how.tile.threads, 1, 1))
-        plan.launch(kernel_of(how), grid, batch=how.op.conv.batch, **arguments)
+        plan.launch(kernel_of(how), grid, batch=conv.batch, rows=rows, columns=columns, **arguments)
 
     if moments:
         lines = _rows(ceil_div(problem.m, how.tile.m), problem.n)
@@ -150,7 +173,7 @@ def _by_implicit_gemm(how: ByImplicitGemm, plan: Plan, op: Op) -> None:
     elif isinstance(how.op, p.Conv):
         launch(x=a, weights=b, y=result)
     elif isinstance(how.op, p.ConvInputGrad):
-        launch(grad=a, weights=b, x_grad=result)
+        launch(grad=a, weights=b, height=conv.rows.size, width=conv.columns.size, x_grad=result)
     else:
         steps = min(how.tile.steps_in_a_split(problem), problem.steps)
         splits = ceil_div(problem.steps, steps)
