@@ -201,16 +201,16 @@ class PreparationSlot:
     def __get__(self, model: Any, owner: type) -> Any:
         if model is None:
             return self
-        if "_preparation" not in vars(model):
+        if "_dlcore_preparation" not in vars(model):
             return vars(model).get("preparation")
-        preparation, head = vars(model)["_preparation"]
+        preparation, head = vars(model)["_dlcore_preparation"]
         return preparation if _head(model) is head else preparation.inputs_only()
 
     def __set__(self, model: Any, value: Any) -> None:
-        for name in ("_preparation", "preparation"):
+        for name in ("_dlcore_preparation", "preparation"):
             vars(model).pop(name, None)
         if isinstance(value, Preparation):
-            vars(model)["_preparation"] = value, _head(model)
+            vars(model)["_dlcore_preparation"] = value, _head(model)
         elif value is not None:  # A layer of the user's own that has this name.
             vars(model)["preparation"] = value
 

@@ -11,6 +11,7 @@ from dlcore.ir.graph import Spec, Value, check_size
 from dlcore.nn.arguments import check, whole
 from dlcore.nn.module import Module
 from dlcore.nn.runner import evaluating
+from dlcore.nn.tree import placement_of
 from dlcore.ops.conversion import dtype_name
 from dlcore.ops.tensor import Tensor
 from dlcore.program.plan import PlanCache
@@ -25,9 +26,11 @@ class DryTape(Tape):
     """A tape whose inputs are promises too, so that a batch of any size takes no memory."""
 
     def __init__(self, model: Module) -> None:
-        backend, self.floats = model.placement()
+        backend, self.floats = placement_of(model)
         names = {id(module): (path, type(module).__name__) for path, module in model.named_modules()}
-        super().__init__(backend, PlanCache(), describe=lambda owner: names.get(id(owner), ("", "")))
+        super().__init__(
+            backend, PlanCache(), describe=lambda owners: [names.get(id(x), ("", "")) for x in owners]
+        )
         self.model, self.progress = model, 0
         self.given: list[Storage] = []
         self.changed: list[Storage] = []  # what `forward` would have overwritten

@@ -39,11 +39,11 @@ class ResNet(Sequential):
             if name == "avgpool":
                 yield "flatten", flatten
 
-    def _named_members(self) -> list[tuple[str, Module]]:
+    def _dlcore_named_members(self) -> list[tuple[str, Module]]:
         return [(name, Flatten() if module is None else module) for name, module in self._stages()]
 
-    def _members(self) -> list[Module]:
-        return [module for _, module in self._named_members()]
+    def _dlcore_members(self) -> list[Module]:
+        return [module for _, module in self._dlcore_named_members()]
 
 
 def _shortcut(inputs: int, outputs: int, stride: int) -> Module | None:

@@ -12,44 +12,44 @@ from dlcore.ops.tensor import Tensor
 
 
 class _Ordered(Module):
-    def _members(self) -> list[Module]:
+    def _dlcore_members(self) -> list[Module]:
         return [value for value in vars(self).values() if isinstance(value, Module)]
 
-    def _named_members(self) -> list[tuple[str, Module]]:
+    def _dlcore_named_members(self) -> list[tuple[str, Module]]:
         return list(self.named_children())
 
-    def _member_at(self, index: int) -> tuple[str, Module]:
-        members = self._named_members()
+    def __member_at(self, index: int) -> tuple[str, Module]:
+        members = self._dlcore_named_members()
         if not -len(members) <= index < len(members):
             raise IndexingError(f"index {index} is out of range for {len(members)} modules")
         return members[index]
 
-    def _renumber(self, modules: list[Module]) -> None:
+    def __renumber(self, modules: list[Module]) -> None:
         for name, _ in self.named_children():
             delattr(self, name)
         self.extend(modules)
 
     def __len__(self) -> int:
-        return len(self._members())
+        return len(self._dlcore_members())
 
     def __iter__(self) -> Iterator[Module]:
-        return iter(self._members())
+        return iter(self._dlcore_members())
 
     def __getitem__(self, index: int | slice) -> Any:
         if not isinstance(index, slice):
-            return self._member_at(index)[1]
-        children = self._named_members()[index]
+            return self.__member_at(index)[1]
+        children = self._dlcore_named_members()[index]
         return (
             Sequential(dict(children)) if isinstance(self, Sequential) else ModuleList(c for _, c in children)
         )
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(self._member_at(index)[0], module)
+        self.add_module(self.__member_at(index)[0], module)
 
     def __delitem__(self, index: int | slice) -> None:
-        members = self._members()
+        members = self._dlcore_members()
         del members[index]
-        self._renumber(members)
+        self.__renumber(members)
 
     def append(self, module: Module) -> Self:
         number = len(self)
@@ -68,9 +68,9 @@ class _Ordered(Module):
 
     def insert(self, index: int, module: Module) -> Self:
         expect(isinstance(module, Module), "a module to insert", repr(module))
-        members = self._members()
+        members = self._dlcore_members()
         members.insert(index, module)
-        self._renumber(members)
+        self.__renumber(members)
         return self
 
 
@@ -84,7 +84,7 @@ class ModuleList(_Ordered):
 class Sequential(_Ordered):
     """Calls its modules in order. Give them one by one, or as one mapping from names."""
 
-    _takes_any_input = True
+    _dlcore_takes_any_input = True
 
     def __init__(self, *modules: Any) -> None:
         named = (
@@ -95,7 +95,7 @@ class Sequential(_Ordered):
             self.add_module(str(name), module)
 
     def forward(self, input: Any) -> Any:
-        for module in self._members():
+        for module in self._dlcore_members():
             input = module(input)
         return input
 
@@ -103,7 +103,7 @@ class Sequential(_Ordered):
 class Identity(Module):
     """Returns its input. As in PyTorch it takes any arguments, so that it can stand in for another layer."""
 
-    _takes_any_input = True
+    _dlcore_takes_any_input = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass

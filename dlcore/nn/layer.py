@@ -9,8 +9,8 @@ import numpy as np
 from dlcore.errors import UsageError
 from dlcore.ir.graph import MAX_ELEMENTS
 from dlcore.nn.arguments import check, is_number, whole
+from dlcore.nn.guards import has_built_in_forward
 from dlcore.nn.module import Module
-from dlcore.nn.runner import has_built_in_forward
 from dlcore.ops.tensor import Tensor
 
 # Takes the layer's class name, the setting's name and a value. Returns the value in its usual form.

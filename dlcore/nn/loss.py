@@ -20,7 +20,7 @@ class _Loss(Module):
     def __init__(self, size_average: None = None, reduce: None = None, reduction: str = "mean") -> None:
         self.reduction = reduction_of(type(self).__name__, reduction, size_average, reduce)
 
-    def _from_array(self, array: np.ndarray) -> np.ndarray:
+    def _dlcore_from_array(self, array: np.ndarray) -> np.ndarray:
         return array  # The operation puts it beside the output, and labels that are bytes stay labels.
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -14,9 +14,11 @@ import numpy as np
 from dlcore.backends.base import Backend
 from dlcore.data.preparation import PreparationSlot
 from dlcore.errors import Error, UsageError
-from dlcore.ir.dtypes import FLOAT32, FLOATS, UINT8
+from dlcore.ir.dtypes import FLOATS, UINT8
+from dlcore.nn.guards import RUNNER, has_built_in_forward
 from dlcore.nn.parameter import Parameter, zero_grads
-from dlcore.nn.runner import Runner, evaluation, has_built_in_forward
+from dlcore.nn.runner import Runner, evaluation
+from dlcore.nn.tree import join_path, named_tensors, own_buffers, own_parameters, placement_of, saved_tensors
 from dlcore.ops.conversion import as_array
 from dlcore.ops.core import StandIn, choose_backend
 from dlcore.ops.functions import tensor
@@ -50,19 +52,19 @@ def watching_outputs(see: Callable[[Module, Any], Any]) -> Iterator[None]:
         _watcher.see = outer
 
 
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
-
-
 class Module:
     """A layer or a model. Subclasses set parameters and modules as attributes, and define `forward`."""
 
-    _training = True
-    _frozen = False
-    _takes_any_input = False  # whether it only passes its input on
-    _calls_users_code = False  # which is then recorded anew at each step
+    # Any name that PyTorch's `Module` lacks may be a user's. So ours have a prefix, or are public methods
+    # that dlcore never calls through an instance.
+    _dlcore_training = True
+    _dlcore_device: str | None = None  # of a module that has no tensors
+    _dlcore_frozen = False
+    _dlcore_takes_any_input = False  # whether it only passes its input on
+    _dlcore_calls_users_code = False  # which is then recorded anew at each step
     _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
-    _none_members: frozenset[str] = frozenset()  # parameters and children that are None, and keep their place
+    # Parameters and children that are None, and keep their place.
+    _dlcore_none_members: frozenset[str] = frozenset()
     preparation: Any = PreparationSlot()  # How its data is read. `fit` sets it.
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -75,7 +77,7 @@ class Module:
         try:
             for value in inputs:
                 if not isinstance(value, Tensor):
-                    inputs = tuple(map(self._as_input, inputs))
+                    inputs = tuple(map(partial(as_input, self), inputs))
                     break
             output = self.forward(*inputs, **options)
             return output if _watcher.see is None else _watcher.see(self, output)
@@ -83,24 +85,14 @@ class Module:
             if error.module is None:
                 error.module = self
             if error.module is not self or not error.layer:
-                error.layer_path, error.layer = self.locate(error.module)
+                error.layer_path, error.layer = self._dlcore_locate([error.module])[0]
             raise
         finally:
             if tape is not None:
                 tape.owner = outer
 
-    def _as_input(self, value: Any) -> Any:
-        """Arrays become tensors. What else a `forward` of the user's own takes is its own business."""
-        if isinstance(value, np.ndarray):
-            return self._from_array(value)
-        if isinstance(value, Tensor | StandIn) or self._takes_any_input or not has_built_in_forward(self):
-            return value
-        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        got = None if value is None else f"a {kind}"
-        raise UsageError(f"expected a dlcore tensor or a NumPy array as input, got {got}")
-
-    def _from_array(self, array: np.ndarray) -> Tensor | np.ndarray:
-        backend, floats = self.placement()
+    def _dlcore_from_array(self, array: np.ndarray) -> Tensor | np.ndarray:
+        backend, floats = placement_of(self)
         array = as_array(array, floats=floats)
         return tensor(array, floats if array.dtype == UINT8 else array.dtype, backend)
 
@@ -111,30 +103,15 @@ class Module:
         if isinstance(value, Tensor) and (tape := recording.tape) is not None:
             if value is old:  # after `+=`
                 return
-            value = self._set_in_step(tape, name, value)
+            value = _set_in_step(self, tape, name, value)
         if isinstance(value, Module | Parameter):
             # As in PyTorch, members are ordered by when they became members. Optimizer state relies on it.
-            if not isinstance(old, Module | Parameter) and name not in self._none_members:
+            if not isinstance(old, Module | Parameter) and name not in self._dlcore_none_members:
                 vars(self).pop(name, None)
         elif isinstance(old, Module | Parameter):
-            self._none_members |= {name}
+            self._dlcore_none_members |= {name}
         object.__setattr__(self, name, value)
         changes.note()
-
-    def _set_in_step(self, tape: Tape, name: str, value: Tensor) -> Tensor:
-        """The tensor to keep under `name`, such that a step that fails leaves the old value there."""
-        own = vars(self)
-        old = own.get(name)
-        tape.undo.append(partial(own.__setitem__, name, old) if name in own else partial(own.pop, name, None))
-        if name not in self._buffers or not isinstance(old, Tensor):
-            return value
-        # A new tensor with the old contents takes the write, since `forward` may still be using `old`.
-        before = tape.writes.get(old, old._storage)
-        if before.tape is not None or before.spec != value._storage.spec:
-            return value
-        successor = Tensor(before.alias(before.spec))
-        tape.adopt(successor)
-        return successor._write(value.clone())
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
@@ -153,7 +130,7 @@ class Module:
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         setattr(self, name, param)
         if param is None:
-            self._none_members |= {name}
+            self._dlcore_none_members |= {name}
 
     def add_module(self, name: str, module: Module) -> None:
         expect(isinstance(module, Module), f"a module as '{name}'", repr(module))
@@ -172,27 +149,15 @@ class Module:
             if not (remove_duplicate and id(module) in seen):
                 seen.add(id(module))
                 yield path, module
-                pending += reversed([(_join(path, name), child) for name, child in module.named_children()])
-
-    def _own_parameters(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
-
-    def _own_buffers(self) -> dict[str, Tensor]:
-        return {name: value for name in self._buffers if (value := vars(self).get(name)) is not None}
-
-    def _named(self, own: Callable[[Module], dict[str, Any]], prefix: str, recurse: bool) -> Iterator[Any]:
-        seen = set()
-        for path, module in self.named_modules(prefix) if recurse else [(prefix, self)]:
-            for name, value in own(module).items():
-                if value not in seen:
-                    seen.add(value)
-                    yield _join(path, name), value
+                pending += reversed(
+                    [(join_path(path, name), child) for name, child in module.named_children()]
+                )
 
     def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
-        return self._named(Module._own_parameters, prefix, recurse)
+        return named_tensors(self, own_parameters, prefix, recurse)
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-        return self._named(Module._own_buffers, prefix, recurse)
+        return named_tensors(self, own_buffers, prefix, recurse)
 
     def children(self) -> Iterator[Module]:
         return iter({id(child): child for _, child in self.named_children()}.values())
@@ -212,33 +177,27 @@ class Module:
         fn(self)
         return self
 
-    def locate(self, module: Module | None) -> tuple[str, str]:
-        """The path of a module inside this one, and a line that describes it."""
-        if module is None:
-            return "", ""
-        path = next((path for path, found in self.named_modules() if found is module), "")
-        return path, f"{type(module).__name__}({module.extra_repr()})".removesuffix("()")
+    def _dlcore_locate(self, modules: Sequence[Module | None]) -> list[tuple[str, str]]:
+        """The path of each of some modules inside this one, and a line that describes it."""
+        paths = {id(module): path for path, module in self.named_modules()}
+        return [(paths.get(id(module), ""), _described(module)) for module in modules]
 
     def placement(self) -> tuple[Backend, str]:
         """The backend that the module computes on, and its floating type."""
-        for module in self.modules():
-            for value in (*module._own_parameters().values(), *module._own_buffers().values()):
-                if value._storage.spec.dtype in FLOATS:
-                    return value._storage.backend, value._storage.spec.dtype
-        return choose_backend(vars(self).get("_device")), FLOAT32
+        return placement_of(self)
 
     # Modes
 
     @property
     def training(self) -> bool:
         overrides = evaluation.overrides
-        return self._training if overrides is None else id(self) in overrides
+        return self._dlcore_training if overrides is None else id(self) in overrides
 
     @training.setter
     def training(self, mode: bool) -> None:
         overrides = evaluation.overrides
         if overrides is None:
-            self._training = mode
+            self._dlcore_training = mode
         elif mode:
             overrides[id(self)] = self
         else:
@@ -262,10 +221,10 @@ class Module:
     def freeze(self) -> Self:
         """Stops all updates. Batch norm uses its running statistics, and keeps them as they are."""
         self.zero_grad()
-        return self.requires_grad_(False).apply(lambda module: setattr(module, "_frozen", True))
+        return self.requires_grad_(False).apply(lambda module: setattr(module, "_dlcore_frozen", True))
 
     def unfreeze(self) -> Self:
-        return self.requires_grad_(True).apply(lambda module: setattr(module, "_frozen", False))
+        return self.requires_grad_(True).apply(lambda module: setattr(module, "_dlcore_frozen", False))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         zero_grads(self.parameters(), set_to_none)
@@ -282,11 +241,11 @@ class Module:
             if new is not value:
                 value._store(new._storage)
         if device is not None:
-            self._device = choose_backend(device).name
+            self._dlcore_device = choose_backend(device).name
         return self
 
     def cpu(self) -> Self:
-        return self if self.placement()[0].name in ("cpu", "numpy") else self.to("cpu")
+        return self if placement_of(self)[0].name in ("cpu", "numpy") else self.to("cpu")
 
     def float(self) -> Self:
         return self.to(dtype=np.float32)
@@ -296,23 +255,17 @@ class Module:
 
     # State
 
-    def _state(self) -> Iterator[tuple[str, Module, Tensor]]:
-        for path, module in self.named_modules(remove_duplicate=False):
-            for name, value in (module._own_parameters() | module._own_buffers()).items():
-                if module._buffers.get(name, True):
-                    yield _join(path, name), module, value
-
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
-        return {key: value.numpy() for key, _, value in self._state()}
+        return {key: value.numpy() for key, _, value in saved_tensors(self)}
 
-    def _can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
+    def _dlcore_can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
         return value.shape == shape
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> KeyReport:
         """Copies arrays or tensors into the parameters and buffers. On an error, nothing has changed."""
         expect(isinstance(state_dict, Mapping), "a mapping from keys to arrays", type(state_dict).__name__)
-        own = {key: (module, value) for key, module, value in self._state()}
+        own = {key: (module, value) for key, module, value in saved_tensors(self)}
         # Weights from before PyTorch counted batches, and many converted ones, have no such entry.
         missing = [key for key in own if key not in state_dict and not key.endswith("num_batches_tracked")]
         report = KeyReport(missing, [key for key in state_dict if key not in own])
@@ -331,7 +284,11 @@ class Module:
                 given = state_dict[key]
                 is_foreign = hasattr(given, "detach") and not isinstance(given, Tensor)
                 array = as_array(given.detach().cpu() if is_foreign else given, value.dtype)
-                expect(module._can_load(value, array.shape), f"shape {value.shape} for '{key}'", array.shape)
+                expect(
+                    module._dlcore_can_load(value, array.shape),
+                    f"shape {value.shape} for '{key}'",
+                    array.shape,
+                )
                 loaded.append((value, Storage.from_array(array, value._storage.backend)))
         for value, storage in loaded:
             value._store(storage)
@@ -339,12 +296,14 @@ class Module:
 
     def predict(self, x: Any, batch_size: int = 256) -> Any:
         """The outputs for an array, a tuple of arrays or a dataset, in evaluation mode, as NumPy arrays."""
-        runner = self.__dict__.get("_runner") or self.__dict__.setdefault("_runner", Runner())
+        runner = self.__dict__.get(RUNNER)
+        if runner is None or runner.owner() is not self:  # A shallow copy has the original's.
+            runner = self.__dict__[RUNNER] = Runner(self)
         return runner.predict(self, x, batch_size)
 
     # Description
 
-    def arguments(self) -> dict[str, Any]:
+    def _dlcore_arguments(self) -> dict[str, Any]:
         """The constructor arguments that build a layer like this one, as far as attributes keep them."""
         names = [name for name in _parameters_of(type(self)) if name not in ("device", "dtype")]
         found = {name: vars(self)[name] for name in names if name in vars(self)}
@@ -352,13 +311,13 @@ class Module:
             found["bias"] = found["bias"] is not None
         return found
 
-    def _code_as_settings(self) -> dict[str, Any] | None:
+    def _dlcore_code_as_settings(self) -> dict[str, Any] | None:
         """What a saved file keeps in place of the user's code in this instance. None if nothing would do."""
         return None if "forward" in vars(self) else {}
 
     def extra_repr(self) -> str:
         defaults = _parameters_of(type(self))
-        given = {k: v.item() if isinstance(v, np.generic) else v for k, v in self.arguments().items()}
+        given = {k: v.item() if isinstance(v, np.generic) else v for k, v in self._dlcore_arguments().items()}
         plain = {k: v for k, v in given.items() if isinstance(v, int | float | str | tuple | None)}
         return ", ".join(
             repr(value) if defaults[name] is inspect.Parameter.empty else f"{name}={value!r}"
@@ -371,6 +330,41 @@ class Module:
             f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()
         )
         return f"{type(self).__name__}({self.extra_repr()}{children}{chr(10) if children else ''})"
+
+
+def as_input(module: Module, value: Any) -> Any:
+    """Arrays become tensors. What else a `forward` of the user's own takes is its own business."""
+    if isinstance(value, np.ndarray):
+        return module._dlcore_from_array(value)
+    if (
+        isinstance(value, Tensor | StandIn)
+        or module._dlcore_takes_any_input
+        or not has_built_in_forward(module)
+    ):
+        return value
+    kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+    got = None if value is None else f"a {kind}"
+    raise UsageError(f"expected a dlcore tensor or a NumPy array as input, got {got}")
+
+
+def _set_in_step(module: Module, tape: Tape, name: str, value: Tensor) -> Tensor:
+    """The tensor to keep under `name`, such that a step that fails leaves the old value there."""
+    own = vars(module)
+    old = own.get(name)
+    tape.undo.append(partial(own.__setitem__, name, old) if name in own else partial(own.pop, name, None))
+    if name not in module._buffers or not isinstance(old, Tensor):
+        return value
+    # A new tensor with the old contents takes the write, since `forward` may still be using `old`.
+    before = tape.writes.get(old, old._storage)
+    if before.tape is not None or before.spec != value._storage.spec:
+        return value
+    successor = Tensor(before.alias(before.spec))
+    tape.adopt(successor)
+    return successor._write(value.clone())
+
+
+def _described(module: Module | None) -> str:
+    return "" if module is None else f"{type(module).__name__}({module.extra_repr()})".removesuffix("()")
 
 
 def _parameters_of(kind: type) -> dict[str, Any]:

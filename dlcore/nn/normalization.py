@@ -83,7 +83,7 @@ class BatchNorm(Affine):
         if input.ndim not in self.input_shapes or input.shape[1] != self.num_features:
             shapes = " or ".join(self.input_shapes.values()).replace("C", str(self.num_features))
             raise UsageError(f"expected an input of shape {shapes}, got shape {input.shape}")
-        by_batch = (self.training and not self._frozen) or self.running_mean is None
+        by_batch = (self.training and not self._dlcore_frozen) or self.running_mean is None
         uses_state = self.track_running_stats or not by_batch
         running = (self.running_mean, self.running_var) if uses_state else (None, None)
         batches = self.num_batches_tracked if uses_state else None
@@ -153,14 +153,14 @@ class Standardize(Layer):
     def clear_statistics(self) -> None:
         self.mean.data = self.std.data = np.zeros(0)
 
-    def arguments(self) -> dict[str, Any]:
+    def _dlcore_arguments(self) -> dict[str, Any]:
         return {}
 
     def _check_tensors(self) -> None:
         is_empty = self.mean is not None and not self.is_fitted
         self._expect_floats("std", self._expect_floats("mean", (0 if is_empty else None,)))
 
-    def _can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
+    def _dlcore_can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
         return len(shape) == 1
 
     def forward(self, input: Tensor) -> Tensor:

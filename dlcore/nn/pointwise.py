@@ -75,7 +75,7 @@ class Pointwise(Module):
         self.function: Callable[..., Any] | str = function  # In a loaded model, its steps.
 
     @property
-    def _calls_users_code(self) -> bool:  # type: ignore[override]
+    def _dlcore_calls_users_code(self) -> bool:  # type: ignore[override]
         return callable(self.function)
 
     def _callable(self) -> Callable[..., Any]:
@@ -85,9 +85,9 @@ class Pointwise(Module):
     def forward(self, *inputs: Any) -> Tensor:
         return symbolic.apply_function(self._callable(), *inputs)
 
-    def _code_as_settings(self) -> dict[str, Any] | None:
+    def _dlcore_code_as_settings(self) -> dict[str, Any] | None:
         steps = symbolic.as_text(self._callable(), RULES)
-        return None if steps is None or super()._code_as_settings() is None else {"function": steps}
+        return None if steps is None or super()._dlcore_code_as_settings() is None else {"function": steps}
 
     def extra_repr(self) -> str:
         if isinstance(self.function, str):

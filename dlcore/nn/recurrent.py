@@ -13,6 +13,7 @@ from dlcore.nn import functional as F
 from dlcore.nn import init
 from dlcore.nn.arguments import fraction
 from dlcore.nn.layer import Layer, count, flag, satisfying
+from dlcore.nn.module import as_input
 from dlcore.nn.parameter import Parameter
 from dlcore.ops.core import Device, apply
 from dlcore.ops.functions import cat, zeros
@@ -43,7 +44,7 @@ class LSTM(Layer):
     (num_layers * directions, N, hidden_size). A lone sequence has no N anywhere.
     """
 
-    _takes_any_input = True  # The state is a pair.
+    _dlcore_takes_any_input = True  # The state is a pair.
     _validators: ClassVar = {
         "input_size": count,
         "hidden_size": count,
@@ -178,7 +179,7 @@ class LSTM(Layer):
         return x, (h, c)
 
     def _tensor(self, value: Any) -> Tensor:
-        value = self._as_input(value)
+        value = as_input(self, value)
         expect(isinstance(value, Tensor), "a dlcore tensor or a NumPy array", f"a {type(value).__name__}")
         return value
 

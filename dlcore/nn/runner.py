@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -15,20 +16,27 @@ from dlcore.data.batches import Source, open_source
 from dlcore.data.matching import for_model
 from dlcore.errors import UsageError
 from dlcore.ir.dtypes import INT64, UINT8
+from dlcore.nn.guards import guards_for
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.joining import JoinedOutput
+from dlcore.nn.nesting import Structure, flatten, unflatten
+from dlcore.nn.tree import placement_of
 from dlcore.ops.conversion import as_array
 from dlcore.ops.core import apply
 from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import expect, shapes
 from dlcore.ops.tensor import Tensor
 from dlcore.program.guard import Guard
-from dlcore.program.replay import Recorded, Replayer, changes
+from dlcore.program.replay import Guards, Recorded, Replayer, Results, changes
 from dlcore.program.storage import DTYPE_NAMES, Storage
 from dlcore.program.tape import Tape
 
 if TYPE_CHECKING:
     from dlcore.nn.module import Module
+
+
+_Outputs = tuple[list[np.ndarray], Structure]
+_WHOLE_NUMBER = int, np.integer
 
 
 class _Evaluation(threading.local):
@@ -53,31 +61,18 @@ def evaluating() -> Iterator[None]:
         evaluation.overrides = outer
 
 
-def has_built_in_forward(module: Module) -> bool:
-    is_ours = type(module).forward.__module__.startswith("dlcore.") and "forward" not in vars(module)
-    return is_ours and not module._calls_users_code
-
-
-def is_built_in(function: object) -> bool:
-    """Whether this is a tree of dlcore's own modules, whose `forward` depends only on their attributes."""
-    return hasattr(function, "named_modules") and all(
-        type(module).__module__.startswith("dlcore.") and has_built_in_forward(module)
-        for _, module in function.named_modules()
-    )
-
-
 def check_batch_size(batch_size: object) -> None:
-    if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+    if not isinstance(batch_size, _WHOLE_NUMBER) or batch_size < 1:
         raise UsageError(f"expected a batch_size of at least 1, got {batch_size!r}")
 
 
 class Runner:
     """The recorded programs of one model. Copying or pickling gives an empty one."""
 
-    def __init__(self, precision: str = "float32") -> None:
+    def __init__(self, owner: Module | None = None, precision: str = "float32") -> None:
+        self.owner: Callable[[], Module | None] = (lambda: None) if owner is None else weakref.ref(owner)
         self.replayer, self.precision = Replayer(), precision
         self._placement: tuple[int, tuple[Backend, str]] | None = None  # with the version it was found at
-        self._returns_tuple: dict[Hashable, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, ()
@@ -85,7 +80,7 @@ class Runner:
     def placement(self, model: Module) -> tuple[Backend, str]:
         known = self._placement
         if known is None or known[0] != changes.version:
-            known = self._placement = changes.version, model.placement()
+            known = self._placement = changes.version, placement_of(model)
         return known[1]
 
     def host_arrays(self, model: Module, batch: Sequence[Any]) -> list[Any]:
@@ -114,9 +109,9 @@ class Runner:
         batch: list[np.ndarray],
         inputs: int,
         key: Hashable,
-        is_fixed: bool,
+        guards: Guards | None,
         guard: Guard | None = None,
-    ) -> list[Storage]:
+    ) -> Results:
         """Runs `function` on a batch. In its first arrays, the model's `inputs`, bytes become floats."""
         backend, floats = self.placement(model)
         tape = Tape(
@@ -126,7 +121,7 @@ class Runner:
             inference=evaluation.overrides is not None,
             samples=len(batch[0]),
             precision=self.precision,
-            describe=model.locate,
+            describe=model._dlcore_locate,
         )
 
         def on_flat(flats: list[Storage]) -> Recorded:
@@ -136,28 +131,29 @@ class Runner:
                 tensors.append(apply(shapes.batch_input, (Tensor(flat),), (array.shape, dtype)))
             return function(tensors)
 
-        return self.replayer.record(tape, on_flat, batch, key, is_fixed)
+        return self.replayer.record(tape, on_flat, batch, key, guards)
 
     def predict(self, model: Module, x: Any, batch_size: int) -> Any:
         check_batch_size(batch_size)
         if type(x) is np.ndarray and x.ndim and len(x) <= batch_size:
-            outputs = self._predict_batch(model, [x])
+            outputs, structure = self._predict_batch(model, [x])
         else:
             source = for_model(model, open_source(x, labelled=False), labelled=False)
-            outputs = self._predict_all(model, source, batch_size)
-        return tuple(outputs) if self._returns_tuple[len(outputs)] else outputs[0]
+            outputs, structure = self._predict_all(model, source, batch_size)
+        return outputs[0] if structure is Tensor else unflatten(structure, iter(outputs))
 
-    def _predict_all(self, model: Module, source: Source, batch_size: int) -> list[np.ndarray]:
+    def _predict_all(self, model: Module, source: Source, batch_size: int) -> _Outputs:
         total = len(source)
-        outputs = self._predict_batch(model, source.inputs(slice(0, batch_size)))
+        outputs, structure = self._predict_batch(model, source.inputs(slice(0, batch_size)))
         if total <= batch_size:
-            return outputs
+            return outputs, structure
         joined = [JoinedOutput(first, batch_size, total) for first in outputs]
         starts = range(batch_size, total, batch_size)
         with closing(source.batches(slice(start, start + batch_size) for start in starts)) as batches:
             for start, batch in zip(starts, batches, strict=True):
-                outputs = self._predict_batch(model, batch[: source.input_count])
+                outputs, found = self._predict_batch(model, batch[: source.input_count])
                 expect(len(outputs) == len(joined), f"{len(joined)} outputs for every batch", len(outputs))
+                expect(found == structure, "outputs in the same containers for every batch", "others")
                 for whole, part in zip(joined, outputs, strict=True):
                     whole.put(part, start, min(batch_size, total - start))
         # A short last batch has shown which dimension follows the samples, but not the order of several rows.
@@ -165,33 +161,31 @@ class Runner:
         is_ambiguous = len(joined) > 1 or batch_size in others or not others
         if (is_ambiguous and total % batch_size == 0) or any(x.rows_per_sample > 1 for x in joined):
             self._probe(model, source, joined, min(batch_size - 1, 8) if batch_size > 2 else batch_size + 1)
-        return [whole.array for whole in joined]
+        return [whole.array for whole in joined], structure
 
     def _probe(self, model: Module, source: Source, joined: list[JoinedOutput], samples: int) -> None:
         """Checks the joined outputs against one batch of another size, with samples from all over."""
         indices = np.linspace(0, len(source) - 1, samples).astype(np.int64)
         try:
             with leaving_unchanged(model):
-                outputs = self._predict_batch(model, source.inputs(indices))
+                outputs, _ = self._predict_batch(model, source.inputs(indices))
         except Exception:  # With samples of several shapes, or a fixed batch size, one call has no result.
             return
         for whole, part in zip(joined, outputs, strict=False):
             whole.compare(part, indices)
 
-    def _predict_batch(self, model: Module, inputs: Sequence[Any]) -> list[np.ndarray]:
+    def _predict_batch(self, model: Module, inputs: Sequence[Any]) -> _Outputs:
         batch = self.host_arrays(model, inputs)
-        results = self.replayer.replay(batch, None)
-        if results is None:
+        storages, structure = self.replayer.replay(batch, None) or self._record_prediction(model, batch)
+        return [storage.to_array() for storage in storages], structure
 
-            def forward(tensors: list[Tensor]) -> Recorded:
-                output = model(*tensors)
-                outputs = output if isinstance(output, tuple | list) else [output]
-                valid = all(isinstance(part, Tensor) for part in outputs)
-                expect(valid, "forward to return a tensor or a tuple of tensors", type(output).__name__)
-                self._returns_tuple[len(outputs)] = outputs is output
-                # An output may be state, whose storage the step overwrites.
-                return Recorded([part.detach() for part in outputs])
+    def _record_prediction(self, model: Module, batch: list[np.ndarray]) -> Results:
+        def forward(tensors: list[Tensor]) -> Recorded:
+            outputs: list[Tensor] = []
+            structure = flatten(model(*tensors), outputs)
+            expect(outputs, "forward to return at least one tensor", "none")
+            # An output may be state, whose storage the step overwrites.
+            return Recorded([part.detach() for part in outputs], structure=structure)
 
-            with evaluating():
-                results = self.record(model, forward, batch, len(batch), None, is_built_in(model))
-        return [result.to_array() for result in results]
+        with evaluating():
+            return self.record(model, forward, batch, len(batch), None, guards_for(model))

@@ -30,7 +30,7 @@ class Unstandardize(Layer):
         self.register_buffer("mean", means)
         self.register_buffer("std", deviations)
 
-    def arguments(self) -> dict[str, Any]:
+    def _dlcore_arguments(self) -> dict[str, Any]:
         return {}
 
     def _check_tensors(self) -> None:

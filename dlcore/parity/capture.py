@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.data.batches import Arrays, as_parts
+from dlcore.data.batches import Arrays
 from dlcore.errors import DivergenceError
 from dlcore.ir.graph import Op, Program, Value, View
 from dlcore.nn.module import Module
+from dlcore.nn.nesting import arrays_in
 from dlcore.ops import random
 from dlcore.ops.rules import expect
 from dlcore.optim.optimizer import Optimizer
@@ -57,15 +58,19 @@ class _Labelled(Module):
     def forward(self, *inputs: Any) -> Any:
         return self.model(*inputs)
 
-    def locate(self, module: Module | None) -> tuple[str, str]:
-        path, description = self.model.locate(module)
-        if any(module is part for part in self.loss.modules()):
-            return LOSS, description
-        return path or ("" if module is None else f"({type(module).__name__})"), description
+    def _dlcore_locate(self, modules: Sequence[Module | None]) -> list[tuple[str, str]]:
+        of_loss = set(map(id, self.loss.modules()))
+        unnamed = ["" if module is None else f"({type(module).__name__})" for module in modules]
+        return [
+            (LOSS if id(module) in of_loss else path or name, description)
+            for module, name, (path, description) in zip(
+                modules, unnamed, self.model._dlcore_locate(modules), strict=True
+            )
+        ]
 
 
 class _LossFunction(Module):
-    _takes_any_input = True
+    _dlcore_takes_any_input = True
 
     def __init__(self, function: Loss) -> None:
         self.function = function
@@ -146,7 +151,7 @@ def capture_step(model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer
             with suppress(DivergenceError):  # It changes nothing, so the next step fails in the same way.
                 trainer.step(x, y).numpy()
         with _watching() as predicting:
-            predicted = as_parts(labelled.predict(x, len(batch)))
+            predicted = arrays_in(labelled.predict(x, len(batch)))
         if any(np.isnan(part).any() for part in predicted):
             divergence = DivergenceError("the model's prediction has NaN in it")
         with _watching() as training:

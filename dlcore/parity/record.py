@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.base import Backend
-from dlcore.data.batches import Arrays, as_parts
+from dlcore.data.batches import Arrays
 from dlcore.errors import FileError, UsageError
 from dlcore.ir import philox
 from dlcore.ir.layout import to_memory
+from dlcore.nn.module import Module
+from dlcore.nn.nesting import arrays_in
 from dlcore.parity.capture import Capture, capture_step
 from dlcore.parity.check import try_on
 from dlcore.parity.compare import norm
@@ -83,7 +85,7 @@ class _Trial:
         # Machines round a first step differently, and would then start the second from different places.
         self.step = case.capture(warm_up=False)
         self.program = _digest([(place, op, op.primitive) for op, place in self.step.places.items()])
-        predicted = np.concatenate([part.ravel() for part in as_parts(model.predict(case.x))])
+        predicted = np.concatenate([part.ravel() for part in arrays_in(Module.predict(model, case.x))])
         anchors = {"the batch": case.x, "the targets": case.y}
         anchors |= {f"'{key}'": array for key, array in model.state_dict().items()}
         anchors |= {"the reference's predictions": predicted}

@@ -26,9 +26,32 @@ class _Changes:
 changes = _Changes()
 
 
+class Guards(NamedTuple):
+    """Attributes, with the values that they had when a function was recorded.
+
+    They cover what `changes` never hears of: patched code, and edits that go round `__setattr__`.
+    """
+
+    owners: list[Any]
+    names: list[str]
+    values: list[Any]
+
+    def hold(self) -> bool:
+        owners, names, values = self
+        try:
+            return list(map(getattr, owners, names)) == values
+        except Exception:  # An attribute has gone, or has become something that compares by element.
+            return False
+
+
+# A function's results, and whatever it gave as their `structure`.
+Results = tuple[list[Storage], Any]
+
+
 class Recorded(NamedTuple):
     results: Sequence[Holder]  # none of them state that the step writes
     tail: Callable[[], None] | None = None  # see `Tape.finish`
+    structure: Any = None
 
 
 class _Shortcut(NamedTuple):
@@ -37,6 +60,7 @@ class _Shortcut(NamedTuple):
     other_inputs: list[Storage]
     numbers: list[Number]
     results: list[tuple[int, Spec]]  # each one's place among the plan's outputs
+    structure: Any
 
 
 def _signature(batch: Sequence[np.ndarray], key: Hashable) -> Hashable:
@@ -87,17 +111,17 @@ class Replayer:
 
     def __init__(self) -> None:
         self.plans = PlanCache()
-        self._shortcuts: tuple[int, dict[Hashable, _Shortcut]] = (-1, {})
+        self._shortcuts: tuple[int, Guards, dict[Hashable, _Shortcut]] = (-1, Guards([], [], []), {})
 
-    def replay(self, batch: Sequence[np.ndarray], key: Hashable) -> list[Storage] | None:
+    def replay(self, batch: Sequence[np.ndarray], key: Hashable) -> Results | None:
         """The results, if nothing has changed since `record` saw such a batch and key."""
-        version, shortcuts = self._shortcuts
-        if version != changes.version:
+        version, guards, shortcuts = self._shortcuts
+        if version != changes.version or not guards.hold():
             return None
         shortcut = shortcuts.get(_signature(batch, key))
         if shortcut is None:
             return None
-        plan, specs, others, numbers, results = shortcut
+        plan, specs, others, numbers, results, structure = shortcut
         backend = plan.backend
         inputs = [
             Storage(backend, spec, backend.borrow(array)) for spec, array in zip(specs, batch, strict=True)
@@ -106,7 +130,7 @@ class Replayer:
             outputs = plan.run(inputs + others, numbers)
         except Shortage as shortage:
             raise _with_advice(shortage, backend, batch) from None
-        return [Storage(backend, spec, outputs[place]) for place, spec in results]
+        return [Storage(backend, spec, outputs[place]) for place, spec in results], structure
 
     def record(
         self,
@@ -114,9 +138,12 @@ class Replayer:
         function: Callable[[list[Storage]], Recorded],
         batch: Sequence[np.ndarray],
         key: Hashable,
-        is_fixed: bool,
-    ) -> list[Storage]:
-        """Calls `function` on the flat buffers of C-contiguous arrays, and runs what it records."""
+        guards: Guards | None,
+    ) -> Results:
+        """Calls `function` on the flat buffers of C-contiguous arrays, and runs what it records.
+
+        With `guards`, the function is fixed: it would record the same for as long as they hold.
+        """
         backend, version = tape.backend, changes.version
         for array in batch:
             check_size(array.shape)
@@ -128,25 +155,25 @@ class Replayer:
             for storage in inputs:
                 tape.slot_of(storage)
             try:
-                results, tail = function(inputs)
+                results, tail, structure = function(inputs)
                 storages = [result._storage for result in results]
-                is_fixed = is_fixed and tape.repeatable and all(storage.tape is tape for storage in storages)
+                is_fixed = tape.repeatable and all(storage.tape is tape for storage in storages)
                 run = tape.finish(tail, key)
             except Shortage as shortage:
                 raise _with_advice(shortage, backend, batch) from None
-        if is_fixed:
-            known_at, shortcuts = self._shortcuts
+        if guards is not None and is_fixed:
+            known_at, known_guards, shortcuts = self._shortcuts
             # Shortcuts keep their plans alive, so their tables must fit in the cache too.
             plans = [run.plan, *(known.plan for known in list(shortcuts.values()))]
             tables = sum(plan.compiled.table_bytes for plan in plans)
             is_full = len(shortcuts) >= self.MAX_SHORTCUTS or tables > self.plans.table_limit
-            if known_at != version or is_full:
+            if known_at != version or is_full or not known_guards.hold():
                 shortcuts = {}
-                self._shortcuts = version, shortcuts
+                self._shortcuts = version, guards, shortcuts
             places = [(run.kept.index(storage.slot), storage.spec) for storage in storages]
-            shortcut = _Shortcut(run.plan, specs, run.inputs[len(batch) :], run.numbers, places)
+            shortcut = _Shortcut(run.plan, specs, run.inputs[len(batch) :], run.numbers, places, structure)
             shortcuts[_signature(batch, key)] = shortcut
-        return storages
+        return storages, structure
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replayer, ()

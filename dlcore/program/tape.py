@@ -23,6 +23,9 @@ from dlcore.program.routine import Routine, verdicts
 from dlcore.program.splice import Call, splice
 from dlcore.program.storage import Live, Number, Storage, next_stamp, values_of
 
+# Gives the path and the description of each of some modules.
+Describe = Callable[[Sequence[Any]], list[tuple[str, str]]]
+
 
 class Holder(Protocol):
     """A tensor, as the tape sees it."""
@@ -82,7 +85,7 @@ class Tape:
         inference: bool = False,
         samples: int = 0,
         precision: str = "float32",
-        describe: Callable[[Any], tuple[str, str]] = lambda owner: ("", ""),
+        describe: Describe = lambda owners: [("", "")] * len(owners),
     ) -> None:
         self.backend, self.plans, self.guard, self.inference = backend, plans, guard, inference
         self.describe, self.precision = describe, precision
@@ -278,7 +281,7 @@ class Tape:
 
     def _described_calls(self) -> list[Call]:
         owners = {id(owner): owner for _, owner in self.details}
-        layers = {identity: self.describe(owner) for identity, owner in owners.items()}
+        layers = dict(zip(owners, self.describe(list(owners.values())), strict=True))
         return [
             Call(routine, slots, numbers, layers[id(owner)])
             for (routine, *slots), (numbers, owner) in zip(self.calls, self.details, strict=True)

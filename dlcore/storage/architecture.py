@@ -18,6 +18,7 @@ from dlcore.errors import DeviceError, Error, UsageError
 from dlcore.nn.arguments import check
 from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual, ResNet
 from dlcore.nn.layer import Layer, expect_attributes
+from dlcore.nn.tree import saved_tensors
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
 
@@ -30,8 +31,6 @@ KINDS: dict[str, type[nn.Module]] = {
 # With sharing, a few lines could describe a tree too large to walk.
 _MOST_MODULES, _MOST_DEPTH = 100_000, 100
 _PARTS = ("settings", "parameters", "buffers", "children")
-# Attributes in which dlcore keeps objects of its own on an instance.
-_RESERVED = ("_device", "_preparation", "_runner")
 _HOW_TO_LOAD = "build the model, and load the weights with dlcore.load(path, into=model)"
 
 
@@ -39,11 +38,11 @@ def describe(model: nn.Module) -> dict[str, Any]:
     own_code = {
         type(module).__name__
         for module in model.modules()
-        if KINDS.get(type(module).__name__) is not type(module) or module._code_as_settings() is None
+        if KINDS.get(type(module).__name__) is not type(module) or module._dlcore_code_as_settings() is None
     }
     if own_code:
         return {"own_code": sorted(own_code)}
-    keys = {value: key for key, _, value in reversed(list(model._state()))}
+    keys = {value: key for key, _, value in reversed(list(saved_tensors(model)))}
     places: dict[int, int] = {}
     records: list[dict[str, Any]] = []
 
@@ -63,7 +62,7 @@ def _record(module: nn.Module, keys: Mapping[Any, str]) -> dict[str, Any]:
     buffers = {name: keys.get(held[name]) for name, is_saved in module._buffers.items() if is_saved}
     settings = {
         name: held[name]
-        for name in module.arguments()
+        for name in module._dlcore_arguments()
         if name not in buffers and not isinstance(held[name], Tensor)
     }
     parameters = {
@@ -73,11 +72,11 @@ def _record(module: nn.Module, keys: Mapping[Any, str]) -> dict[str, Any]:
     }
     return {
         "kind": type(module).__name__,
-        "settings": settings | (module._code_as_settings() or {}),
+        "settings": settings | (module._dlcore_code_as_settings() or {}),
         "parameters": parameters,
         "buffers": buffers,
         "training": module.training,
-        "frozen": module._frozen,
+        "frozen": module._dlcore_frozen,
     }
 
 
@@ -113,11 +112,13 @@ def _validate(module: nn.Module) -> None:
         module._validate_loaded()
     elif isinstance(module, nn.Pointwise):
         expect_attributes(module, ["function"])
-        is_known = isinstance(module.function, str | nn.Module) and module._code_as_settings() is not None
+        is_known = (
+            isinstance(module.function, str | nn.Module) and module._dlcore_code_as_settings() is not None
+        )
         check("Pointwise", "function", module.function, is_known, "steps that this version of dlcore knows")
     else:  # Activations, losses and containers allocate nothing, so their constructors can do the checking.
         default = kind()
-        names = [name for name in default.arguments() if name not in default._buffers]
+        names = [name for name in default._dlcore_arguments() if name not in default._buffers]
         expect_attributes(module, [*names, *default._buffers])
         kind(**{name: getattr(module, name) for name in names})
         for name in default._buffers:
@@ -161,7 +162,7 @@ class _Builder:
             module.register_buffer(name, self._tensor(key, is_parameter=False))
         for name, place in record["children"].items():
             setattr(module, name, self.modules[place])
-        module.training, module._frozen = bool(record["training"]), bool(record["frozen"])
+        module.training, module._dlcore_frozen = bool(record["training"]), bool(record["frozen"])
         return module
 
     @staticmethod
@@ -170,7 +171,7 @@ class _Builder:
             raise UsageError(f"in this version of dlcore, {kind.__name__} has no argument {min(unknown)!r}")
         settings = kind._validators if issubclass(kind, Layer) else {}
         for name in (name for part in _PARTS for name in record[part]):
-            if name in _RESERVED or (hasattr(kind, name) and name not in settings):
+            if name.startswith("_dlcore_") or (hasattr(kind, name) and name not in settings):
                 raise UsageError(f"it would replace {kind.__name__}.{name}")
 
     def _check_size(self, children: list[int]) -> None:

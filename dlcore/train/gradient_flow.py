@@ -13,6 +13,7 @@ from dlcore.nn.arguments import check
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.module import watching_outputs
 from dlcore.nn.runner import Runner
+from dlcore.nn.tree import own_parameters, placement_of
 from dlcore.ops.autograd import Node
 from dlcore.ops.functions import tensor
 from dlcore.ops.grad_mode import enable_grad
@@ -157,13 +158,13 @@ def gradient_flow(model: nn.Module, loss: Loss, x: Any, y: Any) -> GradientFlow:
     check("gradient_flow", "loss", loss, is_function, "a function, or an instance such as nn.MSELoss()")
     batch = Arrays(x, y)
     expect(len(batch), "a batch with at least one sample", "none")
-    paths = {module: path for path, module in model.named_modules() if module._own_parameters()}
+    paths = {module: path for path, module in model.named_modules() if own_parameters(module)}
     errors: dict[nn.Module, _Errors] = {}
 
     def see(module: nn.Module, output: Any) -> Any:
         return errors.setdefault(module, _Errors(module)).tapped(output) if module in paths else output
 
-    backend, floats = model.placement()
+    backend, floats = placement_of(model)
     arrays = Runner().host_arrays(model, batch.arrays)
     targets = [tensor(array, array.dtype, backend) for array in arrays[batch.input_count :]]
     loss_module = loss if isinstance(loss, nn.Module) else nn.Identity()

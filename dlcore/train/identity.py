@@ -110,7 +110,7 @@ def _monitoring(callback: Any) -> str:
 
 def _described(value: Any) -> str:
     if isinstance(value, Module):
-        return value.locate(value)[1]
+        return value._dlcore_locate([value])[0][1]
     if is_dataclass(value) and not isinstance(value, type):  # Its `repr` may hold a function's address.
         settings = (f"{f.name}={_described(getattr(value, f.name))}" for f in fields(value) if f.repr)
         return f"{type(value).__qualname__}({', '.join(settings)})"

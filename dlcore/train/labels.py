@@ -23,5 +23,5 @@ def check_labels(loss_function: CrossEntropyLoss | NLLLoss, labels: np.ndarray, 
     bad = labels[((labels < 0) | (labels >= classes)) & (labels != loss_function.ignore_index)]
     if bad.size:
         error = UsageError(bad_label_message(classes).format(bad.max()))
-        error.layer_path, error.layer = loss_function.locate(loss_function)
+        error.layer_path, error.layer = loss_function._dlcore_locate([loss_function])[0]
         raise error

@@ -16,8 +16,8 @@ from dlcore import ranks
 from dlcore.data.batches import Source
 from dlcore.data.splits import batch_bounds
 from dlcore.errors import DivergenceError
+from dlcore.nn.guards import is_built_in
 from dlcore.nn.normalization import BatchNorm
-from dlcore.nn.runner import is_built_in
 from dlcore.ops import random
 from dlcore.optim.scheduled_rates import showing_rates
 from dlcore.optim.schedules import Factors, Stage, rate_factors

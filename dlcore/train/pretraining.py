@@ -19,6 +19,7 @@ from dlcore.nn.arguments import check, fraction, positive, whole
 from dlcore.nn.blocks import ResNet
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.runner import check_batch_size, evaluating
+from dlcore.nn.tree import placement_of
 from dlcore.ops.functions import tensor, zeros
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
@@ -78,7 +79,7 @@ class _Autoencoder(nn.Module):
         self.loss = nn.BCEWithLogitsLoss() if after_sigmoid else nn.MSELoss()
         self.before, self.noise, self.encoder = before, nn.Dropout(noise), nn.Sequential(*encoder)
         layer = encoder[0]
-        backend, floats = layer.placement()
+        backend, floats = placement_of(layer)
         _, inputs, *kernel = layer.weight.shape
         channels = inputs * getattr(layer, "groups", 1)
         self.bias = nn.Parameter(zeros(channels * prod(kernel), dtype=floats, device=backend))
@@ -111,7 +112,7 @@ def _in_order(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modul
     if not isinstance(module, nn.Sequential) or has_own_forward or "forward" in vars(module):
         yield path, module
         return
-    for name, child in module._named_members():
+    for name, child in module._dlcore_named_members():
         yield from _in_order(child, f"{path}.{name}" if path else name)
 
 
@@ -130,7 +131,7 @@ def _stages(layers: list[tuple[str, nn.Module]], sample: np.ndarray) -> list[sli
     weighted = [place for place, (_, layer) in enumerate(layers) if isinstance(layer, Weighted)]
     stages: list[slice] = []
     with evaluating():
-        x = nn.Sequential(*(layer for _, layer in layers))._from_array(sample)
+        x = nn.Sequential(*(layer for _, layer in layers))._dlcore_from_array(sample)
         for place, (name, layer) in enumerate(layers[: max(weighted, default=0)]):
             shape, x = x.shape, layer(x)
             follows = stages and stages[-1].stop == place and x.shape == shape
@@ -204,6 +205,6 @@ def pretrain(
 def _outputs_if_they_fit(network: nn.Module, samples: Any, model: nn.Module) -> np.ndarray | None:
     """With these in memory, no step has to run the earlier layers again."""
     source = samples if isinstance(samples, Source) else _Inputs(Arrays(*samples))
-    network.to(*model.placement())
+    network.to(*placement_of(model))
     size = network.predict(source.inputs(slice(0, 1))[0]).nbytes * len(source)
     return network.predict(source) if fits_in_memory(size) else None

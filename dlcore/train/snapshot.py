@@ -10,6 +10,7 @@ import numpy as np
 from dlcore.data.preparation import Preparation, attach, preparation_of
 from dlcore.errors import DivergenceError
 from dlcore.nn.module import Module
+from dlcore.nn.tree import placement_of
 from dlcore.ops import random
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
@@ -38,7 +39,11 @@ def _outside_model(trainer: Trainer) -> dict[str, Tensor]:
 
 
 def _numeric_settings(module: object) -> dict[str, Any]:
-    held = {name: vars(module)[name] for name in module.arguments()} if isinstance(module, Module) else {}
+    held = (
+        {name: vars(module)[name] for name in module._dlcore_arguments()}
+        if isinstance(module, Module)
+        else {}
+    )
     return {name: x for name, x in held.items() if type(x) in (int, float) or isinstance(x, np.number)}
 
 
@@ -63,7 +68,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
         "modules": {
             path: {
                 "training": module.training,
-                "frozen": module._frozen,
+                "frozen": module._dlcore_frozen,
                 "settings": _numeric_settings(module),
             }
             for path, module in model.named_modules()
@@ -124,7 +129,7 @@ def _restore_model(model: Module, state: dict[str, Any], keeps_frozen: bool) -> 
             _overwrite(tensors[key], array)
         else:  # A buffer that `forward` makes on first use.
             path, _, name = key.rpartition(".")
-            modules[path].register_buffer(name, tensor(array, array.dtype, model.placement()[0]))
+            modules[path].register_buffer(name, tensor(array, array.dtype, placement_of(model)[0]))
     if state.get("preparation"):
         attach(model, Preparation.from_json(state["preparation"]))
     for path, module in modules.items():
@@ -132,7 +137,7 @@ def _restore_model(model: Module, state: dict[str, Any], keeps_frozen: bool) -> 
         module.training = saved["training"]
         _restore_settings(module, saved["settings"])
         if not keeps_frozen:
-            module._frozen = saved["frozen"]
+            module._dlcore_frozen = saved["frozen"]
     if not keeps_frozen:
         for key, param in model.named_parameters():
             param.requires_grad = key not in state["fixed"]

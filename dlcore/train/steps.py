@@ -10,9 +10,11 @@ from dlcore import ranks
 from dlcore.augment import Compose
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, UsageError
+from dlcore.nn.guards import guards_for
 from dlcore.nn.loss_calls import observing_losses
 from dlcore.nn.module import Module
-from dlcore.nn.runner import Runner, evaluating, is_built_in
+from dlcore.nn.runner import Runner, evaluating
+from dlcore.nn.tree import placement_of
 from dlcore.ops import random
 from dlcore.ops.core import apply
 from dlcore.ops.grad_mode import enable_grad, no_grad
@@ -21,7 +23,7 @@ from dlcore.ops.share import sharing
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.program.guard import Guard
-from dlcore.program.replay import Recorded, changes
+from dlcore.program.replay import Recorded, Results, changes
 from dlcore.program.storage import Live, Storage
 from dlcore.train.division import Division, Pooled, gradients_of
 from dlcore.train.gradients import checked_and_clipped
@@ -71,8 +73,8 @@ class Steps:
         self.augment = Compose()
         self.metrics: Metrics = {}
         self.training_metrics: Metrics = {}
-        self.runner = Runner(precision)
-        self.placement = backend, floats = model.placement()
+        self.runner = Runner(precision=precision)
+        self.placement = backend, floats = placement_of(model)
         self.guard = Guard(backend, count)
         self.trail, self.update_check = Trail(self.guard.journal), UpdateCheck(model)
         self.training_totals, self.evaluation_totals = Totals(backend, floats), Totals(backend, floats)
@@ -127,7 +129,7 @@ class Steps:
                 results = self._record(step, batch, form, key)
         self.update_check.end_step(optimizer)
         self.count.value += 1
-        return results[0]
+        return results[0][0]
 
     def _train_with_own_step(self, batch: list[np.ndarray], form: Form, update: Update) -> Storage:
         """The user's `step` may keep any state, so it is called only once the gradients have passed."""
@@ -141,7 +143,7 @@ class Steps:
             return Recorded([loss])
 
         with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
-            (loss,) = self.runner.record(self.model, step, batch, form.input_count, None, False, self.guard)
+            (loss,), _ = self.runner.record(self.model, step, batch, form.input_count, None, None, self.guard)
         self.raise_failure()
         with rollback.guarding(update.optimizer, self.done):
             update.optimizer.step_with(grads, update.rate_factor)
@@ -175,10 +177,10 @@ class Steps:
 
     def _record(
         self, step: Callable[[list[Tensor]], Recorded], batch: list[np.ndarray], form: Form, key: Hashable
-    ) -> list[Storage]:
-        is_fixed = all(map(is_built_in, (self.model, self.loss_function, self.augment)))
-        is_fixed = is_fixed and all(isinstance(metric, Metric) for metric in self.metrics.values())
-        return self.runner.record(self.model, step, batch, form.input_count, key, is_fixed, self.guard)
+    ) -> Results:
+        is_fixed = all(isinstance(metric, Metric) for metric in self.metrics.values())
+        guards = guards_for(self.model, self.loss_function, self.augment) if is_fixed else None
+        return self.runner.record(self.model, step, batch, form.input_count, key, guards, self.guard)
 
     def _forward(
         self, tensors: list[Tensor], form: Form, update: Update

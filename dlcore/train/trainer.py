@@ -18,6 +18,7 @@ from dlcore.errors import UsageError
 from dlcore.nn.arguments import check, is_number, non_negative, whole
 from dlcore.nn.module import Module
 from dlcore.nn.runner import check_batch_size
+from dlcore.nn.tree import placement_of
 from dlcore.ops import random
 from dlcore.ops.core import Device
 from dlcore.ops.functions import tensor
@@ -110,7 +111,7 @@ class Trainer:
 
     @property
     def device(self) -> str:
-        return self.model.placement()[0].name
+        return placement_of(self.model)[0].name
 
     @property
     def seed(self) -> int:
@@ -152,7 +153,7 @@ class Trainer:
         self._metrics = by_name(metrics)
 
     def _new_steps(self, count: Live) -> Steps:
-        backend = self.model.placement()[0]
+        backend = placement_of(self.model)[0]
         if self.precision in backend.precisions:
             return Steps(self.model, count, self.precision)
         announce(f'the device "{backend.name}" has no {self.precision}, so it trains in float32')

@@ -32,7 +32,7 @@ def permutation_importance(model: nn.Module, data: Dataset) -> list[Importance]:
     orders = [rng.permutation(len(x)) for _ in range(repeats)]
 
     def errors() -> np.ndarray:
-        return errors_of(interpreted(model.predict(x, batch_size_for(data)), model, data), data)
+        return errors_of(interpreted(nn.Module.predict(model, x, batch_size_for(data)), model, data), data)
 
     usual, found = errors(), []
     for name, start, stop in zip(names, [0, *stops], stops, strict=False):

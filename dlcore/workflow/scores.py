@@ -41,7 +41,7 @@ def predict_all(model: nn.Module, data: Dataset) -> np.ndarray:
     with closing(Meter("predicting", len(data), "sample")) as meter:
         for start in range(0, len(data), stretch):
             picks = np.arange(start, min(start + stretch, len(data)))
-            parts.append(model.predict(data.subset(picks), size))
+            parts.append(nn.Module.predict(model, data.subset(picks), size))
             if not isinstance(parts[-1], np.ndarray):
                 raise UsageError(f"expected a model with one output, got {len(parts[-1])}")
             meter.update(picks[-1] + 1)

@@ -5,7 +5,7 @@ import dlcore as dl
 from bench.workloads import STANDARD
 from dlcore import nn
 from dlcore.errors import UsageError
-from dlcore.nn.runner import is_built_in
+from dlcore.nn.guards import is_built_in
 from tests.models.reference import ResNet
 from tests.tools import require_module
 

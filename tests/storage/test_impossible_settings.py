@@ -74,8 +74,8 @@ REFUSALS = [
     (lambda: BasicBlock(2, 2), without("children", "bn2"), "bn2 to be a module"),
     (
         lambda: nn.ReLU(),
-        lambda record, _: record["children"].update(_runner=0),
-        r"would replace ReLU\._runner",
+        lambda record, _: record["children"].update(_dlcore_runner=0),
+        r"would replace ReLU\._dlcore_runner",
     ),
 ]
 

@@ -14,6 +14,7 @@ from dlcore.ir.formula import Formula
 from dlcore.ir.graph import Op, Program, Spec, Value, View, ops_behind
 from dlcore.ir.primitives import Copy, Map, Permute, Reduce, Reshape
 from dlcore.nn.module import Module
+from dlcore.nn.tree import saved_tensors
 from dlcore.ops.rules import expect
 from dlcore.program.routine import Check
 from dlcore.program.storage import Live, values_of
@@ -24,7 +25,7 @@ _TO_INTEGERS = Formula.trace(lambda x: x.to(INT64), [FLOAT32])
 class StaticTape(DryTape):
     def __init__(self, model: Module) -> None:
         super().__init__(model)
-        self.keys = {tensor._storage: key for key, _, tensor in reversed(list(model._state()))}
+        self.keys = {tensor._storage: key for key, _, tensor in reversed(list(saved_tensors(model)))}
 
     def flush(self) -> NoReturn:
         raise UsageError(
