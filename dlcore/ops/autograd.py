@@ -14,7 +14,7 @@ from dlcore.ops.rules import pointwise
 from dlcore.ops.tracing import trace
 from dlcore.program.routine import Routine
 from dlcore.program.storage import Number, Storage, next_stamp
-from dlcore.program.tape import call, recording
+from dlcore.program.tape import Tape, call, recording
 
 
 class Node:
@@ -29,6 +29,9 @@ class Node:
         self.saved: list[Storage] | None = saved
         self.watcher: weakref.ref[Any] | None = None  # the tensor that retains its gradient
         self.stamp = next_stamp()
+        if (tape := recording.tape) is not None:
+            tape.node_numbers[self.stamp] = len(tape.node_numbers)
+            note_edges(tape, parents)
 
     def backward(self, grad: Any, retain: bool) -> list[Any]:
         """`grad` is a storage or, if the node has `branches`, a list with a place for each of them."""
@@ -50,6 +53,19 @@ class Node:
         wanted = zip(grad, self.routine.program.inputs[len(saved) :], strict=True)
         grads = [given or call(_zeros(value.spec), backend, [], [])[0] for given, value in wanted]
         return call(self.routine, backend, saved + grads, self.numbers)
+
+
+def note_edges(tape: Tape, parents: list[Any]) -> None:
+    """Adds to the tape's `gradient_graph`, which must stay on the tape and end at parameters."""
+    edges: list[Any] = [len(tape.calls)]
+    for parent in parents:
+        if isinstance(parent, Node):
+            edges.append(tape.node_numbers.get(parent.stamp))
+            tape.repeatable &= edges[-1] is not None
+        else:
+            edges.append(parent)
+            tape.repeatable &= parent.is_parameter
+    tape.gradient_graph.append(tuple(edges))
 
 
 @lru_cache(maxsize=256)

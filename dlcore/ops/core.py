@@ -21,7 +21,7 @@ from dlcore.ops.share import SHARE
 from dlcore.ops.tracing import trace
 from dlcore.program.replay import changes
 from dlcore.program.storage import Live, Storage
-from dlcore.program.tape import Tape, call, recording
+from dlcore.program.tape import call, recording
 
 type Device = str | Backend | None
 
@@ -273,25 +273,11 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
         known, tape = storages + outputs, recording.tape
         parents = [operands[place]._node or operands[place] for place in differentiated]
         node = Node(backward, [known[place] for place in saved], numbers, parents, tape and tape.owner)
-        if tape is not None:
-            _note_parents(tape, parents)
     tensor = TensorCore.plain_type
     if results == 1:
         return tensor(outputs[0], node)
     nodes = [node] if node is None or with_gradient == 1 else autograd.branches(node, with_gradient)
     return [*map(tensor, outputs, nodes), *map(tensor, outputs[len(nodes) : results])]
-
-
-def _note_parents(tape: Tape, parents: list[Any]) -> None:
-    """A backward pass follows from the tape alone only if it stays on the tape and ends at parameters."""
-    for parent in parents:
-        if isinstance(parent, Node):
-            if parent.stamp < tape.born:
-                tape.repeatable = False
-        elif parent.is_parameter:
-            tape.leaves.append(parent)
-        else:
-            tape.repeatable = False
 
 
 def _from_numpy(operands: Sequence[Any]) -> list[Any]:

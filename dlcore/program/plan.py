@@ -24,7 +24,6 @@ class Plan:
     written: list[int]  # positions among the inputs
     more_inputs: list[Storage]
     more_numbers: list[Number]
-    keep_alive: list[object]  # objects whose `id` is in the plan's key
     anatomy: Anatomy
     journal: Journal | None  # where each run is noted
 

@@ -94,8 +94,9 @@ class Tape:
         self.born = next_stamp()
         self.writes: dict[Holder, Storage] = {}  # each changed tensor's original storage
         self.must_be_finite: dict[Holder, StateName] = {}  # Under a guard, an overflow here fails the step.
-        # What gradients flow to. `repeatable` is false if that cannot be told from the calls and these.
-        self.leaves: list[Any] = []
+        # Where gradients flow, which the calls do not show. `repeatable` is false if even this does not.
+        self.gradient_graph: list[Hashable] = []
+        self.node_numbers: dict[int, int] = {}  # by the stamp of each node of that graph
         self.repeatable = True
         self.undo: list[Callable[[], object]] = []  # for changes that cannot be held back
         # Bit masks by a storage's stamp, which tell what a value was computed from: see `propagate_taints`.
@@ -191,14 +192,14 @@ class Tape:
     def finish(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Run:
         """Runs the program, and fills in the tensors that someone still holds.
 
-        `tail` records the rest of the step. It is skipped when its calls follow from the ones before it
-        and from `tail_key`, and a plan for those exists.
+        `tail` records the rest of the step. It is skipped when its calls follow from the ones before it,
+        `gradient_graph` and `tail_key`, and a plan for those exists.
         """
         if tail is not None and not self.repeatable:
             tail()
             tail = None
         kept, writes = self._kept(), self._write_slots()
-        key = self._key((kept, writes, tail_key, *map(id, self.leaves if tail else ())))
+        key = self._key((kept, writes, tail_key, *(self.gradient_graph if tail else ())))
         inputs, numbers = list(self.inputs), list(self.numbers)
         plan = self.plans.get(key)
         if plan is None:
@@ -272,7 +273,6 @@ class Tape:
             written=[position for position, value in enumerate(inputs) if value in writes],
             more_inputs=list(self.inputs)[given.inputs :],
             more_numbers=list(numbers.values())[given.numbers :],
-            keep_alive=list(self.leaves),
             anatomy=Anatomy(program, layers, watched, state),
             journal=self.guard.journal if self.guard and not self.inference else None,
         )

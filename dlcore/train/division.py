@@ -20,6 +20,8 @@ from dlcore.ops.rules import Result
 from dlcore.ops.share import Share, summed_over_ranks
 from dlcore.ops.tensor import Tensor
 from dlcore.program.routine import Check
+from dlcore.program.storage import Storage
+from dlcore.train.gradients import gradients_of
 from dlcore.train.loss_terms import DENOMINATOR, SAMPLES, SLOTS, WEIGHTED_SUM, Term
 
 
@@ -29,6 +31,12 @@ class Division(NamedTuple):
     @property
     def has_ranks(self) -> bool:
         return len(self.shares[0].counts) > 1
+
+    @property
+    def fractions(self) -> list[float]:
+        """The part of the whole batch that this rank runs in each micro-batch."""
+        total = sum(sum(share.counts) for share in self.shares)
+        return [share.samples / total for share in self.shares]
 
     def own(self, picks: np.ndarray) -> np.ndarray:
         if not self.has_ranks:
@@ -105,6 +113,7 @@ class Pooled:
         self._is_sum = [False] * SLOTS
         self._grads: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)  # by slot
         self._waiting: list[tuple[Term, Tensor]] = []
+        self._inner: dict[Tensor, Tensor] = {}
 
     def add(self, terms: Sequence[Term], table: Tensor, factors: Sequence[Tensor]) -> None:
         """Takes a part's terms, and what `Totals.add` returned for them."""
@@ -112,6 +121,10 @@ class Pooled:
         self._waiting = [pair for pair in zip(terms, factors, strict=True) if pair[0].value.requires_grad]
         for term in terms:
             self._is_sum[term.slot] = term.is_sum
+
+    def add_inner(self, grads: Mapping[Tensor, Storage], fraction: float) -> None:
+        """Takes the gradients of `backward` calls inside a part, as those of a mean over its samples."""
+        _add_gradients(self._inner, {param: Tensor(grad) * fraction for param, grad in grads.items()})
 
     def run_backward(self) -> None:
         """For the latest part. Before the next part's forward pass, which then takes over its memory."""
@@ -129,16 +142,11 @@ class Pooled:
             totals = gradients_of(reduce(operator.add, last)) if last else {}
             for grads, scale in earlier:
                 _add_gradients(totals, {leaf: grad * scale for leaf, grad in grads.items()})
+            _add_gradients(totals, self._inner)
             with no_grad():
                 return totals | _from_all_ranks(shared, totals) if shared else totals
 
         return loss, gradients
-
-
-def gradients_of(loss: Tensor, retain_graph: bool = False) -> dict[Tensor, Tensor]:
-    """The gradient of `loss` at each leaf that it depends on."""
-    found = loss._leaf_grads(None, retain_graph) if loss.requires_grad else {}
-    return {leaf: Tensor(grad) for leaf, grad in found.items()}
 
 
 def _exchanged(*arguments: Any) -> Result:

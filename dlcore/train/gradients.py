@@ -1,6 +1,6 @@
-"""What happens to gradients between the backward pass and the update: a check, and clipping."""
+"""Finds a step's gradients, checks them and clips them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dlcore.errors import DivergenceError
@@ -8,8 +8,47 @@ from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.formula import is_finite, sqrt
 from dlcore.ir.graph import Value
+from dlcore.ops import autograd
 from dlcore.ops.rules import Result, clipping
+from dlcore.ops.tensor import Tensor
 from dlcore.program.routine import Check
+from dlcore.program.storage import Storage
+from dlcore.program.tape import recording
+
+
+def with_inner_gradients[T](
+    params: Sequence[Tensor], forward: Callable[..., T], *arguments: Any
+) -> tuple[T, dict[Tensor, Storage]]:
+    """Calls `forward` as if after `zero_grad`. Also returns what it left in `grad`, which is put back."""
+    tape, before = recording.tape, [param._grad for param in params]
+    assert tape is not None
+    try:
+        for param in params:
+            param._grad = None
+        result = forward(*arguments)
+        grads = {p: p._grad._storage for p in params if p._grad is not None and p._requires_grad}
+    finally:
+        for param, grad in zip(params, before, strict=True):
+            param._grad = grad
+    tape.gradient_graph += [(param, tape.slot_of(grad)) for param, grad in grads.items()]
+    return result, grads
+
+
+def note_root(loss: Tensor) -> None:
+    """Tells the tape where a backward pass will start that may not be recorded again."""
+    assert recording.tape is not None
+    if loss._requires_grad:
+        autograd.note_edges(recording.tape, [loss._node or loss])
+
+
+def gradients_of(
+    loss: Tensor, retain_graph: bool = False, onto: Mapping[Tensor, Storage] | None = None
+) -> dict[Tensor, Tensor]:
+    """The gradient of `loss` at each leaf that it depends on, added to those in `onto`."""
+    found = loss._leaf_grads(None, retain_graph) if loss.requires_grad else {}
+    for leaf, grad in (onto or {}).items():
+        found[leaf] = autograd.add(grad, found[leaf]) if leaf in found else grad
+    return {leaf: Tensor(grad) for leaf, grad in found.items()}
 
 
 def _finite(value: Value, message: str, watched: Sequence[Value]) -> Check:

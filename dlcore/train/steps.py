@@ -25,8 +25,8 @@ from dlcore.optim.optimizer import Optimizer
 from dlcore.program.guard import Guard
 from dlcore.program.replay import Recorded, Results, changes
 from dlcore.program.storage import Live, Storage
-from dlcore.train.division import Division, Pooled, gradients_of
-from dlcore.train.gradients import checked_and_clipped
+from dlcore.train.division import Division, Pooled
+from dlcore.train.gradients import checked_and_clipped, gradients_of, note_root, with_inner_gradients
 from dlcore.train.labels import check_labels, labels_at_hand
 from dlcore.train.loss_terms import LossSplitter, Term
 from dlcore.train.metrics import Metric
@@ -186,17 +186,21 @@ class Steps:
         self, tensors: list[Tensor], form: Form, update: Update
     ) -> tuple[Tensor, Callable[[], Grads]]:
         """The batch's loss, and a function that records the rest of the way to its gradients."""
-        division = form.division
+        division, params = form.division, update.optimizer.parameters()
         if division is None:
-            loss, *_ = self._loss(tensors, form, is_training=True)
-            return loss, lambda: self._checked(loss, gradients_of(loss), update)
+            (loss, *_), inner = with_inner_gradients(params, self._loss, tensors, form, True)
+            note_root(loss)
+            return loss, lambda: self._checked(loss, gradients_of(loss, onto=inner), update)
         pooled = Pooled()
-        for part, share in division.cut(tensors):
+        for (part, share), fraction in zip(division.cut(tensors), division.fractions, strict=True):
             pooled.run_backward()
             with sharing(share):
-                _, terms, (table, *factors) = self._loss(part, form, is_training=True)
+                (_, terms, (table, *factors)), inner = with_inner_gradients(
+                    params, self._loss, part, form, True
+                )
             pooled.add(terms, table, factors)
-        shared = [p for p in update.optimizer.parameters() if p.requires_grad] if division.has_ranks else []
+            pooled.add_inner(inner, fraction)
+        shared = [p for p in params if p.requires_grad] if division.has_ranks else []
         loss, gradients = pooled.finish(shared)
         return loss, lambda: self._checked(loss, gradients(), update)
 
