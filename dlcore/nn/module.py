@@ -18,14 +18,24 @@ from dlcore.ir.dtypes import FLOATS, UINT8
 from dlcore.nn.guards import RUNNER, has_built_in_forward
 from dlcore.nn.parameter import Parameter, zero_grads
 from dlcore.nn.runner import Runner, evaluation
-from dlcore.nn.tree import join_path, named_tensors, own_buffers, own_parameters, placement_of, saved_tensors
+from dlcore.nn.tree import (
+    join_path,
+    named_tensors,
+    own_buffers,
+    own_parameters,
+    placement_of,
+    saved_tensors,
+    tensors_of,
+)
 from dlcore.ops.conversion import as_array
 from dlcore.ops.core import StandIn, choose_backend
 from dlcore.ops.functions import tensor
 from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor, device_and_dtype
+from dlcore.program.claims import with_claim
 from dlcore.program.replay import changes
+from dlcore.program.signals import uninterrupted
 from dlcore.program.storage import Storage
 from dlcore.program.tape import Tape, recording
 
@@ -237,9 +247,9 @@ class Module:
         tensors += [value.grad for value in tensors if value.grad is not None]
         with no_grad():
             moved = [value.to(device, dtype if value.dtype.kind == "f" else None) for value in tensors]
-        for value, new in zip(tensors, moved, strict=True):
-            if new is not value:
-                value._store(new._storage)
+        _store_all(
+            self, [(old, new._storage) for old, new in zip(tensors, moved, strict=True) if new is not old]
+        )
         if device is not None:
             self._dlcore_device = choose_backend(device).name
         return self
@@ -257,7 +267,7 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
-        return {key: value.numpy() for key, _, value in saved_tensors(self)}
+        return with_claim(False, tensors_of, self, _copy_state, self)
 
     def _dlcore_can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
         return value.shape == shape
@@ -290,8 +300,7 @@ class Module:
                     array.shape,
                 )
                 loaded.append((value, Storage.from_array(array, value._storage.backend)))
-        for value, storage in loaded:
-            value._store(storage)
+        _store_all(self, loaded)
         return report
 
     def predict(self, x: Any, batch_size: int = 256) -> Any:
@@ -299,7 +308,7 @@ class Module:
         runner = self.__dict__.get(RUNNER)
         if runner is None or runner.owner() is not self:  # A shallow copy has the original's.
             runner = self.__dict__[RUNNER] = Runner(self)
-        return runner.predict(self, x, batch_size)
+        return with_claim(False, tensors_of, self, runner.predict, self, x, batch_size)
 
     # Description
 
@@ -361,6 +370,20 @@ def _set_in_step(module: Module, tape: Tape, name: str, value: Tensor) -> Tensor
     successor = Tensor(before.alias(before.spec))
     tape.adopt(successor)
     return successor._write(value.clone())
+
+
+def _copy_state(model: Module) -> dict[str, np.ndarray]:
+    return {key: value.numpy() for key, _, value in saved_tensors(model)}
+
+
+def _store_all(model: Module, contents: Sequence[tuple[Tensor, Storage]]) -> None:
+    """Gives tensors of a model new contents, of which other threads and signal handlers see all or none."""
+
+    def store() -> None:
+        for value, storage in contents:
+            value._store(storage)
+
+    uninterrupted(with_claim, True, tensors_of, model, store)
 
 
 def _described(module: Module | None) -> str:

@@ -28,6 +28,7 @@ from dlcore.ops.rules import expect, shapes
 from dlcore.ops.tensor import Tensor
 from dlcore.program.guard import Guard
 from dlcore.program.replay import Guards, Recorded, Replayer, Results, changes
+from dlcore.program.signals import uninterrupted
 from dlcore.program.storage import DTYPE_NAMES, Storage
 from dlcore.program.tape import Tape
 
@@ -176,7 +177,9 @@ class Runner:
 
     def _predict_batch(self, model: Module, inputs: Sequence[Any]) -> _Outputs:
         batch = self.host_arrays(model, inputs)
-        storages, structure = self.replayer.replay(batch, None) or self._record_prediction(model, batch)
+        storages, structure = self.replayer.replay(batch, None) or uninterrupted(
+            self._record_prediction, model, batch
+        )
         return [storage.to_array() for storage in storages], structure
 
     def _record_prediction(self, model: Module, batch: list[np.ndarray]) -> Results:

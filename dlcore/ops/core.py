@@ -213,9 +213,10 @@ class TensorCore:
 
     def _store(self, storage: Storage) -> None:
         tape = recording.tape
-        if tape is None or not tape.assign(self, storage):
-            changes.note()
+        is_held_back = tape is not None and tape.assign(self, storage)
         self._storage = storage
+        if not is_held_back:  # Last, or another thread could record the old storage under the new version.
+            changes.note()
 
     def _rewind(self, storage: Storage, since: int) -> None:
         self._storage = storage

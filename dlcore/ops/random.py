@@ -37,7 +37,7 @@ class _Global:
     seed = 0
     draws = 0
     manual_seed_count = 0
-    lock = threading.Lock()
+    lock = threading.RLock()  # A signal handler may draw.
 
 
 _current = _Current()

@@ -24,7 +24,9 @@ from dlcore.ops.rules import Result, expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.bounds import BoundRule
 from dlcore.optim.scheduled_rates import ScheduledRate, with_base_rates
+from dlcore.program.claims import with_claim
 from dlcore.program.replay import Repeater
+from dlcore.program.signals import uninterrupted
 from dlcore.program.storage import Live, Storage, next_stamp
 from dlcore.program.tape import recording
 
@@ -136,13 +138,16 @@ class Optimizer:
         if closure is not None:
             with enable_grad():
                 loss = closure()
+        uninterrupted(with_claim, True, Optimizer.parameters, self, self._update_from_grads)
+        return loss
+
+    def _update_from_grads(self) -> None:
         key = self.refresh(1.0)
         grads = {p: p._grad for p in self.parameters() if p._grad is not None and p._requires_grad}
         for backend in {param._storage.backend for param in grads}:
             own = {p: grad for p, grad in grads.items() if p._storage.backend is backend}
             fixed, given = [param._storage for param in own], [grad._storage for grad in own.values()]
             self._repeater.run(backend, partial(self.record_update, own), (key, fixed), given)
-        return loss
 
     def step_with(self, grads: Mapping[Tensor, Tensor], rate_factor: float) -> None:
         """Calls `step` as a hand-written loop would, with these gradients and every rate scaled."""
@@ -225,6 +230,9 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and copies of the state, laid out as in PyTorch: parameters are numbered in order."""
+        return with_claim(False, Optimizer.parameters, self, self._copy_state)
+
+    def _copy_state(self) -> dict[str, Any]:
         numbers = {param: number for number, param in enumerate(self.parameters())}
         states = {
             number: {name: v.numpy() if isinstance(v, Tensor) else deepcopy(v) for name, v in state.items()}

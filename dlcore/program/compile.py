@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.graph import Program, Value, View, ops_behind
 from dlcore.ir.primitives import Map
@@ -24,6 +25,13 @@ class _Watcher(threading.local):
 
 
 watcher = _Watcher()
+
+
+class _Activity(threading.local):
+    is_in_backend = False
+
+
+_activity = _Activity()
 
 
 @contextmanager
@@ -51,17 +59,34 @@ class Compiled:
         if steady:
             self.kept = SteadyPart(program, steady, backend, lambda part: _bind(part, backend)[0])
             program = self.kept.rest
-        self._run, self.working_bytes, held_bytes = _bind(program, backend)
+        self._run, self.working_bytes, held_bytes = _in_backend(_bind, program, backend)
         self.table_bytes += held_bytes
         self.nbytes += self.table_bytes
 
     def __call__(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
         if watcher.see is not None:
             watcher.see(self, inputs, numbers)
+        return _in_backend(self._execute, inputs, numbers)
+
+    def _execute(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
         buffers = [storage.buffer for storage in inputs]
         if self.kept is not None:
             buffers += self.kept.buffers(inputs, numbers)
         return self._run(buffers, numbers)
+
+
+def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:
+    """Refuses to enter a backend twice in one thread, which would wait for itself or share its memory."""
+    if _activity.is_in_backend:
+        raise UsageError(
+            "a signal handler cannot compute while the code that it interrupted is computing: "
+            "set a flag in the handler, and act on it in your loop"
+        )
+    try:
+        _activity.is_in_backend = True
+        return work(first, second)
+    finally:
+        _activity.is_in_backend = False
 
 
 def _bind(program: Program, backend: Backend) -> tuple[Executable, int, int]:

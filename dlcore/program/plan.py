@@ -54,7 +54,7 @@ class PlanCache:
 
     def __init__(self, limit: int = CACHE_BYTES) -> None:
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may come here again.
         self.limit, self.table_limit = limit, TABLE_BYTES
 
     def get(self, key: Hashable) -> Plan | None:

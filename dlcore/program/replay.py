@@ -91,9 +91,13 @@ class Repeater:
                 inputs[place] = storage
             plan.run(inputs, numbers)
             return
-        with Tape(backend, self._plans) as tape:
+        tape = Tape(backend, self._plans)
+
+        def record_and_run() -> Run:
             record()
-            run = tape.finish()
+            return tape.finish()
+
+        run = tape.run(record_and_run)
         found = {storage: place for place, storage in enumerate(run.inputs)}
         places = [found.pop(storage, -1) for storage in given]
         fixed: list[Any] = [s if s in found else None for s in run.inputs]  # `given` is not kept alive.
@@ -148,20 +152,24 @@ class Replayer:
         for array in batch:
             check_size(array.shape)
         specs = [Spec((array.size,), DTYPE_NAMES[array.dtype]) for array in batch]
-        with tape:
+
+        def record_and_run() -> tuple[Results, Run | None]:
             inputs = [
                 Storage(backend, s, backend.borrow(array)) for s, array in zip(specs, batch, strict=True)
             ]
             for storage in inputs:
                 tape.slot_of(storage)
-            try:
-                results, tail, structure = function(inputs)
-                storages = [result._storage for result in results]
-                is_fixed = tape.repeatable and all(storage.tape is tape for storage in storages)
-                run = tape.finish(tail, key)
-            except Shortage as shortage:
-                raise _with_advice(shortage, backend, batch) from None
-        if guards is not None and is_fixed:
+            results, tail, structure = function(inputs)
+            storages = [result._storage for result in results]
+            is_repeatable = tape.repeatable and all(storage.tape is tape for storage in storages)
+            run = tape.finish(tail, key)
+            return (storages, structure), run if is_repeatable else None
+
+        try:
+            (storages, structure), run = tape.run(record_and_run)
+        except Shortage as shortage:
+            raise _with_advice(shortage, backend, batch) from None
+        if guards is not None and run is not None:
             known_at, known_guards, shortcuts = self._shortcuts
             # Shortcuts keep their plans alive, so their tables must fit in the cache too.
             plans = [run.plan, *(known.plan for known in list(shortcuts.values()))]

@@ -25,7 +25,7 @@ class Recorder(Protocol):
 
     holders: list[Any]  # weak references to the tensors that hold its promises
 
-    def flush(self) -> None: ...
+    def compute(self, storage: Storage) -> None: ...
 
 
 class Storage:
@@ -56,7 +56,7 @@ class Storage:
     def ready(self) -> Buffer:
         """The buffer. If it is still a promise, the operations recorded so far run now."""
         if self.tape is not None:
-            self.tape.flush()
+            self.tape.compute(self)
         if self.buffer is None:
             raise UsageError(
                 "this value was never computed: it belongs to a step that failed, or to the inside of one "

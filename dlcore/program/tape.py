@@ -11,6 +11,7 @@ from operator import or_
 from typing import Any, NamedTuple, Protocol
 
 from dlcore.backends.base import Backend, Buffer
+from dlcore.errors import UsageError
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import Program, Spec, Value
 from dlcore.program.compile import Compiled
@@ -104,7 +105,7 @@ class Tape:
         self.on_quotient: Callable[[Any, Any], Any] | None = (
             None  # (quotient, divisor) -> the quotient to use
         )
-        self._outer: Tape | None = None
+        self._outer, self._thread = recording.tape, threading.get_ident()
         # The part that has not run yet.
         self.calls: list[tuple[Any, ...]] = []  # a routine, then the slots of its inputs
         self.details: list[tuple[list[Number], Any]] = []  # each call's numbers and module
@@ -121,9 +122,18 @@ class Tape:
         recording.tape = self._outer
         for holder, original in self.writes.items():
             holder._rewind(original, self.born)
-        while failure and self.undo:
-            self.undo.pop()()
+        for undo in reversed(self.undo) if failure else ():
+            undo()
         self._deliver((), ())
+
+    def run[T](self, record: Callable[[], T]) -> T:
+        """Calls `record` inside the block. If an interrupt cuts the block's end short, that is repeated."""
+        try:
+            with self:
+                return record()
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
 
     def slot_of(self, storage: Storage) -> int:
         if storage.tape is self:
@@ -179,6 +189,15 @@ class Tape:
             inherited = reduce(or_, (taints.get(by_slot[slot].stamp, 0) for slot in slots), 0)
             for result in islice(results, len(routine.specs)):
                 taints.setdefault(result.stamp, inherited)
+
+    def compute(self, storage: Storage) -> None:
+        """Fills in a promised `storage`, unless another thread asks for state that is not written yet."""
+        if threading.get_ident() != self._thread and any(h._storage is storage for h in list(self.writes)):
+            raise UsageError(
+                "another thread is in the middle of a step that writes this tensor: read the model with "
+                "predict() or state_dict(), which wait for the step"
+            )
+        self.flush()
 
     def flush(self) -> None:
         """Runs what has been recorded so far, because someone wants to read a value."""

@@ -21,6 +21,8 @@ from dlcore.nn.normalization import BatchNorm
 from dlcore.ops import random
 from dlcore.optim.scheduled_rates import showing_rates
 from dlcore.optim.schedules import Factors, Stage, rate_factors
+from dlcore.program.signals import uninterrupted
+from dlcore.program.storage import Storage
 from dlcore.train.interrupts import Interruptions
 from dlcore.train.modes import Modes
 from dlcore.train.progress import Progress, announce
@@ -208,14 +210,18 @@ class Loop:
                 schedule, factors = trainer.schedule, self._rate_factors()
             factor = factors(first + done)
             self._begun[steps.done] = batch
-            loss = self._with_rng_rollback(partial(trainer._train, next(arrays), batch.form, factor))
-            position.samples, position.rate_factor = batch.stop, factor
+            loss = uninterrupted(self._step, batch, next(arrays), factor)
             if trainer.callbacks:
                 self._call("on_step_end", trainer._as_loss(loss))
             progress.update(done + 1, self._scores)
             interruptions.deliver()
             if time.monotonic() >= self._next_save:
                 self._save()
+
+    def _step(self, batch: _Batch, arrays: list[np.ndarray], factor: float) -> Storage:
+        loss = self._with_rng_rollback(partial(self.trainer._train, arrays, batch.form, factor))
+        self.position.samples, self.position.rate_factor = batch.stop, factor
+        return loss
 
     def _save(self) -> None:
         if self.run is None:

@@ -24,6 +24,7 @@ from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.program.guard import Guard
 from dlcore.program.replay import Recorded, Results, changes
+from dlcore.program.signals import uninterrupted
 from dlcore.program.storage import Live, Storage
 from dlcore.train.division import Division, Pooled
 from dlcore.train.gradients import checked_and_clipped, gradients_of, note_root, with_inner_gradients
@@ -159,9 +160,12 @@ class Steps:
                     self._loss(part, form, is_training=False)
             return Recorded([])
 
-        if self.runner.replayer.replay(batch, form) is None:
+        def record() -> None:
             with evaluating():
                 self._record(step, batch, form, form)
+
+        if self.runner.replayer.replay(batch, form) is None:
+            uninterrupted(record)
 
     def raise_failure(self) -> None:
         """Waits for the device, and raises the error of the first step that failed. No later step counted."""

@@ -18,14 +18,17 @@ from dlcore.errors import UsageError
 from dlcore.nn.arguments import check, is_number, non_negative, whole
 from dlcore.nn.module import Module
 from dlcore.nn.runner import check_batch_size
-from dlcore.nn.tree import placement_of
+from dlcore.nn.tree import placement_of, tensors_of
 from dlcore.ops import random
 from dlcore.ops.core import Device
 from dlcore.ops.functions import tensor
+from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.optim.schedules import Schedule, check_schedule
+from dlcore.program.claims import with_claim
+from dlcore.program.signals import uninterrupted
 from dlcore.program.storage import Live, Storage
 from dlcore.train.agreement import agree, weight_facts
 from dlcore.train.callbacks import BestWeights, Callback
@@ -187,6 +190,16 @@ class Trainer:
         agree(call, fixed | adjustable | place | weight_facts(self.model))
 
     def _train(self, arrays: Sequence[np.ndarray], form: Form, factor: float) -> Storage:
+        grad_enabled = mode.grad_enabled
+        try:
+            return with_claim(True, Trainer._tensors, self, self._update, arrays, form, factor)
+        finally:
+            mode.grad_enabled = grad_enabled  # A second Ctrl-C can cut the end of a `no_grad` block short.
+
+    def _tensors(self) -> list[Tensor]:
+        return [*tensors_of(self.model), *self.optimizer.parameters()]
+
+    def _update(self, arrays: Sequence[np.ndarray], form: Form, factor: float) -> Storage:
         steps = self._current_steps()
         update = Update(self.optimizer, factor, self._draw_seed, self.clip_value, self.clip_norm)
         loss = steps.train(arrays, form, update)
@@ -201,8 +214,11 @@ class Trainer:
         """One update on one batch, in the model's present mode and at the optimizer's own rates.
 
         Returns the loss. On a GPU, reading it waits for the step, and raises its error if it failed.
+        Ctrl-C and other signals take effect when the step has ended.
         """
-        batch = Arrays(x, y)
+        return uninterrupted(self._step, Arrays(x, y))
+
+    def _step(self, batch: Arrays) -> Tensor:
         expect(len(batch), "a batch with at least one sample", "none")
         form = self._form(batch, len(batch))
         if ranks.job() is None:
@@ -230,6 +246,9 @@ class Trainer:
             return self._evaluate(source, batch_size)
 
     def _evaluate(self, source: Source, batch_size: int) -> dict[str, Any]:
+        return with_claim(False, tensors_of, self.model, self._scores, source, batch_size)
+
+    def _scores(self, source: Source, batch_size: int) -> dict[str, Any]:
         batch_size = min(batch_size, self.micro_batch_size or batch_size)
         steps = self._current_steps()
         steps.raise_failure()

@@ -1,0 +1,44 @@
+"""Makes a call look like one native call to signal handlers: they run when it has ended."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps this in enums, which take 20 times as long.
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+# Those with which people and schedulers ask a program to stop, save or report. Profilers' are left alone.
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK"
+_SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
+
+
+def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
+    """Calls `work`, then the handlers of the signals that came meanwhile. A second Ctrl-C does not wait."""
+    if threading.current_thread() is not threading.main_thread():
+        return work(*arguments)
+    handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
+    held: dict[int, Any] = {}  # the frame that each signal interrupted
+    is_holding = True
+
+    def hold(number: int, frame: Any) -> None:
+        if is_holding:
+            if number != _signal.SIGINT or number not in held:
+                held[number] = frame
+                return
+            handlers[number](number, held.pop(number))
+        handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            _signal.signal(number, hold)
+        return work(*arguments)
+    finally:
+        try:
+            for number in reversed(handlers):  # Ctrl-C last, so that it cannot cut this short.
+                if _signal.getsignal(number) is hold:
+                    _signal.signal(number, handlers[number])
+        finally:
+            is_holding = False
+            if held:
+                with ExitStack() as stack:  # All run, though one raises.
+                    for number, frame in reversed(held.items()):
+                        stack.callback(handlers[number], number, frame)
