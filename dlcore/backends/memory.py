@@ -1,7 +1,10 @@
 """Packs short-lived buffers into one arena, sharing space between those that are never live together."""
 
 import struct
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Buffer, Hashable, Mapping, Sequence
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
@@ -28,21 +31,50 @@ def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
 
 
+def _occupy(ranges: list[int], start: int, end: int) -> None:
+    """Adds a range to the sorted starts and ends of disjoint ones, and merges those that touch."""
+    low, high = bisect_left(ranges, start), bisect_right(ranges, end)
+    ranges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
+
+
+def _tree_nodes(first: int, stop: int) -> tuple[list[int], set[int]]:
+    """In a binary tree whose root is 1: the fewest nodes that cover some leaves, and the nodes above those."""
+    covering = []
+    while first < stop:
+        covering += [first] * (first % 2) + [stop - 1] * (stop % 2)
+        first, stop = (first + 1) // 2, stop // 2
+    above = set()
+    for node in covering:
+        while (node := node // 2) and node not in above:
+            above.add(node)
+    return covering, above
+
+
 def plan_arena[Key: Hashable](
     lifetimes: Mapping[Key, Lifetime], alignment: int
 ) -> tuple[dict[Key, int], int]:
-    """Each buffer's offset, and the arena's size. The largest go first, each into the lowest gap."""
+    """Each buffer's offset, and the arena's size. The largest go first, each into the lowest gap.
+
+    A segment tree over time holds the occupied ranges, merged, so that no buffer is compared with every other.
+    """
+    leaves = 1 << max((life.last for life in lifetimes.values()), default=0).bit_length()
+    # By node: the ranges that are occupied for all of its time, and for any of it.
+    always: dict[int, list[int]] = defaultdict(list)
+    ever: dict[int, list[int]] = defaultdict(list)
     offsets: dict[Key, int] = {}
-    placed: list[tuple[int, int, int, int]] = []
+    arena_bytes = 0
     for key, (nbytes, first, last) in sorted(lifetimes.items(), key=lambda item: -item[1].nbytes):
         size, offset = round_up(nbytes, alignment), 0
-        for start, end in sorted((s, e) for s, e, born, dies in placed if born <= last and first <= dies):
+        covering, above = _tree_nodes(leaves + first, leaves + last + 1)
+        taken = [*(ever[node] for node in covering), *(always[node] for node in above)]
+        for start, end in sorted(pair for ranges in taken if ranges for pair in batched(ranges, 2)):
             if start - offset >= size:
                 break
             offset = max(offset, end)
-        offsets[key] = offset
-        placed.append((offset, offset + size, first, last))
-    return offsets, max((end for _, end, _, _ in placed), default=0)
+        offsets[key], arena_bytes = offset, max(arena_bytes, offset + size)
+        for ranges in (*(always[node] for node in covering), *(ever[node] for node in (*covering, *above))):
+            _occupy(ranges, offset, offset + size)
+    return offsets, arena_bytes
 
 
 def _temporary_bytes(op: Op) -> int:

@@ -56,7 +56,7 @@ class DryTape(Tape):
     def graph(self) -> tuple[dict[Value, Storage], Spliced]:
         """The inputs and the operations of what has been recorded, unfused."""
         inputs = {Value(storage.spec): storage for storage in self.inputs}
-        return inputs, splice(list(inputs), self._described_calls(), len(self.calls))
+        return inputs, splice(list(inputs), self.pending(), len(self.calls))
 
 
 class Samples(NamedTuple):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlcore import ranks
 from dlcore.backends.base import Backend
 from dlcore.backends.rows import Rows
 from dlcore.data.batches import Source, open_source
@@ -26,6 +27,7 @@ from dlcore.ops.core import apply
 from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import expect, shapes
 from dlcore.ops.tensor import Tensor
+from dlcore.program.compile import watcher
 from dlcore.program.guard import Guard
 from dlcore.program.replay import Guards, Recorded, Replayer, Results, changes
 from dlcore.program.signals import uninterrupted
@@ -115,11 +117,16 @@ class Runner:
     ) -> Results:
         """Runs `function` on a batch. In its first arrays, the model's `inputs`, bytes become floats."""
         backend, floats = self.placement(model)
+        inference = evaluation.overrides is not None
+        # Ranks must run the same collectives, and a watcher wants the step as one program.
+        must_compile = ranks.count() > 1 or watcher.see is not None
+        admission = self.replayer.admissions["inference" if inference else "training"]
         tape = Tape(
             backend,
             self.replayer.plans,
             guard=guard,
-            inference=evaluation.overrides is not None,
+            admission=None if must_compile else admission,
+            inference=inference,
             samples=len(batch[0]),
             precision=self.precision,
             describe=model._dlcore_locate,

@@ -38,7 +38,7 @@ class Plan:
             shortage.state_bytes = sum(inputs[position].spec.nbytes for position in self.written)
             raise
         if self.journal is not None:
-            self.journal.append(Executed(self.anatomy, inputs, values, outputs))
+            self.journal.append(Executed(lambda: self.anatomy, inputs, values, outputs))
         if self.checks:
             raise_failed(self.checks, outputs, self.backend)
         return outputs

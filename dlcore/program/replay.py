@@ -8,6 +8,7 @@ import numpy as np
 from dlcore.backends.base import Backend, Shortage
 from dlcore.errors import OutOfMemoryError
 from dlcore.ir.graph import Spec, check_size
+from dlcore.program.admission import Admission
 from dlcore.program.footprint import too_large
 from dlcore.program.plan import Plan, PlanCache
 from dlcore.program.storage import DTYPE_NAMES, Number, Storage, next_stamp
@@ -95,7 +96,7 @@ class Repeater:
 
         def record_and_run() -> Run:
             record()
-            return tape.finish()
+            return tape.run_compiled()
 
         run = tape.run(record_and_run)
         found = {storage: place for place, storage in enumerate(run.inputs)}
@@ -115,6 +116,8 @@ class Replayer:
 
     def __init__(self) -> None:
         self.plans = PlanCache()
+        # Apart, so that evaluating has no effect on training. A shortcut must not outlast an eviction.
+        self.admissions = {use: Admission(changes.note) for use in ("training", "inference")}
         self._shortcuts: tuple[int, Guards, dict[Hashable, _Shortcut]] = (-1, Guards([], [], []), {})
 
     def replay(self, batch: Sequence[np.ndarray], key: Hashable) -> Results | None:

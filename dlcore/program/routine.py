@@ -1,7 +1,9 @@
 """A traced function, ready to run at once or to be spliced into a recorded step."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
+from zlib import crc32
 
 from dlcore.backends.base import Backend, Buffer
 from dlcore.errors import Error
@@ -53,7 +55,19 @@ class Routine:
         self._owners = [[*inputs, *self._computed].index(value.root) for value in outputs]
         self._shares_memory = len(self._computed) < len(outputs)
         self._compiled: dict[Backend, Compiled] = {}
+        self._compiled_whole: dict[tuple[Backend, str], Compiled] = {}
         rule_budget.charge(table_bytes(self.program))
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """A checksum of what it computes, which is the same in every process."""
+        return crc32(
+            repr((self.program.inputs, self.specs, [op.primitive for op in self.program.ops])).encode()
+        )
+
+    @cached_property
+    def result_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs)
 
     def run(self, backend: Backend, inputs: list[Storage], numbers: Sequence[float]) -> list[Storage]:
         for storage in inputs:
@@ -69,10 +83,21 @@ class Routine:
         owners = inputs + [Storage(backend, v.spec, b) for v, b in zip(self._computed, buffers, strict=False)]
         return [owners[owner].alias(spec) for owner, spec in zip(self._owners, self.specs, strict=True)]
 
+    def compiled_whole(self, backend: Backend, precision: str) -> Compiled:
+        """The program that gives each output a buffer of its own, as a recorded step does."""
+        compiled = self._compiled_whole.get((backend, precision))
+        if compiled is None:
+            compiled = self._compiled_whole[backend, precision] = self._bind(self.outputs, backend, precision)
+        return compiled
+
     def _compile(self, backend: Backend) -> Compiled:
-        program = Program(
-            self.program.inputs, self.program.numbers, [*self._computed, *verdicts(self.checks)]
-        )
-        self._compiled[backend] = Compiled(program, backend)
-        rule_budget.charge(self._compiled[backend].nbytes)
+        self._compiled[backend] = self._bind(self._computed, backend, "float32")
         return self._compiled[backend]
+
+    def _bind(self, outputs: list[Value], backend: Backend, precision: str) -> Compiled:
+        inputs, numbers = self.program.inputs, self.program.numbers
+        compiled = Compiled(
+            Program(inputs, numbers, [*outputs, *verdicts(self.checks)], {}, precision), backend
+        )
+        rule_budget.charge(compiled.nbytes)
+        return compiled

@@ -1,20 +1,23 @@
 """Joins recorded calls into one graph."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from dlcore.ir import build
 from dlcore.ir.graph import Op, Value
 from dlcore.ir.rewrite import copy_ops
-from dlcore.program.routine import Check, Routine
+from dlcore.program.routine import Check
 from dlcore.program.storage import Number
 
+# Gives the path and the description of each of some modules.
+Describe = Callable[[Sequence[Any]], list[tuple[str, str]]]
 
-class Call(NamedTuple):
-    routine: Routine
-    slots: Sequence[int]  # of its inputs
-    numbers: list[Number]  # A backward call has the very list that its forward call had.
-    layer: tuple[str, str]  # path and description
+
+class Recording(NamedTuple):
+    calls: list[tuple[Any, ...]]  # a routine, then the slots of its inputs
+    # Each call's numbers and module. A backward call has the very list that its forward call had.
+    details: list[tuple[list[Number], Any]]
+    describe: Describe
 
 
 class Spliced(NamedTuple):
@@ -24,15 +27,18 @@ class Spliced(NamedTuple):
     layers: dict[Op, tuple[str, str]]
 
 
-def splice(inputs: list[Value], calls: list[Call], tail_start: int) -> Spliced:
+def splice(inputs: list[Value], recording: Recording, tail_start: int) -> Spliced:
     """The calls from `tail_start` on are not recorded again, so their own numbers would go stale.
 
     They read the numbers of the earlier call that they are the gradient of, if there is one.
     """
     graph = Spliced({~position: value for position, value in enumerate(inputs)}, {}, [], {})
     recorded_anew: dict[int, list[Value]] = {}
-    for place, (routine, slots, numbers, layer) in enumerate(calls):
-        program = routine.program
+    owners = {id(owner): owner for _, owner in recording.details}
+    layers = dict(zip(owners, recording.describe(list(owners.values())), strict=True))
+    for place, (routine, *slots) in enumerate(recording.calls):
+        numbers, owner = recording.details[place]
+        program, layer = routine.program, layers[id(owner)]
         scalars = recorded_anew.get(id(numbers)) if place >= tail_start else None
         if scalars is None:
             scalars = [Value(number.spec) for number in program.numbers]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import islice
 from operator import or_
 from typing import Any, NamedTuple, Protocol
@@ -14,18 +14,19 @@ from dlcore.backends.base import Backend, Buffer
 from dlcore.errors import UsageError
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import Program, Spec, Value
+from dlcore.program import unfused
+from dlcore.program.admission import BYTES_PER_OP, Admission
 from dlcore.program.compile import Compiled
-from dlcore.program.finite_check import StateName, Write
+from dlcore.program.finite_check import StateName
 from dlcore.program.footprint import check_fits
 from dlcore.program.guard import Guard
-from dlcore.program.journal import Anatomy
+from dlcore.program.journal import Anatomy, Executed, StateSlots, state_writes
 from dlcore.program.plan import Plan, PlanCache
 from dlcore.program.routine import Routine, verdicts
-from dlcore.program.splice import Call, splice
+from dlcore.program.splice import Describe, Recording, splice
 from dlcore.program.storage import Live, Number, Storage, next_stamp, values_of
 
-# Gives the path and the description of each of some modules.
-Describe = Callable[[Sequence[Any]], list[tuple[str, str]]]
+_STEP_PER_FORWARD = 4  # A forward pass's backward pass and update have about three times its operations.
 
 
 class Holder(Protocol):
@@ -83,12 +84,15 @@ class Tape:
         plans: PlanCache,
         *,
         guard: Guard | None = None,
+        admission: Admission | None = None,
         inference: bool = False,
         samples: int = 0,
         precision: str = "float32",
         describe: Describe = lambda owners: [("", "")] * len(owners),
     ) -> None:
         self.backend, self.plans, self.guard, self.inference = backend, plans, guard, inference
+        self._journal = guard.journal if guard and not inference else None
+        self.admission = admission  # Without it, every recording is compiled.
         self.describe, self.precision = describe, precision
         self.samples = samples  # in the batch, if it records one
         self.owner: Any = None  # the module that is running
@@ -113,6 +117,9 @@ class Tape:
         self.numbers: list[Number] = []
         self.promised: list[Storage] = []
         self.holders: list[weakref.ref[Holder]] = []
+        self.update_start: int | None = (
+            None  # The calls from here on are compiled, though the others are not.
+        )
 
     def __enter__(self) -> Tape:
         self._outer, recording.tape = recording.tape, self
@@ -204,12 +211,15 @@ class Tape:
         self.repeatable = False
         self.propagate_taints()
         slots = tuple(range(len(self.promised)))
+        if not self._is_admitted(has_tail=False):
+            self._run_unfused(len(self.calls), slots)
+            return
         key = self._key("part")
         plan = self.plans.get(key) or self._compile(key, slots, (), None)
         self._deliver(slots, plan.run(list(self.inputs), self.numbers))
 
-    def finish(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Run:
-        """Runs the program, and fills in the tensors that someone still holds.
+    def finish(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Run | None:
+        """Runs the program, and fills in the tensors that someone still holds. None if it ran unfused.
 
         `tail` records the rest of the step. It is skipped when its calls follow from the ones before it,
         `gradient_graph` and `tail_key`, and a plan for those exists.
@@ -217,6 +227,20 @@ class Tape:
         if tail is not None and not self.repeatable:
             tail()
             tail = None
+        if self._is_admitted(has_tail=tail is not None):
+            return self.run_compiled(tail, tail_key)
+        if tail is not None:
+            tail()
+        self._run_unfused(
+            len(self.calls) if self.update_start is None else self.update_start, (), self._state_slots()
+        )
+        if self.calls or self.writes:
+            self._journal = None  # It has the whole step already.
+            self.run_compiled(None, ("update", tail_key, *self.must_be_finite.values()))
+        return None
+
+    def run_compiled(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Run:
+        """Finishes as one program, whether or not that pays."""
         kept, writes = self._kept(), self._write_slots()
         key = self._key((kept, writes, tail_key, *(self.gradient_graph if tail else ())))
         inputs, numbers = list(self.inputs), list(self.numbers)
@@ -228,6 +252,55 @@ class Tape:
             plan = self._compile(key, kept, self._write_slots(), self.guard, given)
         self._deliver(kept, plan.run(inputs, numbers))
         return Run(plan, inputs, numbers, kept)
+
+    def pending(self) -> Recording:
+        return Recording(self.calls, self.details, self.describe)
+
+    def _is_admitted(self, has_tail: bool) -> bool:
+        def measure() -> tuple[int, int]:
+            size = len(self.inputs) + sum(1 + len(call[0].program.ops) for call in self.calls)
+            moved = sum(s.spec.nbytes for s in self.inputs) + sum(call[0].result_bytes for call in self.calls)
+            scale = _STEP_PER_FORWARD if has_tail else 1
+            return scale * size, scale * (size + moved // BYTES_PER_OP)
+
+        if self.admission is None:
+            return True
+        # Whole numbers hash alike in every process.
+        return self.admission.admits(hash(tuple([(c[0].fingerprint, c[1:]) for c in self.calls])), measure)
+
+    def _run_unfused(self, stop: int, kept: Sequence[int], state: Sequence[StateSlots] = ()) -> None:
+        """Runs the first `stop` calls one by one, and leaves the others pending."""
+        pending, holders = self.pending(), self.holders
+        inputs, numbers, outputs = (
+            list(self.inputs),
+            values_of(self.numbers),
+            [self.promised[s] for s in kept],
+        )
+        by_slot, uses = [*self.promised, *reversed(inputs)], unfused.last_uses(pending, stop)
+        if self.samples:
+            check_fits(self.backend, unfused.peak_bytes(pending, uses), 0, self.samples)
+        self._deliver((), ())
+        unfused.run_calls(pending, by_slot, uses, self.backend, self.precision)
+        self.holders, made = holders, sum(len(call[0].specs) for call in pending.calls[:stop])
+        for (routine, *slots), details in zip(pending.calls[stop:], pending.details[stop:], strict=True):
+            self.calls.append((routine, *(self.slot_of(by_slot[slot]) for slot in slots)))
+            self.details.append(details)
+            self.numbers += details[0]
+            for storage in by_slot[made : (made := made + len(routine.specs))]:
+                storage.tape, storage.slot = self, len(self.promised)
+                self.promised.append(storage)
+        specs = [storage.spec for storage in inputs]
+
+        @cache
+        def anatomy() -> Anatomy:
+            given = list(map(Value, specs))
+            graph = splice(given, pending, len(pending.calls))
+            return Anatomy.of(
+                Program(given, list(graph.numbers), [graph.values[s] for s in kept]), graph, state
+            )
+
+        if self._journal is not None:
+            self._journal.append(Executed(anatomy, inputs, numbers, [storage.buffer for storage in outputs]))
 
     def _key(self, extra: Hashable) -> Hashable:
         return self.backend, self.guard, tuple(self.calls), tuple(s.spec for s in self.inputs), extra
@@ -243,13 +316,20 @@ class Tape:
             (self.slot_of(old), self.slot_of(holder._storage)) for holder, old in self.writes.items()
         )
 
+    def _state_slots(self) -> list[StateSlots]:
+        return [
+            (self.must_be_finite[holder], self.slot_of(old), self.slot_of(holder._storage))
+            for holder, old in self.writes.items()
+            if holder in self.must_be_finite
+        ]
+
     def _deliver(self, slots: Sequence[int], buffers: Sequence[Buffer]) -> None:
         for slot, buffer in zip(slots, buffers, strict=False):
             self.promised[slot].buffer = buffer
         for storage in self.promised:
             storage.tape = None
         self.calls, self.details, self.numbers, self.promised, self.holders = [], [], [], [], []
-        self.inputs = {}
+        self.inputs, self.update_start = {}, None
 
     def _compile(
         self,
@@ -262,18 +342,14 @@ class Tape:
         given = given or _Extent(len(self.calls), len(self.inputs), len(self.numbers))
         record = [self.slot_of(storage) for storage in guard.record] if guard else []
         inputs = [Value(storage.spec) for storage in self.inputs]
-        values, numbers, checks, layers = splice(inputs, self._described_calls(), given.calls)
-        watched = [value for check in checks for value in check.watched]
+        values, numbers, checks, _ = graph = splice(inputs, self.pending(), given.calls)
         writes = {values[target]: values[new] for target, new in write_slots}
-        state = [
-            Write(self.must_be_finite[holder], values[target], values[new])
-            for holder, (target, new) in zip(self.writes, write_slots, strict=False)
-            if holder in self.must_be_finite
-        ]
+        state = self._state_slots() if write_slots else []
         if guard:
             step = Value(Spec((), INT64))
             numbers[step] = guard.step
-            writes, checks = guard.gate(writes, checks, state, [values[slot] for slot in record], step), []
+            finite = state_writes(graph, state)
+            writes, checks = guard.gate(writes, checks, finite, [values[slot] for slot in record], step), []
         steady: set[Value] = set()
         if self.inference:
             steady.update(v for v, s in zip(inputs, self.inputs, strict=True) if s.stamp < self.born)
@@ -292,16 +368,8 @@ class Tape:
             written=[position for position, value in enumerate(inputs) if value in writes],
             more_inputs=list(self.inputs)[given.inputs :],
             more_numbers=list(numbers.values())[given.numbers :],
-            anatomy=Anatomy(program, layers, watched, state),
-            journal=self.guard.journal if self.guard and not self.inference else None,
+            anatomy=Anatomy.of(program, graph, state),
+            journal=self._journal,
         )
         self.plans.add(key, plan)
         return plan
-
-    def _described_calls(self) -> list[Call]:
-        owners = {id(owner): owner for _, owner in self.details}
-        layers = dict(zip(owners, self.describe(list(owners.values())), strict=True))
-        return [
-            Call(routine, slots, numbers, layers[id(owner)])
-            for (routine, *slots), (numbers, owner) in zip(self.calls, self.details, strict=True)
-        ]

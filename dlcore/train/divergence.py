@@ -85,7 +85,7 @@ class _Replay:
         self._by_buffer: dict[int, _Cause | None] = {}
 
     def run(self, executed: Executed, batch: Batch | None, is_last: bool, state: Sequence[Write]) -> None:
-        program, layers, watched, _ = executed.anatomy
+        program, layers, watched, _ = executed.anatomy()
         self._load(executed, batch)
         wanted = [*watched, *(write.new for write in state)] if is_last else program.outputs
         ops = ops_behind(wanted)
@@ -106,7 +106,7 @@ class _Replay:
 
     def _load(self, executed: Executed, batch: Batch | None) -> None:
         """The batch, if this part has it, is the first of the inputs."""
-        program = executed.anatomy.program
+        program = executed.anatomy().program
         self.arrays = {
             v: np.array(n, v.dtype) for v, n in zip(program.numbers, executed.numbers, strict=True)
         }
@@ -162,7 +162,7 @@ def investigate(
     Returns None if the replay stays finite, as it may at the very edge of overflow.
     """
     replay = _Replay(names)
-    state = [write for write in parts[-1].anatomy.state if write.name in set(suspects)]
+    state = [write for write in parts[-1].anatomy().state if write.name in set(suspects)]
     with np.errstate(all="ignore"):
         for part in parts:
             replay.run(part, batch if part is parts[0] else None, part is parts[-1], state)
@@ -172,7 +172,7 @@ def investigate(
                     what = overflow_of([write.name], names)
                     return Finding(what, cause.text, cause.advice, cause.layer_path)
             return None
-        anatomy = parts[-1].anatomy
+        anatomy = parts[-1].anatomy()
         loss, *grads = anatomy.watched
         for what, values in (("the loss", [loss]), ("a gradient", grads)):
             if causes := [cause for value in values if (cause := replay.causes.get(value))]:

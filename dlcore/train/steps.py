@@ -26,6 +26,7 @@ from dlcore.program.guard import Guard
 from dlcore.program.replay import Recorded, Results, changes
 from dlcore.program.signals import uninterrupted
 from dlcore.program.storage import Live, Storage
+from dlcore.program.tape import recording
 from dlcore.train.division import Division, Pooled
 from dlcore.train.gradients import checked_and_clipped, gradients_of, note_root, with_inner_gradients
 from dlcore.train.labels import check_labels, labels_at_hand
@@ -253,6 +254,8 @@ class Steps:
         for leaf, grad in found.items():
             if not leaf.is_parameter:
                 leaf._add_grad(grad._storage)
+        assert recording.tape is not None
+        recording.tape.update_start = len(recording.tape.calls)  # From here on, no shape follows the batch.
         with no_grad():
             _, *grads = apply(checked_and_clipped, operands)
         return dict(zip(params, grads, strict=True))

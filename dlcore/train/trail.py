@@ -77,7 +77,7 @@ class Trail:
     ) -> Finding | None:
         epoch, (latest, arrays, input_count) = self.epoch, self._latest
         picks = epoch.order[slice(*epoch.bounds[step])] if epoch and step in epoch.bounds else None
-        if step == latest and self._journal and self._journal[-1].anatomy.watched:
+        if step == latest and self._journal and self._journal[-1].anatomy().watched:
             parts = self._journal
         elif epoch and picks is not None and step in self._queued:
             parts, arrays = [self._queued[step]], convert(model, epoch.source.batch(picks))
