@@ -15,6 +15,8 @@ from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Map
 
 _COPIES = 3
+# Shared among a program's buffers, so that planning takes linear time. Only very long programs reach it.
+_RANGES_SEARCHED, _FEWEST_RANGES = 2**18, 8
 
 
 class Lifetime(NamedTuple):
@@ -38,7 +40,7 @@ def _occupy(ranges: list[int], start: int, end: int) -> None:
 
 
 def _tree_nodes(first: int, stop: int) -> tuple[list[int], set[int]]:
-    """In a binary tree whose root is 1: the fewest nodes that cover some leaves, and the nodes above those."""
+    """Returns the fewest nodes that cover some leaves of a binary tree with root 1, and those above."""
     covering = []
     while first < stop:
         covering += [first] * (first % 2) + [stop - 1] * (stop % 2)
@@ -55,19 +57,22 @@ def plan_arena[Key: Hashable](
 ) -> tuple[dict[Key, int], int]:
     """Each buffer's offset, and the arena's size. The largest go first, each into the lowest gap.
 
-    A segment tree over time holds the occupied ranges, merged, so that no buffer is compared with every other.
+    A segment tree over time holds the occupied ranges. Of a node that has many, the highest are searched.
     """
     leaves = 1 << max((life.last for life in lifetimes.values()), default=0).bit_length()
     # By node: the ranges that are occupied for all of its time, and for any of it.
     always: dict[int, list[int]] = defaultdict(list)
     ever: dict[int, list[int]] = defaultdict(list)
     offsets: dict[Key, int] = {}
-    arena_bytes = 0
+    arena_bytes, searched = 0, 2 * max(_FEWEST_RANGES, _RANGES_SEARCHED // max(len(lifetimes), 1))
     for key, (nbytes, first, last) in sorted(lifetimes.items(), key=lambda item: -item[1].nbytes):
-        size, offset = round_up(nbytes, alignment), 0
+        size = round_up(nbytes, alignment)
         covering, above = _tree_nodes(leaves + first, leaves + last + 1)
         taken = [*(ever[node] for node in covering), *(always[node] for node in above)]
-        for start, end in sorted(pair for ranges in taken if ranges for pair in batched(ranges, 2)):
+        offset = max((ranges[-searched - 1] for ranges in taken if len(ranges) > searched), default=0)
+        for start, end in sorted(
+            pair for ranges in taken if ranges for pair in batched(ranges[-searched:], 2)
+        ):
             if start - offset >= size:
                 break
             offset = max(offset, end)

@@ -57,15 +57,15 @@ class Node:
 
 def note_edges(tape: Tape, parents: list[Any]) -> None:
     """Adds to the tape's `gradient_graph`, which must stay on the tape and end at parameters."""
-    edges: list[Any] = [len(tape.calls)]
+    graph = tape.gradient_graph
+    graph.append(~len(tape.calls))  # Negative, so that it also separates the nodes.
     for parent in parents:
         if isinstance(parent, Node):
-            edges.append(tape.node_numbers.get(parent.stamp))
-            tape.repeatable &= edges[-1] is not None
+            graph.append(tape.node_numbers.get(parent.stamp))
+            tape.repeatable &= graph[-1] is not None
         else:
-            edges.append(parent)
+            graph.append(parent)
             tape.repeatable &= parent.is_parameter
-    tape.gradient_graph.append(tuple(edges))
 
 
 @lru_cache(maxsize=256)

@@ -66,8 +66,8 @@ class Routine:
         )
 
     @cached_property
-    def result_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self.specs)
+    def result_bytes(self) -> list[int]:
+        return [spec.nbytes for spec in self.specs]
 
     def run(self, backend: Backend, inputs: list[Storage], numbers: Sequence[float]) -> list[Storage]:
         for storage in inputs:

@@ -13,7 +13,7 @@ _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 
 def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
     """Calls `work`, then the handlers of the signals that came meanwhile. A second Ctrl-C does not wait."""
-    if threading.current_thread() is not threading.main_thread():
+    if threading.get_ident() != threading.main_thread().ident:
         return work(*arguments)
     handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
     held: dict[int, Any] = {}  # the frame that each signal interrupted
@@ -28,8 +28,11 @@ def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
         handlers[number](number, frame)
 
     try:
-        for number in handlers:
-            _signal.signal(number, hold)
+        try:
+            for number in handlers:
+                _signal.signal(number, hold)
+        except ValueError:  # Where Python is embedded, `threading` may take another thread for the main one.
+            pass
         return work(*arguments)
     finally:
         try:

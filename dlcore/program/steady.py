@@ -1,6 +1,6 @@
 """Keeps what a program computes from its weights alone, such as packed filters and folded statistics."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,31 +10,40 @@ from dlcore.ir.graph import Program, Value, ops_behind
 from dlcore.ir.rewrite import rewrite
 from dlcore.program.storage import Storage
 
+_MOST_REPEATS = 4
+
 
 @dataclass
 class _Kept:
-    buffer: Buffer
+    buffers: list[Buffer]
 
 
 # A model has a program for each batch size, and they mostly want the same things from its weights.
 _shared: WeakValueDictionary[Hashable, _Kept] = WeakValueDictionary()
 
 
-class _Part:
-    """One value that depends on steady inputs alone."""
+_Places = tuple[dict[Value, int], dict[Value, int]]  # of a program's inputs, and of its numbers
 
-    def __init__(self, value: Value, program: Program, bind: Callable[[Program], Executable]) -> None:
-        ops = ops_behind([value])
-        values = list(dict.fromkeys([*(v for op in ops for v in (*op.inputs, *op.outputs)), value]))
-        inputs, numbers = ([v for v in values if v in given] for given in (program.inputs, program.numbers))
-        self.places = list(map(program.inputs.index, inputs)), list(map(program.numbers.index, numbers))
-        self.program, self._bind = Program(inputs, numbers, [value]), bind
+
+def _places(values: Iterable[Value]) -> dict[Value, int]:
+    return {value: place for place, value in enumerate(values)}
+
+
+class _Part:
+    """Values that depend on steady inputs alone, and are computed together."""
+
+    def __init__(self, results: list[Value], given: _Places, bind: Callable[[Program], Executable]) -> None:
+        ops = ops_behind(results)
+        values = _places(dict.fromkeys([*(v for op in ops for v in (*op.inputs, *op.outputs)), *results]))
+        inputs, numbers = ([v for v in values if v in places] for places in given)
+        self.places = [given[0][v] for v in inputs], [given[1][v] for v in numbers]
+        self.program, self._bind = Program(inputs, numbers, results), bind
         self._run: Executable | None = None
         # How it is made, in terms that do not depend on the rest of the program.
         self.recipe = (
-            tuple((op.primitive, *map(values.index, op.inputs)) for op in ops),
+            tuple((op.primitive, *map(values.get, op.inputs)) for op in ops),
             tuple((v.spec, None if v.constant is None else v.constant.tobytes()) for v in values),
-            values.index(value),
+            tuple(map(values.get, results)),
         )
 
     def get(self, backend: Backend, inputs: Sequence[Storage], numbers: Sequence[float]) -> _Kept:
@@ -43,7 +52,7 @@ class _Part:
         kept = _shared.get(key)
         if kept is None:
             self._run = self._run or self._bind(self.program)
-            kept = _shared[key] = _Kept(*self._run([storage.buffer for storage in inputs], numbers))
+            kept = _shared[key] = _Kept(self._run([storage.buffer for storage in inputs], numbers))
         return kept
 
 
@@ -59,14 +68,15 @@ class SteadyPart:
     ) -> None:
         values = _read_from_steady(program, steady)
         self.rest, self._backend = _with_inputs(program, values), backend
-        self._parts = [_Part(value, program, bind) for value in values]
+        given = _places(program.inputs), _places(program.numbers)
+        self._parts = [_Part(group, given, bind) for group in _groups(values, program)]
         self._inputs = sorted({place for part in self._parts for place in part.places[0]})
         self._numbers = sorted({place for part in self._parts for place in part.places[1]})
         self._current: tuple[Any, list[_Kept], list[Buffer]] = None, [], []
         # The bytes of each kept value, under a name that programs which share it have in common.
         self.sizes: dict[Hashable, int] = {
-            (hash(part.recipe), *part.places[0]): value.spec.nbytes
-            for part, value in zip(self._parts, values, strict=True)
+            (hash(part.recipe), *part.places[0]): sum(v.spec.nbytes for v in part.program.outputs)
+            for part in self._parts
         }
 
     def buffers(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
@@ -75,7 +85,7 @@ class SteadyPart:
         current = self._current
         if state != current[0]:
             kept = [part.get(self._backend, inputs, numbers) for part in self._parts]
-            current = self._current = state, kept, [item.buffer for item in kept]
+            current = self._current = state, kept, [buffer for item in kept for buffer in item.buffers]
         return current[2]
 
 
@@ -88,6 +98,16 @@ def _read_from_steady(program: Program, steady: Collection[Value]) -> list[Value
         else:
             wanted += [value.root for value in op.inputs if value in known and value.root.producer]
     return list(dict.fromkeys(wanted))
+
+
+def _groups(values: list[Value], program: Program) -> list[list[Value]]:
+    """Each value alone, for programs to share, unless that would repeat much work, as in a recurrence."""
+    allowance = _MOST_REPEATS * len(program.ops)
+    for value in values:
+        allowance -= len(ops_behind([value]))
+        if allowance < 0:
+            return [values]
+    return [[value] for value in values]
 
 
 def _with_inputs(program: Program, given: list[Value]) -> Program:

@@ -100,7 +100,8 @@ class Tape:
         self.writes: dict[Holder, Storage] = {}  # each changed tensor's original storage
         self.must_be_finite: dict[Holder, StateName] = {}  # Under a guard, an overflow here fails the step.
         # Where gradients flow, which the calls do not show. `repeatable` is false if even this does not.
-        self.gradient_graph: list[Hashable] = []
+        self.gradient_graph: list[Hashable] = []  # numbers and parameters
+        self.parameters: Sequence[Any] = ()  # those that the tail may update
         self.node_numbers: dict[int, int] = {}  # by the stamp of each node of that graph
         self.repeatable = True
         self.undo: list[Callable[[], object]] = []  # for changes that cannot be held back
@@ -236,7 +237,7 @@ class Tape:
         )
         if self.calls or self.writes:
             self._journal = None  # It has the whole step already.
-            self.run_compiled(None, ("update", tail_key, *self.must_be_finite.values()))
+            self.run_compiled(None, tail_key)
         return None
 
     def run_compiled(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Run:
@@ -259,14 +260,18 @@ class Tape:
     def _is_admitted(self, has_tail: bool) -> bool:
         def measure() -> tuple[int, int]:
             size = len(self.inputs) + sum(1 + len(call[0].program.ops) for call in self.calls)
-            moved = sum(s.spec.nbytes for s in self.inputs) + sum(call[0].result_bytes for call in self.calls)
+            moved = sum(s.spec.nbytes for s in self.inputs) + sum(sum(c[0].result_bytes) for c in self.calls)
             scale = _STEP_PER_FORWARD if has_tail else 1
             return scale * size, scale * (size + moved // BYTES_PER_OP)
 
         if self.admission is None:
             return True
-        # Whole numbers hash alike in every process.
-        return self.admission.admits(hash(tuple([(c[0].fingerprint, c[1:]) for c in self.calls])), measure)
+        # Of whole numbers alone, which hash alike in every process.
+        outline: list[Hashable] = [(call[0].fingerprint, call[1:]) for call in self.calls]
+        if has_tail:
+            places = {parameter: place for place, parameter in enumerate(self.parameters)}
+            outline += [x if type(x) is int else places.get(x, -1) for x in self.gradient_graph]
+        return self.admission.admits(hash(tuple(outline)), measure)
 
     def _run_unfused(self, stop: int, kept: Sequence[int], state: Sequence[StateSlots] = ()) -> None:
         """Runs the first `stop` calls one by one, and leaves the others pending."""

@@ -12,26 +12,26 @@ from dlcore.program.storage import values_of
 
 def last_uses(recording: Recording, stop: int) -> list[list[int]]:
     """For each of the first `stop` calls, the slots of the results that no later call reads."""
-    last: dict[int, int] = {}
-    made = 0
-    for place, (routine, *slots) in enumerate(recording.calls):
-        for slot in (*slots, *range(made, made := made + len(routine.specs))):
-            last[slot] = place
-    uses: list[list[int]] = [[] for _ in range(stop)]
-    for slot, place in last.items():
-        if slot >= 0 and place < stop:
-            uses[place].append(slot)
-    return uses
+    calls = recording.calls
+    last = [place for place, call in enumerate(calls) for _ in call[0].specs]
+    for place, call in enumerate(calls):
+        for slot in call[1:]:
+            if slot >= 0:
+                last[slot] = place
+    uses: list[list[int]] = [[] for _ in calls]
+    for slot, place in enumerate(last):
+        uses[place].append(slot)
+    return uses[:stop]
 
 
 def peak_bytes(recording: Recording, uses: Sequence[Sequence[int]]) -> int:
     """The most that results take at once, if each is freed after its last use."""
-    sizes = [spec.nbytes for routine, *_ in recording.calls for spec in routine.specs]
+    sizes = [nbytes for call in recording.calls for nbytes in call[0].result_bytes]
     live = peak = 0
-    for (routine, *_), freed in zip(recording.calls, uses, strict=False):
-        live += routine.result_bytes
+    for call, freed in zip(recording.calls, uses, strict=False):
+        live += sum(call[0].result_bytes)
         peak = max(peak, live)
-        live -= sum(sizes[slot] for slot in freed)
+        live -= sum(map(sizes.__getitem__, freed))
     return peak
 
 

@@ -162,7 +162,9 @@ def investigate(
     Returns None if the replay stays finite, as it may at the very edge of overflow.
     """
     replay = _Replay(names)
-    state = [write for write in parts[-1].anatomy().state if write.name in set(suspects)]
+    # Steps on other layers of the same shapes share a program, so `suspects` may be another step's names.
+    named = set(suspects)
+    state = sorted(parts[-1].anatomy().state, key=lambda write: write.name not in named) if named else []
     with np.errstate(all="ignore"):
         for part in parts:
             replay.run(part, batch if part is parts[0] else None, part is parts[-1], state)

@@ -30,7 +30,9 @@ def with_inner_gradients[T](
     finally:
         for param, grad in zip(params, before, strict=True):
             param._grad = grad
-    tape.gradient_graph += [(param, tape.slot_of(grad)) for param, grad in grads.items()]
+    tape.parameters = params
+    for param, grad in grads.items():
+        tape.gradient_graph += param, tape.slot_of(grad)
     return result, grads
 
 
