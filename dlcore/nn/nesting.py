@@ -7,7 +7,7 @@ from dlcore.errors import UsageError
 from dlcore.ops.tensor import Tensor
 
 # The output's tuples, dicts and Nones, with the class `Tensor` in place of each tensor.
-Structure = Any
+type Structure = Any
 
 
 def flatten(output: Any, tensors: list[Tensor]) -> Structure:

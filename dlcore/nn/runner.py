@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from dlcore.nn.module import Module
 
 
-_Outputs = tuple[list[np.ndarray], Structure]
+type _Outputs = tuple[list[np.ndarray], Structure]
 _WHOLE_NUMBER = int, np.integer
 
 

@@ -10,7 +10,7 @@ from dlcore.program.splice import Spliced
 from dlcore.program.storage import Storage
 
 # State that must stay finite, with the slots of its old and new contents.
-StateSlots = tuple[StateName, int, int]
+type StateSlots = tuple[StateName, int, int]
 
 
 def state_writes(graph: Spliced, state: Sequence[StateSlots]) -> list[Write]:

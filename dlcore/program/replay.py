@@ -46,7 +46,7 @@ class Guards(NamedTuple):
 
 
 # A function's results, and whatever it gave as their `structure`.
-Results = tuple[list[Storage], Any]
+type Results = tuple[list[Storage], Any]
 
 
 class Recorded(NamedTuple):

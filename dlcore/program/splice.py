@@ -10,7 +10,7 @@ from dlcore.program.routine import Check
 from dlcore.program.storage import Number
 
 # Gives the path and the description of each of some modules.
-Describe = Callable[[Sequence[Any]], list[tuple[str, str]]]
+type Describe = Callable[[Sequence[Any]], list[tuple[str, str]]]
 
 
 class Recording(NamedTuple):

@@ -22,7 +22,7 @@ class _Kept:
 _shared: WeakValueDictionary[Hashable, _Kept] = WeakValueDictionary()
 
 
-_Places = tuple[dict[Value, int], dict[Value, int]]  # of a program's inputs, and of its numbers
+type _Places = tuple[dict[Value, int], dict[Value, int]]  # of a program's inputs, and of its numbers
 
 
 def _places(values: Iterable[Value]) -> dict[Value, int]:
