@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from dlcore.ops.tensor import Tensor
@@ -18,13 +18,12 @@ if TYPE_CHECKING:
     from dlcore.nn.module import Module
 
 RUNNER = "_dlcore_runner"
+_NEVER_PATCHED = "check", "expect", "type"  # Error messages use these names. Each guard costs time.
 
 
 def _is_ours(function: Any) -> bool:
     """Goes by the function's globals, since `functools.wraps` gives a patch the original's `__module__`."""
-    while isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith(
-        "dlcore."
-    ):
+    while isinstance(function, FunctionType) and function.__globals__.get("__name__", "")[:7] == "dlcore.":
         if (function := getattr(function, "__wrapped__", None)) is None:
             return True
     return False
@@ -54,12 +53,14 @@ def guards_for(*models: Any) -> Guards | None:
     functions = [getattr(*place) for place in places]
     if not all(map(_is_ours, functions)):
         return None
-    # A model holds its guards, so they must not hold it.
-    return Guards(
-        [owner for owner, _ in places] + list(map(weakref.proxy, modules)),
-        [name for _, name in places] + ["__dict__"] * len(modules),
-        functions + list(map(_attributes_of, modules)),
-    )
+    # A model holds its guards, so they must not hold it. Those inside it are compared in one go.
+    inner = [module for module in modules if module is not models[0]]
+    places += [
+        (weakref.proxy(models[0]), "__dict__"),
+        (SimpleNamespace(dicts=list(map(vars, inner))), "dicts"),
+    ]
+    values = [*functions, _attributes_of(models[0]), list(map(_attributes_of, inner))]
+    return Guards([owner for owner, _ in places], [name for _, name in places], values)
 
 
 def _attributes_of(module: Module) -> dict[str, Any]:
@@ -81,12 +82,15 @@ def _code_of(kind: type) -> Iterator[tuple[Any, str]]:
             continue
         names, scope = function.__code__.co_names, function.__globals__
         methods += [name for name in names if callable(getattr(kind, name, None)) and name not in methods]
-        imported = [scope[name] for name in names if isinstance(scope.get(name), ModuleType)]
-        namespaces = [
-            x for x in (sys.modules[scope["__name__"]], *imported) if x.__name__.startswith("dlcore.nn.")
+        modules = [
+            sys.modules[scope["__name__"]],
+            *(x for x in map(scope.get, names) if type(x) is ModuleType),
         ]
-        for owner in (*namespaces, Tensor):
+        for owner in (*(x for x in modules if x.__name__.startswith("dlcore.nn.")), Tensor):
             for name in names:
-                value = getattr(owner, name, None)
-                if callable(value) and not isinstance(value, type) and not name.startswith("_"):
+                if name[0] != "_" and name not in _NEVER_PATCHED and _is_function(getattr(owner, name, None)):
                     yield owner, name
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)

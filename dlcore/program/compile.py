@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from dlcore.backends.base import Backend, Buffer, Executable
 from dlcore.errors import UsageError
@@ -57,7 +58,12 @@ class Compiled:
         self.nbytes, self.table_bytes = _BYTES_PER_OP * (len(program.ops) + 1), table_bytes(program)
         self.kept = None
         if steady:
-            self.kept = SteadyPart(program, steady, backend, lambda part: _bind(part, backend)[0])
+            self.kept = SteadyPart(
+                program,
+                steady,
+                backend,
+                lambda part: partial(_in_backend, _in_backend(_bind, part, backend)[0]),
+            )
             program = self.kept.rest
         self._run, self.working_bytes, held_bytes = _in_backend(_bind, program, backend)
         self.table_bytes += held_bytes
@@ -66,13 +72,10 @@ class Compiled:
     def __call__(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
         if watcher.see is not None:
             watcher.see(self, inputs, numbers)
-        return _in_backend(self._execute, inputs, numbers)
-
-    def _execute(self, inputs: Sequence[Storage], numbers: Sequence[float]) -> list[Buffer]:
         buffers = [storage.buffer for storage in inputs]
         if self.kept is not None:
             buffers += self.kept.buffers(inputs, numbers)
-        return self._run(buffers, numbers)
+        return _in_backend(self._run, buffers, numbers)
 
 
 def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:

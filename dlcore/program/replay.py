@@ -1,6 +1,7 @@
 """Running one function on batch after batch, recording it no more often than correctness needs."""
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,8 +65,11 @@ class _Shortcut(NamedTuple):
     structure: Any
 
 
+_shape_and_dtype = attrgetter("shape", "dtype")
+
+
 def _signature(batch: Sequence[np.ndarray], key: Hashable) -> Hashable:
-    return key, *[(array.shape, array.dtype) for array in batch]
+    return key, *map(_shape_and_dtype, batch)
 
 
 def _with_advice(shortage: Shortage, backend: Backend, batch: Sequence[np.ndarray]) -> OutOfMemoryError:
@@ -130,9 +134,7 @@ class Replayer:
             return None
         plan, specs, others, numbers, results, structure = shortcut
         backend = plan.backend
-        inputs = [
-            Storage(backend, spec, backend.borrow(array)) for spec, array in zip(specs, batch, strict=True)
-        ]
+        inputs = [Storage(backend, spec, backend.borrow(batch[place])) for place, spec in enumerate(specs)]
         try:
             outputs = plan.run(inputs + others, numbers)
         except Shortage as shortage:

@@ -1,6 +1,7 @@
 """Aligned memory, recycled: fresh pages cost more to touch than most kernels cost to run."""
 
 from collections import defaultdict
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,11 @@ class Borrowed:
     __slots__ = ("address", "array")
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array, self.address = array, array.ctypes.data
+        self.array = array
+        try:  # Several times as fast as `array.ctypes`, which shows in a prediction for one sample.
+            self.address = addressof(c_char.from_buffer(array))
+        except (TypeError, ValueError):  # It is read-only or empty.
+            self.address = array.ctypes.data
 
     def has_slack(self) -> bool:
         """Whether it is aligned, and the page that it ends in goes on far enough."""

@@ -24,7 +24,8 @@ from dlcore.backends.cpu.tables import (
     StageRow,
     Word,
 )
-from dlcore.backends.memory import NUMBER_BYTES, Lifetime, NumberPacker, ceil_div, plan_arena
+from dlcore.backends.cpu.target import SLACK
+from dlcore.backends.memory import NUMBER_BYTES, Lifetime, NumberPacker, ceil_div, plan_arena, round_up
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import Program, Value
 
@@ -52,6 +53,7 @@ class CpuExecutable:
         layout = _Layout(stages, places)
         self.exchanged = [layout.places[value] for value in exchanged]
         self.arena_bytes, self.scratch_bytes = layout.arena_bytes, layout.scratch_bytes
+        self.padded_bytes = [round_up(n + SLACK, ALIGNMENT) for n in (self.arena_bytes, self.scratch_bytes)]
         self._tables: list[np.ndarray] = []
         words = [word for stage in stages for job in stage.jobs for word in (job.kernel, *job.words)]
         functions = library.addresses(word for word in words if isinstance(word, Kernel))

@@ -11,11 +11,9 @@ import threading
 from typing import Any
 
 from dlcore.backends.cpu import library
-from dlcore.backends.cpu.buffers import ALIGNMENT, new_block
+from dlcore.backends.cpu.buffers import new_block
 from dlcore.backends.cpu.jobs import Kernel
-from dlcore.backends.cpu.tables import ASLEEP, CONTROL_WORDS, LINE, YIELD, Run
-from dlcore.backends.cpu.target import SLACK
-from dlcore.backends.memory import round_up
+from dlcore.backends.cpu.tables import ASLEEP, CONTROL_WORDS, LINE, YIELD
 from dlcore.backends.threads import get_num_threads
 
 _Native = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)
@@ -53,10 +51,9 @@ class Pool:
         return len(self._memory)
 
     def head_for(self, program: Any) -> tuple[int, ...]:
-        """The `Run` for a program, with enough memory behind it."""
+        """The fields of a program's `Run`, with enough memory behind it."""
         threads = self._threads = get_num_threads() if program.is_parallel else 1
-        stage_count, stride = len(program.stages), round_up(program.scratch_bytes + SLACK, ALIGNMENT)
-        scratch = round_up(program.arena_bytes + SLACK, ALIGNMENT)
+        stage_count, (scratch, stride) = len(program.stages), program.padded_bytes
         counters = scratch + threads * stride
         size = counters + stage_count * (threads + 1) * LINE * 8
         if size > len(self._memory):
@@ -64,7 +61,7 @@ class Pool:
             self._memory, self._address = new_block(size)
         arena = self._address
         stages, frame = program.stage_table, program.frame_address
-        return Run(stages, stage_count, threads, arena + counters, arena + scratch, stride, 0, arena, frame)
+        return stages, stage_count, threads, arena + counters, arena + scratch, stride, 0, arena, frame
 
     def run(self, frame: int) -> None:
         if self._threads > 1 and (self._control[ASLEEP] or len(self._alarms) < self._threads - 1):
