@@ -155,9 +155,10 @@ def test_steady_training_compiles_once(device):
 
 def test_built_in_layers_are_recorded_once_even_when_they_work_in_place(device, monkeypatch):
     trainer = new_trainer(lambda lib: built_in(lib).insert(2, lib.nn.ReLU(inplace=True)))
-    trainer.step(X, Y)
-    trainer.model.predict(X)
-    monkeypatch.setattr(dl.nn.Sequential, "forward", None)
+    for _ in range(2):  # The first calls add attributes to the model, which its guards notice.
+        trainer.step(X, Y)
+        trainer.model.predict(X)
+    monkeypatch.setattr(type(trainer._steps.runner.replayer), "record", None)
     assert float(trainer.step(X, Y)) > 0 and trainer.model.predict(X).shape == (8, 3)
 
 
