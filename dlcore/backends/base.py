@@ -68,6 +68,10 @@ class Backend(ABC):
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         """A flat copy of the buffer, in memory order."""
 
+    def host_array(self, buffer: Buffer, spec: Spec) -> np.ndarray | None:
+        """The buffer itself as a flat array, if it lies in the host's memory."""
+        return None
+
     def lend(self, buffer: Buffer, spec: Spec) -> Any:
         """On a GPU: a finished copy for another library, as an array that has `__dlpack__`."""
         raise NotImplementedError

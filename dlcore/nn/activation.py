@@ -28,12 +28,8 @@ _SATURATED = 1e4
 
 
 def result_of(input: Tensor, output: Tensor, inplace: bool) -> Tensor:
-    """In place, `input` takes the new value. The tensor that a view came from keeps its own."""
-    if not inplace or not isinstance(input, Tensor):
-        return output
-    if input._base is not None and input._base[1] is None:
-        input._base = None
-    return input._write(output)
+    """Returns `output` or, in place, `input` with that value."""
+    return input._write(output) if inplace and isinstance(input, Tensor) else output
 
 
 class _InPlace(Module):

@@ -91,7 +91,7 @@ class Embedding(Layer):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> Self:
-        """A layer with a copy of a tensor or an array as its table."""
+        """A layer whose table is an alias of a tensor, or a copy of an array."""
         table = as_tensor(embeddings)
         got = f"{table.dtype} of shape {table.shape}"
         check(

@@ -48,7 +48,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     check("pad", "pad", pad, fits, f"numbers that remove no more than the shape {input.shape} has")
     check_size(tuple(map(sum, sides)))
     if mode != "constant":
-        return _pad_by_copying(input, sides, mode)
+        return _pad_by_copying(input, sides, mode) if any(cells) else input.clone()
     kept = input[tuple(slice(max(-before, 0), size + min(after, 0)) for size, before, after in sides)]
     settings = tuple(max(before, 0) for _, before, _ in sides), tuple(map(sum, sides))
     return apply(_surrounded, (kept, kept._cast_value(value or 0)), settings)

@@ -147,5 +147,5 @@ def batch_norm(
     for state, new in zip(states, result[1:], strict=True):
         state._store(new._storage)
     if (tape := recording.tape) is not None:
-        tape.must_be_finite |= {s: StateName(s) for s in states if s is not num_batches_tracked}
+        tape.must_be_finite |= {s._holder(): StateName(s) for s in states if s is not num_batches_tracked}
     return result[0]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dlcore.ops import random
 from dlcore.ops.tensor import Tensor
 from dlcore.program.replay import changes
-from dlcore.program.storage import Live, next_stamp
+from dlcore.program.storage import Live
 
 if TYPE_CHECKING:
     from dlcore.nn.module import Module
@@ -18,19 +18,16 @@ if TYPE_CHECKING:
 @contextmanager
 def leaving_unchanged(model: Module) -> Iterator[None]:
     """Puts back the attributes and tensors that `forward` sets. Its draws leave the global counter alone."""
-    began = next_stamp()
     before = [(vars(module), dict(vars(module))) for module in model.modules()]
     values = [value for _, held in before for value in held.values()]
     containers = [(value, value.copy()) for value in values if type(value) in (list, dict)]
-    tensors = [(value, value._storage) for value in values if isinstance(value, Tensor)]
+    checkpoints = [value._checkpoint() for value in values if isinstance(value, Tensor)]
     try:
         with random.drawing_from(random.Stream(Live(random.initial_seed()), Live(0))):
             yield
     finally:
-        for tensor, storage in tensors:
-            if tensor._storage is not storage:
-                tensor._rewind(storage, began)
-                changes.note()
+        for restore in checkpoints:
+            restore()
         for now, old in (*before, *containers):
             if _identities(now) != _identities(old):
                 now.clear()

@@ -77,10 +77,8 @@ def observed(
     input, target = map(_snapshot, operands[:2])
     weight = operands[2] if kind == "classes" and len(operands) > 2 else None
     weight = None if weight is None else _snapshot(weight)
-    base = operands[1]._base and operands[1]._base[0]() if isinstance(operands[1], Tensor) else None
-    source = (
-        base._storage if base is not None and base._storage.spec.size == target.numel() else target._storage
-    )
+    whole = operands[1]._holder()._held if isinstance(operands[1], Tensor) else target._storage
+    source = whole if whole.spec.size == target.numel() else target._storage
     calls.append(
         LossCall(
             kind, input, target, weight, ignore_index, reduction, _snapshot(result), source, _call_site()

@@ -303,8 +303,8 @@ class Module:
                     yield _join(path, name), module, value
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
-        return {key: value.numpy() for key, _, value in self._state()}
+        """Read-only copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
+        return {key: value._read_only_array() for key, _, value in self._state()}
 
     def _can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
         return value.shape == shape

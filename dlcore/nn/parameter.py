@@ -8,12 +8,17 @@ from dlcore.ops.tensor import Tensor
 
 
 class Parameter(Tensor):
-    """A tensor that `Module.parameters` lists. It stays the same object through `to` and loading."""
+    """A tensor that `Module.parameters` lists. It stays the same object through `to` and loading.
+
+    It is an alias of a tensor given as `data`, or a copy of an array.
+    """
 
     is_parameter = True
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
-        super().__init__((data.detach() if isinstance(data, Tensor) else tensor(data))._storage)
+        source = data if isinstance(data, Tensor) else tensor(data)
+        super().__init__(source._storage)
+        self._alias(source)
         self.requires_grad = requires_grad
 
     def __repr__(self) -> str:
@@ -22,4 +27,7 @@ class Parameter(Tensor):
 
 def zero_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for parameter in parameters:
-        parameter._grad = None if set_to_none or parameter._grad is None else zeros_like(parameter)
+        if set_to_none or parameter._grad is None:
+            parameter._grad = None
+        else:
+            parameter._grad._store(zeros_like(parameter)._storage)

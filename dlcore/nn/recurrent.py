@@ -162,7 +162,8 @@ class LSTM(Layer):
         x, (h, c) = self._layers(x, hx, lengths, is_batch)
         if not is_batch:
             return x.squeeze(0), (h.squeeze(1), c.squeeze(1))
-        return x if self.batch_first else x.permute(1, 0, 2), (h, c)
+        x._is_permuted = True  # PyTorch's output has the steps along its slowest axis.
+        return x if self.batch_first else x.permute(1, 0, 2)._contiguous_copy(), (h, c)
 
     def _layers(
         self, x: Tensor, hx: Any, lengths: Tensor | None, is_batch: bool
@@ -175,6 +176,7 @@ class LSTM(Layer):
             x, *ending = apply(recurrent.lstm, (x, lengths, *state, *self._parameters_of(layer)))
             last.append(ending)
         h, c = last[0] if len(last) == 1 else map(cat, zip(*last, strict=True))
+        h._is_permuted = c._is_permuted = False
         return x, (h, c)
 
     def _tensor(self, value: Any) -> Tensor:

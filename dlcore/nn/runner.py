@@ -190,7 +190,7 @@ class Runner:
                 expect(valid, "forward to return a tensor or a tuple of tensors", type(output).__name__)
                 self._returns_tuple[len(outputs)] = outputs is output
                 # An output may be state, whose storage the step overwrites.
-                return Recorded([part.detach() for part in outputs])
+                return Recorded([part._snapshot() for part in outputs])
 
             with evaluating():
                 results = self.record(model, forward, batch, len(batch), None, is_built_in(model))

@@ -38,8 +38,15 @@ class Node:
                 "backward has already run through this graph: pass retain_graph=True the first time, "
                 "or detach() what is carried over"
             )
-        if any(storage.stamp > self.stamp for storage in saved):
-            raise GradientError("a weight that this gradient needs was updated after the forward pass")
+        for storage in saved:
+            if storage.stamp > self.stamp:
+                raise GradientError("a weight that this gradient needs was updated after the forward pass")
+            if storage.version is not None and self.stamp in storage.version.invalid_for:
+                raise GradientError(
+                    "a tensor that this gradient needs was changed after the forward pass, and .data hides "
+                    "such a change from PyTorch, which may use either value: change it after backward(), "
+                    "or use a clone() in the forward pass"
+                )
         if saved and not retain:
             self.saved = None
         if recording.tape is not None:

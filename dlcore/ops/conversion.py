@@ -69,6 +69,14 @@ def plain_array(data: Any) -> np.ndarray:
         raise UsageError(f"expected an array of numbers with rows of one length, but {error}") from None
 
 
+def is_permuted(array: np.ndarray) -> bool:
+    """Whether the axes lie in memory in another order than their own. PyTorch's copy would keep that."""
+    if array.flags.c_contiguous:
+        return False
+    strides = [abs(stride) for stride in array.strides if stride]
+    return strides != sorted(strides, reverse=True)
+
+
 def as_array(data: Any, dtype: Any = None, floats: str = FLOAT32) -> np.ndarray:
     """`data` in a dtype that tensors have. Without `dtype`, floats become `floats` and other integers int64.
 

@@ -12,11 +12,11 @@ from dlcore.backends import get_backend
 from dlcore.backends.base import Backend
 from dlcore.errors import DeviceError, GradientError, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64
-from dlcore.ops import autograd
+from dlcore.ops import autograd, conversion
 from dlcore.ops.autograd import Node
 from dlcore.ops.conversion import as_array, check_range
 from dlcore.ops.grad_mode import mode
-from dlcore.ops.rules import Result, expect, pointwise
+from dlcore.ops.rules import Result, expect, pointwise, products, reductions
 from dlcore.ops.share import SHARE
 from dlcore.ops.tracing import trace
 from dlcore.program.replay import changes
@@ -24,6 +24,9 @@ from dlcore.program.storage import Live, Storage
 from dlcore.program.tape import Tape, call, recording
 
 type Device = str | Backend | None
+
+# In PyTorch these give contiguous results. Those of other rules may follow the strides of their operands.
+_CONTIGUOUS_RULES = products.matmul, products.linear, reductions.softmax
 
 
 def choose_backend(device: Device) -> Backend:
@@ -34,42 +37,72 @@ def choose_backend(device: Device) -> Backend:
 class TensorCore:
     """The state of a `Tensor`, and everything about it that is not an operation."""
 
-    __slots__ = ("__weakref__", "_base", "_grad", "_node", "_requires_grad", "_storage")
+    __slots__ = (
+        "__weakref__",
+        "_grad",
+        "_held",
+        "_is_permuted",
+        "_memory",
+        "_node",
+        "_requires_grad",
+        "_view",
+    )
     plain_type: ClassVar[Any]  # `Tensor`: what operations return, whatever subclass they are given
     is_parameter = False
 
     def __init__(self, storage: Storage, node: Node | None = None) -> None:
         if type(storage) is not Storage:
             raise UsageError("make a tensor with dlcore.tensor(array), not by calling the class")
-        self._storage, self._node, self._requires_grad = storage, node, node is not None
+        self._held, self._node, self._requires_grad = storage, node, node is not None
         self._grad: Any = None
-        # The tensor that this one is a view of in PyTorch; if writes go through to it, also its stamp.
-        self._base: tuple[weakref.ref[TensorCore], int | None] | None = None
+        self._memory: Any = None  # what it shares with its aliases
+        self._view: Any = None  # where it lies in that, unless it is the owner
+        self._is_permuted = False  # whether its axes may lie in another order in PyTorch's memory
         if storage.tape is not None:
             storage.tape.holders.append(weakref.ref(self))
 
     @property
+    def _storage(self) -> Storage:
+        """The present contents. A view's `_held`, `_node` and `_requires_grad` are current once it is read."""
+        return self._held if self._view is None else self._refresh()
+
+    def _refresh(self) -> Storage:
+        raise NotImplementedError
+
+    def _store(self, storage: Storage) -> None:
+        raise NotImplementedError
+
+    def _leave_base(self) -> None:
+        raise NotImplementedError
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return self._storage.spec.shape
+        return self._held.spec.shape
 
     @property
     def ndim(self) -> int:
-        return len(self._storage.spec.shape)
+        return len(self._held.spec.shape)
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(self._storage.spec.dtype)
+        return np.dtype(self._held.spec.dtype)
 
     @property
     def device(self) -> str:
-        return self._storage.backend.name
+        return self._held.backend.name
 
     def numpy(self) -> np.ndarray:
         """A copy on the host, in logical order."""
         return self._storage.to_array()
 
+    def _read_only_array(self) -> np.ndarray:
+        """A copy for a `state_dict`. A write to it, which in PyTorch would reach this tensor, raises."""
+        array = self.numpy()
+        array.flags.writeable = False
+        return array
+
     def item(self) -> Any:
-        if self._storage.spec.size != 1:
+        if self._held.spec.size != 1:
             raise UsageError(f"expected a tensor with one element, got shape {self.shape}")
         return self.numpy().item()
 
@@ -80,31 +113,35 @@ class TensorCore:
 
     def __repr__(self) -> str:
         values = np.array2string(self.numpy(), separator=", ", prefix="tensor(", precision=4)
-        dtype = "" if self._storage.spec.dtype in (FLOAT32, INT64) else f", dtype={self.dtype}"
+        dtype = "" if self._held.spec.dtype in (FLOAT32, INT64) else f", dtype={self.dtype}"
         return (
             f"tensor({values}{dtype}, device={self.device!r}{', requires_grad=True' * self._requires_grad})"
         )
 
-    def __getstate__(self) -> tuple[Storage, bool]:
-        return self._storage, self._requires_grad
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._storage, self._requires_grad, self._is_permuted
 
-    def __setstate__(self, state: tuple[Storage, bool]) -> None:
-        storage, requires_grad = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        storage, requires_grad, *is_permuted = state
         TensorCore.__init__(self, storage.alias(storage.spec))  # `copy.copy` hands over the original's own.
-        self._requires_grad = requires_grad
+        self._requires_grad, self._is_permuted = requires_grad, any(is_permuted)
 
     # Gradients
 
     @property
     def requires_grad(self) -> bool:
+        if self._view is not None:
+            self._refresh()
         return self._requires_grad
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        if self._node is not None and not wanted:
+        if not self.is_leaf and not wanted:
             raise GradientError("only a leaf can stop requiring gradients: use detach()")
-        dtype = self._storage.spec.dtype
+        dtype = self._held.spec.dtype
         expect(not wanted or dtype in FLOATS, "a floating tensor to require gradients", dtype)
+        if wanted and self._view is not None and self._node is None:
+            self._leave_base()
         self._requires_grad = bool(wanted)
         changes.note()
 
@@ -114,7 +151,7 @@ class TensorCore:
 
     @property
     def is_leaf(self) -> bool:
-        return self._node is None
+        return not self.requires_grad or self._node is None
 
     @property
     def grad(self) -> Any:
@@ -124,14 +161,14 @@ class TensorCore:
     def grad(self, grad: Any) -> None:
         if grad is not None:
             expect(isinstance(grad, TensorCore), "a tensor or None as the gradient", type(grad).__name__)
-            if grad._storage.spec != self._storage.spec:
+            if grad._held.spec != self._held.spec:
                 expected, got = (f"{t.dtype} of shape {t.shape}" for t in (self, grad))
                 raise UsageError(f"expected a gradient of {expected}, got {got}")
         self._grad = grad
 
     def retain_grad(self) -> None:
         """Fills in `grad` on the backward pass, although this tensor is no leaf."""
-        if not self._requires_grad:
+        if not self.requires_grad:
             raise GradientError("retain_grad() needs a tensor that requires gradients")
         if self._node is not None:
             self._node.watcher = weakref.ref(self)
@@ -144,10 +181,10 @@ class TensorCore:
             leaf._add_grad(storage)
 
     def _leaf_grads(self, grad: Any = None, retain_graph: bool = False) -> dict[Any, Storage]:
-        if not self._requires_grad:
+        if not self.requires_grad:
             raise GradientError("this tensor does not depend on any tensor that requires gradients")
         if grad is None:
-            if self._storage.spec.size != 1:
+            if self._held.spec.size != 1:
                 raise UsageError(f"expected a gradient argument, or a single value, got shape {self.shape}")
             seed = apply(pointwise.ones_like, (self,))._storage
         else:
@@ -156,71 +193,20 @@ class TensorCore:
         return autograd.backward(self._node or self, seed, retain_graph)
 
     def _add_grad(self, grad: Storage) -> None:
+        """As in PyTorch, a leaf's gradient accumulates in place, and so in its aliases too."""
         if self._grad is not None:
             grad = autograd.add(self._grad._storage, grad)
+            if self._node is None:
+                return self._grad._store(grad)
         self._grad = self.plain_type(grad)
+        self._grad._is_permuted = self._is_permuted
 
     def _like(self, data: Any) -> Any:
         """`data` as a new tensor of this one's dtype and device."""
-        dtype, backend = self._storage.spec.dtype, self._storage.backend
-        if isinstance(data, TensorCore) and data._storage.backend is backend:
+        dtype, backend = self._held.spec.dtype, self._held.backend
+        if isinstance(data, TensorCore) and data._held.backend is backend:
             return apply(pointwise.cast, (data,), (dtype,))
         return self.plain_type(Storage.from_array(as_array(data, dtype), backend))
-
-    # Writes. A tensor is a value, so a write gives it new storage and leaves the old to whoever saved it.
-
-    def _view(self, view: Any, writes_through: bool = False) -> Any:
-        """Marks `view` as something that PyTorch would keep connected to this tensor."""
-        base = self._base
-        if base is not None and base[0]() is not None:
-            view._base = base[0], base[1] if writes_through else None
-        else:
-            view._base = weakref.ref(self), self._storage.stamp if writes_through else None
-        return view
-
-    def _write(self, new: TensorCore) -> Self:
-        """Takes over the value and history of a fresh tensor, for an in-place operation."""
-        if mode.grad_enabled and self._requires_grad and self._node is None:
-            raise GradientError("a leaf that requires gradients can be changed in place only under no_grad()")
-        if new._storage.spec != self._storage.spec:
-            expect(new.shape == self.shape, f"an in-place result of shape {self.shape}", new.shape)
-            fits = np.can_cast(new.dtype, self.dtype, "same_kind") or new.dtype.kind + self.dtype.kind == "iu"
-            expect(fits, f"an in-place result that fits {self.dtype}", new.dtype)
-            new = self._like(new)
-        if self._base is not None and (base := self._base[0]()) is not None:
-            self._base = self._base[0], base._write_through(new, self._base[1])
-        self._store(new._storage)
-        if mode.grad_enabled:
-            if self._node is not None and new._node is not None:
-                new._node.watcher, self._node.watcher = self._node.watcher, None
-            self._node, self._requires_grad = new._node, new._node is not None
-        return self
-
-    def _write_through(self, new: TensorCore, stamp: int | None) -> int:
-        """Takes a write to a view that was made when this tensor had `stamp`. Returns its new stamp."""
-        if stamp is None:
-            raise UsageError(
-                "tensors are values, so a write to a slice or a view would not reach the tensor that it "
-                "came from: assign with `tensor[index] = ...`, or clone() first"
-            )
-        if stamp != self._storage.stamp:
-            raise UsageError(
-                "tensors are values, and the one that this was detached from has changed since, so a write "
-                "would undo that change: detach() again, or clone() first"
-            )
-        self._store(apply(pointwise.detach, (new,))._storage)
-        return self._storage.stamp
-
-    def _store(self, storage: Storage) -> None:
-        tape = recording.tape
-        if tape is None or not tape.assign(self, storage):
-            changes.note()
-        self._storage = storage
-
-    def _rewind(self, storage: Storage, since: int) -> None:
-        self._storage = storage
-        if self._node is not None and self._node.stamp > since:
-            self._node, self._requires_grad = None, False
 
 
 class StandIn:
@@ -235,11 +221,13 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     signature: list[Any] = []
     storages: list[Storage] = []
     numbers: list[Any] = []
-    backend, tracking = None, mode.grad_enabled
+    backend, tracking, is_permuted = None, mode.grad_enabled, False
     for operand in operands:
         kind = type(operand)
         if isinstance(operand, TensorCore):
-            storage = operand._storage
+            storage = operand._held if operand._view is None else operand._refresh()
+            if operand._is_permuted:
+                is_permuted = True
             if storage.backend is not backend:
                 if backend is not None:
                     raise DeviceError(
@@ -272,14 +260,30 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     if backward is not None:
         known, tape = storages + outputs, recording.tape
         parents = [operands[place]._node or operands[place] for place in differentiated]
-        node = Node(backward, [known[place] for place in saved], numbers, parents, tape and tape.owner)
+        kept = []
+        for place in saved:
+            known[place].is_saved = True
+            kept.append(known[place])
+        node = Node(backward, kept, numbers, parents, tape and tape.owner)
         if tape is not None:
             _note_parents(tape, parents)
     tensor = TensorCore.plain_type
     if results == 1:
-        return tensor(outputs[0], node)
-    nodes = [node] if node is None or with_gradient == 1 else autograd.branches(node, with_gradient)
-    return [*map(tensor, outputs, nodes), *map(tensor, outputs[len(nodes) : results])]
+        result = tensor(outputs[0], node)
+    else:
+        nodes = [node] if node is None or with_gradient == 1 else autograd.branches(node, with_gradient)
+        result = [*map(tensor, outputs, nodes), *map(tensor, outputs[len(nodes) : results])]
+    if is_permuted and rule not in _CONTIGUOUS_RULES:
+        for output in (result,) if results == 1 else result:
+            output._is_permuted = len(output._held.spec.shape) > 1
+    return result
+
+
+def from_array(array: np.ndarray, backend: Backend) -> Any:
+    """A tensor with a copy of an array that has one of the tensors' dtypes."""
+    result = TensorCore.plain_type(Storage.from_array(array, backend))
+    result._is_permuted = conversion.is_permuted(array)
+    return result
 
 
 def _note_parents(tape: Tape, parents: list[Any]) -> None:
@@ -307,6 +311,6 @@ def _from_numpy(operands: Sequence[Any]) -> list[Any]:
             return operand
         if isinstance(operand, np.generic | int | float):
             return as_array(operand, floats="float64").item()
-        return TensorCore.plain_type(Storage.from_array(as_array(operand, floats=floats), backend))
+        return from_array(as_array(operand, floats=floats), backend)
 
     return [converted(operand) for operand in operands]

@@ -12,10 +12,9 @@ from dlcore.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, promote
 from dlcore.ir.graph import check_size
 from dlcore.ops import random
 from dlcore.ops.conversion import as_array, as_scalar, check_range, dtype_name
-from dlcore.ops.core import Device, StandIn, apply, choose_backend
+from dlcore.ops.core import Device, StandIn, apply, choose_backend, from_array
 from dlcore.ops.rules import expect, pointwise, shapes
 from dlcore.ops.tensor import Tensor, whole_numbers
-from dlcore.program.storage import Storage
 
 
 def function_form(method: Any) -> Callable[..., Any]:
@@ -44,7 +43,9 @@ def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: 
         first = first[0]
     if first is not array and isinstance(first, Tensor) and first.numel() == 1:  # In a list it is a number.
         values = values.reshape(values.shape[: values.ndim - first.ndim])
-    result = Tensor(Storage.from_array(values, choose_backend(device)))
+    result = from_array(values, choose_backend(device))
+    if isinstance(array, Tensor):
+        result._is_permuted = array._is_permuted
     return result.requires_grad_() if requires_grad else result
 
 

@@ -1,7 +1,7 @@
 """Tensors to and from other libraries, by DLPack and the CUDA array interface.
 
-Both directions copy. Tensors are values and steps write in place, while PyTorch and CuPy ignore DLPack's
-read-only flag: shared memory could change under either side.
+Both directions copy. A write may give a tensor a new buffer or reuse the old one, while PyTorch and CuPy
+ignore DLPack's read-only flag: shared memory could change under either side.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from dlcore.errors import Error, UsageError
 from dlcore.ir.graph import Spec
 from dlcore.ir.layout import from_memory
 from dlcore.ops.conversion import as_array, check_unmasked
-from dlcore.ops.core import Device, TensorCore, apply, choose_backend
+from dlcore.ops.core import Device, TensorCore, apply, choose_backend, from_array
 from dlcore.ops.rules import expect, shapes
 from dlcore.program.storage import Storage
 
@@ -87,7 +87,7 @@ def from_dlpack(ext_tensor: Any, *, device: Device = None) -> Any:
         if isinstance(error, Error):
             raise
         raise UsageError(f"cannot take this {type(ext_tensor).__name__} by DLPack: {error}") from None
-    return TensorCore.plain_type(Storage.from_array(as_array(array), choose_backend(device)))
+    return from_array(as_array(array), choose_backend(device))
 
 
 def _from_gpu(array: Any, device: str) -> Any:

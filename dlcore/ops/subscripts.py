@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from dlcore.errors import IndexingError
+from dlcore.ir.build import broadcast_shape
+from dlcore.ir.dtypes import INT32, INT64
 from dlcore.ir.layout import Shape
 from dlcore.ops.conversion import as_array
 from dlcore.ops.core import TensorCore, apply
-from dlcore.ops.rules import expect, indexing, shapes
-from dlcore.program.storage import Live, Storage
-from dlcore.program.tape import recording
+from dlcore.ops.rules import expect, indexing
+from dlcore.ops.views import Chain, Select, Slice, Take
 
-_FIRST_ROWS = 4
 _LONGEST_TUPLE_LIST = 31  # PyTorch reads a nested list up to this length as a tuple, and NumPy as an array.
 
 
@@ -32,6 +32,7 @@ def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
     for item in index if isinstance(index, tuple) else (index,):
         if _is_array(item) and not isinstance(item, TensorCore):
             item = as_array(item, None if np.size(item) else np.int64)
+            item = item if item.ndim or item.dtype.name not in (INT32, INT64) else int(item)
         items.append(item)
     is_mask = [_is_array(item) and item.dtype == bool for item in items]
     named = sum(
@@ -56,8 +57,8 @@ def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
     return result + [slice(None)] * (len(shape) - sum(item is not None for item in result))
 
 
-def _parsed(x: TensorCore, index: Any) -> tuple[tuple[Shape, ...], dict[int, Any]]:
-    """The settings of `take_slice`, and the array that then indexes each of some axes."""
+def _parsed(x: TensorCore, index: Any) -> tuple[Chain, dict[int, Any]]:
+    """The view that the index makes, and the array that then indexes each of some axes of that."""
     starts: list[int] = []
     steps: list[int] = []
     sizes: list[int] = []
@@ -81,39 +82,53 @@ def _parsed(x: TensorCore, index: Any) -> tuple[tuple[Shape, ...], dict[int, Any
                 repr(item),
             )
             if not -size <= item < size:
-                raise IndexingError(
-                    f"index {item} is out of range for dimension {len(starts)} of size {size}"
-                )
+                raise IndexingError(indexing.out_of_range(len(starts), size).format(item))
             cells = range(operator.index(item) % size, size)[:1]
         starts.append(cells.start if cells else 0)
         steps.append(cells.step)
         sizes.append(len(cells))
-    return (tuple(starts), tuple(steps), tuple(sizes), tuple(shape)), arrays
-
-
-def get(x: TensorCore, index: Any) -> Any:
-    """Slices first, then indexes by arrays, as PyTorch does."""
-    region, arrays = _parsed(x, index)
-    starts, steps, sizes, shape = region
-    # A loop over samples or batches would otherwise bind a program for each of them.
-    is_walk = recording.tape is None and 0 not in sizes and starts[:1] >= (_FIRST_ROWS,)
-    if is_walk and sizes[1:] == x.shape[1:] and set(steps) == {1}:
-        sliced = apply(indexing.take_rows, (x, Live(starts[0])), (shape,))
-    else:
-        sliced = apply(indexing.take_slice, (x,), region)
+    region = Slice(tuple(starts), tuple(steps), tuple(sizes), tuple(shape))
     if not arrays:
-        return x._view(sliced)
-    return apply(indexing.take, (sliced, *arrays.values()), (tuple(arrays),))
+        return (region,), arrays
+    is_whole = region.sizes == region.shape == x.shape and min(steps) > 0
+    chain: Chain = () if is_whole else (region,)
+    remaining = {}
+    for place, array in arrays.items():
+        axis = place - (len(region.shape) - len(shape))
+        if array.ndim or array.dtype.name not in (INT32, INT64):
+            remaining[axis] = array
+        else:  # As in PyTorch, it counts as a plain integer, and makes a view.
+            del shape[axis]
+            chain += (Select(tuple(shape), axis, array._snapshot()),)
+    return chain, remaining
+
+
+def get(x: Any, index: Any) -> Any:
+    """Slices first, then indexes by arrays, as PyTorch does."""
+    chain, arrays = _parsed(x, index)
+    for op in chain:
+        x = x._as_view(op.read(x), op)
+    return apply(indexing.take, (x, *arrays.values()), (tuple(arrays),)) if arrays else x
+
+
+def _take(shape: Shape, arrays: dict[int, Any]) -> Take:
+    """The checked indices of an assignment, on the host."""
+    index: list[Any] = [slice(None)] * len(shape)
+    for axis, array in arrays.items():
+        index[axis] = np.asarray(array)
+        indexing.check_on_host(index[axis], axis, shape[axis])
+    broadcast_shape(*(array.shape for array in arrays.values()))
+    return Take(np.broadcast_to(False, shape)[tuple(index)].shape, tuple(index))
 
 
 def _fitted(value: Any, shape: Shape) -> Any:
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = value[0]
-    return value.expand(shape)
+    return value if value.shape == shape else value.expand(shape)
 
 
-def replaced(x: Any, index: Any, value: Any) -> Any:
-    """A copy of `x` with `value` at `index`. Where an index repeats, the last value stays."""
+def put(x: Any, index: Any, value: Any) -> None:
+    """Writes `value` at `index`. Where an index repeats, the last value stays."""
     if isinstance(value, int | float):
         value = x._cast_value(value)
     if (
@@ -122,13 +137,11 @@ def replaced(x: Any, index: Any, value: Any) -> Any:
         and index.shape == x.shape
         and np.ndim(value) == 0
     ):
-        return x.masked_fill(index, value)
-    region, arrays = _parsed(x, index)
-    if not arrays:
-        return apply(indexing.put_slice, (x, _fitted(x._like(value), region[-1])), region)
-    places = get(x.plain_type(Storage.from_array(np.arange(x.numel()).reshape(x.shape), x.device)), index)
-    value = _fitted(x._like(value), places.shape)
-    sources = np.arange(x.numel())
-    sources[places.numpy().reshape(-1)] = x.numel() + np.arange(places.numel())
-    both = apply(shapes.concatenate, (x.flatten(), value.flatten()), (0,))
-    return get(both, sources.reshape(x.shape))
+        x._write(x.masked_fill(index, value))
+        return
+    chain, arrays = _parsed(x, index)
+    if arrays:
+        chain += (_take(chain[-1].shape if chain else x.shape, arrays),)
+    elif isinstance(value, TensorCore) and x._has_view(value, chain):  # as after `x[index] += 1`
+        return
+    x._write(_fitted(x._like(value), chain[-1].shape), chain)

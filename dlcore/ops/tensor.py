@@ -13,7 +13,8 @@ import numpy as np
 from dlcore.backends import get_backend
 from dlcore.errors import IndexingError, UnsupportedTypeError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
-from dlcore.ops import random, subscripts
+from dlcore.ops import random, subscripts, views
+from dlcore.ops.aliasing import Aliasing
 from dlcore.ops.autograd import Transfer
 from dlcore.ops.conversion import as_scalar, check_range, dtype_name
 from dlcore.ops.core import StandIn, TensorCore, apply
@@ -96,20 +97,20 @@ def _scaled(other: Any, alpha: Any, dtype: np.dtype) -> Any:
     if alpha == 1:
         return other
     if isinstance(other, Tensor):
-        other = other.to(dtype=promote(other._storage.spec.dtype, dtype_name(dtype)))
+        other = other.to(dtype=promote(other._held.spec.dtype, dtype_name(dtype)))
         alpha = alpha.item() if isinstance(alpha, Tensor | np.generic) else alpha
         expect(
             other.dtype.kind == "f" or isinstance(alpha, int), f"an integer alpha for {other.dtype}", alpha
         )
-        check_range(abs(alpha), other._storage.spec.dtype)
+        check_range(abs(alpha), other._held.spec.dtype)
         alpha = bool(alpha) if other.dtype == BOOL else alpha
     return other * alpha
 
 
-class Tensor(Interchange):
+class Tensor(Aliasing, Interchange):
     """An array on a device, with gradients. Make one with `dlcore.tensor`.
 
-    Tensors are values. Four-dimensional ones lie channels-last in memory, which never shows.
+    Views, `detach()` and `.data` alias their tensor as in PyTorch: a write to one shows in all of them.
     """
 
     __slots__ = ()
@@ -176,7 +177,7 @@ class Tensor(Interchange):
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, int | float):
-            return as_scalar(value, self._storage.spec.dtype)
+            return as_scalar(value, self._held.spec.dtype)
         return value.to(dtype=self.dtype) if isinstance(value, Tensor) else self._like(value)
 
     def fill_(self, value: Any) -> Self:
@@ -316,29 +317,35 @@ class Tensor(Interchange):
         return self.ndim
 
     def numel(self) -> builtins.int:
-        return self._storage.spec.size
+        return self._held.spec.size
 
     def reshape(self, *shape: Any) -> Tensor:
-        return self._view(apply(shapes.reshape, (self,), (whole_numbers(shape),)))
+        """A view where PyTorch would make one, and otherwise a copy."""
+        return self._as_reshaped(apply(shapes.reshape, (self,), (whole_numbers(shape),)))
 
-    view = reshape
+    def view(self, *shape: Any) -> Tensor:
+        """Always a view, also of a tensor that is not contiguous."""
+        result = apply(shapes.reshape, (self,), (whole_numbers(shape),))
+        return self._as_view(result, views.Reshape(result._held.spec.shape))
 
     def view_as(self, other: Tensor) -> Tensor:
-        return self.reshape(other.shape)
+        return self.view(other.shape)
 
     def flatten(self, start_dim: builtins.int = 0, end_dim: builtins.int = -1) -> Tensor:
-        return self._view(apply(shapes.flatten, (self,), (start_dim, end_dim)))
+        return self._as_reshaped(apply(shapes.flatten, (self,), (start_dim, end_dim)))
 
     def unsqueeze(self, dim: builtins.int) -> Tensor:
         axis = axis_of(dim, self.ndim + 1)
-        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+        return self.view(*self.shape[:axis], 1, *self.shape[axis:])
 
     def squeeze(self, dim: Dims = None) -> Tensor:
         axes = range(self.ndim) if dim is None else [axis_of(d, self.ndim) for d in whole_numbers((dim,))]
-        return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
+        return self.view([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
     def permute(self, *dims: Any) -> Tensor:
-        return self._view(apply(shapes.permute, (self,), (whole_numbers(dims),)))
+        result = apply(shapes.permute, (self,), (dims := whole_numbers(dims),))
+        result._is_permuted = len(dims) > 1
+        return self._as_view(result, views.Permute(result._held.spec.shape, dims))
 
     def transpose(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
         a, b = axis_of(dim0, self.ndim), axis_of(dim1, self.ndim)
@@ -351,7 +358,8 @@ class Tensor(Interchange):
     T = property(t)
 
     def expand(self, *sizes: Any) -> Tensor:
-        return self._view(apply(shapes.expand, (self,), (whole_numbers(sizes),)))
+        result = apply(shapes.expand, (self,), (whole_numbers(sizes),))
+        return self._as_view(result, views.Expand(result._held.spec.shape))
 
     def split(
         self, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0
@@ -377,18 +385,29 @@ class Tensor(Interchange):
     def flip(self, *listed: Any, dims: Sequence[builtins.int] = ()) -> Tensor:
         axes = [axis_of(dim, self.ndim) for dim in whole_numbers(listed or (dims,))]
         expect(len(set(axes)) == len(axes), "each dimension at most once", listed or dims)
-        flipped = self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))]
-        flipped._base = None  # In PyTorch it is a copy.
-        return flipped
+        steps = tuple(-1 if axis in axes else 1 for axis in range(self.ndim))
+        starts = tuple(max(size - 1, 0) if axis in axes else 0 for axis, size in enumerate(self.shape))
+        return views.Slice(starts, steps, self.shape, self.shape).read(self)
 
-    def contiguous(self) -> Self:
-        return self
+    def contiguous(self) -> Tensor:
+        """This tensor if PyTorch would hold it in row-major order, and otherwise a copy."""
+        if self._view is None and not self._is_permuted:
+            return self
+        if is_contiguous := self._is_contiguous():
+            return self
+        copy = self._contiguous_copy()
+        return self._as_possible_view(copy) if is_contiguous is None else copy
+
+    def _contiguous_copy(self) -> Tensor:
+        copy = self.clone()
+        copy._is_permuted = False
+        return copy
 
     def __getitem__(self, index: Any) -> Tensor:
         return subscripts.get(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._write(subscripts.replaced(self, index, value))
+        subscripts.put(self, index, value)
 
     def __len__(self) -> builtins.int:
         if not self.shape:
@@ -401,20 +420,27 @@ class Tensor(Interchange):
     # Copies and conversions
 
     def clone(self) -> Tensor:
-        return apply(pointwise.cast, (self,), (self._storage.spec.dtype,))
+        return apply(pointwise.cast, (self,), (self._held.spec.dtype,))
 
     def detach(self) -> Tensor:
-        """The present value, with no history. An in-place change to it also changes this tensor."""
-        return self._view(apply(pointwise.detach, (self,)), writes_through=True)
+        """An alias with no history. Use `detach().clone()` for a value that stays as it is."""
+        alias = Tensor(self._storage)
+        alias._alias(self)
+        return alias
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        """As `detach()`. Assigning makes this tensor an alias of another, or a copy of an array."""
+        alias = self.detach()
+        alias._memory.has_data_alias = True
+        return alias
 
     @data.setter
     def data(self, value: Any) -> None:
-        new = value if isinstance(value, Tensor) else self._like(value)
-        self._store(apply(pointwise.detach, (new,))._storage)
+        # PyTorch keeps the old value for the operation that made this tensor, and for some that read it.
+        self._shared_memory().invalidate_saved(after=-1 if self._node is None else self._node.stamp)
+        self._rebind(value if isinstance(value, Tensor) else self._like(value))
+        self._shared_memory().has_data_alias = True
 
     def to(self, device: Any = None, dtype: Any = None, non_blocking: builtins.bool = False) -> Tensor:
         """This tensor on a device, in a dtype, or both. Gradients flow back through either.
@@ -428,7 +454,9 @@ class Tensor(Interchange):
         if device is None or get_backend(device) is source.backend:
             return self if dtype in (None, source.spec.dtype) else self.to(dtype=dtype)
         node = Transfer(self._node or self, source) if self._requires_grad and mode.grad_enabled else None
-        return Tensor(Storage.from_array(source.to_array(), device), node).to(dtype=dtype)
+        moved = Tensor(Storage.from_array(source.to_array(), device), node)
+        moved._is_permuted = self._is_permuted
+        return moved.to(dtype=dtype)
 
     def type(self, dtype: Any) -> Tensor:
         return self.to(dtype=dtype)
@@ -446,7 +474,7 @@ class Tensor(Interchange):
         return int(self.item())
 
     def __index__(self) -> builtins.int:
-        if self._storage.spec.dtype in FLOATS or self.numel() != 1:
+        if self._held.spec.dtype in FLOATS or self.numel() != 1:
             raise UnsupportedTypeError("only a tensor with one integer can be an index")
         return int(self)
 

@@ -138,9 +138,9 @@ class BuiltIn(Optimizer):
         was_swapped, self._is_swapped = self._is_swapped, True
         try:
             for param in trained:
-                param.data = self.state[param][AVERAGE].numpy()
+                param.data.copy_(self.state[param][AVERAGE].numpy())
             yield
         finally:
             self._is_swapped = was_swapped
             for param, weights in trained.items():
-                param.data = weights
+                param.data.copy_(weights)

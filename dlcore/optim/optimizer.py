@@ -1,7 +1,7 @@
 """What all optimizers share: parameter groups, state, and applying a formula to each parameter."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
@@ -199,8 +199,8 @@ class Optimizer:
             for group, reading in zip(self.param_groups, self._readings, strict=True)
         ]
         self._recorded_state = self._state_storage()
-        for rows, (*_, recipe, numbers) in zip(tables, self._readings, strict=True):
-            if rows:
+        for table, (*_, recipe, numbers) in zip(tables, self._readings, strict=True):
+            for rows in _without_aliases(table):
                 operands = [*numbers, *(value for row in rows for value in row)]
                 settings = recipe.update, len(numbers), len(rows[0]), recipe.switches
                 with no_grad():
@@ -224,10 +224,13 @@ class Optimizer:
         return [state[name] for name in ("step", *names)]
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and copies of the state, laid out as in PyTorch: parameters are numbered in order."""
+        """The settings and read-only copies of the state, laid out as in PyTorch: parameters are numbered in order."""
         numbers = {param: number for number, param in enumerate(self.parameters())}
         states = {
-            number: {name: v.numpy() if isinstance(v, Tensor) else deepcopy(v) for name, v in state.items()}
+            number: {
+                name: v._read_only_array() if isinstance(v, Tensor) else deepcopy(v)
+                for name, v in state.items()
+            }
             for param, number in numbers.items()
             if (state := self.state.get(param))
         }
@@ -293,6 +296,16 @@ def _misspelt_setting(key: str, settings: Iterable[str]) -> str | None:
         spellings["learning_rate"] = "lr"
     close = get_close_matches(key.lower(), spellings, n=1, cutoff=0.87)
     return spellings[close[0]] if close else None
+
+
+def _without_aliases(rows: list[tuple[Tensor, ...]]) -> Iterable[list[tuple[Tensor, ...]]]:
+    """Splits rows into rounds. Parameters that share memory are updated one after another, as in PyTorch."""
+    seen, rounds = Counter[object](), defaultdict(list)
+    for row in rows:
+        holder = row[0]._holder()
+        rounds[seen[holder]].append(row)
+        seen[holder] += 1
+    return rounds.values()
 
 
 def _update_all(*arguments: Any) -> Result:

@@ -28,6 +28,12 @@ class Recorder(Protocol):
     def flush(self) -> None: ...
 
 
+class Version:
+    """Marks a tensor's contents, and its views' copies of them."""
+
+    invalid_for = range(0)  # the stamps of the autograd nodes that can no longer use them
+
+
 class Storage:
     """A buffer with its shape and type, or the promise of one while a step is being recorded.
 
@@ -35,14 +41,15 @@ class Storage:
     new `stamp`. A `shared` buffer is copied first.
     """
 
-    __slots__ = ("backend", "buffer", "shared", "slot", "spec", "stamp", "tape")
+    __slots__ = ("backend", "buffer", "is_saved", "shared", "slot", "spec", "stamp", "tape", "version")
 
     def __init__(
         self, backend: Backend, spec: Spec, buffer: Buffer, tape: Recorder | None = None, slot: int = 0
     ) -> None:
         self.backend, self.spec, self.buffer = backend, spec, buffer
         self.tape, self.slot = tape, slot
-        self.shared = False
+        self.shared = self.is_saved = False  # A small write is not made in place in `is_saved` contents.
+        self.version: Version | None = None
         self.stamp = next_stamp()
 
     @staticmethod
@@ -67,6 +74,11 @@ class Storage:
     def to_array(self) -> np.ndarray:
         flat = self.backend.download(self.ready(), self.spec)
         return np.asarray(from_memory(flat, self.spec.shape), order="C")
+
+    def host_array(self) -> Any:
+        """The buffer itself as an array in logical order. None if it lies on a GPU."""
+        flat = self.backend.host_array(self.ready(), self.spec)
+        return None if flat is None else from_memory(flat, self.spec.shape)
 
     def alias(self, spec: Spec) -> Storage:
         """The same memory, for another tensor."""

@@ -27,7 +27,10 @@ from dlcore.program.storage import Live, Number, Storage, next_stamp, values_of
 class Holder(Protocol):
     """A tensor, as the tape sees it."""
 
-    _storage: Storage
+    _held: Storage  # what it last read, which for a view may be outdated
+
+    @property
+    def _storage(self) -> Storage: ...
 
     def _rewind(self, storage: Storage, since: int) -> None:
         """Takes `storage` back, and forgets any history that is younger than the stamp `since`."""
@@ -211,9 +214,7 @@ class Tape:
 
     def _kept(self) -> tuple[int, ...]:
         holders = [holder for ref in self.holders if (holder := ref()) is not None]
-        return tuple(
-            {h._storage.slot: 0 for h in holders if h._storage.tape is self and h not in self.writes}
-        )
+        return tuple({h._held.slot: 0 for h in holders if h._held.tape is self and h not in self.writes})
 
     def _write_slots(self) -> tuple[tuple[int, int], ...]:
         return tuple(

@@ -19,8 +19,9 @@ def require_finite_model(model: Module, tape: Tape) -> None:
     """Covers the parameters that `forward` writes, and the statistics of users' own normalisation layers."""
     buffers = (pair for pair in model.named_buffers() if pair[0].rpartition(".")[2] in _RUNNING_STATISTICS)
     for key, tensor in (*model.named_parameters(), *buffers):
-        if tensor in tape.writes:  # By key, since assigning to a buffer makes a new tensor at each step.
-            tape.must_be_finite[tensor] = StateName(key)
+        if (holder := tensor._holder()) in tape.writes:
+            # By key, since assigning to a buffer makes a new tensor at each step.
+            tape.must_be_finite[holder] = StateName(key)
 
 
 class UpdateCheck:
@@ -55,15 +56,15 @@ class UpdateCheck:
         assert tape is not None
         require_finite_model(self._model, tape)
         self._forward_writes_weights |= any(
-            p in tape.writes for p in optimizer.parameters() if p.requires_grad
+            p._holder() in tape.writes for p in optimizer.parameters() if p.requires_grad
         )
         optimizer.record_update(grads)
         if self._bounds is None or self._forward_writes_weights:
             for param in grads:
-                tape.must_be_finite[param] = StateName(param)
+                tape.must_be_finite[param._holder()] = StateName(param)
                 for entry, value in optimizer.state[param].items():
                     if entry != "step" and isinstance(value, Tensor):
-                        tape.must_be_finite[value] = StateName(param, entry)
+                        tape.must_be_finite[value._holder()] = StateName(param, entry)
 
     def end_step(self, optimizer: Optimizer) -> None:
         """Any later write to the weights or their state comes from elsewhere, and voids the bounds."""

@@ -41,6 +41,9 @@ class CpuBackend(Backend):
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         return buffer.array.view(spec.dtype).flatten()
 
+    def host_array(self, buffer: Buffer, spec: Spec) -> np.ndarray:
+        return buffer.array.view(spec.dtype)
+
     def lower(self, program: Program, inference: bool) -> Program:
         return lower(program, inference)
 

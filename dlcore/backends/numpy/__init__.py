@@ -33,6 +33,9 @@ class NumpyBackend(Backend):
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         return buffer.copy()
 
+    def host_array(self, buffer: Buffer, spec: Spec) -> np.ndarray:
+        return buffer
+
     def bind(self, program: Program) -> Executable:
         last_reader = {value: op for op in program.ops for value in op.inputs}
         for value in program.results:

@@ -15,7 +15,7 @@ from dlcore.ops.tensor import Tensor
 def _filled(x: Tensor, is_padding: Tensor, value: float, batch_first: bool) -> Tensor:
     """`x` is (N, T, ...), and `is_padding` (N, T)."""
     x = x.masked_fill(is_padding.reshape(*is_padding.shape, *[1] * (x.ndim - 2)), value)
-    return x if batch_first else x.transpose(0, 1)
+    return x if batch_first else x.transpose(0, 1)._contiguous_copy()
 
 
 def pad_sequence(

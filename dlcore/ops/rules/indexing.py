@@ -3,13 +3,15 @@
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from dlcore.errors import IndexingError
 from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOATS, INT64, UINT8
 from dlcore.ir.formula import Expr, at_least, where
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Gather, ScatterAdd, Slice, Unslice
+from dlcore.ir.primitives import Gather, ScatterAdd, Slice, Unslice, reduced
 from dlcore.ops.rules import Result, expect
 from dlcore.program.routine import Check
 
@@ -25,6 +27,29 @@ def range_check(indices: Value, is_bad: Value, error: Any, message: str) -> Chec
     )
     worst = build.total(bad, "max")
     return Check(build.map1(lambda worst: worst != _NO_INDEX, worst), worst, error, message)
+
+
+def _expect_integers(dtype: str) -> None:
+    expect(dtype not in FLOATS, "integer or bool indices", dtype)
+    is_ambiguous = dtype == UINT8  # PyTorch reads it as a mask, and NumPy as integers.
+    expect(not is_ambiguous, "an index made with .long(), or a mask made with .bool()", UINT8)
+
+
+def out_of_range(axis: int, size: int) -> str:
+    """The message for a bad index, with {} for that."""
+    return f"index {{}} is out of range for dimension {axis} of size {size}"
+
+
+def check_on_host(index: np.ndarray, axis: int, size: int) -> None:
+    _expect_integers(index.dtype.name)
+    if (bad := index[(index < -size) | (index >= size)]).size:
+        raise IndexingError(out_of_range(axis, size).format(bad.max()))
+
+
+def _check_on_device(index: Value, axis: int, size: int) -> Check:
+    _expect_integers(index.dtype)
+    is_bad = build.map1(lambda i, size: (i < -size) | (i >= size), index, build.scalar(size, INT64))
+    return range_check(index, is_bad, IndexingError, out_of_range(axis, size))
 
 
 def take_slice(x: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Result:
@@ -64,30 +89,42 @@ def put_slice(x: Value, value: Value, starts: Shape, steps: Shape, sizes: Shape,
     return Result(build.map1(where, inside, spread, x), backward)
 
 
+def put_at(x: Value, value: Value, index: Value, axis: int) -> Result:
+    """`x` with `value`, which has its dtype and lacks `axis`, at one index along that axis."""
+    size, sizes = x.shape[axis], reduced(x.shape, (axis,))
+    check = _check_on_device(index, axis, size)
+    inside = build.map1(
+        lambda place, i, size: (place == i) | (place - size == i),
+        build.positions(x.shape, axis),
+        index,
+        build.scalar(size, INT64),
+    )
+
+    def backward(grad: Value) -> list[Value]:
+        outside, part = build.maps(
+            lambda inside, g: (where(inside, 0.0, g), where(inside, g, 0.0)), inside, grad
+        )
+        return [outside, build.reshape(build.reduce("sum", part, (axis,)), value.shape)]
+
+    return Result(build.map1(where, inside, build.reshape(value, sizes), x), backward, checks=[check])
+
+
 def take(x: Value, *arguments: Any) -> Result:
     """`x` indexed along `axes` by integer arrays that broadcast together, placed as PyTorch places them."""
     *indices, axes = arguments
     picked = build.broadcast_shape(*(index.shape for index in indices))
     row, checks = build.full(picked, 0, INT64), []
     for axis, index in zip(axes, indices, strict=True):
-        expect(index.dtype not in FLOATS, "integer or bool indices", index.dtype)
-        is_ambiguous = index.dtype == UINT8  # PyTorch reads it as a mask, and NumPy as integers.
-        expect(not is_ambiguous, "an index made with .long(), or a mask made with .bool()", UINT8)
-        size = build.scalar(x.shape[axis], INT64)
-        message = f"index {{}} is out of range for dimension {axis} of size {x.shape[axis]}"
-        is_bad = build.map1(lambda i, size: (i < -size) | (i >= size), index, size)
-        checks.append(range_check(index, is_bad, IndexingError, message))
-        row = build.map1(_next_digit, row, index, size)
+        checks.append(_check_on_device(index, axis, x.shape[axis]))
+        row = build.map1(_next_digit, row, index, build.scalar(x.shape[axis], INT64))
     row = build.reshape(row, (row.size,))
 
     others = tuple(axis for axis in range(x.ndim) if axis not in axes)
     rest = tuple(x.shape[axis] for axis in others)
     moved = build.permute(x, axes + others)
     table_shape = (prod(x.shape[axis] for axis in axes), prod(rest))
-    # Neighbouring indices leave their result where they stood; scattered ones put it first. One with no
-    # dimensions counts as a plain integer, whose axis is gone by then.
-    spread = [axis for axis, index in zip(axes, indices, strict=True) if index.shape] or axes[:1]
-    before = {sum(other < axis for other in others) for axis in spread}
+    # Neighbouring indices leave their result where they stood; scattered ones put it first.
+    before = {sum(other < axis for other in others) for axis in axes}
     lead = before.pop() if len(before) == 1 else 0
     count = len(picked)
     order = (*range(count, count + lead), *range(count), *range(count + lead, count + len(rest)))

@@ -1,0 +1,352 @@
+"""PyTorch's aliasing, on storage that is never shared: how a view stays current, and where a write goes.
+
+Aliases share a `Memory`. A view holds a copy of its part, and reads that again when the memory has changed.
+A write gives the memory new contents and, if autograd tracks it, gives the view's base a new history.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from dlcore.errors import GradientError
+from dlcore.ir.layout import Shape, row_major_strides
+from dlcore.ops import views
+from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.grad_mode import mode, set_grad_enabled
+from dlcore.ops.memory import Memory, assign
+from dlcore.ops.rules import expect, pointwise
+from dlcore.ops.views import Chain, Strides, ViewOp
+from dlcore.program.replay import changes
+from dlcore.program.storage import Storage, next_stamp
+from dlcore.program.tape import Tape, recording
+
+_LONGEST_CHAIN = 16  # Longer ones are collapsed, or `rest = rest[1:]` in a loop would grow without end.
+_BASE_HAS_MOVED = (
+    "this view was made before its base was given other memory, by .data or to(), so gradients cannot follow "
+    "an in-place change to either: make the view again"
+)
+
+
+class View:
+    """Where an alias lies in its memory, and what its value and history were last read from.
+
+    `base` is the tensor whose history it follows, as `_base` in PyTorch; `detach()` and `.data` have none.
+    `base_path` leads from the memory to the base, and `chain` from there to the view.
+    """
+
+    __slots__ = ("base", "base_node", "base_path", "chain", "is_tracked", "stamp")
+
+    def __init__(self, base: Any, base_path: Chain, chain: Chain, is_tracked: bool, stamp: int) -> None:
+        self.base, self.base_path, self.chain = base, base_path, chain
+        self.is_tracked = is_tracked  # false if `no_grad` cut it off from the base's history
+        self.stamp, self.base_node = stamp, None if base is None else base._node
+
+
+class Aliasing(TensorCore):
+    """The part of `Tensor` that makes aliases and writes in place."""
+
+    __slots__ = ()
+
+    # Making aliases
+
+    def _shared_memory(self) -> Memory:
+        if self._memory is None:
+            self._memory = Memory(self)
+        return self._memory
+
+    def _path(self) -> Chain:
+        """The chain from the memory to this tensor."""
+        view = self._view
+        return () if view is None else view.base_path + view.chain
+
+    def _as_view(self, result: Any, op: ViewOp) -> Any:
+        """Links `result`, which `op` has just read from this tensor, to it."""
+        view, memory = self._view, self._memory
+        if memory is None:
+            memory = self._memory = Memory(self)
+        source, is_tracked = memory._held, mode.grad_enabled
+        if view is None or view.base is None:
+            base_path = () if view is None else view.base_path
+            result._view = View(self, base_path, (op,), is_tracked or not self._requires_grad, source.stamp)
+        else:
+            chain = (*view.chain, op)
+            if len(chain) > _LONGEST_CHAIN:
+                chain = _collapsed(memory, view.base_path, chain)
+            is_tracked = view.is_tracked and (is_tracked or not self._requires_grad)
+            result._view = View(view.base, view.base_path, chain, is_tracked, source.stamp)
+        result._memory, result._held.version = memory, source.version or memory.version()
+        return result
+
+    def _alias(self, other: Aliasing) -> None:
+        """Puts this tensor where `other` is. It keeps its own history."""
+        self._held, memory, path = other._storage, other._shared_memory(), other._path()
+        if len(path) > _LONGEST_CHAIN:
+            path = _collapsed(memory, (), path)
+        self._memory, self._is_permuted = memory, other._is_permuted
+        self._view = View(None, path, (), False, memory._held.stamp)
+
+    def _as_possible_view(self, result: Any) -> Any:
+        """Notes that `result` is a copy here, but may be an alias of this tensor in PyTorch."""
+        memory = result._shared_memory()
+        self._shared_memory().suspect_copy(memory)
+        _disown(memory)
+        return result
+
+    def _as_reshaped(self, result: Any) -> Any:
+        """Links the result of a reshape to this tensor, unless PyTorch would have copied."""
+        shape, new_shape = self._held.spec.shape, result._held.spec.shape
+        is_plain = self._view is None and not self._is_permuted
+        if not is_plain and views.merges_axes(shape, new_shape):
+            strides = self._strides()
+            if strides is None:
+                return self._as_possible_view(result)
+            if views.reshaped_strides(shape, strides, new_shape) is None:
+                result._is_permuted = False
+                return result
+        return self._as_view(result, views.Reshape(new_shape))
+
+    def _has_view(self, other: Any, chain: Chain) -> bool:
+        """Whether `other` is this tensor's view along `chain`, in its history too."""
+        view, own = other._view, self._view
+        if view is None or not view.is_tracked or other._memory is not self._memory:
+            return False
+        base = self if own is None or own.base is None else own.base
+        return view.base is base and other._path() == self._path() + chain
+
+    def _strides(self) -> Strides:
+        """The strides that this tensor would have in PyTorch."""
+        return _strides_after(self._shared_memory(), self._path())
+
+    def _is_contiguous(self) -> bool | None:
+        """Whether this tensor would be contiguous in PyTorch. None if that is unknown."""
+        strides = self._strides()
+        return None if strides is None else views.is_contiguous(self.shape, strides)
+
+    def _snapshot(self) -> Any:
+        """A tensor with the present value and no history, which later writes leave alone."""
+        return apply(pointwise.detach, (self,))
+
+    # Staying current
+
+    def _refresh(self) -> Storage:
+        view, memory = self._view, self._memory
+        source, held = memory._held, self._held
+        if memory.is_copy:
+            memory.check_read()
+        if not view.chain and not view.base_path:
+            if not memory.is_copy and memory.live_owner() is None:
+                memory.owner, self._view = weakref.ref(self), None
+            self._held = source
+            return source
+        base, tape = view.base, recording.tape
+        if view.stamp == source.stamp and (base is None or base._node is view.base_node):
+            if tape is None:
+                if held.buffer is not None or held.tape is not None:
+                    return held
+            elif held.stamp > tape.born:  # A replay must read the memory, and not an old copy of a part.
+                return held
+        if base is not None and view.is_tracked and self._is_on_base():
+            with set_grad_enabled(True):
+                new = views.read(base, view.chain)
+            self._take_history(new)
+        else:
+            if base is not None and view.is_tracked and base._node is not view.base_node:
+                raise GradientError(_BASE_HAS_MOVED)
+            new = views.read(self.plain_type(source), self._path())
+        self._held, new._held.version = new._held, memory.version()
+        view.stamp, view.base_node = source.stamp, None if base is None else base._node
+        return self._held
+
+    def _is_on_base(self) -> bool:
+        """Whether this view's base still lies where it did: assigning to its `.data` moves it."""
+        view = self._view
+        return view.base._memory is self._memory and view.base._path() == view.base_path
+
+    def _leave_base(self) -> None:
+        view = self._view
+        self._view = View(None, self._path(), (), False, view.stamp)
+
+    def _take_history(self, new: TensorCore) -> None:
+        if self._node is not None and new._node is not None:
+            new._node.watcher, self._node.watcher = self._node.watcher, None
+        self._node, self._requires_grad = new._node, new._node is not None
+
+    # Writes
+
+    def _write(self, new: Any, chain: Chain = ()) -> Self:
+        """Takes over the value and history of a fresh tensor, as a whole or where `chain` reads."""
+        if not chain and new._held.spec != self._held.spec:
+            expect(new.shape == self.shape, f"an in-place result of shape {self.shape}", new.shape)
+            fits = np.can_cast(new.dtype, self.dtype, "same_kind") or new.dtype.kind + self.dtype.kind == "iu"
+            expect(fits, f"an in-place result that fits {self.dtype}", new.dtype)
+            new = self._like(new)
+        storage, memory, tracked = new._storage, self._memory, self
+        if memory is not None and memory.has_data_alias:
+            memory.invalidate_saved(before=new._node and new._node.stamp)
+        if self._view is not None and self._view.base is not None:
+            tracked = self._view.base
+        if not (mode.grad_enabled and (new._requires_grad or tracked._requires_grad)):
+            self._store(storage, chain)
+            return self
+        if tracked._requires_grad and tracked._node is None:
+            what = "a leaf" if tracked is self else "a view of a leaf"
+            raise GradientError(
+                f"{what} that requires gradients can be changed in place only under no_grad()"
+            )
+        if tracked is not self:
+            if not self._view.is_tracked:
+                raise GradientError(
+                    "a view that was made under no_grad() cannot be changed in place while gradients are "
+                    "tracked: make the view and the change both inside no_grad(), or both outside"
+                )
+            if not self._is_on_base():
+                raise GradientError(_BASE_HAS_MOVED)
+            chain = self._view.chain + chain
+        if chain:
+            new = views.scatter(tracked, chain, new)
+        tracked._store(new._storage)
+        tracked._take_history(new)
+        if memory is not None:
+            storage.version = memory.version()  # The operation may have saved its result.
+        return self
+
+    def _store(self, storage: Storage, chain: Chain = ()) -> None:
+        """Writes contents and leaves the history. Contents of another kind move the tensor to new memory."""
+        held, memory = self._held, self._memory
+        if not chain:
+            if memory is None:
+                return assign(self, storage)
+            if storage.spec != held.spec or storage.backend is not held.backend:
+                return self._rebind(self.plain_type(storage))
+        if memory is not None:
+            memory.check_write()
+        holder = self._holder()
+        if path := self._path() + chain:
+            if recording.tape is None and views.scatter_in_place(holder._held, path, storage):
+                return changes.note()
+            storage = views.scatter(self.plain_type(holder._held), path, self.plain_type(storage))._held
+        return assign(holder, storage)
+
+    def _holder(self) -> Any:
+        """The object under which a tape notes writes to this tensor."""
+        if self._view is not None and not self._path():
+            self._refresh()  # It may become the owner.
+        return self if self._memory is None else self._memory.holder()
+
+    def _hold(self, storage: Storage) -> None:
+        if self._memory is None:
+            self._held = storage
+        else:
+            self._memory._hold(storage)
+
+    def _rewind(self, storage: Storage, since: int) -> None:
+        self._hold(storage)
+        if self._node is not None and self._node.stamp > since:
+            self._node, self._requires_grad = None, False
+
+    # Moving to other memory
+
+    def _rebind(self, value: Aliasing) -> None:
+        """Leaves the present memory to the aliases that share it, and becomes an alias of `value`."""
+        own, storage, memory, tape = self._storage, value._storage, value._shared_memory(), recording.tape
+        if self._memory is memory and self._path() == value._path():
+            return None
+        if tape is not None and self._shared_memory().is_older_than(tape):
+            self._drop_unshared_memory()
+            tape.undo.append(self._checkpoint())
+            fits = storage.spec == own.spec and storage.backend is own.backend is tape.backend
+            if fits and not memory.is_older_than(tape):
+                return self._rebind_state(value, tape)
+            tape.repeatable = False  # Where the update of this tensor goes no longer follows from the calls.
+        self._leave_memory()
+        if tape is not None:
+            tape.writes.pop(self, None)
+            tape.holders.append(weakref.ref(self))
+        self._alias(value)
+        changes.note()
+
+    def _rebind_state(self, value: Aliasing, tape: Tape) -> None:
+        """State takes a value of this step into a buffer of its own, so that a failed step changes nothing."""
+        if self._memory is not None:
+            before = self._held if self._path() else tape.writes.get(self._holder(), self._held)
+            self._leave_memory()
+            tape.repeatable = False
+            changes.note()
+            if before.tape is None:
+                self._held = before.alias(before.spec)
+                tape.adopt(self)
+        memory, is_whole = value._memory, not value._path() and not value._memory.is_copy
+        assign(self, value._storage if is_whole else value._snapshot()._held)
+        self._is_permuted = value._is_permuted or not value._is_contiguous()
+        _disown(memory)
+        if is_whole:
+            self._memory, memory.owner = memory, weakref.ref(self)
+        else:
+            self._shared_memory().suspect_copy(memory)
+
+    def _drop_unshared_memory(self) -> None:
+        if self._view is None:
+            reference, self._memory = weakref.ref(self._memory), None
+            self._memory = reference()
+
+    def _leave_memory(self) -> None:
+        memory, tape = self._memory, recording.tape
+        if memory is not None:
+            if memory.live_owner() is self:
+                memory.owner = None
+            if tape is not None and self in tape.writes:
+                tape.writes[memory] = tape.writes.pop(self)
+        self._memory = self._view = None
+
+    def _checkpoint(self) -> Callable[[], None]:
+        """Returns a function that undoes later writes and moves, and those of the present tape."""
+        holder, tape, since = self._holder(), recording.tape, next_stamp()
+        contents = holder._held if tape is None else tape.writes.get(holder, holder._held)
+        contents.is_saved = True
+        path, place = self._path(), (self._held, self._memory, self._view, self._is_permuted)
+
+        def restore() -> None:
+            memory = place[1]
+            is_in_place = memory in (None, self._memory) and self._path() == path
+            if is_in_place and self._holder()._held is contents:
+                return
+            self._leave_memory()
+            self._held, self._memory, self._view, self._is_permuted = place
+            if self._view is not None:
+                self._view.stamp = -1
+            elif memory is not None:
+                _disown(memory)
+                memory.owner = weakref.ref(self)
+            self._rewind(contents, since)
+            changes.note()
+
+        return restore
+
+
+def _disown(memory: Memory) -> None:
+    """Makes the owner, if there is one, an ordinary alias."""
+    if (owner := memory.live_owner()) is not None:
+        owner._view = View(None, (), (), False, -1)
+    memory.owner = None
+
+
+def _strides_after(memory: Memory, path: Chain) -> Strides:
+    shape: Shape = memory._held.spec.shape
+    if memory.is_permuted and len(shape) - shape.count(1) > 1:
+        return None
+    strides: Strides = row_major_strides(shape)
+    for op in path:
+        if strides is None:
+            break
+        shape, strides = op.shape, op.strides(shape, strides)
+    return strides
+
+
+def _collapsed(memory: Memory, before: Chain, chain: Chain) -> Chain:
+    """`chain`, which follows `before`, as one link."""
+    places = views.positions(before[-1].shape if before else memory._held.spec.shape, chain)
+    return (views.Gather(places.shape, places, _strides_after(memory, before + chain)),)

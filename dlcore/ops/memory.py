@@ -1,0 +1,135 @@
+"""What the aliases of a tensor have in common."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from dlcore.errors import UsageError
+from dlcore.program.replay import changes
+from dlcore.program.storage import Storage, Version, next_stamp
+from dlcore.program.tape import Tape, recording
+
+_UNKNOWN = (
+    "This tensor came from reshape, flatten, contiguous or a .data assignment, and dlcore cannot tell "
+    "whether it shares memory with its source, as it may in PyTorch. Add clone() for a copy, or use view() "
+    "for an alias"
+)
+
+
+def assign(holder: Any, storage: Storage) -> None:
+    """Gives new contents to a tensor or a `Memory`. On a tape, state takes them when the step ends."""
+    tape = recording.tape
+    if tape is None or not tape.assign(holder, storage):
+        changes.note()
+    holder._hold(storage)
+
+
+class Memory:
+    """The contents that a tensor shares with its aliases. It is made when the first alias is.
+
+    Its `owner` is a tensor that covers all of it and holds the same storage, so that reading that tensor
+    costs nothing extra. Aliases hold the memory and not the owner, whose autograd graph can then be freed.
+    """
+
+    _held: Storage
+    has_data_alias = False  # PyTorch's autograd misses writes between `.data` and its tensor.
+    suspects: Suspects | None = None
+    is_copy = False  # whether it is one of `suspects` that was made from another
+
+    def __init__(self, owner: Any) -> None:
+        self.owner: weakref.ref[Any] | None = weakref.ref(owner)
+        self.is_permuted: bool = owner._is_permuted
+        self._held = storage = owner._held
+        if storage.tape is not None:
+            self._keep(storage.tape, owner)
+
+    def live_owner(self) -> Any:
+        return self.owner and self.owner()
+
+    def holder(self) -> Any:
+        """The object under which a tape notes writes to this memory."""
+        owner, tape = self.live_owner(), recording.tape
+        return self if owner is None or (tape is not None and self in tape.writes) else owner
+
+    def _keep(self, tape: Any, holder: Any) -> None:
+        """Has the tape deliver the contents, which aliases need even if the owner is gone by then."""
+        if holder not in tape.writes:
+            tape.holders.append(weakref.ref(self))
+
+    def is_older_than(self, tape: Tape) -> bool:
+        return self._held.stamp < tape.born or self.holder() in tape.writes
+
+    def version(self) -> Version:
+        """The mark that the present contents share with every view's copy of them."""
+        storage = self._held
+        if storage.version is None:
+            storage.version = Version()
+        return storage.version
+
+    def invalidate_saved(self, after: int = -1, before: int | None = None) -> None:
+        """Makes the backward pass fail at those nodes, between two stamps, that saved these contents."""
+        self.version().invalid_for = range(after + 1, next_stamp() if before is None else before)
+
+    # As a holder of storage, it has the methods that a tape calls on a tensor.
+
+    @property
+    def _storage(self) -> Storage:
+        return self._held
+
+    def _hold(self, storage: Storage) -> None:
+        self._held = storage
+        if (owner := self.live_owner()) is not None:
+            owner._held = storage
+        if storage.tape is not None:
+            self._keep(storage.tape, self.holder())
+
+    def _store(self, storage: Storage) -> None:
+        assign(self, storage)
+
+    def _rewind(self, storage: Storage, since: int) -> None:
+        self._hold(storage)
+
+    # Memory that PyTorch may share with another
+
+    def suspect_copy(self, copy: Memory) -> None:
+        """Notes that PyTorch may hold `copy` in this memory, so that no write to either goes unnoticed."""
+        suspects = self.suspects
+        if suspects is None or suspects.has_changed():
+            suspects = self.suspects = Suspects(self)
+        suspects.add(copy)
+        copy.suspects, copy.is_copy = suspects, True
+
+    def check_read(self) -> None:
+        if self.is_copy and self.suspects is not None and self.suspects.has_changed():
+            raise UsageError(f"cannot read a tensor whose source has been changed in place. {_UNKNOWN}")
+
+    def check_write(self) -> None:
+        """A copy can be written once it is alone. The original always can, which outdates its copies."""
+        if self.suspects is not None:
+            self.check_read()
+            if self.is_copy and len(self.suspects.alive()) > 1:
+                raise UsageError(f"cannot write in place while the tensor's source is in use. {_UNKNOWN}")
+            self.suspects.is_written = True
+            self.suspects, self.is_copy = None, False
+
+
+class Suspects:
+    """Memories that may be one in PyTorch, each with the stamp that its contents had when it joined."""
+
+    def __init__(self, original: Memory) -> None:
+        self.members = [(weakref.ref(original), original._held.stamp)]
+        self.is_written = False
+
+    def alive(self) -> list[tuple[weakref.ref[Memory], int]]:
+        return [member for member in self.members if member[0]() is not None]
+
+    def add(self, memory: Memory) -> None:
+        self.members = [*self.alive(), (weakref.ref(memory), memory._held.stamp)]
+
+    def has_changed(self) -> bool:
+        """A replayed step overwrites state with no call on any tensor, so only the stamps show it."""
+        for reference, stamp in self.members:
+            if (memory := reference()) is not None and memory._held.stamp != stamp:
+                return True
+        return self.is_written
