@@ -217,19 +217,21 @@ class Aliasing(TensorCore):
     def _store(self, storage: Storage, chain: Chain = ()) -> None:
         """Writes contents and leaves the history. Contents of another kind move the tensor to new memory."""
         held, memory = self._held, self._memory
-        if not chain:
-            if memory is None:
-                return assign(self, storage)
-            if storage.spec != held.spec or storage.backend is not held.backend:
-                return self._rebind(self.plain_type(storage))
-        if memory is not None:
-            memory.check_write()
-        holder = self._holder()
-        if path := self._path() + chain:
-            if recording.tape is None and views.scatter_in_place(holder._held, path, storage):
-                return changes.note()
-            storage = views.scatter(self.plain_type(holder._held), path, self.plain_type(storage))._held
-        return assign(holder, storage)
+        if memory is None and not chain:
+            assign(self, storage)
+        elif not chain and (storage.spec != held.spec or storage.backend is not held.backend):
+            self._rebind(self.plain_type(storage))
+        else:
+            if memory is not None:
+                memory.check_write()
+            holder, path = self._holder(), self._path() + chain
+            if not path:
+                assign(holder, storage)
+            elif recording.tape is None and views.scatter_in_place(holder._held, path, storage):
+                changes.note()
+            else:
+                whole, part = self.plain_type(holder._held), self.plain_type(storage)
+                assign(holder, views.scatter(whole, path, part)._held)
 
     def _holder(self) -> Any:
         """The object under which a tape notes writes to this tensor."""
@@ -254,13 +256,14 @@ class Aliasing(TensorCore):
         """Leaves the present memory to the aliases that share it, and becomes an alias of `value`."""
         own, storage, memory, tape = self._storage, value._storage, value._shared_memory(), recording.tape
         if self._memory is memory and self._path() == value._path():
-            return None
+            return
         if tape is not None and self._shared_memory().is_older_than(tape):
             self._drop_unshared_memory()
             tape.undo.append(self._checkpoint())
             fits = storage.spec == own.spec and storage.backend is own.backend is tape.backend
             if fits and not memory.is_older_than(tape):
-                return self._rebind_state(value, tape)
+                self._rebind_state(value, tape)
+                return
             tape.repeatable = False  # Where the update of this tensor goes no longer follows from the calls.
         self._leave_memory()
         if tape is not None:
@@ -270,7 +273,7 @@ class Aliasing(TensorCore):
         changes.note()
 
     def _rebind_state(self, value: Aliasing, tape: Tape) -> None:
-        """State takes a value of this step into a buffer of its own, so that a failed step changes nothing."""
+        """State copies a value of this step to its own buffer, so that a failed step changes nothing."""
         if self._memory is not None:
             before = self._held if self._path() else tape.writes.get(self._holder(), self._held)
             self._leave_memory()

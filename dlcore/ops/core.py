@@ -63,7 +63,7 @@ class TensorCore:
 
     @property
     def _storage(self) -> Storage:
-        """The present contents. A view's `_held`, `_node` and `_requires_grad` are current once it is read."""
+        """The present contents. Reading them also brings a view's `_node` and `_requires_grad` up to date."""
         return self._held if self._view is None else self._refresh()
 
     def _refresh(self) -> Storage:
@@ -197,7 +197,8 @@ class TensorCore:
         if self._grad is not None:
             grad = autograd.add(self._grad._storage, grad)
             if self._node is None:
-                return self._grad._store(grad)
+                self._grad._store(grad)
+                return
         self._grad = self.plain_type(grad)
         self._grad._is_permuted = self._is_permuted
 

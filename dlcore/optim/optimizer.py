@@ -224,7 +224,7 @@ class Optimizer:
         return [state[name] for name in ("step", *names)]
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and read-only copies of the state, laid out as in PyTorch: parameters are numbered in order."""
+        """The settings and read-only copies of the state. As in PyTorch, parameters are numbered in order."""
         numbers = {param: number for number, param in enumerate(self.parameters())}
         states = {
             number: {

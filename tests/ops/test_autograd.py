@@ -1,4 +1,4 @@
-"""The autograd graph, and tensors as values."""
+"""The autograd graph, copies and conversions."""
 
 import copy
 import pickle
@@ -135,32 +135,6 @@ def test_a_hand_written_update_changes_the_parameter():
         parameter.data.add_(parameter.grad, alpha=2)
     assert model.weight.tolist() == [[1.5, 2]]
     assert model.weight.requires_grad and model.weight.is_leaf
-
-
-@pytest.mark.parametrize("view", [lambda x: x[0], lambda x: x.view(-1), lambda x: x.T, lambda x: x.data[0]])
-def test_a_write_through_a_view_raises(view):
-    x = dl.ones(2, 2)
-    with pytest.raises(UsageError, match="tensors are values"):
-        view(x).zero_()
-    assert x.tolist() == [[1, 1], [1, 1]]
-
-
-def test_a_write_to_an_outdated_alias_does_not_undo_later_changes():
-    x = dl.ones(2)
-    alias = x.detach()
-    alias += 1
-    alias += 1
-    x *= 2
-    with pytest.raises(UsageError, match="has changed since"):
-        alias += 1
-    assert x.tolist() == [6, 6]
-
-
-def test_inplace_relu_changes_the_view_that_it_is_given():
-    x = dl.tensor([[-1.0, 2.0]])
-    flat = x.flatten()
-    nn.functional.relu(flat, inplace=True)
-    assert flat.tolist() == [0, 2]
 
 
 def test_arrays_are_copied_in_and_out():

@@ -85,6 +85,8 @@ def write(random, shape):
             x[index(lib)] -= 1
 
     def assign_data(lib, x, other):
+        if lib is torch and x._is_view():
+            raise TypeError("PyTorch goes on sending a view's gradient to the base that it has left")
         if x.shape == other.shape or not x.requires_grad:
             x.data = other
 
@@ -95,7 +97,7 @@ def write(random, shape):
             lambda lib, x, other: x.mul_(-0.5),
             lambda lib, x, other: x.copy_(like(x, other)),
             lambda lib, x, other: x.zero_(),
-            lambda lib, x, other: lib.nn.functional.leaky_relu(x, 0.3, inplace=True),
+            lambda lib, x, other: lib.nn.functional.relu(x, inplace=True),
             lambda lib, x, other: operator.setitem(x, index(lib), 2.0),
             lambda lib, x, other: operator.setitem(x, index(lib), like(x[index(lib)], other)),
             lambda lib, x, other: x.data.add_(1),

@@ -48,7 +48,7 @@ def run(graph, inputs, flush_at=None):
             if name == "add in place":
                 target += a
             else:
-                target.data = a.expand(target.shape)
+                target.data = a.expand(target.shape).clone()
         if place == flush_at:
             values[-1].numpy()
     return values[-2:]

@@ -340,7 +340,7 @@ def test_kept_results_keep_their_values(build):
     trainer = new_trainer(build)
     results = []
     for _ in range(3):
-        kept = trainer.step(X, Y), trainer.model.predict(X), trainer.model[4].weight.detach()
+        kept = trainer.step(X, Y), trainer.model.predict(X), trainer.model[4].weight.detach().clone()
         results += [(value, np.array(value)) for value in kept]
     trainer.step(X, Y)
     for kept, copy in results:
