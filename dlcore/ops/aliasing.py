@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from dlcore.errors import GradientError
-from dlcore.ir.layout import Shape, row_major_strides
+from dlcore.ir.layout import Shape
 from dlcore.ops import views
 from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.grad_mode import mode, set_grad_enabled
@@ -184,7 +184,7 @@ class Aliasing(TensorCore):
             fits = np.can_cast(new.dtype, self.dtype, "same_kind") or new.dtype.kind + self.dtype.kind == "iu"
             expect(fits, f"an in-place result that fits {self.dtype}", new.dtype)
             new = self._like(new)
-        storage, memory, tracked = new._storage, self._memory, self
+        storage, memory, tracked = new._held, self._memory, self
         if memory is not None and memory.has_data_alias:
             memory.invalidate_saved(before=new._node and new._node.stamp)
         if self._view is not None and self._view.base is not None:
@@ -235,9 +235,11 @@ class Aliasing(TensorCore):
 
     def _holder(self) -> Any:
         """The object under which a tape notes writes to this tensor."""
+        if self._memory is None:
+            return self
         if self._view is not None and not self._path():
             self._refresh()  # It may become the owner.
-        return self if self._memory is None else self._memory.holder()
+        return self._memory.holder()
 
     def _hold(self, storage: Storage) -> None:
         if self._memory is None:
@@ -341,7 +343,7 @@ def _strides_after(memory: Memory, path: Chain) -> Strides:
     shape: Shape = memory._held.spec.shape
     if memory.is_permuted and len(shape) - shape.count(1) > 1:
         return None
-    strides: Strides = row_major_strides(shape)
+    strides: Strides = views.row_major_strides(shape)
     for op in path:
         if strides is None:
             break

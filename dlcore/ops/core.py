@@ -20,11 +20,12 @@ from dlcore.ops.rules import Result, expect, pointwise, products, reductions
 from dlcore.ops.share import SHARE
 from dlcore.ops.tracing import trace
 from dlcore.program.replay import changes
-from dlcore.program.storage import Live, Storage
+from dlcore.program.storage import DTYPE_NAMES, Live, Storage
 from dlcore.program.tape import Tape, call, recording
 
 type Device = str | Backend | None
 
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 # In PyTorch these give contiguous results. Those of other rules may follow the strides of their operands.
 _CONTIGUOUS_RULES = products.matmul, products.linear, reductions.softmax
 
@@ -85,7 +86,7 @@ class TensorCore:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(self._held.spec.dtype)
+        return _DTYPES[self._held.spec.dtype]
 
     @property
     def device(self) -> str:
@@ -227,8 +228,7 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
         kind = type(operand)
         if isinstance(operand, TensorCore):
             storage = operand._held if operand._view is None else operand._refresh()
-            if operand._is_permuted:
-                is_permuted = True
+            is_permuted = is_permuted or operand._is_permuted
             if storage.backend is not backend:
                 if backend is not None:
                     raise DeviceError(
@@ -261,10 +261,9 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     if backward is not None:
         known, tape = storages + outputs, recording.tape
         parents = [operands[place]._node or operands[place] for place in differentiated]
-        kept = []
-        for place in saved:
-            known[place].is_saved = True
-            kept.append(known[place])
+        kept = [known[place] for place in saved]
+        for storage in kept:
+            storage.is_saved = True
         node = Node(backward, kept, numbers, parents, tape and tape.owner)
         if tape is not None:
             _note_parents(tape, parents)

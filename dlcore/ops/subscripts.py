@@ -14,11 +14,12 @@ from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.rules import expect, indexing
 from dlcore.ops.views import Chain, Select, Slice, Take
 
+_ARRAY_TYPES = TensorCore, np.ndarray, list, range, tuple
 _LONGEST_TUPLE_LIST = 31  # PyTorch reads a nested list up to this length as a tuple, and NumPy as an array.
 
 
 def _is_array(item: Any) -> bool:
-    return isinstance(item, TensorCore | np.ndarray | list | range | tuple)
+    return isinstance(item, _ARRAY_TYPES)
 
 
 def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:

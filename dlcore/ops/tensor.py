@@ -38,7 +38,7 @@ class Extremes(NamedTuple):
 
 def whole_numbers(items: tuple[Any, ...]) -> tuple[Any, ...]:
     """Sizes or dimensions, given one by one or as one sequence."""
-    if len(items) == 1 and isinstance(items[0], tuple | list):
+    if len(items) == 1 and isinstance(items[0], (tuple, list)):
         items = tuple(items[0])
     for item in items:
         if type(item) is not int:
@@ -332,7 +332,8 @@ class Tensor(Aliasing, Interchange):
         return self.view(other.shape)
 
     def flatten(self, start_dim: builtins.int = 0, end_dim: builtins.int = -1) -> Tensor:
-        return self._as_reshaped(apply(shapes.flatten, (self,), (start_dim, end_dim)))
+        result = apply(shapes.flatten, (self,), (start_dim, end_dim))
+        return self if result.ndim == self.ndim else self._as_reshaped(result)
 
     def unsqueeze(self, dim: builtins.int) -> Tensor:
         axis = axis_of(dim, self.ndim + 1)

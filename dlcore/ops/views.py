@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from dlcore.errors import UsageError
-from dlcore.ir.layout import Shape, row_major_strides
+from dlcore.ir import layout
+from dlcore.ir.layout import Shape
 from dlcore.ops.core import apply
 from dlcore.ops.rules import indexing, shapes
 from dlcore.program.storage import Live, Storage
@@ -24,6 +25,8 @@ type Strides = Shape | None  # None where they are unknown
 type Chain = tuple[ViewOp, ...]
 
 _FIRST_ROWS = 4
+
+row_major_strides = lru_cache(maxsize=1024)(layout.row_major_strides)
 
 
 class ViewOp:

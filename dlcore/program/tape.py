@@ -145,12 +145,12 @@ class Tape:
 
     def adopt(self, holder: Holder) -> None:
         """Treats a tensor that was made just now as older than the tape, so that it is updated in place."""
-        self.writes[holder] = holder._storage
+        self.writes[holder] = holder._held
 
     def assign(self, holder: Holder, new: Storage) -> bool:
         """Notes that `holder` is about to take `new`. False if it gives up storage that a replay may read."""
         self.holders.append(weakref.ref(holder))
-        old = self.writes.get(holder, holder._storage)
+        old = self.writes.get(holder, holder._held)
         if old.tape is self:
             return True
         is_older = old.stamp < self.born or holder in self.writes
@@ -218,7 +218,7 @@ class Tape:
 
     def _write_slots(self) -> tuple[tuple[int, int], ...]:
         return tuple(
-            (self.slot_of(old), self.slot_of(holder._storage)) for holder, old in self.writes.items()
+            (self.slot_of(old), self.slot_of(holder._held)) for holder, old in self.writes.items()
         )
 
     def _deliver(self, slots: Sequence[int], buffers: Sequence[Buffer]) -> None:

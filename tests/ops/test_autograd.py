@@ -9,7 +9,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.errors import GradientError, UsageError
+from dlcore.errors import GradientError
 from tests.pytorch import assert_identical, compare
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -46,7 +46,8 @@ def expect_floats(**operands: Value | None) -> None:
 
 def axis_of(dim: int, rank: int) -> int:
     """A dimension as users give it, counted from the front."""
-    expect(isinstance(dim, Integral), "an integer dimension", repr(dim))
+    if type(dim) is not int:
+        expect(isinstance(dim, Integral), "an integer dimension", repr(dim))
     rank = max(rank, 1)
     if not -rank <= dim < rank:
         raise IndexingError(f"expected a dimension from {-rank} to {rank - 1}, got {dim}")
