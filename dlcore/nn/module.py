@@ -129,12 +129,10 @@ class Module:
         if name not in self._buffers or not isinstance(old, Tensor):
             return value
         # A new tensor with the old contents takes the write, since `forward` may still be using `old`.
-        before = tape.writes.get(old, old._storage)
+        before = tape.writes.get(old._holder(), old._storage)
         if before.tape is not None or before.spec != value._storage.spec:
             return value
-        successor = Tensor(before.alias(before.spec))
-        tape.adopt(successor)
-        return successor._write(value.clone())
+        return value._as_state(before.alias(before.spec), tape)
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)

@@ -92,7 +92,7 @@ class Aliasing(TensorCore):
     def _as_possible_view(self, result: Any) -> Any:
         """Notes that `result` is a copy here, but may be an alias of this tensor in PyTorch."""
         memory = result._shared_memory()
-        self._shared_memory().suspect_copy(memory)
+        self._shared_memory().suspect_copy(memory, by_stamps=True)
         _disown(memory)
         return result
 
@@ -284,14 +284,37 @@ class Aliasing(TensorCore):
             if before.tape is None:
                 self._held = before.alias(before.spec)
                 tape.adopt(self)
-        memory, is_whole = value._memory, not value._path() and not value._memory.is_copy
-        assign(self, value._storage if is_whole else value._snapshot()._held)
-        self._is_permuted = value._is_permuted or not value._is_contiguous()
-        _disown(memory)
-        if is_whole:
-            self._memory, memory.owner = memory, weakref.ref(self)
+        if value._is_whole():
+            memory = value._memory
+            assign(self, value._storage)
+            _disown(memory)
+            self._memory, memory.owner, self._is_permuted = memory, weakref.ref(self), value._is_permuted
         else:
-            self._shared_memory().suspect_copy(memory)
+            assign(self, value._snapshot()._held)
+            self._stand_in_for(value)
+
+    def _as_state(self, before: Storage, tape: Tape) -> Any:
+        """This tensor, or a copy, as state that lies in `before` once the step ends, and has it if that fails."""
+        if self._is_whole() and not self._shared_memory().is_older_than(tape):
+            tape.writes[self._holder()] = before
+            if self._held.spec.size == 1:  # It may be the loss too, which the step must return.
+                loss = self.plain_type(self._storage)
+                tape.holders.append(lambda: loss)
+            return self
+        successor = self.plain_type(before)
+        tape.adopt(successor)
+        successor._write(self._like(self))._stand_in_for(self)
+        return successor
+
+    def _is_whole(self) -> bool:
+        return not self._path() and not self._shared_memory().is_copy
+
+    def _stand_in_for(self, value: Aliasing) -> None:
+        """Notes that this state holds a copy of `value`, where PyTorch has an alias."""
+        self._is_permuted = value._is_permuted or not value._is_contiguous()
+        _disown(value._shared_memory())
+        # The end of the step gives state a new stamp. Only a parameter is also updated unseen.
+        self._shared_memory().suspect_copy(value._memory, by_stamps=self.is_parameter)
 
     def _drop_unshared_memory(self) -> None:
         if self._view is None:

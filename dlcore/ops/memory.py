@@ -11,9 +11,9 @@ from dlcore.program.storage import Storage, Version, next_stamp
 from dlcore.program.tape import Tape, recording
 
 _UNKNOWN = (
-    "This tensor came from reshape, flatten, contiguous or a .data assignment, and dlcore cannot tell "
-    "whether it shares memory with its source, as it may in PyTorch. Add clone() for a copy, or use view() "
-    "for an alias"
+    "dlcore cannot tell which tensors share memory in PyTorch after reshape, flatten or contiguous of a "
+    "result of a permuted tensor, or after a traced step has assigned a view or other state to a buffer or to "
+    ".data. Add clone() there, or use view() for an alias"
 )
 
 
@@ -92,24 +92,24 @@ class Memory:
 
     # Memory that PyTorch may share with another
 
-    def suspect_copy(self, copy: Memory) -> None:
+    def suspect_copy(self, copy: Memory, by_stamps: bool) -> None:
         """Notes that PyTorch may hold `copy` in this memory, so that no write to either goes unnoticed."""
         suspects = self.suspects
         if suspects is None or suspects.has_changed():
-            suspects = self.suspects = Suspects(self)
+            suspects = self.suspects = Suspects(self, by_stamps)
         suspects.add(copy)
         copy.suspects, copy.is_copy = suspects, True
 
     def check_read(self) -> None:
         if self.is_copy and self.suspects is not None and self.suspects.has_changed():
-            raise UsageError(f"cannot read a tensor whose source has been changed in place. {_UNKNOWN}")
+            raise UsageError(f"cannot read a tensor that an in-place write may have changed: {_UNKNOWN}")
 
     def check_write(self) -> None:
         """A copy can be written once it is alone. The original always can, which outdates its copies."""
         if self.suspects is not None:
             self.check_read()
             if self.is_copy and len(self.suspects.alive()) > 1:
-                raise UsageError(f"cannot write in place while the tensor's source is in use. {_UNKNOWN}")
+                raise UsageError(f"cannot write in place to a tensor that may have an alias: {_UNKNOWN}")
             self.suspects.is_written = True
             self.suspects, self.is_copy = None, False
 
@@ -117,9 +117,9 @@ class Memory:
 class Suspects:
     """Memories that may be one in PyTorch, each with the stamp that its contents had when it joined."""
 
-    def __init__(self, original: Memory) -> None:
+    def __init__(self, original: Memory, by_stamps: bool) -> None:
         self.members = [(weakref.ref(original), original._held.stamp)]
-        self.is_written = False
+        self.is_written, self.by_stamps = False, by_stamps
 
     def alive(self) -> list[tuple[weakref.ref[Memory], int]]:
         return [member for member in self.members if member[0]() is not None]
@@ -129,7 +129,7 @@ class Suspects:
 
     def has_changed(self) -> bool:
         """A replayed step overwrites state with no call on any tensor, so only the stamps show it."""
-        for reference, stamp in self.members:
+        for reference, stamp in self.members if self.by_stamps else ():
             if (memory := reference()) is not None and memory._held.stamp != stamp:
                 return True
         return self.is_written

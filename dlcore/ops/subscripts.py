@@ -10,9 +10,11 @@ from dlcore.ir.build import broadcast_shape
 from dlcore.ir.dtypes import INT32, INT64
 from dlcore.ir.layout import Shape
 from dlcore.ops.conversion import as_array
-from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.core import TensorCore, apply, from_array
+from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import expect, indexing
 from dlcore.ops.views import Chain, Select, Slice, Take
+from dlcore.program.tape import recording
 
 _ARRAY_TYPES = TensorCore, np.ndarray, list, range, tuple
 _LONGEST_TUPLE_LIST = 31  # PyTorch reads a nested list up to this length as a tuple, and NumPy as an array.
@@ -20,6 +22,10 @@ _LONGEST_TUPLE_LIST = 31  # PyTorch reads a nested list up to this length as a t
 
 def _is_array(item: Any) -> bool:
     return isinstance(item, _ARRAY_TYPES)
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, TensorCore) and index.dtype == bool
 
 
 def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
@@ -107,9 +113,22 @@ def _parsed(x: TensorCore, index: Any) -> tuple[Chain, dict[int, Any]]:
 def get(x: Any, index: Any) -> Any:
     """Slices first, then indexes by arrays, as PyTorch does."""
     chain, arrays = _parsed(x, index)
+    if _is_mask(index) and (picked := _pick_on_host(x, arrays)) is not None:
+        return picked
     for op in chain:
         x = x._as_view(op.read(x), op)
     return apply(indexing.take, (x, *arrays.values()), (tuple(arrays),)) if arrays else x
+
+
+def _pick_on_host(x: Any, arrays: dict[int, Any]) -> Any:
+    """What a mask picks, if NumPy can read it directly. A program would be bound for each count."""
+    if recording.tape is not None or (mode.grad_enabled and x.requires_grad):
+        return None
+    if (array := x._storage.host_array()) is None:
+        return None
+    picked = from_array(array[tuple(arrays.values())], x._held.backend)
+    picked._is_permuted = x._is_permuted and picked.ndim > 1
+    return picked
 
 
 def _take(shape: Shape, arrays: dict[int, Any]) -> Take:
@@ -132,12 +151,7 @@ def put(x: Any, index: Any, value: Any) -> None:
     """Writes `value` at `index`. Where an index repeats, the last value stays."""
     if isinstance(value, int | float):
         value = x._cast_value(value)
-    if (
-        isinstance(index, TensorCore)
-        and index.dtype == bool
-        and index.shape == x.shape
-        and np.ndim(value) == 0
-    ):
+    if _is_mask(index) and index.shape == x.shape and np.ndim(value) == 0:
         x._write(x.masked_fill(index, value))
         return
     chain, arrays = _parsed(x, index)

@@ -110,7 +110,7 @@ class Tape:
         self.inputs: dict[Storage, int] = {}
         self.numbers: list[Number] = []
         self.promised: list[Storage] = []
-        self.holders: list[weakref.ref[Holder]] = []
+        self.holders: list[Callable[[], Holder | None]] = []  # mostly weak references
 
     def __enter__(self) -> Tape:
         self._outer, recording.tape = recording.tape, self
@@ -217,9 +217,7 @@ class Tape:
         return tuple({h._held.slot: 0 for h in holders if h._held.tape is self and h not in self.writes})
 
     def _write_slots(self) -> tuple[tuple[int, int], ...]:
-        return tuple(
-            (self.slot_of(old), self.slot_of(holder._held)) for holder, old in self.writes.items()
-        )
+        return tuple((self.slot_of(old), self.slot_of(holder._held)) for holder, old in self.writes.items())
 
     def _deliver(self, slots: Sequence[int], buffers: Sequence[Buffer]) -> None:
         for slot, buffer in zip(slots, buffers, strict=False):
