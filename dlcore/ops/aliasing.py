@@ -142,24 +142,27 @@ class Aliasing(TensorCore):
                 memory.owner, self._view = weakref.ref(self), None
             self._held = source
             return source
-        base, tape = view.base, recording.tape
+        base, tape, version = view.base, recording.tape, source.version or memory.version()
         if view.stamp == source.stamp and (base is None or base._node is view.base_node):
-            if tape is None:
-                if held.buffer is not None or held.tape is not None:
+            if held.buffer is None:
+                if tape is not None and held.tape is tape:
                     return held
-            elif held.stamp > tape.born:  # A replay must read the memory, and not an old copy of a part.
-                return held
-        if base is not None and view.is_tracked and self._is_on_base():
+            elif tape is None or not version.is_state or held.stamp > tape.born:
+                return held  # A step reads state itself, since its replays would find this copy outdated.
+        follows_base = base is not None and view.is_tracked
+        if follows_base and self._is_on_base():
             with set_grad_enabled(True):
                 new = views.read(base, view.chain)
             self._take_history(new)
+        elif follows_base and base._node is not view.base_node:
+            raise GradientError(_BASE_HAS_MOVED)
         else:
-            if base is not None and view.is_tracked and base._node is not view.base_node:
-                raise GradientError(_BASE_HAS_MOVED)
             new = views.read(self.plain_type(source), self._path())
-        self._held, new._held.version = new._held, memory.version()
+        if tape is not None and source.tape is None and not version.is_state:
+            tape.holders.append(weakref.ref(self))  # Later steps can use this copy.
+        self._held, new._held.version = new._held, version
         view.stamp, view.base_node = source.stamp, None if base is None else base._node
-        return self._held
+        return new._held
 
     def _is_on_base(self) -> bool:
         """Whether this view's base still lies where it did: assigning to its `.data` moves it."""
@@ -291,10 +294,10 @@ class Aliasing(TensorCore):
             self._memory, memory.owner, self._is_permuted = memory, weakref.ref(self), value._is_permuted
         else:
             assign(self, value._snapshot()._held)
-            self._stand_in_for(value)
+            self._stand_in_for(value, tape)
 
     def _as_state(self, before: Storage, tape: Tape) -> Any:
-        """This tensor, or a copy, as state that lies in `before` once the step ends, and has it if that fails."""
+        """This tensor, or a copy, as state that the step writes over `before` unless it fails."""
         if self._is_whole() and not self._shared_memory().is_older_than(tape):
             tape.writes[self._holder()] = before
             if self._held.spec.size == 1:  # It may be the loss too, which the step must return.
@@ -303,16 +306,17 @@ class Aliasing(TensorCore):
             return self
         successor = self.plain_type(before)
         tape.adopt(successor)
-        successor._write(self._like(self))._stand_in_for(self)
+        successor._write(self._like(self))._stand_in_for(self, tape)
         return successor
 
     def _is_whole(self) -> bool:
         return not self._path() and not self._shared_memory().is_copy
 
-    def _stand_in_for(self, value: Aliasing) -> None:
+    def _stand_in_for(self, value: Aliasing, tape: Tape) -> None:
         """Notes that this state holds a copy of `value`, where PyTorch has an alias."""
         self._is_permuted = value._is_permuted or not value._is_contiguous()
         _disown(value._shared_memory())
+        tape.undo.append(value._memory.clear_suspicion)
         # The end of the step gives state a new stamp. Only a parameter is also updated unseen.
         self._shared_memory().suspect_copy(value._memory, by_stamps=self.is_parameter)
 

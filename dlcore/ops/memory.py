@@ -12,16 +12,22 @@ from dlcore.program.tape import Tape, recording
 
 _UNKNOWN = (
     "dlcore cannot tell which tensors share memory in PyTorch after reshape, flatten or contiguous of a "
-    "result of a permuted tensor, or after a traced step has assigned a view or other state to a buffer or to "
+    "result of a permuted tensor, or after a traced step has assigned a view or state to a buffer or to "
     ".data. Add clone() there, or use view() for an alias"
 )
 
 
 def assign(holder: Any, storage: Storage) -> None:
     """Gives new contents to a tensor or a `Memory`. On a tape, state takes them when the step ends."""
-    tape = recording.tape
+    tape, old = recording.tape, holder._held
     if tape is None or not tape.assign(holder, storage):
         changes.note()
+    elif old.version is None:
+        old.version = Version()
+        old.version.is_state = True
+    elif not old.version.is_state and old.tape is None:
+        old.version.is_state = True
+        changes.note()  # A replay may be reading a view's copy of the contents.
     holder._hold(storage)
 
 
@@ -111,7 +117,10 @@ class Memory:
             if self.is_copy and len(self.suspects.alive()) > 1:
                 raise UsageError(f"cannot write in place to a tensor that may have an alias: {_UNKNOWN}")
             self.suspects.is_written = True
-            self.suspects, self.is_copy = None, False
+            self.clear_suspicion()
+
+    def clear_suspicion(self) -> None:
+        self.suspects, self.is_copy = None, False
 
 
 class Suspects:

@@ -126,7 +126,8 @@ class Slice(ViewOp):
 
     def read_array(self, array: np.ndarray) -> np.ndarray:
         onwards: list[Any] = [slice(a, None, step) for a, step in zip(self.starts, self.steps, strict=True)]
-        return array[(*onwards, ...)][(*map(slice, self.sizes), ...)].reshape(self.shape)
+        first: list[Any] = [slice(size) for size in self.sizes]
+        return array[*onwards, ...][*first, ...].reshape(self.shape)
 
     def strides(self, shape: Shape, strides: Shape) -> Strides:
         return reshaped_strides(self.sizes, tuple(map(int.__mul__, strides, self.steps)), self.shape)
@@ -149,7 +150,7 @@ class Select(ViewOp):
     def read_array(self, array: np.ndarray) -> np.ndarray:
         index = self.index.numpy()
         indexing.check_on_host(index, self.axis, array.shape[self.axis])
-        return array[(*[slice(None)] * self.axis, int(index), ...)]
+        return np.moveaxis(array, self.axis, 0)[int(index), ...]
 
     def strides(self, shape: Shape, strides: Shape) -> Strides:
         return strides[: self.axis] + strides[self.axis + 1 :]

@@ -32,6 +32,7 @@ class Version:
     """Marks a tensor's contents, and its views' copies of them."""
 
     invalid_for = range(0)  # the stamps of the autograd nodes that can no longer use them
+    is_state = False  # whether a step has written them, so that its replays may do so unseen
 
 
 class Storage:

@@ -1,9 +1,12 @@
 """Aliases behave as in PyTorch inside a traced `forward`, and across replayed steps."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import dlcore as dl
+from dlcore.ops import views
 from tests.pytorch import as_tensor, assert_close, assert_identical, cases, normal
 from tests.train.runs import Pair, X, Y, built_in, everything, new_trainer, subclassed
 from tests.train.test_never_stale import with_forward
@@ -216,6 +219,33 @@ def test_aliases_and_replays_see_each_others_writes(build):
         assert_close(pair.ours.row, pair.theirs.row)
         pair.change(lambda lib, run: run.row.copy_(as_tensor(lib, normal(4))))
         pair.evaluate()
+
+
+def test_predict_follows_the_training_of_a_model_that_it_has_views_of():
+    trainer, small = new_trainer(), dl.nn.Linear(4, 2, bias=False)
+    small.weight.data = trainer.model[0].weight.data[:2]
+    for _ in range(4):
+        assert_close(small.predict(X), X @ trainer.model[0].weight.numpy()[:2].T)
+        trainer.step(X, Y)
+
+
+def test_steps_do_not_read_a_view_of_a_constant_again(monkeypatch):
+    trainer = new_trainer(with_forward(lambda lib, self, x: self.a(x) + self.table))
+    trainer.model.register_buffer("table", dl.zeros(3, 8).T)
+    trainer.model.load_state_dict(trainer.model.state_dict())
+    trainer.step(X, Y)
+    monkeypatch.delattr(views.Permute, "read")
+    trainer.step(X, Y)
+
+
+def test_threads_predict_with_one_view_of_a_weight():
+    trainer = new_trainer(with_forward(lambda lib, self, x: x @ self.turned))
+    trainer.model.turned = trainer.model.a.weight.T
+    trainer.step(X, Y)
+    expected = X @ trainer.model.a.weight.numpy().T
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(trainer.model.predict, [X] * 40):
+            assert_close(found, expected)
 
 
 def test_an_overflow_in_shared_memory_fails_the_step():
