@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dlcore.ops import random
+from dlcore.ops.rebinding import checkpoint
 from dlcore.ops.tensor import Tensor
 from dlcore.program.replay import changes
 from dlcore.program.storage import Live
@@ -21,7 +22,7 @@ def leaving_unchanged(model: Module) -> Iterator[None]:
     before = [(vars(module), dict(vars(module))) for module in model.modules()]
     values = [value for _, held in before for value in held.values()]
     containers = [(value, value.copy()) for value in values if type(value) in (list, dict)]
-    checkpoints = [value._checkpoint() for value in values if isinstance(value, Tensor)]
+    checkpoints = [checkpoint(value) for value in values if isinstance(value, Tensor)]
     try:
         with random.drawing_from(random.Stream(Live(random.initial_seed()), Live(0))):
             yield

@@ -21,6 +21,7 @@ from dlcore.ops.conversion import as_array
 from dlcore.ops.core import StandIn, choose_backend
 from dlcore.ops.functions import tensor
 from dlcore.ops.grad_mode import no_grad
+from dlcore.ops.rebinding import as_state
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor, device_and_dtype
 from dlcore.program.replay import changes
@@ -132,7 +133,7 @@ class Module:
         before = tape.writes.get(old._holder(), old._storage)
         if before.tape is not None or before.spec != value._storage.spec:
             return value
-        return value._as_state(before.alias(before.spec), tape)
+        return as_state(value, before.alias(before.spec), tape)
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)

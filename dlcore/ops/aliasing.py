@@ -1,4 +1,4 @@
-"""PyTorch's aliasing, on storage that is never shared: how a view stays current, and where a write goes.
+"""Gives tensors PyTorch's aliasing: makes views, keeps them current, and sends a write where it belongs.
 
 Aliases share a `Memory`. A view holds a copy of its part, and reads that again when the memory has changed.
 A write gives the memory new contents and, if autograd tracks it, gives the view's base a new history.
@@ -7,7 +7,6 @@ A write gives the memory new contents and, if autograd tracks it, gives the view
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -17,33 +16,19 @@ from dlcore.ir.layout import Shape
 from dlcore.ops import views
 from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.grad_mode import mode, set_grad_enabled
-from dlcore.ops.memory import Memory, assign
+from dlcore.ops.memory import Memory, View, assign
+from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import expect, pointwise
 from dlcore.ops.views import Chain, Strides, ViewOp
 from dlcore.program.replay import changes
-from dlcore.program.storage import Storage, next_stamp
-from dlcore.program.tape import Tape, recording
+from dlcore.program.storage import Storage
+from dlcore.program.tape import recording
 
 _LONGEST_CHAIN = 16  # Longer ones are collapsed, or `rest = rest[1:]` in a loop would grow without end.
 _BASE_HAS_MOVED = (
     "this view was made before its base was given other memory, by .data or to(), so gradients cannot follow "
     "an in-place change to either: make the view again"
 )
-
-
-class View:
-    """Where an alias lies in its memory, and what its value and history were last read from.
-
-    `base` is the tensor whose history it follows, as `_base` in PyTorch; `detach()` and `.data` have none.
-    `base_path` leads from the memory to the base, and `chain` from there to the view.
-    """
-
-    __slots__ = ("base", "base_node", "base_path", "chain", "is_tracked", "stamp")
-
-    def __init__(self, base: Any, base_path: Chain, chain: Chain, is_tracked: bool, stamp: int) -> None:
-        self.base, self.base_path, self.chain = base, base_path, chain
-        self.is_tracked = is_tracked  # false if `no_grad` cut it off from the base's history
-        self.stamp, self.base_node = stamp, None if base is None else base._node
 
 
 class Aliasing(TensorCore):
@@ -93,7 +78,7 @@ class Aliasing(TensorCore):
         """Notes that `result` is a copy here, but may be an alias of this tensor in PyTorch."""
         memory = result._shared_memory()
         self._shared_memory().suspect_copy(memory, by_stamps=True)
-        _disown(memory)
+        memory.disown()
         return result
 
     def _as_reshaped(self, result: Any) -> Any:
@@ -223,7 +208,9 @@ class Aliasing(TensorCore):
         if memory is None and not chain:
             assign(self, storage)
         elif not chain and (storage.spec != held.spec or storage.backend is not held.backend):
-            self._rebind(self.plain_type(storage))
+            moved = self.plain_type(storage)
+            moved._is_permuted = self._is_permuted
+            rebind(self, moved)
         else:
             if memory is not None:
                 memory.check_write()
@@ -240,7 +227,7 @@ class Aliasing(TensorCore):
         """The object under which a tape notes writes to this tensor."""
         if self._memory is None:
             return self
-        if self._view is not None and not self._path():
+        if self._view is not None and not self._path() and not self._memory.is_copy:
             self._refresh()  # It may become the owner.
         return self._memory.holder()
 
@@ -254,116 +241,6 @@ class Aliasing(TensorCore):
         self._hold(storage)
         if self._node is not None and self._node.stamp > since:
             self._node, self._requires_grad = None, False
-
-    # Moving to other memory
-
-    def _rebind(self, value: Aliasing) -> None:
-        """Leaves the present memory to the aliases that share it, and becomes an alias of `value`."""
-        own, storage, memory, tape = self._storage, value._storage, value._shared_memory(), recording.tape
-        if self._memory is memory and self._path() == value._path():
-            return
-        if tape is not None and self._shared_memory().is_older_than(tape):
-            self._drop_unshared_memory()
-            tape.undo.append(self._checkpoint())
-            fits = storage.spec == own.spec and storage.backend is own.backend is tape.backend
-            if fits and not memory.is_older_than(tape):
-                self._rebind_state(value, tape)
-                return
-            tape.repeatable = False  # Where the update of this tensor goes no longer follows from the calls.
-        self._leave_memory()
-        if tape is not None:
-            tape.writes.pop(self, None)
-            tape.holders.append(weakref.ref(self))
-        self._alias(value)
-        changes.note()
-
-    def _rebind_state(self, value: Aliasing, tape: Tape) -> None:
-        """State copies a value of this step to its own buffer, so that a failed step changes nothing."""
-        if self._memory is not None:
-            before = self._held if self._path() else tape.writes.get(self._holder(), self._held)
-            self._leave_memory()
-            tape.repeatable = False
-            changes.note()
-            if before.tape is None:
-                self._held = before.alias(before.spec)
-                tape.adopt(self)
-        if value._is_whole():
-            memory = value._memory
-            assign(self, value._storage)
-            _disown(memory)
-            self._memory, memory.owner, self._is_permuted = memory, weakref.ref(self), value._is_permuted
-        else:
-            assign(self, value._snapshot()._held)
-            self._stand_in_for(value, tape)
-
-    def _as_state(self, before: Storage, tape: Tape) -> Any:
-        """This tensor, or a copy, as state that the step writes over `before` unless it fails."""
-        if self._is_whole() and not self._shared_memory().is_older_than(tape):
-            tape.writes[self._holder()] = before
-            if self._held.spec.size == 1:  # It may be the loss too, which the step must return.
-                loss = self.plain_type(self._storage)
-                tape.holders.append(lambda: loss)
-            return self
-        successor = self.plain_type(before)
-        tape.adopt(successor)
-        successor._write(self._like(self))._stand_in_for(self, tape)
-        return successor
-
-    def _is_whole(self) -> bool:
-        return not self._path() and not self._shared_memory().is_copy
-
-    def _stand_in_for(self, value: Aliasing, tape: Tape) -> None:
-        """Notes that this state holds a copy of `value`, where PyTorch has an alias."""
-        self._is_permuted = value._is_permuted or not value._is_contiguous()
-        _disown(value._shared_memory())
-        tape.undo.append(value._memory.clear_suspicion)
-        # The end of the step gives state a new stamp. Only a parameter is also updated unseen.
-        self._shared_memory().suspect_copy(value._memory, by_stamps=self.is_parameter)
-
-    def _drop_unshared_memory(self) -> None:
-        if self._view is None:
-            reference, self._memory = weakref.ref(self._memory), None
-            self._memory = reference()
-
-    def _leave_memory(self) -> None:
-        memory, tape = self._memory, recording.tape
-        if memory is not None:
-            if memory.live_owner() is self:
-                memory.owner = None
-            if tape is not None and self in tape.writes:
-                tape.writes[memory] = tape.writes.pop(self)
-        self._memory = self._view = None
-
-    def _checkpoint(self) -> Callable[[], None]:
-        """Returns a function that undoes later writes and moves, and those of the present tape."""
-        holder, tape, since = self._holder(), recording.tape, next_stamp()
-        contents = holder._held if tape is None else tape.writes.get(holder, holder._held)
-        contents.is_saved = True
-        path, place = self._path(), (self._held, self._memory, self._view, self._is_permuted)
-
-        def restore() -> None:
-            memory = place[1]
-            is_in_place = memory in (None, self._memory) and self._path() == path
-            if is_in_place and self._holder()._held is contents:
-                return
-            self._leave_memory()
-            self._held, self._memory, self._view, self._is_permuted = place
-            if self._view is not None:
-                self._view.stamp = -1
-            elif memory is not None:
-                _disown(memory)
-                memory.owner = weakref.ref(self)
-            self._rewind(contents, since)
-            changes.note()
-
-        return restore
-
-
-def _disown(memory: Memory) -> None:
-    """Makes the owner, if there is one, an ordinary alias."""
-    if (owner := memory.live_owner()) is not None:
-        owner._view = View(None, (), (), False, -1)
-    memory.owner = None
 
 
 def _strides_after(memory: Memory, path: Chain) -> Strides:

@@ -1,4 +1,4 @@
-"""What the aliases of a tensor have in common."""
+"""The memory that aliases share, and where each of them lies in it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 from dlcore.errors import UsageError
+from dlcore.ops.views import Chain
 from dlcore.program.replay import changes
 from dlcore.program.storage import Storage, Version, next_stamp
 from dlcore.program.tape import Tape, recording
@@ -31,6 +32,21 @@ def assign(holder: Any, storage: Storage) -> None:
     holder._hold(storage)
 
 
+class View:
+    """Where an alias lies in its memory, and what its value and history were last read from.
+
+    `base` is the tensor whose history it follows, as `_base` in PyTorch; `detach()` and `.data` have none.
+    `base_path` leads from the memory to the base, and `chain` from there to the view.
+    """
+
+    __slots__ = ("base", "base_node", "base_path", "chain", "is_tracked", "stamp")
+
+    def __init__(self, base: Any, base_path: Chain, chain: Chain, is_tracked: bool, stamp: int) -> None:
+        self.base, self.base_path, self.chain = base, base_path, chain
+        self.is_tracked = is_tracked  # false if `no_grad` cut it off from the base's history
+        self.stamp, self.base_node = stamp, None if base is None else base._node
+
+
 class Memory:
     """The contents that a tensor shares with its aliases. It is made when the first alias is.
 
@@ -52,6 +68,12 @@ class Memory:
 
     def live_owner(self) -> Any:
         return self.owner and self.owner()
+
+    def disown(self) -> None:
+        """Makes the owner, if there is one, an ordinary alias."""
+        if (owner := self.live_owner()) is not None:
+            owner._view = View(None, (), (), False, -1)
+        self.owner = None
 
     def holder(self) -> Any:
         """The object under which a tape notes writes to this memory."""

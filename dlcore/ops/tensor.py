@@ -20,6 +20,7 @@ from dlcore.ops.conversion import as_scalar, check_range, dtype_name
 from dlcore.ops.core import StandIn, TensorCore, apply
 from dlcore.ops.grad_mode import mode
 from dlcore.ops.interchange import Interchange
+from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import Result, axis_of, draws, expect, pointwise, products, reductions, shapes
 from dlcore.program.storage import Storage
 from dlcore.program.tape import recording
@@ -440,7 +441,7 @@ class Tensor(Aliasing, Interchange):
     def data(self, value: Any) -> None:
         # PyTorch keeps the old value for the operation that made this tensor, and for some that read it.
         self._shared_memory().invalidate_saved(after=-1 if self._node is None else self._node.stamp)
-        self._rebind(value if isinstance(value, Tensor) else self._like(value))
+        rebind(self, value if isinstance(value, Tensor) else self._like(value))
         self._shared_memory().has_data_alias = True
 
     def to(self, device: Any = None, dtype: Any = None, non_blocking: builtins.bool = False) -> Tensor:

@@ -70,7 +70,7 @@ def load_weights(trainer):
 
 
 def hold_weights(trainer):
-    trainer.held = [parameter.detach() for parameter in trainer.model.parameters()]
+    trainer.held = [parameter.detach().clone() for parameter in trainer.model.parameters()]
 
 
 def grow_the_arena(trainer):
@@ -116,7 +116,7 @@ def test_inputs_that_move_at_every_step_are_copied_to_the_graph(recorder, monkey
     class Noisy(nn.Sequential):
         def forward(self, x):
             made.append(dl.tensor(np.full(4, len(made) / 10)))
-            made.append(self[0].weight.detach())  # So the update has to go to a new buffer.
+            made.append(self[0].weight.detach().clone())  # So the update has to go to a new buffer.
             return super().forward(x + made[-2])
 
     def story():

@@ -56,8 +56,8 @@ def test_weights_load_from_pytorch_and_parameters_keep_their_identity(device):
 
 def test_state_is_copied_in_and_out(device):
     layer = nn.Linear(4, 3)
-    state = layer.state_dict()
-    expected = copy.deepcopy(state)
+    expected = layer.state_dict()
+    state = {key: array.copy() for key, array in expected.items()}
     layer.load_state_dict(state)
     state["weight"][:] = 0
     assert_identical(layer.state_dict(), expected)

@@ -59,13 +59,13 @@ def test_token_ids_may_have_any_integer_type(device, dtype):
         assert_identical(output, layer.weight.numpy()[TOKENS])
 
 
-def test_a_pretrained_table_is_copied_and_frozen_unless_asked(device):
+def test_a_pretrained_table_is_shared_and_frozen_unless_asked(device):
     table = dl.tensor(normal(5, 3))
     frozen, trained = (nn.Embedding.from_pretrained(table, freeze, padding_idx=0) for freeze in (True, False))
     assert not frozen.weight.requires_grad
     trained(TOKENS).sum().backward()
     dl.optim.SGD(trained.parameters(), lr=1).step()
-    assert_identical([frozen.weight.numpy(), table.numpy()], [normal(5, 3)] * 2)
+    assert_identical([frozen.weight.numpy(), table.numpy()], [trained.weight.numpy()] * 2)
     assert_close(trained.weight, normal(5, 3) - [[0], [2], [1], [0], [3]])
 
 

@@ -207,7 +207,8 @@ def test_where_the_strides_in_pytorch_are_unknown_a_write_that_could_tell_raises
     alone = flat(x * 2)
     alone += 1
     x.view(-1).add_(1)
-    assert (x.mean().item(), alone.mean().item()) == (3, 5)
+    maybe_view.data = alone
+    assert (x.mean().item(), maybe_view.mean().item()) == (3, 5)
 
 
 def test_a_possible_view_of_a_weight_notices_a_replayed_update():

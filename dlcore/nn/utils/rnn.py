@@ -48,7 +48,7 @@ def pack_padded_sequence(
     owner = "pack_padded_sequence"
     input = as_tensor(input)
     check(owner, "the input's shape", input.shape, input.ndim >= 2, "(T, N, ...), or (N, T, ...)")
-    padded = input if batch_first else input.transpose(0, 1)
+    padded = (input if batch_first else input.transpose(0, 1)).clone()
     lengths = as_tensor(lengths, device=input.device)
     count = padded.shape[:1]
     check(owner, "the shape of lengths", lengths.shape, lengths.shape == count, f"{count}, for the batch")
@@ -73,4 +73,6 @@ def pad_packed_sequence(
         check(owner, "total_length", steps, steps >= longest, f"at least the longest length, {longest}")
     places = arange(steps, device=x.device)
     x = x[:, :steps] if steps <= x.shape[1] else x[:, places.clamp(max=x.shape[1] - 1)]
-    return _filled(x, places >= lengths.unsqueeze(1), padding_value, batch_first), lengths
+    padded = _filled(x, places >= lengths.unsqueeze(1), padding_value, batch_first)
+    padded._is_permuted = batch_first  # PyTorch pads with the steps first, and then transposes.
+    return padded, lengths

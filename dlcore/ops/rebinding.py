@@ -1,0 +1,121 @@
+"""Moves a tensor to other memory, as assigning to `.data` does, in a way that a failed step can undo."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from dlcore.ops.memory import assign
+from dlcore.program.replay import changes
+from dlcore.program.storage import Storage, next_stamp
+from dlcore.program.tape import Tape, recording
+
+
+def rebind(x: Any, value: Any) -> None:
+    """Makes `x` an alias of `value`. Its earlier aliases keep the memory that it leaves."""
+    own, storage, memory, tape = x._held, value._storage, value._shared_memory(), recording.tape
+    if x._memory is memory and x._path() == value._path():
+        return
+    if tape is not None and x._shared_memory().is_older_than(tape):
+        x._holder()  # The last alias of a memory becomes its owner.
+        _drop_unshared_memory(x)
+        tape.undo.append(checkpoint(x))
+        fits = storage.spec == own.spec and storage.backend is own.backend is tape.backend
+        if fits and not memory.is_older_than(tape):
+            _rebind_state(x, value, tape)
+            return
+        tape.repeatable = False  # Where the update of `x` goes no longer follows from the calls.
+    _leave_memory(x)
+    if tape is not None:
+        tape.writes.pop(x, None)
+        tape.holders.append(weakref.ref(x))
+    x._alias(value)
+    changes.note()
+
+
+def _rebind_state(x: Any, value: Any, tape: Tape) -> None:
+    """State copies a value of this step to its own buffer, so that a failed step changes nothing."""
+    if x._memory is not None:
+        before = x._storage if x._path() else tape.writes.get(x._holder(), x._held)
+        _leave_memory(x)
+        tape.repeatable = False
+        changes.note()
+        if before.tape is None:
+            x._held = before.alias(before.spec)
+            tape.adopt(x)
+    if _is_whole(value):
+        memory = value._memory
+        assign(x, value._storage)
+        memory.disown()
+        x._memory, memory.owner, x._is_permuted = memory, weakref.ref(x), value._is_permuted
+    else:
+        assign(x, value._snapshot()._held)
+        _stand_in_for(x, value, tape)
+
+
+def as_state(x: Any, before: Storage, tape: Tape) -> Any:
+    """Returns `x`, or a copy, as state that the step writes over `before` unless it fails."""
+    if _is_whole(x) and not x._shared_memory().is_older_than(tape):
+        tape.writes[x._holder()] = before
+        if x._held.spec.size == 1:  # It may be the loss too, which the step must return.
+            loss = x.plain_type(x._storage)
+            tape.holders.append(lambda: loss)
+        return x
+    successor = x.plain_type(before)
+    tape.adopt(successor)
+    _stand_in_for(successor._write(x._like(x)), x, tape)
+    return successor
+
+
+def _is_whole(x: Any) -> bool:
+    return not x._path() and not x._shared_memory().is_copy
+
+
+def _stand_in_for(x: Any, value: Any, tape: Tape) -> None:
+    """Notes that the state `x` holds a copy of `value`, where PyTorch has an alias."""
+    x._is_permuted = value._is_permuted or not value._is_contiguous()
+    value._shared_memory().disown()
+    tape.undo.append(value._memory.clear_suspicion)
+    # The end of the step gives state a new stamp. Only a parameter is also updated unseen.
+    x._shared_memory().suspect_copy(value._memory, by_stamps=x.is_parameter)
+
+
+def _drop_unshared_memory(x: Any) -> None:
+    """Frees the memory of an owner whose aliases are all gone, so that it need not be kept for them."""
+    if x._view is None:
+        reference, x._memory = weakref.ref(x._memory), None
+        x._memory = reference()
+
+
+def _leave_memory(x: Any) -> None:
+    memory, tape = x._memory, recording.tape
+    if memory is not None:
+        if memory.live_owner() is x:
+            memory.owner = None
+        if tape is not None and x in tape.writes:
+            tape.writes[memory] = tape.writes.pop(x)
+    x._memory = x._view = None
+
+
+def checkpoint(x: Any) -> Callable[[], None]:
+    """Returns a function that undoes later writes and moves of `x`, and the present tape's writes."""
+    holder, tape, since = x._holder(), recording.tape, next_stamp()
+    contents = holder._held if tape is None else tape.writes.get(holder, holder._held)
+    contents.is_saved = True
+    path, place = x._path(), (x._held, x._memory, x._view, x._is_permuted)
+
+    def restore() -> None:
+        memory = place[1]
+        is_in_place = memory in (None, x._memory) and x._path() == path
+        if is_in_place and x._holder()._held is contents:
+            return
+        _leave_memory(x)
+        x._held, x._memory, x._view, x._is_permuted = place
+        if x._view is not None:
+            x._view.stamp = -1
+        elif memory is not None:
+            memory.disown()
+            memory.owner = weakref.ref(x)
+        x._rewind(contents, since)
+        changes.note()
+
+    return restore
