@@ -31,6 +31,7 @@ from dlcore.ops.conversion import as_array
 from dlcore.ops.core import StandIn, choose_backend
 from dlcore.ops.functions import tensor
 from dlcore.ops.grad_mode import no_grad
+from dlcore.ops.rebinding import as_state
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor, device_and_dtype
 from dlcore.program.claims import with_claim
@@ -266,7 +267,7 @@ class Module:
     # State
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
+        """Read-only copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
         return with_claim(False, tensors_of, self, _copy_state, self)
 
     def _dlcore_can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
@@ -364,16 +365,14 @@ def _set_in_step(module: Module, tape: Tape, name: str, value: Tensor) -> Tensor
     if name not in module._buffers or not isinstance(old, Tensor):
         return value
     # A new tensor with the old contents takes the write, since `forward` may still be using `old`.
-    before = tape.writes.get(old, old._storage)
+    before = tape.writes.get(old._holder(), old._storage)
     if before.tape is not None or before.spec != value._storage.spec:
         return value
-    successor = Tensor(before.alias(before.spec))
-    tape.adopt(successor)
-    return successor._write(value.clone())
+    return as_state(value, before.alias(before.spec), tape)
 
 
 def _copy_state(model: Module) -> dict[str, np.ndarray]:
-    return {key: value.numpy() for key, _, value in saved_tensors(model)}
+    return {key: value._read_only_array() for key, _, value in saved_tensors(model)}
 
 
 def _store_all(model: Module, contents: Sequence[tuple[Tensor, Storage]]) -> None:

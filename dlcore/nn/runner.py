@@ -195,7 +195,7 @@ class Runner:
             structure = flatten(model(*tensors), outputs)
             expect(outputs, "forward to return at least one tensor", "none")
             # An output may be state, whose storage the step overwrites.
-            return Recorded([part.detach() for part in outputs], structure=structure)
+            return Recorded([part._snapshot() for part in outputs], structure=structure)
 
         with evaluating():
             return self.record(model, forward, batch, len(batch), None, guards_for(model))

@@ -32,7 +32,10 @@ _STEP_PER_FORWARD = 4  # A forward pass's backward pass and update have about th
 class Holder(Protocol):
     """A tensor, as the tape sees it."""
 
-    _storage: Storage
+    _held: Storage  # what it last read, which for a view may be outdated
+
+    @property
+    def _storage(self) -> Storage: ...
 
     def _rewind(self, storage: Storage, since: int) -> None:
         """Takes `storage` back, and forgets any history that is younger than the stamp `since`."""
@@ -117,10 +120,9 @@ class Tape:
         self.inputs: dict[Storage, int] = {}
         self.numbers: list[Number] = []
         self.promised: list[Storage] = []
-        self.holders: list[weakref.ref[Holder]] = []
-        self.update_start: int | None = (
-            None  # The calls from here on are compiled, though the others are not.
-        )
+        self.holders: list[Callable[[], Holder | None]] = []  # mostly weak references
+        # The calls from here on are compiled, though the others are not.
+        self.update_start: int | None = None
 
     def __enter__(self) -> Tape:
         self._outer, recording.tape = recording.tape, self
@@ -164,12 +166,12 @@ class Tape:
 
     def adopt(self, holder: Holder) -> None:
         """Treats a tensor that was made just now as older than the tape, so that it is updated in place."""
-        self.writes[holder] = holder._storage
+        self.writes[holder] = holder._held
 
     def assign(self, holder: Holder, new: Storage) -> bool:
         """Notes that `holder` is about to take `new`. False if it gives up storage that a replay may read."""
         self.holders.append(weakref.ref(holder))
-        old = self.writes.get(holder, holder._storage)
+        old = self.writes.get(holder, holder._held)
         if old.tape is self:
             return True
         is_older = old.stamp < self.born or holder in self.writes
@@ -200,7 +202,7 @@ class Tape:
 
     def compute(self, storage: Storage) -> None:
         """Fills in a promised `storage`, unless another thread asks for state that is not written yet."""
-        if threading.get_ident() != self._thread and any(h._storage is storage for h in list(self.writes)):
+        if threading.get_ident() != self._thread and any(h._held is storage for h in list(self.writes)):
             raise UsageError(
                 "another thread is in the middle of a step that writes this tensor: read the model with "
                 "predict() or state_dict(), which wait for the step"
@@ -312,18 +314,14 @@ class Tape:
 
     def _kept(self) -> tuple[int, ...]:
         holders = [holder for ref in self.holders if (holder := ref()) is not None]
-        return tuple(
-            {h._storage.slot: 0 for h in holders if h._storage.tape is self and h not in self.writes}
-        )
+        return tuple({h._held.slot: 0 for h in holders if h._held.tape is self and h not in self.writes})
 
     def _write_slots(self) -> tuple[tuple[int, int], ...]:
-        return tuple(
-            (self.slot_of(old), self.slot_of(holder._storage)) for holder, old in self.writes.items()
-        )
+        return tuple((self.slot_of(old), self.slot_of(holder._held)) for holder, old in self.writes.items())
 
     def _state_slots(self) -> list[StateSlots]:
         return [
-            (self.must_be_finite[holder], self.slot_of(old), self.slot_of(holder._storage))
+            (self.must_be_finite[holder], self.slot_of(old), self.slot_of(holder._held))
             for holder, old in self.writes.items()
             if holder in self.must_be_finite
         ]

@@ -1,0 +1,167 @@
+"""The memory that aliases share, and where each of them lies in it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from dlcore.errors import UsageError
+from dlcore.ops.views import Chain
+from dlcore.program.replay import changes
+from dlcore.program.storage import Storage, Version, next_stamp
+from dlcore.program.tape import Tape, recording
+
+_UNKNOWN = (
+    "dlcore cannot tell which tensors share memory in PyTorch after reshape, flatten or contiguous of a "
+    "result of a permuted tensor, or after a traced step has assigned a view or state to a buffer or to "
+    ".data. Add clone() there, or use view() for an alias"
+)
+
+
+def assign(holder: Any, storage: Storage) -> None:
+    """Gives new contents to a tensor or a `Memory`. On a tape, state takes them when the step ends."""
+    tape, old = recording.tape, holder._held
+    is_held_back = tape is not None and tape.assign(holder, storage)
+    holder._hold(storage)
+    if not is_held_back:  # Last, or another thread could record the old storage under the new version.
+        changes.note()
+    elif old.version is None:
+        old.version = Version()
+        old.version.is_state = True
+    elif not old.version.is_state and old.tape is None:
+        old.version.is_state = True
+        changes.note()  # A replay may be reading a view's copy of the contents.
+
+
+class View:
+    """Where an alias lies in its memory, and what its value and history were last read from.
+
+    `base` is the tensor whose history it follows, as `_base` in PyTorch; `detach()` and `.data` have none.
+    `base_path` leads from the memory to the base, and `chain` from there to the view.
+    """
+
+    __slots__ = ("base", "base_node", "base_path", "chain", "is_tracked", "stamp")
+
+    def __init__(self, base: Any, base_path: Chain, chain: Chain, is_tracked: bool, stamp: int) -> None:
+        self.base, self.base_path, self.chain = base, base_path, chain
+        self.is_tracked = is_tracked  # false if `no_grad` cut it off from the base's history
+        self.stamp, self.base_node = stamp, None if base is None else base._node
+
+
+class Memory:
+    """The contents that a tensor shares with its aliases. It is made when the first alias is.
+
+    Its `owner` is a tensor that covers all of it and holds the same storage, so that reading that tensor
+    costs nothing extra. Aliases hold the memory and not the owner, whose autograd graph can then be freed.
+    """
+
+    _held: Storage
+    has_data_alias = False  # PyTorch's autograd misses writes between `.data` and its tensor.
+    suspects: Suspects | None = None
+    is_copy = False  # whether it is one of `suspects` that was made from another
+
+    def __init__(self, owner: Any) -> None:
+        self.owner: weakref.ref[Any] | None = weakref.ref(owner)
+        self.is_permuted: bool = owner._is_permuted
+        self._held = storage = owner._held
+        if storage.tape is not None:
+            self._keep(storage.tape, owner)
+
+    def live_owner(self) -> Any:
+        return self.owner and self.owner()
+
+    def disown(self) -> None:
+        """Makes the owner, if there is one, an ordinary alias."""
+        if (owner := self.live_owner()) is not None:
+            owner._view = View(None, (), (), False, -1)
+        self.owner = None
+
+    def holder(self) -> Any:
+        """The object under which a tape notes writes to this memory."""
+        owner, tape = self.live_owner(), recording.tape
+        return self if owner is None or (tape is not None and self in tape.writes) else owner
+
+    def _keep(self, tape: Any, holder: Any) -> None:
+        """Has the tape deliver the contents, which aliases need even if the owner is gone by then."""
+        if holder not in tape.writes:
+            tape.holders.append(weakref.ref(self))
+
+    def is_older_than(self, tape: Tape) -> bool:
+        return self._held.stamp < tape.born or self.holder() in tape.writes
+
+    def version(self) -> Version:
+        """The mark that the present contents share with every view's copy of them."""
+        storage = self._held
+        if storage.version is None:
+            storage.version = Version()
+        return storage.version
+
+    def invalidate_saved(self, after: int = -1, before: int | None = None) -> None:
+        """Makes the backward pass fail at those nodes, between two stamps, that saved these contents."""
+        self.version().invalid_for = range(after + 1, next_stamp() if before is None else before)
+
+    # As a holder of storage, it has the methods that a tape calls on a tensor.
+
+    @property
+    def _storage(self) -> Storage:
+        return self._held
+
+    def _hold(self, storage: Storage) -> None:
+        self._held = storage
+        if (owner := self.live_owner()) is not None:
+            owner._held = storage
+        if storage.tape is not None:
+            self._keep(storage.tape, self.holder())
+
+    def _store(self, storage: Storage) -> None:
+        assign(self, storage)
+
+    def _rewind(self, storage: Storage, since: int) -> None:
+        self._hold(storage)
+
+    # Memory that PyTorch may share with another
+
+    def suspect_copy(self, copy: Memory, by_stamps: bool) -> None:
+        """Notes that PyTorch may hold `copy` in this memory, so that no write to either goes unnoticed."""
+        suspects = self.suspects
+        if suspects is None or suspects.has_changed():
+            suspects = self.suspects = Suspects(self, by_stamps)
+        suspects.add(copy)
+        copy.suspects, copy.is_copy = suspects, True
+
+    def check_read(self) -> None:
+        if self.is_copy and self.suspects is not None and self.suspects.has_changed():
+            raise UsageError(f"cannot read a tensor that an in-place write may have changed: {_UNKNOWN}")
+
+    def check_write(self) -> None:
+        """A copy can be written once it is alone. The original always can, which outdates its copies."""
+        if self.suspects is not None:
+            self.check_read()
+            if self.is_copy and len(self.suspects.alive()) > 1:
+                raise UsageError(f"cannot write in place to a tensor that may have an alias: {_UNKNOWN}")
+            self.suspects.is_written = True
+            self.clear_suspicion()
+
+    def clear_suspicion(self) -> None:
+        self.suspects, self.is_copy = None, False
+
+
+class Suspects:
+    """Memories that may be one in PyTorch, each with the stamp that its contents had when it joined."""
+
+    def __init__(self, original: Memory, by_stamps: bool) -> None:
+        self.members = [(weakref.ref(original), original._held.stamp)]
+        self.is_written, self.by_stamps = False, by_stamps
+
+    def alive(self) -> list[tuple[weakref.ref[Memory], int]]:
+        return [member for member in self.members if member[0]() is not None]
+
+    def add(self, memory: Memory) -> None:
+        self.members = [*self.alive(), (weakref.ref(memory), memory._held.stamp)]
+
+    def has_changed(self) -> bool:
+        """A replayed step overwrites state with no call on any tensor, so only the stamps show it."""
+        for reference, stamp in self.members if self.by_stamps else ():
+            if (memory := reference()) is not None and memory._held.stamp != stamp:
+                return True
+        return self.is_written
