@@ -1,6 +1,7 @@
 """Makes a call look like one native call to signal handlers: they run when it has ended."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps this in enums, which take 20 times as long.
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,15 +17,17 @@ def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
     if threading.get_ident() != threading.main_thread().ident:
         return work(*arguments)
     handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
-    held: dict[int, Any] = {}  # the frame that each signal interrupted
+    # Not with their frames, whose tensors the step would have to deliver. That would change how it rounds.
+    held: dict[int, None] = {}
     is_holding = True
 
     def hold(number: int, frame: Any) -> None:
         if is_holding:
             if number != _signal.SIGINT or number not in held:
-                held[number] = frame
+                held[number] = None
                 return
-            handlers[number](number, held.pop(number))
+            del held[number]
+            handlers[number](number, frame)
         handlers[number](number, frame)
 
     try:
@@ -43,5 +46,5 @@ def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
             is_holding = False
             if held:
                 with ExitStack() as stack:  # All run, though one raises.
-                    for number, frame in reversed(held.items()):
-                        stack.callback(handlers[number], number, frame)
+                    for number in reversed(held):
+                        stack.callback(handlers[number], number, sys._getframe(1))

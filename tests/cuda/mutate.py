@@ -32,6 +32,7 @@ _LARGE = "cuda/test_large_launches.py::"
 # The tests that must notice a fault in each file.
 _TESTS = {
     "common.cuh": [
+        "backends/test_convolution.py::test_convolution[cuda-first layer]",
         "backends/test_pooling.py",
         "backends/test_reductions.py",
         f"{_LARGE}test_ties_nans_and_infinities_find_their_winners[bfloat16]",

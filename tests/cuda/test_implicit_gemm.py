@@ -19,10 +19,11 @@ from tests.cuda.test_precision import as_bfloat16
 pytestmark = pytest.mark.cuda
 
 # Each has several ragged tiles along M and N in some pass, and more steps along K than there are stages.
+# The first and the last split their weights' gradient.
 SHAPES = {
-    "strided": ConvShape(3, 40, 72, 1, slide(15, 5, 2, 1), slide(13, 3, 2, 2)),
+    "strided": ConvShape(6, 40, 72, 1, slide(15, 5, 2, 1), slide(13, 3, 2, 2)),
     "wide": ConvShape(2, 136, 136, 1, slide(11, 2, pad=1), slide(7, 1)),
-    "odd channels": ConvShape(4, 5, 19, 1, slide(13, 5, 1, 2, 2), slide(9, 4, 1, 1, 2)),
+    "odd channels": ConvShape(13, 5, 19, 1, slide(13, 5, 1, 2, 2), slide(9, 4, 1, 1, 2)),
 }
 TILES = {
     "mma, narrow": Tile(128, 32, 4, 1, 3),
