@@ -27,6 +27,12 @@ def shown(nbytes: int) -> str:
     return f"{nbytes / 2**20:,.0f} MiB" if nbytes >= 2**24 else f"{nbytes:,} bytes"
 
 
+REENTERED = (
+    "a signal handler cannot compute while the code that it interrupted is computing: "
+    "set a flag in the handler, and act on it in your loop"
+)
+
+
 class Shortage(OutOfMemoryError):
     """An allocation failed before anything was changed. A run that it stopped adds what it `needed`."""
 

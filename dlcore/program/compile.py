@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.backends.base import REENTERED, Backend, Buffer, Executable
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.graph import Program, Value, View, ops_behind
@@ -81,10 +81,7 @@ class Compiled:
 def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:
     """Refuses to enter a backend twice in one thread, which would wait for itself or share its memory."""
     if _activity.is_in_backend:
-        raise UsageError(
-            "a signal handler cannot compute while the code that it interrupted is computing: "
-            "set a flag in the handler, and act on it in your loop"
-        )
+        raise UsageError(REENTERED)
     try:
         _activity.is_in_backend = True
         return work(first, second)

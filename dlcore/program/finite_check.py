@@ -45,7 +45,8 @@ def by_producer(writes: Sequence[Write]) -> list[list[Write]]:
     """Groups the writes that one operation computes, such as a weight and its moments, to share a pass."""
     groups: Mapping[Any, list[Write]] = defaultdict(list)
     for write in writes:
-        groups[write.new.root.producer, write.new.shape, write.new.root.shape].append(write)
+        root = write.new.root
+        groups[root.producer or root, write.new.shape, root.shape].append(write)
     return list(groups.values())
 
 

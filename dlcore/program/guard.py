@@ -52,7 +52,7 @@ class Guard:
         # Values that are made together are gated together, so that they still fuse into one pass.
         together = defaultdict(list)
         for target, new in writes.items():
-            together[new.producer, new.shape].append(target)
+            together[new.producer or new, new.shape].append(target)
         for targets in together.values():
             chosen = build.maps(_new_unless_failed, found[0], *targets, *(writes[t] for t in targets))
             gated.update(zip(targets, chosen, strict=True))

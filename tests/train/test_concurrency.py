@@ -5,6 +5,8 @@ import itertools
 import signal
 import sys
 import threading
+import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from inspect import CO_GENERATOR
@@ -19,7 +21,15 @@ from tests.train.runs import X, Y, built_in, everything, new_trainer, subclassed
 from tests.train.test_never_stale import rebind_buffer, with_forward
 
 pytestmark = pytest.mark.usefixtures("ctrl_c")
+FINALIZE = weakref.finalize.__call__.__code__
 PATIENCE = 60  # seconds, after which a wait is taken for a deadlock
+
+
+def is_in_finaliser(frame):
+    callers = (caller.f_code for caller, _ in traceback.walk_stack(frame))
+    return any(
+        code.co_name in ("__del__", "remove") or code is FINALIZE for code in itertools.islice(callers, 3)
+    )
 
 
 def at_point(point, action, work):
@@ -31,7 +41,7 @@ def at_point(point, action, work):
     met, actions = itertools.count(), [action]
 
     def profile(frame, event, argument):
-        may_finalise = frame.f_code.co_name in ("__del__", "remove") or frame.f_code.co_flags & CO_GENERATOR
+        may_finalise = frame.f_code.co_flags & CO_GENERATOR or is_in_finaliser(frame)
         if event in ("call", "c_return") and not may_finalise and next(met) == point:
             actions.pop()()
 

@@ -123,6 +123,6 @@ def test_gradients_from_before_a_step_neither_count_nor_change():
     for _ in range(3):
         plain.step(X, Y), used.step(X, Y)
     with pytest.raises(dl.Error):
-        used.step(X, Y + 5)
+        used.step(X, Y + 5).item()  # A GPU reports a failure when the loss is read.
     assert_identical(everything(used), everything(plain))
     assert_identical(used.model.b.bias.grad.numpy(), np.ones(3, np.float32))

@@ -9,11 +9,11 @@ from weakref import WeakSet
 
 import numpy as np
 
-from dlcore.backends.base import Shortage
+from dlcore.backends.base import REENTERED, Shortage
 from dlcore.backends.cuda.arena import Arena
 from dlcore.backends.cuda.device import Array, Device
 from dlcore.backends.rows import Table
-from dlcore.errors import DeviceError
+from dlcore.errors import DeviceError, UsageError
 
 
 class Queue:
@@ -22,7 +22,7 @@ class Queue:
         self.tables: WeakSet[Table] = WeakSet()
         self._lock = threading.RLock()
         self._process = os.getpid()
-        self._has_lost_graph = False
+        self._is_running = self._has_lost_graph = False
 
     def run[Result](self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Keeps other threads out meanwhile. `work` must change nothing before it has all its memory."""
@@ -32,15 +32,25 @@ class Queue:
                 f"{self.name} was opened before this process was forked, and CUDA does not survive a fork: "
                 'start workers with multiprocessing\'s "spawn" method, or give them the device "cpu"'
             )
-        with self._lock, self.device.current():
+        with self._lock:
+            if self._is_running:
+                raise UsageError(REENTERED)
             try:
-                return work(*arguments)
-            except Shortage:
-                pass  # Leaving this block drops the traceback, and the memory that its frames hold.
-            for table in self.tables:
-                table.buffer = None
-            self.arena.release()
+                self._is_running = True
+                with self.device.current():
+                    return self._making_room(work, arguments)
+            finally:
+                self._is_running = False
+
+    def _making_room[Result](self, work: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+        try:
             return work(*arguments)
+        except Shortage:
+            pass  # Leaving this block drops the traceback, and the memory that its frames hold.
+        for table in self.tables:
+            table.buffer = None
+        self.arena.release()
+        return work(*arguments)
 
     def upload(self, array: np.ndarray) -> Array:
         return self.run(self._upload, array)
