@@ -66,7 +66,11 @@ class Guard:
         self, writes: Sequence[Write], record: tuple[Value, ...], step: Value
     ) -> tuple[Value, ...]:
         groups = by_producer(writes)
-        names = tuple(tuple(write.name for write in group) for group in groups)
+        # What was computed outside the program may arrive in another order each time, so any may be the one.
+        given = tuple(write.name for write in writes if not write.new.root.producer)
+        names = tuple(
+            tuple(w.name for w in group) if group[0].new.root.producer else given for group in groups
+        )
         number = self._number(names, lambda position: StateOverflowError(names[position - 1]))
         position = first_overflow(groups)
         return build.maps(_keep_first, build.map1(lambda n: n > 0, position), number, position, step, *record)
