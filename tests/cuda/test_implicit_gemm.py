@@ -5,9 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.paper import step_program
+from bench.workloads import STANDARD
 from dlcore.backends import get_backend
 from dlcore.backends.cuda import algorithms
-from dlcore.backends.cuda.rules import implicit_gemm
+from dlcore.backends.cuda.lines import LANES
+from dlcore.backends.cuda.plan import Launch
+from dlcore.backends.cuda.rules import implicit_gemm, plan_program
 from dlcore.backends.cuda.tiles import Tile
 from dlcore.ir.graph import Op
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad, Moments
@@ -109,3 +113,14 @@ def test_the_multiplier_divides_exactly(positions, dividend):
     multiplier = int(np.int32(axis.multiplier).view(np.uint32))
     for n in (dividend, 2**31 - 1, max(dividend // positions * positions - 1, 0)):
         assert n * multiplier >> axis.shift == n // positions
+
+
+def test_the_sums_of_very_many_tiles_have_room_for_every_split():
+    """Only a layer too large for the harness has so many, so this reads its plan."""
+    steps = plan_program(step_program(STANDARD["resnet18"], "bfloat16")).steps
+    launches = [part for step in steps if isinstance(step, Launch) for part in step.parts or [step]]
+    named = [dict(zip((p.name for p in x.kernel.parameters), x.arguments, strict=False)) for x in launches]
+    of_doubles = [args for args in named if "out0" in args and args["out0"].dtype == "float64"]
+    assert any(args["lines_splits"] > 1 for args in of_doubles)
+    for args in of_doubles:
+        assert args["out0"].size == args["lines_splits"] * args["lines_inner"] * LANES

@@ -12,7 +12,7 @@ from dlcore.backends.cuda.lines import LANES, Lines
 from dlcore.backends.cuda.plan import Plan, Slot
 from dlcore.backends.cuda.rules.pointwise import fill_with_zeros
 from dlcore.backends.cuda.rules.products import Algorithm
-from dlcore.backends.cuda.rules.reductions import finish_moments, sum_arrays
+from dlcore.backends.cuda.rules.reductions import finish_moments, sum_arrays, sum_stored
 from dlcore.backends.cuda.rules.registry import schedule
 from dlcore.backends.cuda.tiles import Problem, Tile
 from dlcore.backends.memory import ceil_div
@@ -148,7 +148,7 @@ def _finish_moments(plan: Plan, lines: Lines, sums: list[Slot], samples: int, mo
     channels = moments[0].size
     if lines.along > _MOST_TILES_FOR_ONE_BLOCK:
         totals = [Slot(channels, FLOAT64) for _ in sums]
-        sum_arrays(plan, lines.split(), sums, totals)
+        sum_stored(plan, lines.split(), sums, totals)
         sums, lines = totals, _rows(1, channels)
     origins = Slot(channels, FLOAT32)
     fill_with_zeros(plan, origins)

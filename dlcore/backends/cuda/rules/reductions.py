@@ -71,19 +71,21 @@ def sum_formula(
         plan.task(kernel, lines, local, lines=lines, **arguments)
     rest = lines.results
     if lines.splits > 1:
-        _sum_stored(plan, rest.split(MOST_EACH), totals, outputs)
+        sum_stored(plan, rest.split(MOST_EACH), totals, outputs)
     else:  # A larger batch would need it.
         plan.task_kernels.add(_sum_kernel(as_they_are(totals, rest.lanes), rest, len(totals)))
 
 
-def _sum_stored(plan: Plan, lines: Lines, inputs: Arrays, outputs: Arrays) -> None:
+def sum_stored(plan: Plan, lines: Lines, inputs: Arrays, outputs: Arrays) -> None:
+    """Sums arrays along their lines, in as many passes as the splits need."""
     sum_formula(plan, as_they_are(inputs, lines.lanes), lines, outputs, [*inputs, *outputs])
 
 
 def sum_arrays(plan: Plan, lines: Lines, inputs: Arrays, outputs: Arrays) -> None:
     """Adds up the partial results of another kernel's blocks. The lines are not split."""
+    assert lines.splits == 1, "one launch has no room for the splits' results"
     if not is_large((lines.size,)):
-        _sum_stored(plan, lines, inputs, outputs)
+        sum_stored(plan, lines, inputs, outputs)
         return
     # Alone, the kernel has few registers, and so many more blocks run at once.
     printed, lines = as_they_are(inputs, lines.lanes), lines._replace(each=_PARTS_EACH)
@@ -103,7 +105,7 @@ def _reduce(primitive: p.Reduce, plan: Plan, op: Op) -> None:
     (x,), (output,) = op.inputs, op.outputs
     lines = Lines.through(x.shape, primitive.axes, lanes_of(x.shape) if primitive.kind == "sum" else 1)
     if primitive.kind == "sum":
-        _sum_stored(plan, lines.split(), [x], [output])
+        sum_stored(plan, lines.split(), [x], [output])
     elif primitive.kind == "max":
         _max(plan, lines.split(), x, output)
     else:
