@@ -9,11 +9,11 @@ import numpy as np
 import dlcore as dl
 from bench.workloads import Workload
 from dlcore import nn
-from dlcore.backends.cuda.algorithms import algorithm_for
 from dlcore.backends.cuda.backend import CudaBackend
-from dlcore.backends.cuda.plan import Launch, Plan, Product, Slot
-from dlcore.backends.cuda.rules import plan_program
-from dlcore.backends.cuda.rules.products import Algorithm
+from dlcore.backends.cuda.lowering.algorithms import algorithm_for
+from dlcore.backends.cuda.lowering.gemm import Algorithm
+from dlcore.backends.cuda.lowering.plan import Launch, Plan, Product, Slot
+from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.ir.graph import Primitive, Program
 
 

@@ -63,9 +63,9 @@ def _turn(step: Callable[[], float]) -> list[float]:
 
 def _sums(step: Callable[[], float]) -> list[int]:
     """The bytes of each of a step's sums over dlcore's ranks."""
-    with mock.patch.object(ranks, "add_up", wraps=ranks.add_up) as add_up:
+    with mock.patch.object(ranks, "all_reduce", wraps=ranks.all_reduce) as all_reduce:
         step()
-    return [call.args[0].nbytes for call in add_up.call_args_list]
+    return [call.args[0].nbytes for call in all_reduce.call_args_list]
 
 
 def main(folder: Path) -> None:

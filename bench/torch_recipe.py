@@ -26,9 +26,9 @@ def test_accuracy(folder: str, epochs: int) -> float:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, Recipe.lr, steps)
     criterion = torch.nn.CrossEntropyLoss(label_smoothing=Recipe.label_smoothing)
     for _ in range(epochs):
-        for picks in torch.randperm(len(x)).split(Recipe.batch_size):
+        for indices in torch.randperm(len(x)).split(Recipe.batch_size):
             optimizer.zero_grad()
-            criterion(logits(x[picks]), y[picks]).backward()
+            criterion(logits(x[indices]), y[indices]).backward()
             optimizer.step()
             schedule.step()
     model.eval()

@@ -41,9 +41,9 @@ model = nn.Sequential(nn.Linear(2, 32), Block(32), Block(32), nn.Linear(32, 2))
 optimizer = dl.optim.AdamW(model.parameters(), lr=5e-3)
 
 for epoch in range(1, 6 if arguments.quick else 21):
-    for picks in dl.randperm(len(x)).split(128):
+    for indices in dl.randperm(len(x)).split(128):
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(x[picks]), y[picks])
+        loss = F.cross_entropy(model(x[indices]), y[indices])
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dlcore.backends.cuda.first_use import Verdicts
+from dlcore.backends.cuda.runtime.first_use import Verdicts
 from tests.cuda.opening import cuda_device
 
 os.environ["DLCORE_OFFLINE"] = "1"  # No test, example or child process downloads a dataset.

@@ -68,7 +68,7 @@ def test_the_compilers_are_declared_and_bounded(name):
 
 
 def test_the_kernel_cache_is_keyed_on_both_compilers(tmp_path, monkeypatch):
-    from dlcore.backends.cpu import library
+    from dlcore.backends.cpu.runtime import library
 
     folder = library.cache_folder.__wrapped__
     folders = [folder()]

@@ -10,10 +10,10 @@ from bench.contenders.ours import build_model, build_trainer
 from bench.worker import best_seconds
 from dlcore.backends import get_backend
 from dlcore.backends.cuda.backend import CudaBackend
-from dlcore.backends.cuda.device import Device
-from dlcore.backends.cuda.executable import BoundProgram, caller
-from dlcore.backends.cuda.plan import Launch, Product
-from dlcore.backends.cuda.rules import plan_program
+from dlcore.backends.cuda.lowering.plan import Launch, Product
+from dlcore.backends.cuda.lowering.planner import plan_program
+from dlcore.backends.cuda.runtime.device import Device
+from dlcore.backends.cuda.runtime.executable import BoundProgram, caller
 from dlcore.ir.graph import Program
 
 

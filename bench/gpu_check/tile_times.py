@@ -16,24 +16,24 @@ import torch
 
 from bench.contenders.pytorch import capture
 from dlcore.backends import get_backend
-from dlcore.backends.cuda.algorithms import algorithm_for
-from dlcore.backends.cuda.device import Device
-from dlcore.backends.cuda.gpu import cupy_kernel
-from dlcore.backends.cuda.plan import Plan, Slot
-from dlcore.backends.cuda.rules import plan_program
-from dlcore.backends.cuda.rules.implicit_gemm import problem_of
-from dlcore.backends.cuda.tiles import Problem, Tile
+from dlcore.backends.cuda.lowering.algorithms import algorithm_for
+from dlcore.backends.cuda.lowering.implicit_gemm import problem_of
+from dlcore.backends.cuda.lowering.plan import Plan, Slot
+from dlcore.backends.cuda.lowering.planner import plan_program
+from dlcore.backends.cuda.lowering.tiles import Problem, Tile
+from dlcore.backends.cuda.runtime.device import Device
+from dlcore.backends.cuda.runtime.gpu import cupy_kernel
 from dlcore.ir.dtypes import BFLOAT16
 from dlcore.ir.graph import Program, Spec, Value
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
-from dlcore.ir.windows import ConvShape, Slide
+from dlcore.ir.windows import ConvDim, ConvShape
 
 _REPEATS = 8
 _MOST_ERROR = 6e-3  # Both sides round to bfloat16.
 
 
 def _layer(batch: int, channels: int, filters: int, size: int, taps: int, stride: int = 1) -> ConvShape:
-    axis = Slide(size, (size - 1) // stride + 1, taps, stride, taps // 2, 1)
+    axis = ConvDim(size, (size - 1) // stride + 1, taps, stride, taps // 2, 1)
     return ConvShape(batch, channels, filters, 1, axis, axis)
 
 

@@ -9,7 +9,7 @@ from bench.random_networks import workload_named
 from bench.report import Figure, Row, Table, verdict
 from bench.roofline import CARDS, least_bytes, least_seconds
 from bench.workloads import STANDARD
-from dlcore.backends.cuda.lowering import PRECISIONS
+from dlcore.backends.cuda.lowering.rewrites import PRECISIONS
 
 _MOST_MEGABYTES = {"cnn": 250, "resnet9": 5_000, "resnet18": 15_000}  # in bfloat16
 

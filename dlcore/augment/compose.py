@@ -8,6 +8,7 @@ from dlcore.augment.base import Augmentation, Checked, image_size
 from dlcore.augment.geometry import Geometric, Warp
 from dlcore.augment.names import parse
 from dlcore.augment.pixels import finite
+from dlcore.compiler.storage import RuntimeScalar
 from dlcore.data.batches import as_parts
 from dlcore.errors import UsageError
 from dlcore.nn.arguments import check, whole
@@ -19,7 +20,6 @@ from dlcore.ops.core import Device
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
-from dlcore.program.storage import Live
 
 type Parts = list[Tensor]
 _KEEP_TARGETS = "To leave the targets as they are, give augment=dlcore.augment.Compose([...], targets=[])"
@@ -167,7 +167,7 @@ def preview(augment: Any, x: Any, y: Any = None, *, seed: int = 0, device: Devic
     inputs = [tensor(part, device=device) for part in as_parts(x)]
     targets = [] if y is None else [tensor(part, device=device) for part in as_parts(y)]
     inputs = [part.float() if part.dtype == "uint8" else part for part in inputs]
-    with random.drawing_from(random.Stream(Live(random.checked_seed(seed)), Live(0))):
+    with random.drawing_from(random.Stream(RuntimeScalar(random.checked_seed(seed)), RuntimeScalar(0))):
         results = Compose.of(augment).batch(inputs, targets)
     new_x, new_y = (_like(given, parts) for given, parts in zip((x, y), results, strict=True))
     return new_x if y is None else (new_x, new_y)

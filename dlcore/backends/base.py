@@ -33,14 +33,14 @@ REENTERED = (
 )
 
 
-class Shortage(OutOfMemoryError):
+class AllocationError(OutOfMemoryError):
     """An allocation failed before anything was changed. A run that it stopped adds what it `needed`."""
 
     needed: int | None = None
     state_bytes = 0  # of all that the run updates
 
     @classmethod
-    def of(cls, device: str, needed: int, free: int) -> "Shortage":
+    def of(cls, device: str, needed: int, free: int) -> "AllocationError":
         return cls(f"{device} is out of memory: {shown(needed)} more are needed, and {shown(free)} are free")
 
 
@@ -114,7 +114,7 @@ class Backend(ABC):
         return program
 
     def fuses_sum(self, shape: Shape, axes: Shape) -> bool:
-        """Whether a floating `Map` over `shape` can sum its results over `axes` itself."""
+        """Whether a floating `Elementwise` over `shape` can sum its results over `axes` itself."""
         return False
 
     def synchronize(self) -> None:  # noqa: B027

@@ -12,7 +12,7 @@ import numpy as np
 from dlcore.ir.formula import Step
 from dlcore.ir.graph import Op, Program, Spec, Value, View
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Map
+from dlcore.ir.primitives import Elementwise
 
 _COPIES = 3
 # Shared among a program's buffers, so that planning takes linear time. Only very long programs reach it.
@@ -84,7 +84,7 @@ def plan_arena[Key: Hashable](
 
 def _temporary_bytes(op: Op) -> int:
     """A formula keeps each of its steps. Other operations make a few copies of their largest array."""
-    if not isinstance(op.primitive, Map):
+    if not isinstance(op.primitive, Elementwise):
         return _COPIES * max(value.spec.nbytes for value in (*op.inputs, *op.outputs))
     steps: list[Spec] = []
 
@@ -123,8 +123,8 @@ _NUMBER_CODES = {
 class NumberPacker:
     """Puts each of a program's numbers at the start of its own eight bytes, after any `words` integers."""
 
-    def __init__(self, numbers: Sequence[Value], words: int = 0) -> None:
-        self._dtypes = ["int64"] * words + [number.dtype for number in numbers]
+    def __init__(self, scalars: Sequence[Value], words: int = 0) -> None:
+        self._dtypes = ["int64"] * words + [number.dtype for number in scalars]
         self._struct = struct.Struct("@" + "".join(_NUMBER_CODES[dtype] for dtype in self._dtypes))
 
     def pack(self, *values: float) -> bytes:

@@ -26,24 +26,24 @@ class Table:
 
 
 class Rows:
-    """Stands for `table.array[picks]`, which the host makes only if someone asks for the array."""
+    """Stands for `table.array[indices]`, which the host makes only if someone asks for the array."""
 
-    __slots__ = ("dtype", "picks", "shape", "table")
+    __slots__ = ("dtype", "indices", "shape", "table")
 
-    def __init__(self, table: Table, picks: np.ndarray) -> None:
-        """`picks` are contiguous int64 indices, all in range."""
-        self.table, self.picks = table, picks
-        self.shape, self.dtype = (len(picks), *table.row_shape), table.dtype
+    def __init__(self, table: Table, indices: np.ndarray) -> None:
+        """`indices` are contiguous int64 indices, all in range."""
+        self.table, self.indices = table, indices
+        self.shape, self.dtype = (len(indices), *table.row_shape), table.dtype
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
     def __len__(self) -> int:
-        return len(self.picks)
+        return len(self.indices)
 
     def __getitem__(self, part: slice) -> "Rows":
-        return Rows(self.table, np.ascontiguousarray(self.picks[part]))
+        return Rows(self.table, np.ascontiguousarray(self.indices[part]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.table.convert(self.table.array[self.picks])
+        return self.table.convert(self.table.array[self.indices])

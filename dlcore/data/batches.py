@@ -14,7 +14,7 @@ from dlcore.errors import UsageError
 from dlcore.ops.conversion import plain_array
 from dlcore.ops.rules import expect
 
-type Picks = slice | np.ndarray
+type Indices = slice | np.ndarray
 
 
 class Source(ABC):
@@ -28,15 +28,15 @@ class Source(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def batch(self, picks: Picks) -> list[np.ndarray]:
+    def batch(self, indices: Indices) -> list[np.ndarray]:
         """An array for each input, then for each target."""
 
-    def batches(self, picks: Iterable[Picks]) -> Generator[list[np.ndarray], None, None]:
-        """The `batch` for each of `picks`. Data on disk is read ahead, until the generator is closed."""
-        return (self.batch(part) for part in picks)
+    def batches(self, indices: Iterable[Indices]) -> Generator[list[np.ndarray], None, None]:
+        """The `batch` for each of `indices`. Data on disk is read ahead, until the generator is closed."""
+        return (self.batch(part) for part in indices)
 
-    def inputs(self, picks: Picks) -> list[np.ndarray]:
-        return self.batch(picks)[: self.input_count]
+    def inputs(self, indices: Indices) -> list[np.ndarray]:
+        return self.batch(indices)[: self.input_count]
 
     def seeded(self, seed: int, epoch: int) -> "Source":
         """The same samples, with this epoch's draws for a dataset that makes any."""
@@ -46,17 +46,17 @@ class Source(ABC):
     def preparation(self) -> Preparation | None:
         return None if self.origin is None else self.origin.preparation
 
-    def fitted_preparation(self, picks: Picks = slice(None)) -> Preparation:
+    def fitted_preparation(self, indices: Indices = slice(None)) -> Preparation:
         """`preparation`, fitted on these samples alone."""
-        return self.origin.fitted_preparation(picks)
+        return self.origin.fitted_preparation(indices)
 
     def encoded_as(self, preparation: Preparation) -> "Source":
         encoded = self.origin.encoded_as(preparation)
         return self if encoded is self.origin else encoded.as_source()
 
-    def original_indices(self, picks: np.ndarray) -> np.ndarray:
+    def original_indices(self, indices: np.ndarray) -> np.ndarray:
         """Where these samples are in the data that the user gave."""
-        return picks
+        return indices
 
     def first_target_at_hand(self) -> np.ndarray | None:
         """`first_target`, if getting it needs no pass over the samples."""
@@ -94,17 +94,19 @@ class Arrays(Source):
     def __len__(self) -> int:
         return len(self.arrays[0])
 
-    def batch(self, picks: Picks) -> list[np.ndarray]:
+    def batch(self, indices: Indices) -> list[np.ndarray]:
         # `take` is the faster, but it would first copy a whole array that is not contiguous.
         return [
-            array.take(picks, 0) if array.flags.c_contiguous and type(picks) is not slice else array[picks]
+            array.take(indices, 0)
+            if array.flags.c_contiguous and type(indices) is not slice
+            else array[indices]
             for array in self.arrays
         ]
 
-    def batches(self, picks: Iterable[Picks]) -> Generator[list[np.ndarray], None, None]:
+    def batches(self, indices: Iterable[Indices]) -> Generator[list[np.ndarray], None, None]:
         if any(_is_mapped(array) and not streams.fits_in_memory(array.nbytes) for array in self.arrays):
-            return streams.ahead(self.batch, picks, 2)
-        return super().batches(picks)
+            return streams.ahead(self.batch, indices, 2)
+        return super().batches(indices)
 
     def first_target(self) -> np.ndarray:
         expect(len(self.arrays) > self.input_count, "at least one target", "an empty tuple")
@@ -140,15 +142,15 @@ class Samples(Source):
         expect(is_pair, f"sample {index} to be a pair (x, y)", type(sample).__name__)
         return sample
 
-    def batch(self, picks: Picks) -> list[np.ndarray]:
-        indices = list(range(len(self))[picks]) if isinstance(picks, slice) else picks.tolist()
-        samples = read_seeded(self._parts, indices, self._draws)
+    def batch(self, indices: Indices) -> list[np.ndarray]:
+        listed = list(range(len(self))[indices]) if isinstance(indices, slice) else indices.tolist()
+        samples = read_seeded(self._parts, listed, self._draws)
         first = [part.shape for part in samples[0]]
-        for index, sample in zip(indices, samples, strict=True):
+        for index, sample in zip(listed, samples, strict=True):
             shapes = [part.shape for part in sample]
             expect(
                 shapes == first,
-                f"samples with the shapes {first}, like sample {indices[0]}",
+                f"samples with the shapes {first}, like sample {listed[0]}",
                 f"{shapes} at {index}",
             )
         return [np.stack(column) for column in zip(*samples, strict=True)]
@@ -162,18 +164,18 @@ class Subset(Source):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def batch(self, picks: Picks) -> list[np.ndarray]:
-        return self.source.batch(self.indices[picks])
+    def batch(self, indices: Indices) -> list[np.ndarray]:
+        return self.source.batch(self.indices[indices])
 
-    def batches(self, picks: Iterable[Picks]) -> Generator[list[np.ndarray], None, None]:
-        return self.source.batches(self.indices[part] for part in picks)
+    def batches(self, indices: Iterable[Indices]) -> Generator[list[np.ndarray], None, None]:
+        return self.source.batches(self.indices[part] for part in indices)
 
     @property
     def preparation(self) -> Preparation | None:
         return self.source.preparation
 
-    def fitted_preparation(self, picks: Picks = slice(None)) -> Preparation:
-        return self.source.fitted_preparation(self.indices[picks])
+    def fitted_preparation(self, indices: Indices = slice(None)) -> Preparation:
+        return self.source.fitted_preparation(self.indices[indices])
 
     def encoded_as(self, preparation: Preparation) -> Source:
         return Subset(self.source.encoded_as(preparation), self.indices)
@@ -181,8 +183,8 @@ class Subset(Source):
     def seeded(self, seed: int, epoch: int) -> Source:
         return Subset(self.source.seeded(seed, epoch), self.indices)
 
-    def original_indices(self, picks: np.ndarray) -> np.ndarray:
-        return self.source.original_indices(self.indices[picks])
+    def original_indices(self, indices: np.ndarray) -> np.ndarray:
+        return self.source.original_indices(self.indices[indices])
 
 
 def open_source(data: Any, labelled: bool = True) -> Source:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from dlcore.backends.threads import get_num_threads
-from dlcore.data.batches import Arrays, Picks, Source
+from dlcore.data.batches import Arrays, Indices, Source
 from dlcore.data.groups import find_groups
 from dlcore.data.notes import Notes
 from dlcore.data.preparation import Preparation, is_image_shape
@@ -106,13 +106,13 @@ class Dataset:
         return np.asarray(self.inputs), self.targets
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
-        picks, part = np.asarray(indices), copy(self)
+        indices, part = np.asarray(indices), copy(self)
         vars(part).pop("names", None)
-        part.inputs = self.inputs.subset(picks) if isinstance(self.inputs, Stream) else self.inputs[picks]
+        part.inputs = self.inputs.subset(indices) if isinstance(self.inputs, Stream) else self.inputs[indices]
         optional = self.targets, self.checksums, self._groups
-        part.targets, part.checksums, part._groups = (a if a is None else a[picks] for a in optional)
-        part.ids = {name: column[picks] for name, column in self.ids.items()}
-        part._places, part.notes = self._places[picks], Notes(self.notes)
+        part.targets, part.checksums, part._groups = (a if a is None else a[indices] for a in optional)
+        part.ids = {name: column[indices] for name, column in self.ids.items()}
+        part._places, part.notes = self._places[indices], Notes(self.notes)
         return part
 
     def split(self, fraction: float, seed: int | None = None) -> tuple[Self, Self]:
@@ -126,7 +126,7 @@ class Dataset:
         fitted = self.encoded_as(self.fitted_preparation(kept))
         return fitted.subset(kept), fitted.subset(held)
 
-    def fitted_preparation(self, picks: Picks) -> Preparation:
+    def fitted_preparation(self, indices: Indices) -> Preparation:
         """The preparation, had only these samples been read."""
         return self.preparation
 
@@ -156,14 +156,16 @@ class _Streamed(Source):
     def __len__(self) -> int:
         return len(self.stream)
 
-    def batch(self, picks: Picks) -> list[np.ndarray]:
-        return [self.stream[picks], *([] if self.targets is None else [self.targets[picks]])]
+    def batch(self, indices: Indices) -> list[np.ndarray]:
+        return [self.stream[indices], *([] if self.targets is None else [self.targets[indices]])]
 
-    def batches(self, picks: Iterable[Picks]) -> Generator[list[np.ndarray], None, None]:
-        picks = list(picks)
-        samples = len(self.stream.rows[picks[0]]) if picks else 1
+    def batches(self, indices: Iterable[Indices]) -> Generator[list[np.ndarray], None, None]:
+        indices = list(indices)
+        samples = len(self.stream.rows[indices[0]]) if indices else 1
         batch_bytes = samples * prod(self.stream.sample_shape) * self.stream.dtype.itemsize
-        return ahead(self.batch, picks, max(1, min(get_num_threads() + 1, _MOST_BYTES_AHEAD // batch_bytes)))
+        return ahead(
+            self.batch, indices, max(1, min(get_num_threads() + 1, _MOST_BYTES_AHEAD // batch_bytes))
+        )
 
     def first_target(self) -> np.ndarray:
         assert self.targets is not None  # `open_source` has seen to it.

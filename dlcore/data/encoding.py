@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from dlcore.backends.host_memory import host_bytes_free
-from dlcore.data.batches import Picks
+from dlcore.data.batches import Indices
 from dlcore.data.dataset import Dataset
 from dlcore.data.preparation import DATE_PARTS, Column, Preparation
 from dlcore.data.targets import in_class_order, number_text, places_among
@@ -206,11 +206,11 @@ class Table(Dataset):
         held._is_own = False
         return kept, held
 
-    def fitted_preparation(self, picks: Picks) -> Preparation:
+    def fitted_preparation(self, indices: Indices) -> Preparation:
         if not self._is_own:
             return self.preparation
         columns = [
-            fit_column(column, array[picks], column.width)
+            fit_column(column, array[indices], column.width)
             for column, array in zip(self.preparation.columns, self._arrays, strict=True)
         ]
         return replace(self.preparation, columns=tuple(columns))

@@ -55,8 +55,8 @@ def _blocks(array: np.ndarray | Stream) -> Iterable[np.ndarray]:
     row_bytes = array[:1].nbytes
     rows = max(1, _BLOCK_BYTES // max(1, row_bytes))
     count = -(-len(array) // rows)
-    picks = range(count) if len(array) * row_bytes <= _BYTES_READ_IN_FULL else _spread(count, _BLOCKS)
-    return (array[pick * rows : (pick + 1) * rows] for pick in picks)
+    indices = range(count) if len(array) * row_bytes <= _BYTES_READ_IN_FULL else _spread(count, _BLOCKS)
+    return (array[pick * rows : (pick + 1) * rows] for pick in indices)
 
 
 def _sampled_digests(source: Source) -> list[str]:

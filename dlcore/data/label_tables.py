@@ -163,15 +163,15 @@ def labelled_photos(folder: Path, table: Path, preferred: Path | None, request: 
         task = known.task if known else request.task or _task_by_name(reader, place)
         y = reader.read_target(place, task, known)
         rows = _rows_with_photos(reader, photos, file_place, y)
-        files, picks = list(rows), np.array(list(rows.values()))
+        files, indices = list(rows), np.array(list(rows.values()))
         inputs = photo_preparation(files, request.size, None, request.resize, request.like, VERSION, notes)
         if not inputs.is_settled:
             rest = [p for p in others if p != place and not _CLASS_COLUMN.fullmatch(loosely(reader.names[p]))]
             groups = reader.groups_among(rest, y)
             inputs = replace(inputs.inputs_only(), ids=groups, groups=groups, encoding=reader.encoding)
         inputs = reader.with_group(inputs, request.group)
-        preparation, targets = reader.with_targets(inputs, place, Values(y.column, y.array[picks]))
-        ids = {name: column[picks] for name, column in reader.read_ids(preparation.groups).items()}
+        preparation, targets = reader.with_targets(inputs, place, Values(y.column, y.array[indices]))
+        ids = {name: column[indices] for name, column in reader.read_ids(preparation.groups).items()}
     notes.append(f"Took each photo's {reader.names[place]!r} from {table}.")
     if unnamed := [
         f.name for f in photos.files if f not in rows and (not preferred or preferred in f.parents)

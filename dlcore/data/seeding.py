@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from dlcore.compiler.storage import RuntimeScalar
 from dlcore.ops import random
-from dlcore.program.storage import Live
 
 
 def read_seeded[Sample](
@@ -22,7 +22,7 @@ def read_seeded[Sample](
             seed = int.from_bytes(digest)
             python_random.seed(seed)
             np.random.seed(seed % 2**32)
-            with random.drawing_from(random.Stream(Live(seed), Live(0))):
+            with random.drawing_from(random.Stream(RuntimeScalar(seed), RuntimeScalar(0))):
                 samples.append(read(index))
     finally:
         python_random.setstate(python_state)

@@ -49,8 +49,8 @@ class Stream:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, picks: slice | np.ndarray) -> np.ndarray:
-        return self.read(self.rows[picks])
+    def __getitem__(self, indices: slice | np.ndarray) -> np.ndarray:
+        return self.read(self.rows[indices])
 
-    def subset(self, picks: np.ndarray) -> "Stream":
-        return replace(self, rows=self.rows[picks])
+    def subset(self, indices: np.ndarray) -> "Stream":
+        return replace(self, rows=self.rows[indices])

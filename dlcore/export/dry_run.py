@@ -4,6 +4,10 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from dlcore.compiler.inline import Inlined, inline
+from dlcore.compiler.plan import PlanCache
+from dlcore.compiler.storage import Storage
+from dlcore.compiler.tracer import Tracer
 from dlcore.data.preparation import preparation_of
 from dlcore.errors import Error
 from dlcore.ir.dtypes import FLOATS, INT64, UINT8
@@ -14,16 +18,12 @@ from dlcore.nn.runner import evaluating
 from dlcore.nn.tree import placement_of
 from dlcore.ops.conversion import dtype_name
 from dlcore.ops.tensor import Tensor
-from dlcore.program.plan import PlanCache
-from dlcore.program.splice import Spliced, splice
-from dlcore.program.storage import Storage
-from dlcore.program.tape import Tape
 
 _MOST_GUESSED_INPUTS = 5  # Each one doubles the ways to choose between floats and integers.
 
 
-class DryTape(Tape):
-    """A tape whose inputs are promises too, so that a batch of any size takes no memory."""
+class DryTape(Tracer):
+    """A tracer whose inputs are promises too, so that a batch of any size takes no memory."""
 
     def __init__(self, model: Module) -> None:
         backend, self.floats = placement_of(model)
@@ -36,7 +36,7 @@ class DryTape(Tape):
         self.changed: list[Storage] = []  # what `forward` would have overwritten
 
     def record(self, samples: Sequence[Spec], batch: int, then: Callable[[Any], Any]) -> Any:
-        """Calls the model, and returns what `then` makes of its output while the tape still holds it."""
+        """Calls the model, and returns what `then` makes of its output while the tracer still holds it."""
         with self, evaluating():
             for shape, dtype in samples:
                 check_size((batch, *shape))
@@ -53,10 +53,10 @@ class DryTape(Tape):
         self.progress = len(self.calls)
         super().__exit__(Exception)  # As a step that failed, it leaves no trace.
 
-    def graph(self) -> tuple[dict[Value, Storage], Spliced]:
+    def graph(self) -> tuple[dict[Value, Storage], Inlined]:
         """The inputs and the operations of what has been recorded, unfused."""
         inputs = {Value(storage.spec): storage for storage in self.inputs}
-        return inputs, splice(list(inputs), self.pending(), len(self.calls))
+        return inputs, inline(list(inputs), self.pending(), len(self.calls))
 
 
 class Samples(NamedTuple):
@@ -84,17 +84,17 @@ class Samples(NamedTuple):
     def first_that_fits(
         self, new_tape: Callable[[], DryTape], batch: int, then: Callable[[Any, Any], Any]
     ) -> tuple[list[Spec], Any]:
-        """Records with floats or, where the model refuses those, integers. `then` gets tape and output."""
+        """Records with floats or, where the model refuses those, integers. `then` gets tracer and output."""
         floats = new_tape().floats
         guesses = (floats, INT64) if self.dtypes.count(None) <= _MOST_GUESSED_INPUTS else (floats,)
         choices = product(*([dtype] if dtype else guesses for dtype in self.dtypes))
         failures = []
         for dtypes in sorted(choices, key=lambda dtypes: sum(dtype not in FLOATS for dtype in dtypes)):
-            specs, tape = list(map(Spec, self.shapes, dtypes)), new_tape()
+            specs, tracer = list(map(Spec, self.shapes, dtypes)), new_tape()
             try:
-                return specs, tape.record(specs, batch, lambda output: then(tape, output))  # noqa: B023
+                return specs, tracer.record(specs, batch, lambda output: then(tracer, output))  # noqa: B023
             except Error as error:
-                failures.append((tape.progress, error))
+                failures.append((tracer.progress, error))
         raise max(failures, key=lambda failure: failure[0])[1]
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.compiler.op_graph import OpGraph
+from dlcore.compiler.storage import Scalar, Storage
 from dlcore.export.dry_run import DryTape, Samples, tensors_in
 from dlcore.ir.graph import Op
 from dlcore.ir.layout import Shape
@@ -15,8 +17,6 @@ from dlcore.ir.recurrent import Lstm
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.module import Module, watching_outputs
 from dlcore.nn.normalization import observer
-from dlcore.program.routine import Routine
-from dlcore.program.storage import Number, Storage
 from dlcore.text import aligned
 
 _BATCH = 2  # A batch of 1 is special to `squeeze` and to batch norm.
@@ -78,7 +78,7 @@ class _CountingTape(DryTape):
         self.returns: list[tuple[Module, list[Shape], int]] = []
 
     def record(self, *arguments: Any) -> Any:
-        """An empty `Standardize` gets statistics, which the tape takes back at its end."""
+        """An empty `Standardize` gets statistics, which the tracer takes back at its end."""
         outer, observer.see = observer.see, lambda layer, x: layer.set_statistics(0, 1)
         try:
             with watching_outputs(self._note):
@@ -87,9 +87,9 @@ class _CountingTape(DryTape):
             observer.see = outer
         return self.returns
 
-    def append(self, routine: Routine, inputs: list[Storage], numbers: list[Number]) -> list[Storage]:
-        self._flops[self.owner] += sum(map(_flops, routine.program.ops))
-        return super().append(routine, inputs, numbers)
+    def append(self, op_graph: OpGraph, inputs: list[Storage], scalars: list[Scalar]) -> list[Storage]:
+        self._flops[self.owner] += sum(map(_flops, op_graph.program.ops))
+        return super().append(op_graph, inputs, scalars)
 
     def _note(self, module: Module, output: Any) -> Any:
         shapes = [tensor.shape for tensor in tensors_in(output).values()]
@@ -99,11 +99,11 @@ class _CountingTape(DryTape):
     def flush(self) -> None:
         """`forward` wants a value, so what leads to it runs after all. Ones suit indices and lengths too."""
         for storage in self.given:
-            if storage.tape is self:
+            if storage.tracer is self:
                 storage.buffer = self.backend.upload(np.ones(storage.spec.size, storage.spec.dtype))
         super().flush()
         for storage in self.given:
-            storage.tape = None
+            storage.tracer = None
 
 
 def summary(model: Module, input_shape: Any = None, *, dtypes: Any = None) -> Summary:

@@ -12,7 +12,7 @@ from dlcore.ir.formula import Formula
 from dlcore.ir.formula import constant as constant_expr
 from dlcore.ir.graph import Op, Spec, Value, View, check_size
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Map, Permute, Reduce, Reshape
+from dlcore.ir.primitives import Elementwise, Permute, Reduce, Reshape
 
 
 def constant(array: np.ndarray) -> Value:
@@ -48,7 +48,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def maps(
+def elementwise_multi(
     function: Callable[..., Any], *inputs: Value, shape: Shape | None = None, sum_axes: Shape = ()
 ) -> tuple[Value, ...]:
     """Applies a pointwise formula with several results, broadcasting as NumPy does."""
@@ -56,7 +56,7 @@ def maps(
     formula = Formula.trace(function, [x.dtype for x in inputs])
     ranked = [reshape(x, (1,) * (len(shape) - x.ndim) + x.shape) if x.shape else x for x in inputs]
     formula, used = without_spare_inputs(formula, ranked)
-    return Op(Map(formula, shape, sum_axes), used).outputs
+    return Op(Elementwise(formula, shape, sum_axes), used).outputs
 
 
 def without_spare_inputs(formula: Formula, inputs: Sequence[Value]) -> tuple[Formula, list[Value]]:
@@ -74,26 +74,26 @@ def scalar(number: float, dtype: str) -> Value:
     return constant(np.array(number, dtype))
 
 
-def map1(function: Callable[..., Any], *inputs: Value, shape: Shape | None = None) -> Value:
+def elementwise(function: Callable[..., Any], *inputs: Value, shape: Shape | None = None) -> Value:
     """Applies a pointwise formula with one result."""
-    (result,) = maps(function, *inputs, shape=shape)
+    (result,) = elementwise_multi(function, *inputs, shape=shape)
     return result
 
 
 def copy(x: Value) -> Value:
-    return map1(lambda x: x, x)
+    return elementwise(lambda x: x, x)
 
 
 def cast(x: Value, dtype: str) -> Value:
-    return x if x.dtype == dtype else map1(lambda x: x.to(dtype), x)
+    return x if x.dtype == dtype else elementwise(lambda x: x.to(dtype), x)
 
 
 def full(shape: Shape, number: float, dtype: str) -> Value:
-    return map1(lambda: constant_expr(number, dtype), shape=shape)
+    return elementwise(lambda: constant_expr(number, dtype), shape=shape)
 
 
 def expand(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else map1(lambda x: x, x, shape=shape)
+    return x if x.shape == shape else elementwise(lambda x: x, x, shape=shape)
 
 
 def positions(shape: Shape, axis: int) -> Value:

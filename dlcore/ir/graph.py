@@ -129,19 +129,19 @@ def ops_behind(values: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]
 class Program:
     """A flat list of operations.
 
-    `inputs` are buffers and `numbers` are scalars, both given anew on each run. Each of `outputs` gets
+    `inputs` are buffers and `scalars` are Python numbers, both given anew on each run. Each of `outputs` gets
     a new buffer. `writes` maps an input to the value that replaces its contents. `precision` is the least
     that products and convolutions may use, which a backend reads when it lowers the program.
 
     What a backend receives is also in normal form:
-    - the only values without a producer are the inputs and numbers;
+    - the only values without a producer are the inputs and scalars;
     - outputs and written values are distinct, and none is a view or an input;
-    - a written value comes from a `Map` of its own shape, and no later operation reads the input that it
-      replaces, so that `Map` stores straight into the input's buffer.
+    - a written value comes from an `Elementwise` of its own shape, and no later operation reads the input
+      that it replaces, so that `Elementwise` stores straight into the input's buffer.
     """
 
     inputs: list[Value]
-    numbers: list[Value]
+    scalars: list[Value]
     outputs: list[Value]
     writes: dict[Value, Value] = field(default_factory=dict)
     precision: str = "float32"

@@ -21,7 +21,7 @@ def reduced(shape: Shape, axes: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
-class Map(Primitive):
+class Elementwise(Primitive):
     """A formula at every element of `shape`. Each input is a scalar, or has the same rank and broadcasts.
 
     With `sum_axes`, every result is summed over those axes. A backend sees that form only where its
@@ -127,7 +127,7 @@ class Slice(Copy):
 
 
 @dataclass(frozen=True)
-class Unslice(Copy):
+class Pad(Copy):
     """Zeros of `shape`, with the input where the matching `Slice` would read it."""
 
     starts: Shape

@@ -30,4 +30,4 @@ def rewrite(program: Program, replace: Replace) -> Program:
     copy_ops(program.ops, mapping, replace)
     outputs = [mapping.get(value, value) for value in program.outputs]
     writes = {target: mapping.get(value, value) for target, value in program.writes.items()}
-    return Program(program.inputs, program.numbers, outputs, writes)
+    return Program(program.inputs, program.scalars, outputs, writes)

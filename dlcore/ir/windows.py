@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Slide(NamedTuple):
+class ConvDim(NamedTuple):
     """A filter sliding along one axis: tap `t` of output `o` reads cell `o * stride - pad + t * dilation`.
 
     Cells outside `range(size)` count as zero. Padding at the end follows from `out`.
@@ -30,8 +30,8 @@ class ConvShape(NamedTuple):
     in_channels: int
     out_channels: int
     groups: int
-    rows: Slide
-    columns: Slide
+    rows: ConvDim
+    columns: ConvDim
 
     @property
     def input(self) -> tuple[int, int, int, int]:

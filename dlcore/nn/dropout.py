@@ -10,7 +10,7 @@ from dlcore.nn.arguments import fraction
 from dlcore.nn.layer import Layer, flag
 from dlcore.ops import random
 from dlcore.ops.core import apply
-from dlcore.ops.rules import Result, draws, expect, expect_floats, pointwise
+from dlcore.ops.rules import Result, expect, expect_floats, pointwise, sampling
 from dlcore.ops.tensor import Tensor
 
 # For each rank of input: its shape in words, and how many of its first dimensions a draw is made for.
@@ -25,7 +25,7 @@ def _drop_channels(
     drawn = {rank: drawn for rank, _, drawn in forms}.get(x.ndim, 0)
     expect(drawn, f"an input of shape {' or '.join(words for _, words, _ in forms)}", f"shape {x.shape}")
     ones = build.full(x.shape[:drawn] + (1,) * (x.ndim - drawn), 1, x.dtype)
-    output, backward, *_ = pointwise.multiply(x, draws.dropout(seed, step, ordinal, ones, p, scale).output)
+    output, backward, *_ = pointwise.multiply(x, sampling.dropout(seed, step, ordinal, ones, p, scale).output)
     assert backward is not None
     return Result(output, lambda grad: [None, None, None, backward(grad)[0]])
 
@@ -40,7 +40,7 @@ def _drop(rule: Callable[..., Result], input: Tensor, p: float, inplace: bool, *
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each element with probability `p`, and divides the others by `1 - p`."""
     p = fraction("dropout", "p", p)
-    return _drop(draws.dropout, input, p, inplace) if training else input
+    return _drop(sampling.dropout, input, p, inplace) if training else input
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

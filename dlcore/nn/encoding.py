@@ -25,7 +25,7 @@ _COPYING_MODES: dict[str, tuple[Any, float]] = {
 
 
 def _surrounded(x: Value, value: Value, starts: Shape, shape: Shape) -> Result:
-    ground = build.map1(lambda value: value.to(x.dtype), value, shape=shape)
+    ground = build.elementwise(lambda value: value.to(x.dtype), value, shape=shape)
     output, backward, *_ = indexing.put_slice(ground, x, starts, (1,) * x.ndim, x.shape, x.shape)
     assert backward is not None
     return Result(output, lambda grad: backward(grad)[1:])
@@ -73,9 +73,11 @@ def _pad_by_copying(input: Tensor, sides: list[tuple[int, int, int]], mode: str)
 def _one_hot(labels: Value, classes: int) -> Result:
     expect(labels.dtype not in (BOOL, *FLOATS), "integer labels", labels.dtype)
     check_size((max(labels.size, 1), classes))
-    is_bad = build.map1(lambda label, n: (label < 0) | (label >= n), labels, build.scalar(classes, INT64))
+    is_bad = build.elementwise(
+        lambda label, n: (label < 0) | (label >= n), labels, build.scalar(classes, INT64)
+    )
     column, positions = build.reshape(labels, (*labels.shape, 1)), build.positions((classes,), 0)
-    rows = build.map1(lambda label, here: (label == here).to(INT64), column, positions)
+    rows = build.elementwise(lambda label, here: (label == here).to(INT64), column, positions)
     return Result(rows, checks=[indexing.range_check(labels, is_bad, UsageError, bad_label_message(classes))])
 
 

@@ -4,6 +4,8 @@
 
 from typing import Any
 
+from dlcore.compiler.finite_check import StateName
+from dlcore.compiler.tracer import recording
 from dlcore.nn.activation import *  # noqa: F403
 from dlcore.nn.arguments import check, conv_padding, fraction, non_negative, pair, whole
 from dlcore.nn.dropout import dropout, dropout1d, dropout2d
@@ -29,15 +31,8 @@ from dlcore.nn.sequence_functions import (
     max_pool1d,
 )
 from dlcore.ops.core import apply
-from dlcore.ops.rules import (
-    convolution,
-    normalization,
-    pooling,
-    products,
-)
+from dlcore.ops.rules import convolution, linalg, normalization, pooling
 from dlcore.ops.tensor import Tensor
-from dlcore.program.finite_check import StateName
-from dlcore.program.tape import recording
 
 type Size = int | tuple[int, ...] | list[int]
 
@@ -45,7 +40,7 @@ type Size = int | tuple[int, ...] | list[int]
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None and isinstance(weight, Tensor) and weight.ndim == 1:
         return linear(input, weight.unsqueeze(0)).squeeze(-1)
-    return apply(products.linear, (input, weight, bias))
+    return apply(linalg.linear, (input, weight, bias))
 
 
 def conv2d(
@@ -146,6 +141,6 @@ def batch_norm(
     states = [state for state in (running_mean, running_var, num_batches_tracked) if state is not None]
     for state, new in zip(states, result[1:], strict=True):
         state._store(new._storage)
-    if (tape := recording.tape) is not None:
-        tape.must_be_finite |= {s._holder(): StateName(s) for s in states if s is not num_batches_tracked}
+    if (tracer := recording.tracer) is not None:
+        tracer.must_be_finite |= {s._holder(): StateName(s) for s in states if s is not num_batches_tracked}
     return result[0]

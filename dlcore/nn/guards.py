@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from dlcore.compiler.replay import Guards
 from dlcore.ops.tensor import Tensor
-from dlcore.program.replay import Guards
 
 if TYPE_CHECKING:
     from dlcore.nn.module import Module

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from dlcore.compiler.replay import changes
+from dlcore.compiler.storage import RuntimeScalar
 from dlcore.ops import random
 from dlcore.ops.rebinding import checkpoint
 from dlcore.ops.tensor import Tensor
-from dlcore.program.replay import changes
-from dlcore.program.storage import Live
 
 if TYPE_CHECKING:
     from dlcore.nn.module import Module
@@ -24,7 +24,7 @@ def leaving_unchanged(model: Module) -> Iterator[None]:
     containers = [(value, value.copy()) for value in values if type(value) in (list, dict)]
     checkpoints = [checkpoint(value) for value in values if isinstance(value, Tensor)]
     try:
-        with random.drawing_from(random.Stream(Live(random.initial_seed()), Live(0))):
+        with random.drawing_from(random.Stream(RuntimeScalar(random.initial_seed()), RuntimeScalar(0))):
             yield
     finally:
         for restore in checkpoints:

@@ -9,13 +9,13 @@ from itertools import islice
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
+from dlcore.compiler.storage import Storage
+from dlcore.compiler.tracer import recording
 from dlcore.ops.autograd import Node
 from dlcore.ops.functions import as_tensor
 from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import reductions
 from dlcore.ops.tensor import Tensor
-from dlcore.program.storage import Storage
-from dlcore.program.tape import recording
 
 # What a classification loss takes its input for. Logits and probabilities are yes-or-no decisions.
 type ScoreKind = Literal["classes", "logits", "probabilities"]
@@ -54,14 +54,14 @@ def observing_losses(is_training: bool) -> Iterator[list[LossCall]]:
     Outside training each result starts an autograd graph, which shows how the results are combined.
     """
     calls: list[LossCall] = []
-    token, tape = _observer.set((calls, is_training)), recording.tape
-    assert tape is not None
-    tape.on_quotient = _observed_quotient
+    token, tracer = _observer.set((calls, is_training)), recording.tracer
+    assert tracer is not None
+    tracer.on_quotient = _observed_quotient
     try:
         yield calls
     finally:
         _observer.reset(token)
-        tape.on_quotient = None
+        tracer.on_quotient = None
 
 
 def observed(
@@ -89,11 +89,11 @@ def observed(
 
 def _observed_quotient(quotient: Tensor, divisor: Tensor) -> Tensor:
     """Reports `total / mask.sum()`. The count may have been cast, clamped or padded with a number."""
-    tape, count = recording.tape, divisor._storage
-    assert tape is not None
-    while (producer := tape.producer_of(count)) is not None:
-        routine, inputs = producer
-        if getattr(routine, "rule", None) is reductions.total:
+    tracer, count = recording.tracer, divisor._storage
+    assert tracer is not None
+    while (producer := tracer.producer_of(count)) is not None:
+        op_graph, inputs = producer
+        if getattr(op_graph, "rule", None) is reductions.total:
             break
         if [x.spec.size for x in inputs] != [1]:
             return quotient

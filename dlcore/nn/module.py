@@ -12,6 +12,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dlcore.backends.base import Backend
+from dlcore.compiler.claims import with_claim
+from dlcore.compiler.replay import changes
+from dlcore.compiler.signals import uninterrupted
+from dlcore.compiler.storage import Storage
+from dlcore.compiler.tracer import Tracer, recording
 from dlcore.data.preparation import PreparationSlot
 from dlcore.errors import Error, UsageError
 from dlcore.ir.dtypes import FLOATS, UINT8
@@ -34,11 +39,6 @@ from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rebinding import as_state
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor, device_and_dtype
-from dlcore.program.claims import with_claim
-from dlcore.program.replay import changes
-from dlcore.program.signals import uninterrupted
-from dlcore.program.storage import Storage
-from dlcore.program.tape import Tape, recording
 
 
 class KeyReport(NamedTuple):
@@ -82,9 +82,9 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        tape = recording.tape
-        if tape is not None:
-            outer, tape.owner = tape.owner, self
+        tracer = recording.tracer
+        if tracer is not None:
+            outer, tracer.owner = tracer.owner, self
         try:
             for value in inputs:
                 if not isinstance(value, Tensor):
@@ -99,8 +99,8 @@ class Module:
                 error.layer_path, error.layer = self._dlcore_locate([error.module])[0]
             raise
         finally:
-            if tape is not None:
-                tape.owner = outer
+            if tracer is not None:
+                tracer.owner = outer
 
     def _dlcore_from_array(self, array: np.ndarray) -> Tensor | np.ndarray:
         backend, floats = placement_of(self)
@@ -111,10 +111,10 @@ class Module:
         old = self.__dict__.get(name)
         if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
             raise UsageError(f"expected a Parameter or None for '{name}', got {type(value).__name__}")
-        if isinstance(value, Tensor) and (tape := recording.tape) is not None:
+        if isinstance(value, Tensor) and (tracer := recording.tracer) is not None:
             if value is old:  # after `+=`
                 return
-            value = _set_in_step(self, tape, name, value)
+            value = _set_in_step(self, tracer, name, value)
         if isinstance(value, Module | Parameter):
             # As in PyTorch, members are ordered by when they became members. Optimizer state relies on it.
             if not isinstance(old, Module | Parameter) and name not in self._dlcore_none_members:
@@ -357,18 +357,18 @@ def as_input(module: Module, value: Any) -> Any:
     raise UsageError(f"expected a dlcore tensor or a NumPy array as input, got {got}")
 
 
-def _set_in_step(module: Module, tape: Tape, name: str, value: Tensor) -> Tensor:
+def _set_in_step(module: Module, tracer: Tracer, name: str, value: Tensor) -> Tensor:
     """The tensor to keep under `name`, such that a step that fails leaves the old value there."""
     own = vars(module)
     old = own.get(name)
-    tape.undo.append(partial(own.__setitem__, name, old) if name in own else partial(own.pop, name, None))
+    tracer.undo.append(partial(own.__setitem__, name, old) if name in own else partial(own.pop, name, None))
     if name not in module._buffers or not isinstance(old, Tensor):
         return value
     # A new tensor with the old contents takes the write, since `forward` may still be using `old`.
-    before = tape.writes.get(old._holder(), old._storage)
-    if before.tape is not None or before.spec != value._storage.spec:
+    before = tracer.writes.get(old._holder(), old._storage)
+    if before.tracer is not None or before.spec != value._storage.spec:
         return value
-    return as_state(value, before.alias(before.spec), tape)
+    return as_state(value, before.alias(before.spec), tracer)
 
 
 def _copy_state(model: Module) -> dict[str, np.ndarray]:

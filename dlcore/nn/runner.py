@@ -13,6 +13,12 @@ import numpy as np
 from dlcore import ranks
 from dlcore.backends.base import Backend
 from dlcore.backends.rows import Rows
+from dlcore.compiler.bind import watcher
+from dlcore.compiler.failure_flag import FailureFlag
+from dlcore.compiler.replay import Guards, Recorded, Replayer, Results, changes
+from dlcore.compiler.signals import uninterrupted
+from dlcore.compiler.storage import DTYPE_NAMES, Storage
+from dlcore.compiler.tracer import Tracer
 from dlcore.data.batches import Source, open_source
 from dlcore.data.matching import for_model
 from dlcore.errors import UsageError
@@ -27,12 +33,6 @@ from dlcore.ops.core import apply
 from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import expect, shapes
 from dlcore.ops.tensor import Tensor
-from dlcore.program.compile import watcher
-from dlcore.program.guard import Guard
-from dlcore.program.replay import Guards, Recorded, Replayer, Results, changes
-from dlcore.program.signals import uninterrupted
-from dlcore.program.storage import DTYPE_NAMES, Storage
-from dlcore.program.tape import Tape
 
 if TYPE_CHECKING:
     from dlcore.nn.module import Module
@@ -113,7 +113,7 @@ class Runner:
         inputs: int,
         key: Hashable,
         guards: Guards | None,
-        guard: Guard | None = None,
+        failure_flag: FailureFlag | None = None,
     ) -> Results:
         """Runs `function` on a batch. In its first arrays, the model's `inputs`, bytes become floats."""
         backend, floats = self.placement(model)
@@ -121,10 +121,10 @@ class Runner:
         # Ranks must run the same collectives, and a watcher wants the step as one program.
         must_compile = ranks.count() > 1 or watcher.see is not None
         admission = self.replayer.admissions["inference" if inference else "training"]
-        tape = Tape(
+        tracer = Tracer(
             backend,
             self.replayer.plans,
-            guard=guard,
+            failure_flag=failure_flag,
             admission=None if must_compile else admission,
             inference=inference,
             samples=len(batch[0]),
@@ -139,7 +139,7 @@ class Runner:
                 tensors.append(apply(shapes.batch_input, (Tensor(flat),), (array.shape, dtype)))
             return function(tensors)
 
-        return self.replayer.record(tape, on_flat, batch, key, guards)
+        return self.replayer.record(tracer, on_flat, batch, key, guards)
 
     def predict(self, model: Module, x: Any, batch_size: int) -> Any:
         check_batch_size(batch_size)

@@ -11,6 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from dlcore.compiler.replay import changes
+from dlcore.compiler.storage import Storage
+from dlcore.compiler.tracer import recording
 from dlcore.errors import GradientError
 from dlcore.ir.layout import Shape
 from dlcore.ops import views
@@ -20,9 +23,6 @@ from dlcore.ops.memory import Memory, View, assign
 from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import expect, pointwise
 from dlcore.ops.views import Chain, Strides, ViewOp
-from dlcore.program.replay import changes
-from dlcore.program.storage import Storage
-from dlcore.program.tape import recording
 
 _LONGEST_CHAIN = 16  # Longer ones are collapsed, or `rest = rest[1:]` in a loop would grow without end.
 _BASE_HAS_MOVED = (
@@ -56,14 +56,14 @@ class Aliasing(TensorCore):
         source, is_tracked = memory._held, mode.grad_enabled
         if view is None or view.base is None:
             base_path = () if view is None else view.base_path
-            result._view = View(self, base_path, (op,), is_tracked or not self._requires_grad, source.stamp)
+            result._view = View(self, base_path, (op,), is_tracked or not self._requires_grad, source.version)
         else:
             chain = (*view.chain, op)
             if len(chain) > _LONGEST_CHAIN:
                 chain = _collapsed(memory, view.base_path, chain)
             is_tracked = view.is_tracked and (is_tracked or not self._requires_grad)
-            result._view = View(view.base, view.base_path, chain, is_tracked, source.stamp)
-        result._memory, result._held.version = memory, source.version or memory.version()
+            result._view = View(view.base, view.base_path, chain, is_tracked, source.version)
+        result._memory, result._held.tag = memory, source.tag or memory.tag()
         return result
 
     def _alias(self, other: Aliasing) -> None:
@@ -72,7 +72,7 @@ class Aliasing(TensorCore):
         if len(path) > _LONGEST_CHAIN:
             path = _collapsed(memory, (), path)
         self._memory, self._is_permuted = memory, other._is_permuted
-        self._view = View(None, path, (), False, memory._held.stamp)
+        self._view = View(None, path, (), False, memory._held.version)
 
     def _as_possible_view(self, result: Any) -> Any:
         """Notes that `result` is a copy here, but may be an alias of this tensor in PyTorch."""
@@ -127,12 +127,12 @@ class Aliasing(TensorCore):
                 memory.owner, self._view = weakref.ref(self), None
             self._held = source
             return source
-        base, tape, version = view.base, recording.tape, source.version or memory.version()
-        if view.stamp == source.stamp and (base is None or base._node is view.base_node):
+        base, tracer, tag = view.base, recording.tracer, source.tag or memory.tag()
+        if view.version == source.version and (base is None or base._node is view.base_node):
             if held.buffer is None:
-                if tape is not None and held.tape is tape:
+                if tracer is not None and held.tracer is tracer:
                     return held
-            elif tape is None or not version.is_state or held.stamp > tape.born:
+            elif tracer is None or not tag.is_state or held.version > tracer.born:
                 return held  # A step reads state itself, since its replays would find this copy outdated.
         follows_base = base is not None and view.is_tracked
         if follows_base and self._is_on_base():
@@ -143,10 +143,10 @@ class Aliasing(TensorCore):
             raise GradientError(_BASE_HAS_MOVED)
         else:
             new = views.read(self.plain_type(source), self._path())
-        if tape is not None and source.tape is None and not version.is_state:
-            tape.holders.append(weakref.ref(self))  # Later steps can use this copy.
-        self._held, new._held.version = new._held, version
-        view.stamp, view.base_node = source.stamp, None if base is None else base._node
+        if tracer is not None and source.tracer is None and not tag.is_state:
+            tracer.holders.append(weakref.ref(self))  # Later steps can use this copy.
+        self._held, new._held.tag = new._held, tag
+        view.version, view.base_node = source.version, None if base is None else base._node
         return new._held
 
     def _is_on_base(self) -> bool:
@@ -156,7 +156,7 @@ class Aliasing(TensorCore):
 
     def _leave_base(self) -> None:
         view = self._view
-        self._view = View(None, self._path(), (), False, view.stamp)
+        self._view = View(None, self._path(), (), False, view.version)
 
     def _take_history(self, new: TensorCore) -> None:
         if self._node is not None and new._node is not None:
@@ -174,7 +174,7 @@ class Aliasing(TensorCore):
             new = self._like(new)
         storage, memory, tracked = new._held, self._memory, self
         if memory is not None and memory.has_data_alias:
-            memory.invalidate_saved(before=new._node and new._node.stamp)
+            memory.invalidate_saved(before=new._node and new._node.version)
         if self._view is not None and self._view.base is not None:
             tracked = self._view.base
         if not (mode.grad_enabled and (new._requires_grad or tracked._requires_grad)):
@@ -199,7 +199,7 @@ class Aliasing(TensorCore):
         tracked._store(new._storage)
         tracked._take_history(new)
         if memory is not None:
-            storage.version = memory.version()  # The operation may have saved its result.
+            storage.tag = memory.tag()  # The operation may have saved its result.
         return self
 
     def _store(self, storage: Storage, chain: Chain = ()) -> None:
@@ -217,14 +217,14 @@ class Aliasing(TensorCore):
             holder, path = self._holder(), self._path() + chain
             if not path:
                 assign(holder, storage)
-            elif recording.tape is None and views.scatter_in_place(holder._held, path, storage):
+            elif recording.tracer is None and views.scatter_in_place(holder._held, path, storage):
                 changes.note()
             else:
                 whole, part = self.plain_type(holder._held), self.plain_type(storage)
                 assign(holder, views.scatter(whole, path, part)._held)
 
     def _holder(self) -> Any:
-        """The object under which a tape notes writes to this tensor."""
+        """The object under which a tracer notes writes to this tensor."""
         if self._memory is None:
             return self
         if self._view is not None and not self._path() and not self._memory.is_copy:
@@ -239,7 +239,7 @@ class Aliasing(TensorCore):
 
     def _rewind(self, storage: Storage, since: int) -> None:
         self._hold(storage)
-        if self._node is not None and self._node.stamp > since:
+        if self._node is not None and self._node.version > since:
             self._node, self._requires_grad = None, False
 
 

@@ -7,31 +7,31 @@ import weakref
 from functools import lru_cache
 from typing import Any
 
+from dlcore.compiler.op_graph import OpGraph
+from dlcore.compiler.storage import Scalar, Storage, next_version
+from dlcore.compiler.tracer import Tracer, call, recording
 from dlcore.errors import GradientError
 from dlcore.ir import build
 from dlcore.ir.graph import Spec
 from dlcore.ops.rules import pointwise
 from dlcore.ops.tracing import trace
-from dlcore.program.routine import Routine
-from dlcore.program.storage import Number, Storage, next_stamp
-from dlcore.program.tape import Tape, call, recording
 
 
 class Node:
     """How a tensor was made. Each parent is a node, or a leaf tensor."""
 
-    __slots__ = ("numbers", "owner", "parents", "routine", "saved", "stamp", "watcher")
+    __slots__ = ("op_graph", "owner", "parents", "saved", "scalars", "version", "watcher")
 
     def __init__(
-        self, routine: Any, saved: list[Storage], numbers: list[Number], parents: list[Any], owner: Any
+        self, op_graph: Any, saved: list[Storage], scalars: list[Scalar], parents: list[Any], owner: Any
     ) -> None:
-        self.routine, self.numbers, self.parents, self.owner = routine, numbers, parents, owner
+        self.op_graph, self.scalars, self.parents, self.owner = op_graph, scalars, parents, owner
         self.saved: list[Storage] | None = saved
         self.watcher: weakref.ref[Any] | None = None  # the tensor that retains its gradient
-        self.stamp = next_stamp()
-        if (tape := recording.tape) is not None:
-            tape.node_numbers[self.stamp] = len(tape.node_numbers)
-            note_edges(tape, parents)
+        self.version = next_version()
+        if (tracer := recording.tracer) is not None:
+            tracer.node_numbers[self.version] = len(tracer.node_numbers)
+            note_edges(tracer, parents)
 
     def backward(self, grad: Any, retain: bool) -> list[Any]:
         """`grad` is a storage or, if the node has `branches`, a list with a place for each of them."""
@@ -42,9 +42,9 @@ class Node:
                 "or detach() what is carried over"
             )
         for storage in saved:
-            if storage.stamp > self.stamp:
+            if storage.version > self.version:
                 raise GradientError("a weight that this gradient needs was updated after the forward pass")
-            if storage.version is not None and self.stamp in storage.version.invalid_for:
+            if storage.tag is not None and self.version in storage.tag.invalid_for:
                 raise GradientError(
                     "a tensor that this gradient needs was changed after the forward pass, and .data hides "
                     "such a change from PyTorch, which may use either value: change it after backward(), "
@@ -52,32 +52,32 @@ class Node:
                 )
         if saved and not retain:
             self.saved = None
-        if recording.tape is not None:
-            recording.tape.owner = self.owner
+        if recording.tracer is not None:
+            recording.tracer.owner = self.owner
         if type(grad) is not list:
-            return call(self.routine, grad.backend, [*saved, grad], self.numbers)
+            return call(self.op_graph, grad.backend, [*saved, grad], self.scalars)
         backend = next(filter(None, grad)).backend
-        wanted = zip(grad, self.routine.program.inputs[len(saved) :], strict=True)
+        wanted = zip(grad, self.op_graph.program.inputs[len(saved) :], strict=True)
         grads = [given or call(_zeros(value.spec), backend, [], [])[0] for given, value in wanted]
-        return call(self.routine, backend, saved + grads, self.numbers)
+        return call(self.op_graph, backend, saved + grads, self.scalars)
 
 
-def note_edges(tape: Tape, parents: list[Any]) -> None:
-    """Adds to the tape's `gradient_graph`, which must stay on the tape and end at parameters."""
-    graph = tape.gradient_graph
-    graph.append(~len(tape.calls))  # Negative, so that it also separates the nodes.
+def note_edges(tracer: Tracer, parents: list[Any]) -> None:
+    """Adds to the tracer's `gradient_graph`, which must stay on the tracer and end at parameters."""
+    graph = tracer.gradient_graph
+    graph.append(~len(tracer.calls))  # Negative, so that it also separates the nodes.
     for parent in parents:
         if isinstance(parent, Node):
-            graph.append(tape.node_numbers.get(parent.stamp))
-            tape.repeatable &= graph[-1] is not None
+            graph.append(tracer.node_numbers.get(parent.version))
+            tracer.repeatable &= graph[-1] is not None
         else:
             graph.append(parent)
-            tape.repeatable &= parent.is_parameter
+            tracer.repeatable &= parent.is_parameter
 
 
 @lru_cache(maxsize=256)
-def _zeros(spec: Spec) -> Routine:
-    return Routine([], [], [build.full(spec.shape, 0, spec.dtype)])
+def _zeros(spec: Spec) -> OpGraph:
+    return OpGraph([], [], [build.full(spec.shape, 0, spec.dtype)])
 
 
 class _Branch(Node):
@@ -106,8 +106,8 @@ class Transfer(Node):
     def __init__(self, parent: Any, source: Storage) -> None:
         super().__init__(None, [], [], [parent], None)
         self.source = source.backend
-        if recording.tape is not None:  # Its backward pass is no call on the tape.
-            recording.tape.repeatable = False
+        if recording.tracer is not None:  # Its backward pass is no call on the tracer.
+            recording.tracer.repeatable = False
 
     def backward(self, grad: Storage, retain: bool) -> list[Storage]:
         return [Storage.from_array(grad.to_array(), self.source)]
@@ -116,14 +116,14 @@ class Transfer(Node):
 def add(a: Any, b: Any) -> Any:
     if type(a) is list:  # Each branch fills its own place.
         return [mine or theirs for mine, theirs in zip(a, b, strict=True)]
-    routine = trace(pointwise.add, ((a.spec, False), (b.spec, False)), ()).forward
-    return call(routine, a.backend, [a, b], [])[0]
+    op_graph = trace(pointwise.add, ((a.spec, False), (b.spec, False)), ()).forward
+    return call(op_graph, a.backend, [a, b], [])[0]
 
 
 def backward(root: Any, grad: Storage, retain: bool = False) -> dict[Any, Storage]:
     """The gradient at each leaf behind `root`. Nodes run latest first, which needs no recursion."""
     grads: dict[Any, Storage] = {root: grad}
-    waiting = [(-root.stamp, root)] if isinstance(root, Node) else []
+    waiting = [(-root.version, root)] if isinstance(root, Node) else []
     while waiting:
         _, node = heapq.heappop(waiting)
         grad = grads.pop(node)
@@ -133,8 +133,8 @@ def backward(root: Any, grad: Storage, retain: bool = False) -> dict[Any, Storag
             if parent in grads:
                 part = add(grads[parent], part)
             elif isinstance(parent, Node):
-                heapq.heappush(waiting, (-parent.stamp, parent))
+                heapq.heappush(waiting, (-parent.version, parent))
             grads[parent] = part
-    if recording.tape is not None:
-        recording.tape.owner = None
+    if recording.tracer is not None:
+        recording.tracer.owner = None
     return grads

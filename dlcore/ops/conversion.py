@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.compiler.storage import DTYPE_NAMES
 from dlcore.errors import UsageError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS
-from dlcore.program.storage import DTYPE_NAMES
 
 _RANGES: dict[str, tuple[float, float]] = {
     BOOL: (-inf, inf),

@@ -10,29 +10,29 @@ import numpy as np
 
 from dlcore.backends import get_backend
 from dlcore.backends.base import Backend
+from dlcore.compiler.replay import changes
+from dlcore.compiler.storage import DTYPE_NAMES, RuntimeScalar, Storage
+from dlcore.compiler.tracer import call, recording
 from dlcore.errors import DeviceError, GradientError, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64
 from dlcore.ops import autograd, conversion
 from dlcore.ops.autograd import Node
 from dlcore.ops.conversion import as_array, check_range
 from dlcore.ops.grad_mode import mode
-from dlcore.ops.rules import Result, expect, pointwise, products, reductions
-from dlcore.ops.share import SHARE
+from dlcore.ops.rules import Result, expect, linalg, pointwise, reductions
+from dlcore.ops.shard import SHARD
 from dlcore.ops.tracing import trace
-from dlcore.program.replay import changes
-from dlcore.program.storage import DTYPE_NAMES, Live, Storage
-from dlcore.program.tape import call, recording
 
 type Device = str | Backend | None
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 # In PyTorch these give contiguous results. Those of other rules may follow the strides of their operands.
-_CONTIGUOUS_RULES = products.matmul, products.linear, reductions.softmax
+_CONTIGUOUS_RULES = linalg.matmul, linalg.linear, reductions.softmax
 
 
 def choose_backend(device: Device) -> Backend:
     """While a step is being recorded, new tensors are on its device unless they ask for another."""
-    return recording.tape.backend if device is None and recording.tape else get_backend(device)
+    return recording.tracer.backend if device is None and recording.tracer else get_backend(device)
 
 
 class TensorCore:
@@ -59,8 +59,8 @@ class TensorCore:
         self._memory: Any = None  # what it shares with its aliases
         self._view: Any = None  # where it lies in that, unless it is the owner
         self._is_permuted = False  # whether its axes may lie in another order in PyTorch's memory
-        if storage.tape is not None:
-            storage.tape.holders.append(weakref.ref(self))
+        if storage.tracer is not None:
+            storage.tracer.holders.append(weakref.ref(self))
 
     @property
     def _storage(self) -> Storage:
@@ -173,8 +173,8 @@ class TensorCore:
             raise GradientError("retain_grad() needs a tensor that requires gradients")
         if self._node is not None:
             self._node.watcher = weakref.ref(self)
-        if recording.tape is not None:
-            recording.tape.repeatable = False
+        if recording.tracer is not None:
+            recording.tracer.repeatable = False
 
     def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
         """Adds this tensor's gradient to the `grad` of every leaf that it was computed from."""
@@ -222,7 +222,7 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     """Applies a rule to tensors, numbers and arrays. Returns a tensor, or a list if the rule has extras."""
     signature: list[Any] = []
     storages: list[Storage] = []
-    numbers: list[Any] = []
+    scalars: list[Any] = []
     backend, tracking, is_permuted = None, mode.grad_enabled, False
     for operand in operands:
         kind = type(operand)
@@ -241,30 +241,30 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
             signature.append(None)
         elif kind is float or kind is int or kind is bool:
             signature.append(kind)
-            numbers.append(operand)
-        elif kind is Live:
+            scalars.append(operand)
+        elif kind is RuntimeScalar:
             signature.append(float if type(operand.value) is float else INT64)
-            numbers.append(operand)
+            scalars.append(operand)
         elif isinstance(operand, StandIn):
             return operand.take(rule, operands)
         else:
             return apply(rule, _from_numpy(operands), settings)
     if backend is None:
         backend = choose_backend(None)
-    traced = trace(rule, tuple(signature), settings, SHARE.get())
+    traced = trace(rule, tuple(signature), settings, SHARD.get())
     forward, results, backward, saved, differentiated, with_gradient, bounded = traced
     for place, dtype in bounded:
-        if type(numbers[place]) is not Live:
-            check_range(numbers[place], dtype)
-    outputs = call(forward, backend, storages, numbers)
+        if type(scalars[place]) is not RuntimeScalar:
+            check_range(scalars[place], dtype)
+    outputs = call(forward, backend, storages, scalars)
     node = None
     if backward is not None:
-        known, tape = storages + outputs, recording.tape
+        known, tracer = storages + outputs, recording.tracer
         parents = [operands[place]._node or operands[place] for place in differentiated]
         kept = [known[place] for place in saved]
         for storage in kept:
             storage.is_saved = True
-        node = Node(backward, kept, numbers, parents, tape and tape.owner)
+        node = Node(backward, kept, scalars, parents, tracer and tracer.owner)
     tensor = TensorCore.plain_type
     if results == 1:
         result = tensor(outputs[0], node)
@@ -291,7 +291,7 @@ def _from_numpy(operands: Sequence[Any]) -> list[Any]:
     floats = beside.spec.dtype if beside and beside.spec.dtype in FLOATS else FLOAT32
 
     def converted(operand: Any) -> Any:
-        if operand is None or isinstance(operand, TensorCore | Live | StandIn):
+        if operand is None or isinstance(operand, TensorCore | RuntimeScalar | StandIn):
             return operand
         if type(operand) is int:
             return operand

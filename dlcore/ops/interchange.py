@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from dlcore.backends import get_backend
+from dlcore.compiler.storage import Storage
 from dlcore.errors import Error, UsageError
 from dlcore.ir.graph import Spec
 from dlcore.ir.layout import from_memory
 from dlcore.ops.conversion import as_array, check_unmasked
 from dlcore.ops.core import Device, TensorCore, apply, choose_backend, from_array
 from dlcore.ops.rules import expect, shapes
-from dlcore.program.storage import Storage
 
 _HOST = 1, 0  # DLPack's kind of device, and its index
 _CUDA, _CUDA_MANAGED = 2, 13
@@ -24,7 +24,7 @@ _NO_STREAM = -1  # A copy is complete when it is handed over, so no stream needs
 
 class Interchange(TensorCore):
     __slots__ = ("_lent",)
-    _lent: tuple[int, Any]  # a copy that another library may be reading, after the stamp of its source
+    _lent: tuple[int, Any]  # a copy that another library may be reading, after the version of its source
 
     def __dlpack_device__(self) -> tuple[int, int]:
         index = self._storage.backend.gpu_index
@@ -53,9 +53,9 @@ class Interchange(TensorCore):
         if storage.backend.gpu_index is None:
             raise AttributeError(f'a tensor on "{self.device}" has no CUDA array interface: use to("cuda")')
         if not hasattr(self, "_lent"):
-            self._lent = storage.stamp, storage.backend.lend(storage.ready(), storage.spec)
-        stamp, lent = self._lent
-        if stamp != storage.stamp:
+            self._lent = storage.version, storage.backend.lend(storage.ready(), storage.spec)
+        version, lent = self._lent
+        if version != storage.version:
             raise UsageError(
                 "this tensor has changed since it last gave its CUDA array interface, and another library "
                 "may still hold that value: pass tensor.detach(), or use from_dlpack"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from dlcore.compiler.replay import changes
+from dlcore.compiler.storage import ContentsTag, Storage, next_version
+from dlcore.compiler.tracer import Tracer, recording
 from dlcore.errors import UsageError
 from dlcore.ops.views import Chain
-from dlcore.program.replay import changes
-from dlcore.program.storage import Storage, Version, next_stamp
-from dlcore.program.tape import Tape, recording
 
 _UNKNOWN = (
     "dlcore cannot tell which tensors share memory in PyTorch after reshape, flatten or contiguous of a "
@@ -19,17 +19,17 @@ _UNKNOWN = (
 
 
 def assign(holder: Any, storage: Storage) -> None:
-    """Gives new contents to a tensor or a `Memory`. On a tape, state takes them when the step ends."""
-    tape, old = recording.tape, holder._held
-    is_held_back = tape is not None and tape.assign(holder, storage)
+    """Gives new contents to a tensor or a `Memory`. On a tracer, state takes them when the step ends."""
+    tracer, old = recording.tracer, holder._held
+    is_held_back = tracer is not None and tracer.assign(holder, storage)
     holder._hold(storage)
     if not is_held_back:  # Last, or another thread could record the old storage under the new version.
         changes.note()
-    elif old.version is None:
-        old.version = Version()
-        old.version.is_state = True
-    elif not old.version.is_state and old.tape is None:
-        old.version.is_state = True
+    elif old.tag is None:
+        old.tag = ContentsTag()
+        old.tag.is_state = True
+    elif not old.tag.is_state and old.tracer is None:
+        old.tag.is_state = True
         changes.note()  # A replay may be reading a view's copy of the contents.
 
 
@@ -40,12 +40,12 @@ class View:
     `base_path` leads from the memory to the base, and `chain` from there to the view.
     """
 
-    __slots__ = ("base", "base_node", "base_path", "chain", "is_tracked", "stamp")
+    __slots__ = ("base", "base_node", "base_path", "chain", "is_tracked", "version")
 
-    def __init__(self, base: Any, base_path: Chain, chain: Chain, is_tracked: bool, stamp: int) -> None:
+    def __init__(self, base: Any, base_path: Chain, chain: Chain, is_tracked: bool, version: int) -> None:
         self.base, self.base_path, self.chain = base, base_path, chain
         self.is_tracked = is_tracked  # false if `no_grad` cut it off from the base's history
-        self.stamp, self.base_node = stamp, None if base is None else base._node
+        self.version, self.base_node = version, None if base is None else base._node
 
 
 class Memory:
@@ -64,8 +64,8 @@ class Memory:
         self.owner: weakref.ref[Any] | None = weakref.ref(owner)
         self.is_permuted: bool = owner._is_permuted
         self._held = storage = owner._held
-        if storage.tape is not None:
-            self._keep(storage.tape, owner)
+        if storage.tracer is not None:
+            self._keep(storage.tracer, owner)
 
     def live_owner(self) -> Any:
         return self.owner and self.owner()
@@ -77,30 +77,30 @@ class Memory:
         self.owner = None
 
     def holder(self) -> Any:
-        """The object under which a tape notes writes to this memory."""
-        owner, tape = self.live_owner(), recording.tape
-        return self if owner is None or (tape is not None and self in tape.writes) else owner
+        """The object under which a tracer notes writes to this memory."""
+        owner, tracer = self.live_owner(), recording.tracer
+        return self if owner is None or (tracer is not None and self in tracer.writes) else owner
 
-    def _keep(self, tape: Any, holder: Any) -> None:
-        """Has the tape deliver the contents, which aliases need even if the owner is gone by then."""
-        if holder not in tape.writes:
-            tape.holders.append(weakref.ref(self))
+    def _keep(self, tracer: Any, holder: Any) -> None:
+        """Has the tracer deliver the contents, which aliases need even if the owner is gone by then."""
+        if holder not in tracer.writes:
+            tracer.holders.append(weakref.ref(self))
 
-    def is_older_than(self, tape: Tape) -> bool:
-        return self._held.stamp < tape.born or self.holder() in tape.writes
+    def is_older_than(self, tracer: Tracer) -> bool:
+        return self._held.version < tracer.born or self.holder() in tracer.writes
 
-    def version(self) -> Version:
+    def tag(self) -> ContentsTag:
         """The mark that the present contents share with every view's copy of them."""
         storage = self._held
-        if storage.version is None:
-            storage.version = Version()
-        return storage.version
+        if storage.tag is None:
+            storage.tag = ContentsTag()
+        return storage.tag
 
     def invalidate_saved(self, after: int = -1, before: int | None = None) -> None:
-        """Makes the backward pass fail at those nodes, between two stamps, that saved these contents."""
-        self.version().invalid_for = range(after + 1, next_stamp() if before is None else before)
+        """Makes the backward pass fail at those nodes, between two versions, that saved these contents."""
+        self.tag().invalid_for = range(after + 1, next_version() if before is None else before)
 
-    # As a holder of storage, it has the methods that a tape calls on a tensor.
+    # As a holder of storage, it has the methods that a tracer calls on a tensor.
 
     @property
     def _storage(self) -> Storage:
@@ -110,8 +110,8 @@ class Memory:
         self._held = storage
         if (owner := self.live_owner()) is not None:
             owner._held = storage
-        if storage.tape is not None:
-            self._keep(storage.tape, self.holder())
+        if storage.tracer is not None:
+            self._keep(storage.tracer, self.holder())
 
     def _store(self, storage: Storage) -> None:
         assign(self, storage)
@@ -147,21 +147,21 @@ class Memory:
 
 
 class Suspects:
-    """Memories that may be one in PyTorch, each with the stamp that its contents had when it joined."""
+    """Memories that may be one in PyTorch, each with the version that its contents had when it joined."""
 
     def __init__(self, original: Memory, by_stamps: bool) -> None:
-        self.members = [(weakref.ref(original), original._held.stamp)]
+        self.members = [(weakref.ref(original), original._held.version)]
         self.is_written, self.by_stamps = False, by_stamps
 
     def alive(self) -> list[tuple[weakref.ref[Memory], int]]:
         return [member for member in self.members if member[0]() is not None]
 
     def add(self, memory: Memory) -> None:
-        self.members = [*self.alive(), (weakref.ref(memory), memory._held.stamp)]
+        self.members = [*self.alive(), (weakref.ref(memory), memory._held.version)]
 
     def has_changed(self) -> bool:
-        """A replayed step overwrites state with no call on any tensor, so only the stamps show it."""
-        for reference, stamp in self.members if self.by_stamps else ():
-            if (memory := reference()) is not None and memory._held.stamp != stamp:
+        """A replayed step overwrites state with no call on any tensor, so only the versions show it."""
+        for reference, version in self.members if self.by_stamps else ():
+            if (memory := reference()) is not None and memory._held.version != version:
                 return True
         return self.is_written

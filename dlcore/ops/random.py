@@ -8,9 +8,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from dlcore.compiler.storage import RuntimeScalar
 from dlcore.errors import UsageError
 from dlcore.ir import philox
-from dlcore.program.storage import Live
 
 
 class Purpose(IntEnum):
@@ -25,7 +25,7 @@ class Purpose(IntEnum):
 class Stream:
     """The draws of one training step: numbered in the order in which they are made."""
 
-    def __init__(self, seed: Live, step: Live) -> None:
+    def __init__(self, seed: RuntimeScalar, step: RuntimeScalar) -> None:
         self.seed, self.step, self.ordinal = seed, step, 0
 
 
@@ -90,15 +90,19 @@ def drawing_from(stream: Stream) -> Iterator[None]:
         _current.stream = outer
 
 
-def next_draw() -> tuple[Live, Live, Live]:
+def next_draw() -> tuple[RuntimeScalar, RuntimeScalar, RuntimeScalar]:
     """The (seed, step, ordinal) operands of a random operation."""
     stream = _current.stream
     if stream is not None:
         stream.ordinal += 1
-        return stream.seed, stream.step, Live(stream.ordinal - 1)
+        return stream.seed, stream.step, RuntimeScalar(stream.ordinal - 1)
     with _Global.lock:
         _Global.draws += 1
-        return Live(_Global.seed), Live(_Global.draws - 1), Live(int(Purpose.EAGER))
+        return (
+            RuntimeScalar(_Global.seed),
+            RuntimeScalar(_Global.draws - 1),
+            RuntimeScalar(int(Purpose.EAGER)),
+        )
 
 
 def next_permutation(count: int) -> np.ndarray:

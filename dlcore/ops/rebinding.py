@@ -4,44 +4,44 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from dlcore.compiler.replay import changes
+from dlcore.compiler.storage import Storage, next_version
+from dlcore.compiler.tracer import Tracer, recording
 from dlcore.ops.memory import assign
-from dlcore.program.replay import changes
-from dlcore.program.storage import Storage, next_stamp
-from dlcore.program.tape import Tape, recording
 
 
 def rebind(x: Any, value: Any) -> None:
     """Makes `x` an alias of `value`. Its earlier aliases keep the memory that it leaves."""
-    own, storage, memory, tape = x._held, value._storage, value._shared_memory(), recording.tape
+    own, storage, memory, tracer = x._held, value._storage, value._shared_memory(), recording.tracer
     if x._memory is memory and x._path() == value._path():
         return
-    if tape is not None and x._shared_memory().is_older_than(tape):
+    if tracer is not None and x._shared_memory().is_older_than(tracer):
         x._holder()  # The last alias of a memory becomes its owner.
         _drop_unshared_memory(x)
-        tape.undo.append(checkpoint(x))
-        fits = storage.spec == own.spec and storage.backend is own.backend is tape.backend
-        if fits and not memory.is_older_than(tape):
-            _rebind_state(x, value, tape)
+        tracer.undo.append(checkpoint(x))
+        fits = storage.spec == own.spec and storage.backend is own.backend is tracer.backend
+        if fits and not memory.is_older_than(tracer):
+            _rebind_state(x, value, tracer)
             return
-        tape.repeatable = False  # Where the update of `x` goes no longer follows from the calls.
+        tracer.repeatable = False  # Where the update of `x` goes no longer follows from the calls.
     _leave_memory(x)
-    if tape is not None:
-        tape.writes.pop(x, None)
-        tape.holders.append(weakref.ref(x))
+    if tracer is not None:
+        tracer.writes.pop(x, None)
+        tracer.holders.append(weakref.ref(x))
     x._alias(value)
     changes.note()
 
 
-def _rebind_state(x: Any, value: Any, tape: Tape) -> None:
+def _rebind_state(x: Any, value: Any, tracer: Tracer) -> None:
     """State copies a value of this step to its own buffer, so that a failed step changes nothing."""
     if x._memory is not None:
-        before = x._storage if x._path() else tape.writes.get(x._holder(), x._held)
+        before = x._storage if x._path() else tracer.writes.get(x._holder(), x._held)
         _leave_memory(x)
-        tape.repeatable = False
+        tracer.repeatable = False
         changes.note()
-        if before.tape is None:
+        if before.tracer is None:
             x._held = before.alias(before.spec)
-            tape.adopt(x)
+            tracer.adopt(x)
     if _is_whole(value):
         memory = value._memory
         assign(x, value._storage)
@@ -49,20 +49,20 @@ def _rebind_state(x: Any, value: Any, tape: Tape) -> None:
         x._memory, memory.owner, x._is_permuted = memory, weakref.ref(x), value._is_permuted
     else:
         assign(x, value._snapshot()._held)
-        _stand_in_for(x, value, tape)
+        _stand_in_for(x, value, tracer)
 
 
-def as_state(x: Any, before: Storage, tape: Tape) -> Any:
+def as_state(x: Any, before: Storage, tracer: Tracer) -> Any:
     """Returns `x`, or a copy, as state that the step writes over `before` unless it fails."""
-    if _is_whole(x) and not x._shared_memory().is_older_than(tape):
-        tape.writes[x._holder()] = before
+    if _is_whole(x) and not x._shared_memory().is_older_than(tracer):
+        tracer.writes[x._holder()] = before
         if x._held.spec.size == 1:  # It may be the loss too, which the step must return.
             loss = x.plain_type(x._storage)
-            tape.holders.append(lambda: loss)
+            tracer.holders.append(lambda: loss)
         return x
     successor = x.plain_type(before)
-    tape.adopt(successor)
-    _stand_in_for(successor._write(x._like(x)), x, tape)
+    tracer.adopt(successor)
+    _stand_in_for(successor._write(x._like(x)), x, tracer)
     return successor
 
 
@@ -70,12 +70,12 @@ def _is_whole(x: Any) -> bool:
     return not x._path() and not x._shared_memory().is_copy
 
 
-def _stand_in_for(x: Any, value: Any, tape: Tape) -> None:
+def _stand_in_for(x: Any, value: Any, tracer: Tracer) -> None:
     """Notes that the state `x` holds a copy of `value`, where PyTorch has an alias."""
     x._is_permuted = value._is_permuted or not value._is_contiguous()
     value._shared_memory().disown()
-    tape.undo.append(value._memory.clear_suspicion)
-    # The end of the step gives state a new stamp. Only a parameter is also updated unseen.
+    tracer.undo.append(value._memory.clear_suspicion)
+    # The end of the step gives state a new version. Only a parameter is also updated unseen.
     x._shared_memory().suspect_copy(value._memory, by_stamps=x.is_parameter)
 
 
@@ -87,19 +87,19 @@ def _drop_unshared_memory(x: Any) -> None:
 
 
 def _leave_memory(x: Any) -> None:
-    memory, tape = x._memory, recording.tape
+    memory, tracer = x._memory, recording.tracer
     if memory is not None:
         if memory.live_owner() is x:
             memory.owner = None
-        if tape is not None and x in tape.writes:
-            tape.writes[memory] = tape.writes.pop(x)
+        if tracer is not None and x in tracer.writes:
+            tracer.writes[memory] = tracer.writes.pop(x)
     x._memory = x._view = None
 
 
 def checkpoint(x: Any) -> Callable[[], None]:
-    """Returns a function that undoes later writes and moves of `x`, and the present tape's writes."""
-    holder, tape, since = x._holder(), recording.tape, next_stamp()
-    contents = holder._held if tape is None else tape.writes.get(holder, holder._held)
+    """Returns a function that undoes later writes and moves of `x`, and the present tracer's writes."""
+    holder, tracer, since = x._holder(), recording.tracer, next_version()
+    contents = holder._held if tracer is None else tracer.writes.get(holder, holder._held)
     contents.is_saved = True
     path, place = x._path(), (x._held, x._memory, x._view, x._is_permuted)
 
@@ -111,7 +111,7 @@ def checkpoint(x: Any) -> Callable[[], None]:
         _leave_memory(x)
         x._held, x._memory, x._view, x._is_permuted = place
         if x._view is not None:
-            x._view.stamp = -1
+            x._view.version = -1
         elif memory is not None:
             memory.disown()
             memory.owner = weakref.ref(x)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.compiler.tracer import recording
 from dlcore.errors import IndexingError
 from dlcore.ir.build import broadcast_shape
 from dlcore.ir.dtypes import INT32, INT64
@@ -14,7 +15,6 @@ from dlcore.ops.core import TensorCore, apply, from_array
 from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import expect, indexing
 from dlcore.ops.views import Chain, Select, Slice, Take
-from dlcore.program.tape import recording
 
 _ARRAY_TYPES = TensorCore, np.ndarray, list, range, tuple
 _LONGEST_TUPLE_LIST = 31  # PyTorch reads a nested list up to this length as a tuple, and NumPy as an array.
@@ -122,7 +122,7 @@ def get(x: Any, index: Any) -> Any:
 
 def _pick_on_host(x: Any, arrays: dict[int, Any]) -> Any:
     """What a mask picks, if NumPy can read it directly. A program would be bound for each count."""
-    if recording.tape is not None or (mode.grad_enabled and x.requires_grad):
+    if recording.tracer is not None or (mode.grad_enabled and x.requires_grad):
         return None
     if (array := x._storage.host_array()) is None:
         return None

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dlcore.backends import get_backend
+from dlcore.compiler.storage import Storage
+from dlcore.compiler.tracer import recording
 from dlcore.errors import IndexingError, UnsupportedTypeError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
 from dlcore.ops import random, subscripts, views
@@ -21,9 +23,7 @@ from dlcore.ops.core import StandIn, TensorCore, apply
 from dlcore.ops.grad_mode import mode
 from dlcore.ops.interchange import Interchange
 from dlcore.ops.rebinding import rebind
-from dlcore.ops.rules import Result, axis_of, draws, expect, pointwise, products, reductions, shapes
-from dlcore.program.storage import Storage
-from dlcore.program.tape import recording
+from dlcore.ops.rules import Result, axis_of, expect, linalg, pointwise, reductions, sampling, shapes
 
 type Dims = int | tuple[int, ...] | list[int] | None
 
@@ -60,15 +60,15 @@ def _unary(rule: Callable[..., Result]) -> Callable[[Tensor], Tensor]:
 
 def _quotient(dividend: Tensor, divisor: Any) -> Any:
     """Divides. A trainer hears of a quotient of two scalars, since that is how a masked mean is written."""
-    result, tape = apply(pointwise.divide, (dividend, divisor)), recording.tape
+    result, tracer = apply(pointwise.divide, (dividend, divisor)), recording.tracer
     if (
-        tape is None
-        or tape.on_quotient is None
+        tracer is None
+        or tracer.on_quotient is None
         or not isinstance(divisor, Tensor)
         or type(result) is not Tensor
     ):
         return result
-    return result if result.shape else tape.on_quotient(result, divisor)
+    return result if result.shape else tracer.on_quotient(result, divisor)
 
 
 def _binary(rule: Callable[..., Result]) -> Callable[[Tensor, Any], Tensor]:
@@ -125,7 +125,7 @@ class Tensor(Aliasing, Interchange):
     __floordiv__ = _operator(pointwise.floor_divide)
     __rfloordiv__ = _operator(pointwise.floor_divide, swap=True)
     __mod__, __rmod__ = _operator(pointwise.remainder), _operator(pointwise.remainder, swap=True)
-    __matmul__, __rmatmul__ = _operator(products.matmul), _operator(products.matmul, swap=True)
+    __matmul__, __rmatmul__ = _operator(linalg.matmul), _operator(linalg.matmul, swap=True)
     __rpow__ = _operator(pointwise.power, swap=True)
     __lt__, __gt__ = _operator(pointwise.less), _operator(pointwise.less, swap=True)
     __le__, __ge__ = _operator(pointwise.less_equal), _operator(pointwise.less_equal, swap=True)
@@ -137,11 +137,11 @@ class Tensor(Aliasing, Interchange):
     __ifloordiv__, __imod__ = _in_place(pointwise.floor_divide), _in_place(pointwise.remainder)
     __iand__, __ior__ = _in_place(pointwise.logical_and), _in_place(pointwise.logical_or)
     mul, eq = _binary(pointwise.multiply), _binary(pointwise.equal)
-    matmul, mm = _binary(products.matmul), _binary(products.matmul)
+    matmul, mm = _binary(linalg.matmul), _binary(linalg.matmul)
     abs, __abs__ = _unary(pointwise.absolute), _unary(pointwise.absolute)
     exp, log, sqrt = _unary(pointwise.exp), _unary(pointwise.log), _unary(pointwise.sqrt)
     relu, sigmoid, tanh = _unary(pointwise.relu), _unary(pointwise.sigmoid), _unary(pointwise.tanh)
-    round = _unary(pointwise.nearest_whole)
+    round = _unary(pointwise.round_half_even)
     square, expm1, log1p = _unary(pointwise.square), _unary(pointwise.expm1), _unary(pointwise.log1p)
     maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
 
@@ -194,11 +194,11 @@ class Tensor(Aliasing, Interchange):
         expect(a <= b, "a range whose start is not above its end", f"{a} and {b}")
         for number in (a, b, b - a):
             check_range(number, FLOAT64 if self.dtype == FLOAT64 else FLOAT32)
-        return self._write(apply(draws.uniform, (*random.next_draw(), self, (a + b) / 2, b - a)))
+        return self._write(apply(sampling.uniform, (*random.next_draw(), self, (a + b) / 2, b - a)))
 
     def normal_(self, mean: builtins.float = 0.0, std: builtins.float = 1.0) -> Self:
         expect(std >= 0, "a deviation of at least 0", std)
-        return self._write(apply(draws.normal, (*random.next_draw(), self, mean, std)))
+        return self._write(apply(sampling.normal, (*random.next_draw(), self, mean, std)))
 
     def clamp(self, min: Any = None, max: Any = None) -> Tensor:
         expect(min is not None or max is not None, "min or max", "neither")
@@ -262,7 +262,7 @@ class Tensor(Aliasing, Interchange):
         *,
         correction: builtins.float | None = None,
     ) -> Tensor:
-        return apply(pointwise.deviation, (self.var(dim, unbiased, keepdim, correction=correction),))
+        return apply(pointwise.std, (self.var(dim, unbiased, keepdim, correction=correction),))
 
     def amax(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
         return apply(reductions.extreme, (self,), (_dims(dim), keepdim, False))
@@ -440,7 +440,7 @@ class Tensor(Aliasing, Interchange):
     @data.setter
     def data(self, value: Any) -> None:
         # PyTorch keeps the old value for the operation that made this tensor, and for some that read it.
-        self._shared_memory().invalidate_saved(after=-1 if self._node is None else self._node.stamp)
+        self._shared_memory().invalidate_saved(after=-1 if self._node is None else self._node.version)
         rebind(self, value if isinstance(value, Tensor) else self._like(value))
         self._shared_memory().has_data_alias = True
 

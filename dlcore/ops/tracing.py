@@ -1,35 +1,35 @@
-"""Turns a rule into its forward and backward routines, once for each signature."""
+"""Turns a rule into its forward and backward op graphs, once for each signature."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from dlcore.compiler.cache_size import rule_budget
+from dlcore.compiler.op_graph import OpGraph
 from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, promote
 from dlcore.ir.graph import Op, Spec, Value, View
 from dlcore.ops.rules import PythonScalar, Result, expect
-from dlcore.program.cache_size import rule_budget
-from dlcore.program.routine import Routine
 
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
 # `int` or `float`, which take the tensors' precision, or the name of a dtype; `None` is left out.
 type Signature = tuple[Any, ...]
 
 
-class Applied(Routine):
-    """A rule's forward routine. An exporter reads here which rule it is, to use an operator of that kind."""
+class Applied(OpGraph):
+    """A rule's forward op graph. An exporter reads here which rule it is, to use an operator of that kind."""
 
-    def __init__(self, rule: Any, operands: list[Any], settings: tuple[Any, ...], *routine: Any) -> None:
-        super().__init__(*routine)
+    def __init__(self, rule: Any, operands: list[Any], settings: tuple[Any, ...], *op_graph: Any) -> None:
+        super().__init__(*op_graph)
         self.rule, self.operands, self.settings = rule, operands, settings
 
 
 class Traced(NamedTuple):
-    forward: Routine
+    forward: OpGraph
     results: int  # how many of its outputs the caller sees; the rest are only saved
     # From (*saved, *the outputs' gradients) to a gradient for each of `differentiated`.
-    backward: Routine | None
-    saved: list[int]  # places among the forward routine's inputs followed by its outputs
+    backward: OpGraph | None
+    saved: list[int]  # places among the forward op graph's inputs followed by its outputs
     differentiated: list[int]  # operands
     with_gradient: int
     bounded: list[tuple[int, str]]  # the place of each number whose range is checked, and the dtype to fit
@@ -37,18 +37,18 @@ class Traced(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def trace(
-    rule: Callable[..., Result], signature: Signature, settings: tuple[Hashable, ...], share: Hashable = None
+    rule: Callable[..., Result], signature: Signature, settings: tuple[Hashable, ...], shard: Hashable = None
 ) -> Traced:
-    """`share` is the present value of `SHARE`, which a rule may read."""
+    """`shard` is the present value of `SHARD`, which a rule may read."""
     expect(signature[0] is not None, "a tensor as input", None)
     tensor_dtype = promote(BOOL, *(entry[0].dtype for entry in signature if isinstance(entry, tuple)))
     operands: list[Any] = [_operand(entry, tensor_dtype) for entry in signature]
     inputs = [value for value, entry in zip(operands, signature, strict=True) if isinstance(entry, tuple)]
-    numbers = [value for value in operands if value is not None and value not in inputs]
+    scalars = [value for value in operands if value is not None and value not in inputs]
     result = rule(*operands, *settings)
     outputs = [result.output, *result.extras]
-    forward = partial(Applied, rule, operands, settings, inputs, numbers)
-    dtypes = [result.scalar_dtype or (INT64 if number.dtype == INT64 else None) for number in numbers]
+    forward = partial(Applied, rule, operands, settings, inputs, scalars)
+    dtypes = [result.scalar_dtype or (INT64 if number.dtype == INT64 else None) for number in scalars]
     bounded = [(place, dtype) for place, dtype in enumerate(dtypes) if dtype]
     wanted = [place for place, entry in enumerate(signature) if isinstance(entry, tuple) and entry[1]]
     if not wanted or result.backward is None or result.output.dtype not in FLOATS:
@@ -57,13 +57,13 @@ def trace(
     given, backward_began = [Value(y.spec) for y in outputs[: result.with_gradient]], Op.next_serial()
     found = dict(enumerate(result.backward(*given)))
     grads = {place: build.cast(g, operands[place].dtype) for place in wanted if (g := found.get(place))}
-    saved = _read_from_forward(list(grads.values()), [*given, *numbers], backward_began)
+    saved = _read_from_forward(list(grads.values()), [*given, *scalars], backward_began)
     known = [value.root for value in (*inputs, *outputs)]
     hidden = [value for value in saved if value not in known]
     return Traced(
         forward(outputs + hidden, result.checks),
         len(outputs),
-        Routine([*saved, *given], numbers, list(grads.values())),
+        OpGraph([*saved, *given], scalars, list(grads.values())),
         [(known + hidden).index(value) for value in saved],
         list(grads),
         len(given),

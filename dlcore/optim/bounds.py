@@ -86,5 +86,7 @@ def _total(tensors: Sequence[Any], are_squares: bool) -> float:
 def _sum_of_squares(*arguments: Any) -> Result:
     """Taking the root of what are squares already turns a negative element into NaN."""
     *values, are_squares = arguments
-    roots: list[Value] = [build.map1(formula.sqrt, value) for value in values] if are_squares else values
+    roots: list[Value] = (
+        [build.elementwise(formula.sqrt, value) for value in values] if are_squares else values
+    )
     return Result(clipping.squared_norm(roots))

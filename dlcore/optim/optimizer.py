@@ -10,6 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore import ranks
+from dlcore.compiler.claims import with_claim
+from dlcore.compiler.replay import Repeater
+from dlcore.compiler.signals import uninterrupted
+from dlcore.compiler.storage import RuntimeScalar, Storage, next_version
+from dlcore.compiler.tracer import recording
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
@@ -24,11 +29,6 @@ from dlcore.ops.rules import Result, expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.bounds import BoundRule
 from dlcore.optim.scheduled_rates import ScheduledRate, with_base_rates
-from dlcore.program.claims import with_claim
-from dlcore.program.replay import Repeater
-from dlcore.program.signals import uninterrupted
-from dlcore.program.storage import Live, Storage, next_stamp
-from dlcore.program.tape import recording
 
 _NOT_SHARED = (
     "a hand-written loop is not shared among the ranks, so each of them runs all of it: "
@@ -60,7 +60,7 @@ class _Reading(NamedTuple):
     others: Group  # the rest, which may be any objects, and so are compared by identity
     rate_factor: float
     recipe: Recipe
-    numbers: list[Live]
+    numbers: list[RuntimeScalar]
 
     def matches(self, group: Group) -> bool:
         for name, value in self.others.items():
@@ -84,7 +84,7 @@ class Optimizer:
         self._readings: list[_Reading] = []
         self._repeater = Repeater()
         # Recorded updates hold the state's storage and the readings' numbers. This changes when those do.
-        self._version = next_stamp()
+        self._version = next_version()
         self._recorded_state: list[Storage | None] = []
         listed = list(params)
         check(type(self).__name__, "params", listed, listed, "at least one parameter")
@@ -170,7 +170,7 @@ class Optimizer:
         if len(readings) != len(groups):
             readings = self._readings = [self._read(group, rate_factor, None) for group in groups]
         if state != self._recorded_state:
-            self._recorded_state, self._version = state, next_stamp()
+            self._recorded_state, self._version = state, next_version()
         key: list[Hashable] = []
         for place, (group, reading) in enumerate(zip(groups, readings, strict=True)):
             if reading.rate_factor != rate_factor or not reading.matches(group):
@@ -189,7 +189,7 @@ class Optimizer:
         if last is not None and len(last.numbers) == len(recipe.numbers):
             numbers = last.numbers
         else:
-            numbers, self._version = [Live(0.0) for _ in recipe.numbers], next_stamp()
+            numbers, self._version = [RuntimeScalar(0.0) for _ in recipe.numbers], next_version()
         for live, number in zip(numbers, recipe.numbers, strict=True):
             live.value = float(number)
         return _Reading(settings, others, rate_factor, recipe, numbers)
@@ -223,9 +223,9 @@ class Optimizer:
                 continue
             state[name] = tensor(self.initial_state(param, name) if old is None else old, spec.dtype, backend)
             if old is not None:
-                self._version = next_stamp()
-            if recording.tape is not None:
-                recording.tape.adopt(state[name])
+                self._version = next_version()
+            if recording.tracer is not None:
+                recording.tracer.adopt(state[name])
         return [state[name] for name in ("step", *names)]
 
     def state_dict(self) -> dict[str, Any]:
@@ -328,6 +328,6 @@ def _update_all(*arguments: Any) -> Result:
 
     for first in range(number_count, len(operands), width):
         param, steps, *state, grad = operands[first : first + width]
-        new_param, *new_state = build.maps(formula, param, grad, steps, *state, *numbers)
-        results += [new_param, build.map1(lambda steps: steps + 1, steps), *new_state]
+        new_param, *new_state = build.elementwise_multi(formula, param, grad, steps, *state, *numbers)
+        results += [new_param, build.elementwise(lambda steps: steps + 1, steps), *new_state]
     return Result(results[0], extras=results[1:])

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlcore.compiler.bind import Compiled, watcher
+from dlcore.compiler.storage import RuntimeScalar, Storage
 from dlcore.data.batches import Arrays
 from dlcore.errors import DivergenceError
 from dlcore.ir.graph import Op, Program, Value, View
@@ -16,8 +18,6 @@ from dlcore.nn.nesting import arrays_in
 from dlcore.ops import random
 from dlcore.ops.rules import expect
 from dlcore.optim.optimizer import Optimizer
-from dlcore.program.compile import Compiled, watcher
-from dlcore.program.storage import Live, Storage
 from dlcore.train.standardizing import fit_statistics
 from dlcore.train.steps import Loss
 from dlcore.train.trainer import Trainer
@@ -36,7 +36,7 @@ class Run(NamedTuple):
     """An unfused program, with the contents that its inputs and numbers had."""
 
     program: Program
-    steady: frozenset[Value]
+    invariant: frozenset[Value]
     given: dict[Value, np.ndarray]
 
 
@@ -102,13 +102,13 @@ def _copies(model: Module, loss: Loss, optimizer: Optimizer) -> tuple[Module, Lo
 def _watching() -> Iterator[list[Run]]:
     runs: list[Run] = []
 
-    def see(compiled: Compiled, inputs: Sequence[Storage], numbers: Sequence[float]) -> None:
+    def see(compiled: Compiled, inputs: Sequence[Storage], scalars: Sequence[float]) -> None:
         program = compiled.recorded
         given = {v: s.to_array() for v, s in zip(program.inputs, inputs, strict=True)}
         with np.errstate(over="ignore"):
-            given |= {v: np.array(n, v.dtype) for v, n in zip(program.numbers, numbers, strict=True)}
+            given |= {v: np.array(n, v.dtype) for v, n in zip(program.scalars, scalars, strict=True)}
         given |= {v: v.constant for op in program.ops for v in op.inputs if v.constant is not None}
-        runs.append(Run(program, frozenset(compiled.steady), given))
+        runs.append(Run(program, frozenset(compiled.invariant), given))
 
     watcher.see = see
     try:
@@ -145,7 +145,7 @@ def capture_step(model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer
     trainer = Trainer(labelled, labelled.loss, optimizer)
     divergence = None
     # With a stream of its own, a model that draws in evaluation mode leaves the global one where it was.
-    with random.drawing_from(random.Stream(Live(trainer.seed), Live(0))):
+    with random.drawing_from(random.Stream(RuntimeScalar(trainer.seed), RuntimeScalar(0))):
         fit_statistics(model, batch)
         if warm_up:
             with suppress(DivergenceError):  # It changes nothing, so the next step fails in the same way.

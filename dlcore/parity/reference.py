@@ -9,7 +9,7 @@ from dlcore.backends.numpy.arrays import Array, Arrays, compute, run_step
 from dlcore.ir.formula import Step
 from dlcore.ir.graph import Op, Value
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Map
+from dlcore.ir.primitives import Elementwise
 
 _BLOCK = 2**14  # Keeps a formula's temporaries in cache.
 
@@ -23,7 +23,7 @@ def wide_step(step: Step, *arguments: Array) -> Array:
     return widened(run_step(step, *arguments))
 
 
-def _in_blocks(op: Map, inputs: Arrays) -> Arrays:
+def _in_blocks(op: Elementwise, inputs: Arrays) -> Arrays:
     def terms(inputs: Arrays, shape: Shape) -> Arrays:
         return [np.broadcast_to(term, shape) for term in op.formula.evaluate(inputs, wide_step)]
 
@@ -43,7 +43,7 @@ def _in_blocks(op: Map, inputs: Arrays) -> Arrays:
 
 def _results(op: Op, inputs: Arrays) -> Arrays:
     primitive = op.primitive
-    if not isinstance(primitive, Map):
+    if not isinstance(primitive, Elementwise):
         return [widened(np.asarray(result)) for result in compute(primitive, *inputs)]
     terms = _in_blocks(primitive, inputs)
     return [term.sum(primitive.sum_axes, keepdims=True) for term in terms] if primitive.sum_axes else terms

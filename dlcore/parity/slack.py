@@ -37,7 +37,7 @@ class Loose(NamedTuple):
 
 def has_kinks(ops: Sequence[Op]) -> bool:
     """Whether any of `ops` has a step at which rounding can change the result by a jump."""
-    formulas = (op.primitive.formula for op in ops if isinstance(op.primitive, p.Map))
+    formulas = (op.primitive.formula for op in ops if isinstance(op.primitive, p.Elementwise))
     return any(step.op in _DISCONTINUOUS for formula in formulas for step in formula.steps)
 
 
@@ -49,7 +49,7 @@ def slack_of(ops: Sequence[Op], values: Mapping[Value, Array], kinks: bool = Tru
     slacks: dict[Value, Array] = {}
     for op in ops:
         inputs = [Loose(values[value], slacks.get(value, NO_SLACK)) for value in op.inputs]
-        if isinstance(op.primitive, p.Map):
+        if isinstance(op.primitive, p.Elementwise):
             found = _map(op.primitive, inputs, _loose_step if kinks else _step_without_kinks)
         else:
             found = _slack(op.primitive, [values[value] for value in op.outputs], *inputs)
@@ -109,7 +109,7 @@ def _slack(primitive: Primitive, results: Arrays, *inputs: Loose) -> Arrays:
     return [NO_SLACK] * len(results)
 
 
-def _map(op: p.Map, inputs: Sequence[Loose], run_step: Callable[..., Loose]) -> Arrays:
+def _map(op: p.Elementwise, inputs: Sequence[Loose], run_step: Callable[..., Loose]) -> Arrays:
     found = op.formula.evaluate(inputs, run_step)
     return [_summed(result, op.shape, op.sum_axes) if op.sum_axes else result.slack for result in found]
 

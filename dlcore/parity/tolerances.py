@@ -11,7 +11,7 @@ EXACT = 0.0
 
 
 def is_sum(primitive: Primitive) -> bool:
-    if isinstance(primitive, p.Map):
+    if isinstance(primitive, p.Elementwise):
         return bool(primitive.sum_axes)
     return isinstance(primitive, p.Reduce) and primitive.kind == "sum"
 
@@ -20,4 +20,4 @@ def tolerance_of(primitive: Primitive, result: Value) -> float:
     only_selects = isinstance(primitive, p.Copy | p.Gather | p.MaxPool | p.Random | p.Reduce)
     if result.dtype not in FLOATS or (only_selects and not is_sum(primitive)):
         return EXACT
-    return POINTWISE if isinstance(primitive, p.Map | Resample) and not is_sum(primitive) else SUMS
+    return POINTWISE if isinstance(primitive, p.Elementwise | Resample) and not is_sum(primitive) else SUMS

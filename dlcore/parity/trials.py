@@ -7,6 +7,8 @@ import numpy as np
 
 from dlcore.backends.base import Backend
 from dlcore.backends.numpy.arrays import Array
+from dlcore.compiler.bind import Compiled
+from dlcore.compiler.storage import Storage
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.formula import COMPARISONS
@@ -14,8 +16,6 @@ from dlcore.ir.graph import Op, Program, Value, View, ops_behind
 from dlcore.parity.capture import Run
 from dlcore.parity.compare import Difference, Judge, difference
 from dlcore.parity.tolerances import EXACT, POINTWISE, is_sum
-from dlcore.program.compile import Compiled
-from dlcore.program.storage import Storage
 
 ALONE, TIES, FUSED, WHOLE, RECORDED = "alone", "ties", "fused", "whole", "recorded"
 # Few enough values that most windows hold a tie. NaN has a round of its own, or it would win them all.
@@ -35,8 +35,8 @@ def _execute(run: Run, backend: Backend) -> dict[Value, Array]:
     """The outputs and written values of a program, compiled as in training."""
     program = run.program
     inputs = {value: Storage.from_array(run.given[value], backend) for value in program.inputs}
-    numbers = [run.given[value].item() for value in program.numbers]
-    buffers = Compiled(program, backend, run.steady)(list(inputs.values()), numbers)
+    scalars = [run.given[value].item() for value in program.scalars]
+    buffers = Compiled(program, backend, run.invariant)(list(inputs.values()), scalars)
     results = {v: Storage(backend, v.spec, b) for v, b in zip(program.outputs, buffers, strict=True)}
     results |= {new: inputs[target] for target, new in program.writes.items()}
     return {value: storage.to_array() for value, storage in results.items()}
@@ -70,7 +70,7 @@ def each_op_alone(run: Run, backends: Sequence[Backend]) -> Iterator[Outcome]:
 
 def _has_tie_rule(op: Op) -> bool:
     primitive = op.primitive
-    if isinstance(primitive, p.Map):
+    if isinstance(primitive, p.Elementwise):
         steps = primitive.formula.steps
         compares_floats = any(s.op in COMPARISONS and steps[s.args[0]].dtype in FLOATS for s in steps)
         # Which integer a NaN becomes is up to the hardware.
@@ -94,7 +94,7 @@ def crafted_ties(run: Run, backends: Sequence[Backend]) -> Iterator[Outcome]:
 
 def _may_fuse(op: Op) -> bool:
     """Whether it may share a kernel with the operations before it."""
-    return isinstance(op.primitive, p.Map | p.Softmax | p.SoftmaxGrad | View) or is_sum(op.primitive)
+    return isinstance(op.primitive, p.Elementwise | p.Softmax | p.SoftmaxGrad | View) or is_sum(op.primitive)
 
 
 def _in_memory(program: Program) -> tuple[set[Value], set[Value]]:
@@ -112,7 +112,7 @@ def fused(run: Run, backend: Backend) -> Iterator[Outcome]:
     """
     program, (starts, stored) = run.program, _in_memory(run.program)
     watched = [v for op in program.ops for v in op.outputs if v in stored and v not in program.results]
-    exposed = Program(program.inputs, program.numbers, [*program.outputs, *watched], program.writes)
+    exposed = Program(program.inputs, program.scalars, [*program.outputs, *watched], program.writes)
     seen = run.given | _execute(run._replace(program=exposed), backend)
     for op in program.ops:
         if results := [value for value in op.outputs if value in stored]:

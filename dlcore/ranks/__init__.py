@@ -99,22 +99,22 @@ def on_first[T](function: Callable[[], T]) -> T:
         return ranks.on_first(function)
 
 
-def add_up(values: np.ndarray) -> None:
+def all_reduce(values: np.ndarray) -> None:
     """Replaces a flat array with its sum over the ranks."""
     if ranks := job():
-        ranks.add_up(values)
+        ranks.all_reduce(values)
 
 
-def exchange[T](item: T) -> list[T]:
+def all_gather[T](item: T) -> list[T]:
     """Every rank's item, in order."""
-    return ranks.exchange(item) if (ranks := job()) else [item]
+    return ranks.all_gather(item) if (ranks := job()) else [item]
 
 
 def on_any(condition: bool) -> bool:
     """Whether it holds on some rank."""
     if (ranks := job()) is None:
         return condition
-    ranks.add_up(votes := np.array([condition], np.int32))
+    ranks.all_reduce(votes := np.array([condition], np.int32))
     return bool(votes[0])
 
 

@@ -65,15 +65,15 @@ class Job:
 
     # Collectives
 
-    def add_up(self, values: np.ndarray) -> None:
+    def all_reduce(self, values: np.ndarray) -> None:
         """Replaces a flat array with its sum over the ranks."""
         self._collective(lambda: self._world.Iallreduce(MPI.IN_PLACE, values), values)
 
-    def exchange(self, item: object) -> list[Any]:
+    def all_gather(self, item: object) -> list[Any]:
         """Every rank's item, in order."""
         own, sizes = pickle.dumps(item), np.zeros(self.count, np.int64)
         sizes[self.rank] = len(own)
-        self.add_up(sizes)
+        self.all_reduce(sizes)
         joined = np.empty(sizes.sum(), np.uint8)
         self._collective(
             lambda: self._world.Iallgatherv([own, MPI.BYTE], [joined, sizes, MPI.BYTE]), own, joined
@@ -85,9 +85,9 @@ class Job:
         try:
             result = function() if self.rank == 0 else None
         except Exception as error:
-            self.exchange((None, self._portable(error)))
+            self.all_gather((None, self._portable(error)))
             raise
-        shared, failure = self.exchange((result, None))[0]
+        shared, failure = self.all_gather((result, None))[0]
         if failure is not None:
             raise failure
         return result if self.rank == 0 else shared

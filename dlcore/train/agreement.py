@@ -5,10 +5,10 @@ import zlib
 from dlcore import ranks
 from dlcore.errors import UsageError
 from dlcore.nn.module import Module
-from dlcore.train.identity import Facts, listed
+from dlcore.train.identity import Fingerprint, listed
 
 
-def weight_facts(model: Module) -> Facts:
+def weight_facts(model: Module) -> Fingerprint:
     """Parameters only: a user's own buffer may follow the samples that its rank saw."""
     return {
         f"the checksum of '{name}'": f"{zlib.crc32(p.numpy().tobytes()):08x}"
@@ -16,9 +16,9 @@ def weight_facts(model: Module) -> Facts:
     }
 
 
-def agree(call: str, facts: Facts) -> None:
+def agree(call: str, facts: Fingerprint) -> None:
     """Every rank calls this, and all raise the same error if their facts differ."""
-    (first_call, first), *others = ranks.exchange((call, facts))
+    (first_call, first), *others = ranks.all_gather((call, facts))
     for rank, (other_call, other) in enumerate(others, 1):
         if other_call != first_call:
             raise UsageError(

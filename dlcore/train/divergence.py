@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.numpy.arrays import compute
+from dlcore.compiler.finite_check import StateName, Write
+from dlcore.compiler.step_log import Executed
+from dlcore.compiler.storage import Storage
 from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.graph import Op, Value, ops_behind
-from dlcore.ir.primitives import Map, Reduce
-from dlcore.program.finite_check import StateName, Write
-from dlcore.program.journal import Executed
-from dlcore.program.storage import Storage
+from dlcore.ir.primitives import Elementwise, Reduce
 
 _LOWER_THE_RATE = "Lower the learning rate, or check what is computed there"
 
@@ -70,7 +70,9 @@ def _bad_sample(batch: Batch, place: int) -> _Cause | None:
 
 def _results(op: Op, operands: list[np.ndarray]) -> Sequence[np.ndarray]:
     results = compute(op.primitive, *operands)
-    if isinstance(op.primitive, Map) and op.primitive.sum_axes:  # Only fusion splits these for the reference.
+    if (
+        isinstance(op.primitive, Elementwise) and op.primitive.sum_axes
+    ):  # Only fusion splits these for the reference.
         return [compute(Reduce("sum", op.primitive.sum_axes), result)[0] for result in results]
     return results
 
@@ -85,7 +87,7 @@ class _Replay:
         self._by_buffer: dict[int, _Cause | None] = {}
 
     def run(self, executed: Executed, batch: Batch | None, is_last: bool, state: Sequence[Write]) -> None:
-        program, layers, watched, _ = executed.anatomy()
+        program, layers, watched, _ = executed.debug_info()
         self._load(executed, batch)
         wanted = [*watched, *(write.new for write in state)] if is_last else program.outputs
         ops = ops_behind(wanted)
@@ -106,11 +108,11 @@ class _Replay:
 
     def _load(self, executed: Executed, batch: Batch | None) -> None:
         """The batch, if this part has it, is the first of the inputs."""
-        program = executed.anatomy().program
+        program = executed.debug_info().program
         self.arrays = {
-            v: np.array(n, v.dtype) for v, n in zip(program.numbers, executed.numbers, strict=True)
+            v: np.array(n, v.dtype) for v, n in zip(program.scalars, executed.scalars, strict=True)
         }
-        self._numbers = dict(zip(program.numbers, executed.numbers, strict=True))
+        self._numbers = dict(zip(program.scalars, executed.scalars, strict=True))
         if batch is not None:
             for place, (value, array) in enumerate(zip(program.inputs, batch.arrays, strict=False)):
                 self.arrays[value], self.causes[value] = array.reshape(-1), _bad_sample(batch, place)
@@ -132,10 +134,10 @@ class _Replay:
             if inherited:
                 cause = min(inherited, key=lambda cause: (not cause.has_nan, cause.serial))
             else:
-                numbers = np.array([self._numbers.get(v, 0.0) for v in op.inputs if v.dtype in FLOATS])
+                scalars = np.array([self._numbers.get(v, 0.0) for v in op.inputs if v.dtype in FLOATS])
                 text = (
                     f"the first {flaw} came from {source}, "
-                    f"whose finite operands were as large as {_largest([*operands, numbers]):.2g}"
+                    f"whose finite operands were as large as {_largest([*operands, scalars]):.2g}"
                 )
                 cause = _Cause(op.serial, False, text, _LOWER_THE_RATE, layer_path)
             self.causes[value] = cause._replace(has_nan=flaw == "NaN")
@@ -164,7 +166,7 @@ def investigate(
     replay = _Replay(names)
     # Steps on other layers of the same shapes share a program, so `suspects` may be another step's names.
     named = set(suspects)
-    state = sorted(parts[-1].anatomy().state, key=lambda write: write.name not in named) if named else []
+    state = sorted(parts[-1].debug_info().state, key=lambda write: write.name not in named) if named else []
     with np.errstate(all="ignore"):
         for part in parts:
             replay.run(part, batch if part is parts[0] else None, part is parts[-1], state)
@@ -174,8 +176,8 @@ def investigate(
                     what = overflow_of([write.name], names)
                     return Finding(what, cause.text, cause.advice, cause.layer_path)
             return None
-        anatomy = parts[-1].anatomy()
-        loss, *grads = anatomy.watched
+        debug_info = parts[-1].debug_info()
+        loss, *grads = debug_info.watched
         for what, values in (("the loss", [loss]), ("a gradient", grads)):
             if causes := [cause for value in values if (cause := replay.causes.get(value))]:
                 first = min(causes)
@@ -184,7 +186,7 @@ def investigate(
         if np.isfinite(sum(np.sum(array * array) for array in arrays.values())):
             return None
     worst = max(arrays, key=lambda grad: _largest([arrays[grad]]))
-    layer = anatomy.layers.get(worst.producer, ("", "")) if worst.producer else ("", "")
+    layer = debug_info.layers.get(worst.producer, ("", "")) if worst.producer else ("", "")
     return Finding(
         f"the gradients are finite, but too large to square in {worst.dtype}",
         f"the largest, {_largest([arrays[worst]]):.2g}, is in {_place(layer)}",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.backends.rows import Rows, Table
-from dlcore.data.batches import Arrays, Picks, Source, Subset
+from dlcore.data.batches import Arrays, Indices, Source, Subset
 from dlcore.nn.module import Module
 from dlcore.nn.runner import Runner
 
@@ -40,8 +40,8 @@ class _Resident(Source):
     def __len__(self) -> int:
         return len(self._tables[0].array)
 
-    def batch(self, picks: Picks) -> list[Any]:
-        rows = np.arange(*picks.indices(len(self))) if isinstance(picks, slice) else picks
+    def batch(self, indices: Indices) -> list[Any]:
+        rows = np.arange(*indices.indices(len(self))) if isinstance(indices, slice) else indices
         rows = np.ascontiguousarray(rows, np.int64)
         return [Rows(part, rows) if isinstance(part, Table) else part.take(rows, 0) for part in self._parts]
 

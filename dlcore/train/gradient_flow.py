@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlcore import nn
+from dlcore.compiler.storage import Storage
 from dlcore.data.batches import Arrays
 from dlcore.nn.arguments import check
 from dlcore.nn.inspecting import leaving_unchanged
@@ -19,7 +20,6 @@ from dlcore.ops.functions import tensor
 from dlcore.ops.grad_mode import enable_grad
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
-from dlcore.program.storage import Storage
 from dlcore.text import aligned, number, printable
 from dlcore.train.standardizing import fit_statistics
 from dlcore.train.steps import Loss

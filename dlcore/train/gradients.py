@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dlcore.compiler.op_graph import Check
+from dlcore.compiler.storage import Storage
+from dlcore.compiler.tracer import recording
 from dlcore.errors import DivergenceError
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
@@ -11,17 +14,14 @@ from dlcore.ir.graph import Value
 from dlcore.ops import autograd
 from dlcore.ops.rules import Result, clipping
 from dlcore.ops.tensor import Tensor
-from dlcore.program.routine import Check
-from dlcore.program.storage import Storage
-from dlcore.program.tape import recording
 
 
 def with_inner_gradients[T](
     params: Sequence[Tensor], forward: Callable[..., T], *arguments: Any
 ) -> tuple[T, dict[Tensor, Storage]]:
     """Calls `forward` as if after `zero_grad`. Also returns what it left in `grad`, which is put back."""
-    tape, before = recording.tape, [param._grad for param in params]
-    assert tape is not None
+    tracer, before = recording.tracer, [param._grad for param in params]
+    assert tracer is not None
     try:
         for param in params:
             param._grad = None
@@ -30,17 +30,17 @@ def with_inner_gradients[T](
     finally:
         for param, grad in zip(params, before, strict=True):
             param._grad = grad
-    tape.parameters = params
+    tracer.parameters = params
     for param, grad in grads.items():
-        tape.gradient_graph += param, tape.slot_of(grad)
+        tracer.gradient_graph += param, tracer.slot_of(grad)
     return result, grads
 
 
 def note_root(loss: Tensor) -> None:
-    """Tells the tape where a backward pass will start that may not be recorded again."""
-    assert recording.tape is not None
+    """Tells the tracer where a backward pass will start that may not be recorded again."""
+    assert recording.tracer is not None
     if loss._requires_grad:
-        autograd.note_edges(recording.tape, [loss._node or loss])
+        autograd.note_edges(recording.tracer, [loss._node or loss])
 
 
 def gradients_of(
@@ -54,7 +54,7 @@ def gradients_of(
 
 
 def _finite(value: Value, message: str, watched: Sequence[Value]) -> Check:
-    failed = build.map1(lambda x: ~is_finite(x), build.view(value, ()))
+    failed = build.elementwise(lambda x: ~is_finite(x), build.view(value, ()))
     return Check(failed, build.scalar(0, INT64), DivergenceError, message, watched=tuple(watched))
 
 
@@ -72,5 +72,5 @@ def checked_and_clipped(
         clipped = clipping.within_value(clipped, clip_value)
         squared = clipping.squared_norm(clipped)
     if clip_norm is not None:
-        clipped = clipping.within_norm(clipped, build.map1(sqrt, squared), clip_norm)
+        clipped = clipping.within_norm(clipped, build.elementwise(sqrt, squared), clip_norm)
     return Result(loss, extras=clipped, checks=checks)

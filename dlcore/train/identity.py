@@ -16,32 +16,34 @@ if TYPE_CHECKING:
     from dlcore.train.callbacks import Callback
     from dlcore.train.trainer import Trainer
 
-type Facts = dict[str, str]
+type Fingerprint = dict[str, str]
 SEED, LOSS, FROZEN = "the seed", "the loss", "the list of frozen parameters"
 LOSS_WEIGHTS = "the weighting of the loss"
 _ABSENT, _MOST_LISTED = "absent", 5
 
 
 class Identity(NamedTuple):
-    fixed: Facts  # A resume with other ones is refused.
-    adjustable: Facts  # Other ones take effect, and the resume is reported as not exact.
+    fixed: Fingerprint  # A resume with other ones is refused.
+    adjustable: Fingerprint  # Other ones take effect, and the resume is reported as not exact.
 
 
-def argument_facts(data: Source, validation: Source | float | None, epochs: int, shuffle: bool) -> Facts:
+def argument_facts(
+    data: Source, validation: Source | float | None, epochs: int, shuffle: bool
+) -> Fingerprint:
     facts = data_facts("training", data) | {"epochs": str(epochs), "shuffle": str(bool(shuffle))}
     if isinstance(validation, Source):
         return facts | {"validation": "data"} | data_facts("validation", validation)
     return facts | {"validation": str(validation)}
 
 
-def validation_facts(data: Source, validation: Source | float | None) -> Facts:
+def validation_facts(data: Source, validation: Source | float | None) -> Fingerprint:
     """What identifies the samples that a `fit` validates on or, without validation, trains on."""
     if isinstance(validation, Source):
         return data_facts("validation", validation)
     return {"validation": str(validation)} | data_facts("training", data)
 
 
-def data_facts(role: str, source: Source) -> Facts:
+def data_facts(role: str, source: Source) -> Fingerprint:
     names = [f"input {place}" for place in range(source.input_count)]
     lines = fingerprint(source)
     names += [f"target {place}" for place in range(len(lines) - len(names))]
@@ -63,7 +65,7 @@ def named_callbacks(trainer: Trainer) -> dict[str, Callback]:
     return found
 
 
-def identify(trainer: Trainer, arguments: Facts, batch_size: int) -> Identity:
+def identify(trainer: Trainer, arguments: Fingerprint, batch_size: int) -> Identity:
     model, optimizer = trainer.model, trainer.optimizer
     names: dict[Any, str] = {param: name for name, param in model.named_parameters()}
     fixed = arguments | {SEED: str(trainer.seed), "the optimizer": type(optimizer).__name__}
@@ -117,7 +119,7 @@ def _described(value: Any) -> str:
     return "a function" if callable(value) else str(value)
 
 
-def differences(given: Facts, began: Facts, saved: Facts) -> dict[str, str]:
+def differences(given: Fingerprint, began: Fingerprint, saved: Fingerprint) -> dict[str, str]:
     """A fact may be as when the `fit` began, as in a script that is run again, or as it was last saved."""
     return {
         name: f"{name} was {saved.get(name, _ABSENT)}, and is now {given.get(name, _ABSENT)}"

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dlcore import ranks
+from dlcore.compiler.signals import uninterrupted
+from dlcore.compiler.storage import Storage
 from dlcore.data.batches import Source
 from dlcore.data.splits import batch_bounds
 from dlcore.errors import DivergenceError
@@ -21,20 +23,18 @@ from dlcore.nn.normalization import BatchNorm
 from dlcore.ops import random
 from dlcore.optim.scheduled_rates import showing_rates
 from dlcore.optim.schedules import Factors, Stage, rate_factors
-from dlcore.program.signals import uninterrupted
-from dlcore.program.storage import Storage
 from dlcore.train.interrupts import Interruptions
 from dlcore.train.modes import Modes
 from dlcore.train.progress import Progress, announce
+from dlcore.train.recent_steps import Epoch
 from dlcore.train.run import Position, Run
-from dlcore.train.steps import Form
-from dlcore.train.trail import Epoch
+from dlcore.train.steps import BatchSpec
 
 if TYPE_CHECKING:
     from dlcore.train.trainer import Trainer
 
 
-class Course(NamedTuple):
+class FitConfig(NamedTuple):
     training: Source
     held_out: Source | None
     epochs: int
@@ -45,13 +45,13 @@ class Course(NamedTuple):
 class _Batch(NamedTuple):
     start: int  # in the epoch's order
     stop: int
-    picks: np.ndarray  # the samples that this rank runs
-    form: Form
+    indices: np.ndarray  # the samples that this rank runs
+    batch_spec: BatchSpec
 
 
 def _epoch_for_trail(source: Source, batches: list[_Batch], first_step: int) -> Epoch:
-    edges = accumulate((len(batch.picks) for batch in batches), initial=0)
-    order = np.concatenate([np.arange(0), *(batch.picks for batch in batches)])
+    edges = accumulate((len(batch.indices) for batch in batches), initial=0)
+    order = np.concatenate([np.arange(0), *(batch.indices for batch in batches)])
     return Epoch(source, order, dict(enumerate(pairwise(edges), first_step)))
 
 
@@ -61,7 +61,7 @@ class Loop:
     def __init__(
         self,
         trainer: Trainer,
-        course: Course,
+        course: FitConfig,
         position: Position,
         run: Run | None,
         interruptions: Interruptions,
@@ -130,17 +130,17 @@ class Loop:
         progress = Progress(number, number - 1 + self.epochs - position.epoch, self._batches_in_epoch)
         if not position.samples:
             trainer._current_steps().training_totals.clear()
-        source, trail = self.training.seeded(trainer._draw_seed, number), trainer._steps.trail
+        source, recent_steps = self.training.seeded(trainer._draw_seed, number), trainer._steps.recent_steps
         batches = self._batches()
-        trail.epoch = _epoch_for_trail(source, batches, trainer._steps.done)
+        recent_steps.epoch = _epoch_for_trail(source, batches, trainer._steps.done)
         try:
             try:
-                with closing(source.batches(batch.picks for batch in batches)) as arrays:
+                with closing(source.batches(batch.indices for batch in batches)) as arrays:
                     self._steps(arrays, batches, progress)
             finally:
                 trainer._steps.raise_failure()
         finally:
-            trail.epoch = None
+            recent_steps.epoch = None
             progress.close()
         row = self._scores()
         if self.held_out is not None:
@@ -219,7 +219,7 @@ class Loop:
                 self._save()
 
     def _step(self, batch: _Batch, arrays: list[np.ndarray], factor: float) -> Storage:
-        loss = self._with_rng_rollback(partial(self.trainer._train, arrays, batch.form, factor))
+        loss = self._with_rng_rollback(partial(self.trainer._train, arrays, batch.batch_spec, factor))
         self.position.samples, self.position.rate_factor = batch.stop, factor
         return loss
 

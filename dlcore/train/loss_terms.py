@@ -9,15 +9,15 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from dlcore.compiler.tracer import recording
 from dlcore.ir.formula import where
 from dlcore.nn.loss_calls import LossCall
 from dlcore.ops import autograd
 from dlcore.ops.autograd import Node
 from dlcore.ops.core import apply
 from dlcore.ops.rules import pointwise
-from dlcore.ops.share import SHARE
+from dlcore.ops.shard import SHARD
 from dlcore.ops.tensor import Tensor
-from dlcore.program.tape import recording
 from dlcore.train.taints import INPUT, TARGET, comes_from
 
 # Ranks may call different losses, yet must all-reduce vectors of one length. Slot 0 is the remainder's.
@@ -92,7 +92,7 @@ class LossSplitter:
             )
             site = (
                 (place, call.kind, call.ignore_index, call.class_weight is None)
-                if SHARE.get() is None
+                if SHARD.get() is None
                 else None
             )
             seen[site] += 1
@@ -104,7 +104,7 @@ class LossSplitter:
 
 def depends_on_data() -> bool:
     """Whether this step has read a value, so that its shapes and branches may depend on the data."""
-    return recording.tape is not None and not recording.tape.repeatable
+    return recording.tracer is not None and not recording.tracer.repeatable
 
 
 def _has_own_denominator(call: LossCall) -> bool:
@@ -115,7 +115,7 @@ def _has_own_denominator(call: LossCall) -> bool:
     """
     if call.has_labels or call.reduction == "quotient":
         return True
-    return not call.is_sum and (SHARE.get() is not None or depends_on_data())
+    return not call.is_sum and (SHARD.get() is not None or depends_on_data())
 
 
 def _denominator_key(call: LossCall) -> Hashable:
@@ -143,10 +143,10 @@ def _has_addend(root: Node | None, nodes: Collection[Node | None]) -> bool:
         node = pending.pop()
         if node in nodes:
             return True
-        if node.routine is not None:
-            given = node.routine.program.inputs[-1]
+        if node.op_graph is not None:
+            given = node.op_graph.program.inputs[-1]
             passed_on = (
-                p for p, g in zip(node.parents, node.routine.outputs, strict=True) if g.root is given
+                p for p, g in zip(node.parents, node.op_graph.outputs, strict=True) if g.root is given
             )
             pending += [parent for parent in passed_on if isinstance(parent, Node)]
     return False
@@ -162,17 +162,17 @@ def _coefficients(
     """
     if not targets or loss._node is None:
         return {}, {}, True
-    oldest, ancestors, pending = min(node.stamp for node in targets), set(), [loss._node]
+    oldest, ancestors, pending = min(node.version for node in targets), set(), [loss._node]
     while pending:
         node = pending.pop()
-        if not isinstance(node, Node) or node.stamp < oldest or node in ancestors or node in targets:
+        if not isinstance(node, Node) or node.version < oldest or node in ancestors or node in targets:
             continue
         # Scalars, or a stack of them. A mean that is broadcast back over the samples is no term.
-        if node.routine is None or node.routine.program.inputs[-1].size <= call_count:
+        if node.op_graph is None or node.op_graph.program.inputs[-1].size <= call_count:
             ancestors.add(node)
             pending += node.parents
     reaches = {node: {node} for node in targets}  # the targets behind a node
-    for node in sorted(ancestors, key=lambda node: node.stamp):
+    for node in sorted(ancestors, key=lambda node: node.version):
         if behind := {target for parent in node.parents for target in reaches.get(parent, ())}:
             reaches[node] = behind
     if loss._node not in reaches:
@@ -185,7 +185,7 @@ def _coefficients(
             if parent not in reaches and node.saved and len(reaches[node]) == 1:
                 factor = Tensor(grad, parent) if isinstance(parent, Node) else parent
                 learned[next(iter(reaches[node]))].append(((factor - factor.detach()) * Tensor(grad)).sum())
-    if recording.tape is not None:
-        recording.tape.owner = None
+    if recording.tracer is not None:
+        recording.tracer.owner = None
     found = {node: apply(_finite_or_zero, (Tensor(grads[node]),)) for node in targets if node in grads}
     return found, learned, len(grads) > len(found)

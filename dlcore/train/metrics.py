@@ -20,7 +20,7 @@ from dlcore.ops.conversion import as_array
 from dlcore.ops.core import apply
 from dlcore.ops.functions import tensor
 from dlcore.ops.rules import Result, expect
-from dlcore.ops.share import batch_sums
+from dlcore.ops.shard import batch_sums
 
 
 class ScoreFormat(NamedTuple):
@@ -68,7 +68,7 @@ class Batch(NamedTuple):
         else:
             labels = Reduce("argmax", (1,))(build.cast(self.target, self.output.dtype))
         # A hand-written loss that accepts a label outside the classes must be ignoring it.
-        return labels, build.map1(
+        return labels, build.elementwise(
             lambda label, ignored, classes: (label != ignored) & (label >= 0) & (label < classes),
             *(labels, build.scalar(self.score_format.ignore_index, INT64), build.scalar(shape[1], INT64)),
         )
@@ -77,7 +77,9 @@ class Batch(NamedTuple):
         """Whether each output says yes, and whether its target does."""
         threshold = 0.5 if self.score_format.kind == "probabilities" else 0.0
         target = build.reshape(self.target, self.output.shape)
-        return build.map1(lambda y: y > threshold, self.output), build.map1(lambda t: t > 0.5, target)
+        return build.elementwise(lambda y: y > threshold, self.output), build.elementwise(
+            lambda t: t > 0.5, target
+        )
 
     def columns(self) -> tuple[Value, Value]:
         """The output and the target as matrices of floats, with a row for each sample."""
@@ -89,7 +91,7 @@ class Batch(NamedTuple):
         return build.reshape(output, shape), build.reshape(build.cast(self.target, output.dtype), shape)
 
     def how_many(self, condition: Callable[..., Expr], *inputs: Value) -> Value:
-        return build.total(build.map1(lambda *x: condition(*x).to(self.output.dtype), *inputs))
+        return build.total(build.elementwise(lambda *x: condition(*x).to(self.output.dtype), *inputs))
 
 
 def _ratio(part: np.ndarray, total: np.ndarray) -> float:
@@ -166,9 +168,11 @@ class TopK(Metric):
     def sums(self, batch: Batch, so_far: Sequence[Value]) -> Sequence[Value]:
         (labels, counts), scores = batch.labels(), batch.output
         classes = build.positions(scores.shape, 1)
-        picked = build.map1(lambda y, here, label: where(here == label, y, 0.0), scores, classes, labels)
+        picked = build.elementwise(
+            lambda y, here, label: where(here == label, y, 0.0), scores, classes, labels
+        )
         own = build.reduce("sum", picked, (1,))
-        is_ahead = build.map1(
+        is_ahead = build.elementwise(
             lambda y, own, here, label: ((y > own) | ((y == own) & (here < label))).to(y.dtype),
             *(scores, own, classes, labels),
         )
@@ -197,7 +201,7 @@ class ConfusionMatrix(Metric):
             (guesses, labels), counts = batch.decisions(), build.scalar(1, dtype)
         else:
             (labels, counts), guesses = batch.labels(), Reduce("argmax", (1,))(batch.output)
-        cells = build.map1(
+        cells = build.elementwise(
             lambda label, guess, n: label * n + guess, labels, guesses, build.scalar(classes, INT64)
         )
         ones = build.view(build.expand(build.cast(counts, dtype), cells.shape), (cells.size, 1))
@@ -227,7 +231,7 @@ class F1(Metric):
 
 
 def _mean_error(batch: Batch, size_of: Callable[[Expr], Expr]) -> list[Value]:
-    sizes = build.map1(lambda y, t: size_of(y - t), *batch.columns())
+    sizes = build.elementwise(lambda y, t: size_of(y - t), *batch.columns())
     return batch_sums(build.total(sizes), build.scalar(sizes.size, sizes.dtype))
 
 
@@ -268,13 +272,18 @@ class R2(Metric):
         count, total = batch_sums(
             build.scalar(target.shape[0], target.dtype), build.reduce("sum", target, (0,))
         )
-        squares = build.maps(
+        squares = build.elementwise_multi(
             lambda y, t, total, n: ((t - total / n) * (t - total / n), (y - t) * (y - t)),
             *(output, target, total, count),
             sum_axes=(0,),
         )
         spread, errors = batch_sums(*squares)
-        return count, total, build.map1(_added_spread, spread, total, count, so_far[1], so_far[0]), errors
+        return (
+            count,
+            total,
+            build.elementwise(_added_spread, spread, total, count, so_far[1], so_far[0]),
+            errors,
+        )
 
     def value(self, *sums: np.ndarray) -> float:
         *_, spread, errors = sums
@@ -299,7 +308,9 @@ class Mean(Metric):
             mean.size == 1, f"the metric {self.name} to be one number, the batch mean", f"shape {mean.shape}"
         )
         count = build.scalar(batch.target.shape[0], dtype)
-        return batch_sums(build.map1(lambda mean, n: mean.to(dtype) * n, build.view(mean, ()), count), count)
+        return batch_sums(
+            build.elementwise(lambda mean, n: mean.to(dtype) * n, build.view(mean, ()), count), count
+        )
 
 
 def by_name(metrics: Any) -> dict[str, Callable[[Any, Any], Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.train.identity import FROZEN, Facts, Identity
+from dlcore.train.identity import FROZEN, Fingerprint, Identity
 from dlcore.train.loss_terms import DENOMINATOR, SAMPLES, TABLE_SIZE, WEIGHTED_SUM
 
 
@@ -21,7 +21,7 @@ def migrate_checkpoint(state: dict[str, Any], given: Identity) -> None:
         _match_torchvision(facts, given.fixed)
 
 
-def _match_torchvision(saved: Facts, given: Facts) -> None:
+def _match_torchvision(saved: Fingerprint, given: Fingerprint) -> None:
     """In format 1 a ResNet is a `Sequential` with a `flatten`, and a plain shortcut is an `Identity`."""
     for name, layer in list(saved.items()):
         attribute = name.removesuffix("'").replace("'", ".").rpartition(".")[2]  # of "layer '1.flatten'"

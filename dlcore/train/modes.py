@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from dlcore.compiler.replay import changes
 from dlcore.nn.module import Module
-from dlcore.program.replay import changes
 
 
 class Modes(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dlcore import nn
-from dlcore.data.batches import Arrays, Picks, Source, open_source
+from dlcore.data.batches import Arrays, Indices, Source, open_source
 from dlcore.data.matching import for_model
 from dlcore.data.preparation import attach, preparation_of
 from dlcore.data.streams import fits_in_memory
@@ -50,11 +50,11 @@ class _Inputs(Source):
     def targets(self) -> np.ndarray:
         return np.zeros(len(self), np.float32)
 
-    def batch(self, picks: Picks) -> list[np.ndarray]:
-        return _padded(self.source.batch(picks))
+    def batch(self, indices: Indices) -> list[np.ndarray]:
+        return _padded(self.source.batch(indices))
 
-    def batches(self, picks: Iterable[Picks]) -> Generator[list[np.ndarray], None, None]:
-        with closing(self.source.batches(picks)) as batches:
+    def batches(self, indices: Iterable[Indices]) -> Generator[list[np.ndarray], None, None]:
+        with closing(self.source.batches(indices)) as batches:
             yield from map(_padded, batches)
 
     def seeded(self, seed: int, epoch: int) -> Source:

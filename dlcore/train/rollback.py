@@ -6,6 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.compiler.bind import unwatched
+from dlcore.compiler.finite_check import StateName, StateOverflowError, Write, first_overflow
+from dlcore.compiler.storage import Storage
+from dlcore.compiler.tracer import recording
 from dlcore.ir import build
 from dlcore.ir.dtypes import FLOATS
 from dlcore.nn.module import Module
@@ -15,11 +19,7 @@ from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import Result
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
-from dlcore.program.compile import unwatched
-from dlcore.program.finite_check import StateName, StateOverflowError, Write, first_overflow
-from dlcore.program.storage import Storage
-from dlcore.program.tape import recording
-from dlcore.train.trail import overflow_in_own_step
+from dlcore.train.recent_steps import overflow_in_own_step
 from dlcore.train.update_check import require_finite_model
 
 # The base class's record of what it has compiled, which follows the state by itself.
@@ -34,11 +34,11 @@ class Rollback:
         self._storages: dict[Any, Storage] = {}
 
     def keep_recorded_writes(self) -> None:
-        """Keeps the buffers and totals that the current tape is about to write."""
-        tape = recording.tape
-        assert tape is not None
-        require_finite_model(self._model, tape)
-        self._storages |= {holder: old.alias(old.spec) for holder, old in tape.writes.items()}
+        """Keeps the buffers and totals that the current tracer is about to write."""
+        tracer = recording.tracer
+        assert tracer is not None
+        require_finite_model(self._model, tracer)
+        self._storages |= {holder: old.alias(old.spec) for holder, old in tracer.writes.items()}
 
     @contextmanager
     def guarding(self, optimizer: Optimizer, step: int) -> Iterator[None]:

@@ -18,7 +18,7 @@ from dlcore.storage import save
 from dlcore.storage.run_dir import MODEL_FILE, RunDir, locked
 from dlcore.train import snapshot
 from dlcore.train.generators import HostGenerators
-from dlcore.train.identity import SEED, Facts, Identity, differences, identify, listed, named_callbacks
+from dlcore.train.identity import SEED, Fingerprint, Identity, differences, identify, listed, named_callbacks
 from dlcore.train.migration import migrate_checkpoint
 from dlcore.train.progress import announce
 
@@ -43,7 +43,7 @@ class Position:
     is_finished: bool = False
 
 
-class Visit(NamedTuple):
+class RunState(NamedTuple):
     """What a trainer remembers of its last call in a folder."""
 
     call: int
@@ -67,7 +67,7 @@ def _adjustments(given: Identity, began: Identity, saved: Identity) -> dict[str,
 
 
 class Run:
-    def __init__(self, trainer: Trainer, folder: RunDir, arguments: Facts) -> None:
+    def __init__(self, trainer: Trainer, folder: RunDir, arguments: Fingerprint) -> None:
         self.trainer, self.folder, self._arguments = trainer, folder, arguments
         self._call = 1
         self._began: Identity | None = None
@@ -213,4 +213,4 @@ class Run:
 
     def _remember(self, position: Position) -> None:
         finished_as = self._identity(position.batch_size) if position.is_finished else None
-        self.trainer._visits[self.folder.path] = Visit(self._call, position.batch_size, finished_as)
+        self.trainer._visits[self.folder.path] = RunState(self._call, position.batch_size, finished_as)

@@ -8,6 +8,11 @@ import numpy as np
 
 from dlcore import ranks
 from dlcore.augment import Compose
+from dlcore.compiler.failure_flag import FailureFlag
+from dlcore.compiler.replay import Recorded, Results, changes
+from dlcore.compiler.signals import uninterrupted
+from dlcore.compiler.storage import RuntimeScalar, Storage
+from dlcore.compiler.tracer import recording
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, UsageError
 from dlcore.nn.guards import guards_for
@@ -19,24 +24,19 @@ from dlcore.ops import random
 from dlcore.ops.core import apply
 from dlcore.ops.grad_mode import enable_grad, no_grad
 from dlcore.ops.rules import expect
-from dlcore.ops.share import sharing
+from dlcore.ops.shard import with_shard
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
-from dlcore.program.guard import Guard
-from dlcore.program.replay import Recorded, Results, changes
-from dlcore.program.signals import uninterrupted
-from dlcore.program.storage import Live, Storage
-from dlcore.program.tape import recording
-from dlcore.train.division import Division, Pooled
 from dlcore.train.gradients import checked_and_clipped, gradients_of, note_root, with_inner_gradients
 from dlcore.train.labels import check_labels, labels_at_hand
 from dlcore.train.loss_terms import LossSplitter, Term
 from dlcore.train.metrics import Metric
+from dlcore.train.micro_batches import MicroBatchPlan, Pooled
+from dlcore.train.recent_steps import RecentSteps
 from dlcore.train.rollback import Rollback
 from dlcore.train.scoring import scores_and_labels
 from dlcore.train.taints import INPUT, OUTPUT, TARGET, taint
 from dlcore.train.totals import Metrics, Totals
-from dlcore.train.trail import Trail
 from dlcore.train.update_check import UpdateCheck
 
 type Loss = Callable[[Any, Any], Tensor]
@@ -53,22 +53,22 @@ class Update(NamedTuple):
     clip_norm: float | None
 
 
-class Form(NamedTuple):
+class BatchSpec(NamedTuple):
     """How to read the arrays of a batch."""
 
     input_count: int
     target_is_tuple: bool
-    division: Division | None
+    micro_batch_plan: MicroBatchPlan | None
 
-    def own(self, picks: np.ndarray) -> np.ndarray:
+    def own(self, indices: np.ndarray) -> np.ndarray:
         """Those of a batch's samples that this rank runs."""
-        return picks if self.division is None else self.division.own(picks)
+        return indices if self.micro_batch_plan is None else self.micro_batch_plan.own(indices)
 
 
 class Steps:
     """A model's recorded steps on the device where it now is, with the totals and guard that they write."""
 
-    def __init__(self, model: Module, count: Live, precision: str) -> None:
+    def __init__(self, model: Module, count: RuntimeScalar, precision: str) -> None:
         self.model, self.count = model, count
         self.loss_function: Any = None
         self._splitter = LossSplitter(None)
@@ -77,10 +77,14 @@ class Steps:
         self.training_metrics: Metrics = {}
         self.runner = Runner(precision=precision)
         self.placement = backend, floats = placement_of(model)
-        self.guard = Guard(backend, count)
-        self.trail, self.update_check = Trail(self.guard.journal), UpdateCheck(model)
+        self.failure_flag = FailureFlag(backend, count)
+        self.recent_steps, self.update_check = RecentSteps(self.failure_flag.step_log), UpdateCheck(model)
         self.training_totals, self.evaluation_totals = Totals(backend, floats), Totals(backend, floats)
-        self._seed, self._clip_value, self._clip_norm = Live(0), Live(0.0), Live(0.0)
+        self._seed, self._clip_value, self._clip_norm = (
+            RuntimeScalar(0),
+            RuntimeScalar(0.0),
+            RuntimeScalar(0.0),
+        )
         self._unchecked_labels: list[np.ndarray] = []
 
     @property
@@ -110,114 +114,128 @@ class Steps:
         self.training_metrics = {k: m for k, m in metrics.items() if getattr(m, "is_one_number", True)}
         changes.note()
 
-    def train(self, arrays: Sequence[np.ndarray], form: Form, update: Update) -> Storage:
+    def train(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, update: Update) -> Storage:
         """One update. Returns the loss."""
         optimizer, rate_factor, self._seed.value, clip_value, clip_norm = update
         batch = self.runner.host_arrays(self.model, arrays)
-        self.trail.begin(self.done, batch, form.input_count)
+        self.recent_steps.begin(self.done, batch, batch_spec.input_count)
         self._clip_value.value, self._clip_norm.value = float(clip_value or 0), float(clip_norm or 0)
         if optimizer.has_own_step:
-            return self._train_with_own_step(batch, form, update)
+            return self._train_with_own_step(batch, batch_spec, update)
         settings = optimizer.refresh(rate_factor), self.update_check.begin_step(optimizer)
-        key = form, settings, clip_value is None, clip_norm is None
+        key = batch_spec, settings, clip_value is None, clip_norm is None
         results = self.runner.replayer.replay(batch, key)
         if results is None:
 
             def step(tensors: list[Tensor]) -> Recorded:
-                loss, backward = self._forward(tensors, form, update)
+                loss, backward = self._forward(tensors, batch_spec, update)
                 return Recorded([loss], lambda: self.update_check.record_update(optimizer, backward()))
 
             with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
-                results = self._record(step, batch, form, key)
+                results = self._record(step, batch, batch_spec, key)
         self.update_check.end_step(optimizer)
         self.count.value += 1
         return results[0][0]
 
-    def _train_with_own_step(self, batch: list[np.ndarray], form: Form, update: Update) -> Storage:
+    def _train_with_own_step(self, batch: list[np.ndarray], batch_spec: BatchSpec, update: Update) -> Storage:
         """The user's `step` may keep any state, so it is called only once the gradients have passed."""
         grads: dict[Tensor, Tensor] = {}
         rollback = Rollback(self.model)
 
         def step(tensors: list[Tensor]) -> Recorded:
-            loss, backward = self._forward(tensors, form, update)
+            loss, backward = self._forward(tensors, batch_spec, update)
             grads.update(backward())
             rollback.keep_recorded_writes()
             return Recorded([loss])
 
         with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
-            (loss,), _ = self.runner.record(self.model, step, batch, form.input_count, None, None, self.guard)
+            (loss,), _ = self.runner.record(
+                self.model, step, batch, batch_spec.input_count, None, None, self.failure_flag
+            )
         self.raise_failure()
         with rollback.guarding(update.optimizer, self.done):
             update.optimizer.step_with(grads, update.rate_factor)
         self.count.value += 1
         return loss
 
-    def evaluate(self, arrays: Sequence[np.ndarray], form: Form) -> None:
+    def evaluate(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec) -> None:
         batch = self.runner.host_arrays(self.model, arrays)
 
         def step(tensors: list[Tensor]) -> Recorded:
-            for part, share in form.division.cut(tensors) if form.division else [(tensors, None)]:
-                with sharing(share):
-                    self._loss(part, form, is_training=False)
+            for part, shard in (
+                batch_spec.micro_batch_plan.cut(tensors) if batch_spec.micro_batch_plan else [(tensors, None)]
+            ):
+                with with_shard(shard):
+                    self._loss(part, batch_spec, is_training=False)
             return Recorded([])
 
         def record() -> None:
             with evaluating():
-                self._record(step, batch, form, form)
+                self._record(step, batch, batch_spec, batch_spec)
 
-        if self.runner.replayer.replay(batch, form) is None:
+        if self.runner.replayer.replay(batch, batch_spec) is None:
             uninterrupted(record)
 
     def raise_failure(self) -> None:
         """Waits for the device, and raises the error of the first step that failed. No later step counted."""
         try:
-            if (failure := self.guard.take_failure()) is not None:
+            if (failure := self.failure_flag.take_failure()) is not None:
                 self.count.value, error = failure
                 if isinstance(error, DivergenceError):
                     with ranks.alone():  # Each rank looks at its own samples.
-                        error = self.trail.explained(failure[0], error, self.model, self.runner.host_arrays)
+                        error = self.recent_steps.explained(
+                            failure[0], error, self.model, self.runner.host_arrays
+                        )
                 raise error
         finally:
-            self.trail.clear()
+            self.recent_steps.clear()
 
     def _record(
-        self, step: Callable[[list[Tensor]], Recorded], batch: list[np.ndarray], form: Form, key: Hashable
+        self,
+        step: Callable[[list[Tensor]], Recorded],
+        batch: list[np.ndarray],
+        batch_spec: BatchSpec,
+        key: Hashable,
     ) -> Results:
         is_fixed = all(isinstance(metric, Metric) for metric in self.metrics.values())
         guards = guards_for(self.model, self.loss_function, self.augment) if is_fixed else None
-        return self.runner.record(self.model, step, batch, form.input_count, key, guards, self.guard)
+        return self.runner.record(
+            self.model, step, batch, batch_spec.input_count, key, guards, self.failure_flag
+        )
 
     def _forward(
-        self, tensors: list[Tensor], form: Form, update: Update
+        self, tensors: list[Tensor], batch_spec: BatchSpec, update: Update
     ) -> tuple[Tensor, Callable[[], Grads]]:
         """The batch's loss, and a function that records the rest of the way to its gradients."""
-        division, params = form.division, update.optimizer.parameters()
-        if division is None:
-            (loss, *_), inner = with_inner_gradients(params, self._loss, tensors, form, True)
+        micro_batch_plan, params = batch_spec.micro_batch_plan, update.optimizer.parameters()
+        if micro_batch_plan is None:
+            (loss, *_), inner = with_inner_gradients(params, self._loss, tensors, batch_spec, True)
             note_root(loss)
             return loss, lambda: self._checked(loss, gradients_of(loss, onto=inner), update)
         pooled = Pooled()
-        for (part, share), fraction in zip(division.cut(tensors), division.fractions, strict=True):
+        for (part, shard), fraction in zip(
+            micro_batch_plan.cut(tensors), micro_batch_plan.fractions, strict=True
+        ):
             pooled.run_backward()
-            with sharing(share):
+            with with_shard(shard):
                 (_, terms, (table, *factors)), inner = with_inner_gradients(
-                    params, self._loss, part, form, True
+                    params, self._loss, part, batch_spec, True
                 )
             pooled.add(terms, table, factors)
             pooled.add_inner(inner, fraction)
-        shared = [p for p in params if p.requires_grad] if division.has_ranks else []
+        shared = [p for p in params if p.requires_grad] if micro_batch_plan.has_ranks else []
         loss, gradients = pooled.finish(shared)
         return loss, lambda: self._checked(loss, gradients(), update)
 
     def _loss(
-        self, tensors: list[Tensor], form: Form, is_training: bool
+        self, tensors: list[Tensor], batch_spec: BatchSpec, is_training: bool
     ) -> tuple[Tensor, list[Term], list[Tensor]]:
         """Adds a batch to the totals. Returns its loss, the terms of that, and what `Totals.add` returned."""
-        inputs, targets = tensors[: form.input_count], tensors[form.input_count :]
+        inputs, targets = tensors[: batch_spec.input_count], tensors[batch_spec.input_count :]
         if is_training:
             inputs, targets = self.augment.batch(inputs, targets)
         targets = [Tensor(x._storage) for x in targets]  # No views of the whole batch: see `LossCall`.
-        target = tuple(targets) if form.target_is_tuple else targets[0]
+        target = tuple(targets) if batch_spec.target_is_tuple else targets[0]
         taint(inputs, INPUT)
         taint(targets, TARGET)
         with observing_losses(is_training) as calls:
@@ -234,10 +252,14 @@ class Steps:
         scored, samples = scores_and_labels(output, target, calls[in_forward:]), len(inputs[0])
         metrics = self.training_metrics if is_training else self.metrics
         totals.add_metrics(metrics, output, target, scored, inputs[0])
-        if form.target_is_tuple:  # With several targets, `accuracy` is undefined.
+        if batch_spec.target_is_tuple:  # With several targets, `accuracy` is undefined.
             scored = None
         terms = self._splitter.split(loss, calls, targets, samples)
-        return loss, terms, totals.add(terms, scored, samples, is_training and form.division is not None)
+        return (
+            loss,
+            terms,
+            totals.add(terms, scored, samples, is_training and batch_spec.micro_batch_plan is not None),
+        )
 
     def _checked(self, loss: Tensor, found: Grads, update: Update) -> Grads:
         """The gradient of each parameter that the optimizer has and the loss uses, checked and clipped."""
@@ -254,8 +276,10 @@ class Steps:
         for leaf, grad in found.items():
             if not leaf.is_parameter:
                 leaf._add_grad(grad._storage)
-        assert recording.tape is not None
-        recording.tape.update_start = len(recording.tape.calls)  # From here on, no shape follows the batch.
+        assert recording.tracer is not None
+        recording.tracer.update_start = len(
+            recording.tracer.calls
+        )  # From here on, no shape follows the batch.
         with no_grad():
             _, *grads = apply(checked_and_clipped, operands)
         return dict(zip(params, grads, strict=True))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.base import Backend
+from dlcore.compiler.tracer import recording
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT32, INT64
@@ -16,9 +17,8 @@ from dlcore.ops.functions import tensor
 from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.rules.losses import label_weights
-from dlcore.ops.share import batch_sums, if_counted
+from dlcore.ops.shard import batch_sums, if_counted
 from dlcore.ops.tensor import Tensor
-from dlcore.program.tape import recording
 from dlcore.train.loss_terms import (
     DENOMINATOR,
     SAMPLES,
@@ -68,13 +68,15 @@ def _loss_table(
     for layout, value, labels, weight in zip(layouts, *(operands[i::3] for i in range(3)), strict=True):
         denominator = build.scalar(layout.denominator, dtype)
         if labels is not None and layout.ignore_index is None:
-            denominator = build.map1(lambda n: abs(n.to(dtype)), build.view(labels, ()))
+            denominator = build.elementwise(lambda n: abs(n.to(dtype)), build.view(labels, ()))
         elif labels is not None and layout.ignore_index is not None:
             denominator = build.cast(
                 build.total(label_weights(labels, weight, layout.ignore_index, dtype)), dtype
             )
         factors.append(build.scalar(1, dtype) if layout.is_sum else denominator)
-        weighted = build.map1(lambda x, factor: x.to(dtype) * factor, build.view(value, ()), factors[-1])
+        weighted = build.elementwise(
+            lambda x, factor: x.to(dtype) * factor, build.view(value, ()), factors[-1]
+        )
         cells |= {WEIGHTED_SUM + layout.slot: weighted, DENOMINATOR + layout.slot: denominator}
     counted = list(range(SLOTS)) if is_data_dependent else [0, *(layout.slot for layout in layouts)]
     known = np.zeros(TABLE_SIZE, dtype)
@@ -86,7 +88,7 @@ def _loss_table(
         return table
 
     positions = build.constant(np.arange(TABLE_SIZE, dtype=INT32))
-    return build.map1(scatter, positions, build.constant(known), *cells.values()), factors
+    return build.elementwise(scatter, positions, build.constant(known), *cells.values()), factors
 
 
 def _tally(
@@ -107,8 +109,10 @@ def _tally(
             answers = [build.cast(count, dtype) for count in right_and_asked(batch)]
     table, *answers = batch_sums(table, *answers)
     is_first = build.constant(np.array([True, False]))
-    counts = build.map1(lambda n, first, a, b: n + where(first, a, b).to(INT64), counts, is_first, *answers)
-    sums, lost = build.maps(_add_compensated, sums, lost, table)
+    counts = build.elementwise(
+        lambda n, first, a, b: n + where(first, a, b).to(INT64), counts, is_first, *answers
+    )
+    sums, lost = build.elementwise_multi(_add_compensated, sums, lost, table)
     return Result(sums, extras=[lost, counts, *([table, *map(if_counted, factors)] if is_part else [])])
 
 
@@ -117,7 +121,7 @@ def _add_metric(output: Value, target: Value, *others: Any) -> Result:
     *state, metric, score_format = others
     sums, lost = state[: len(state) // 2], state[len(state) // 2 :]
     terms = metric.sums(Batch(output, target, score_format), sums)
-    added = [build.maps(_add_compensated, *row) for row in zip(sums, lost, terms, strict=True)]
+    added = [build.elementwise_multi(_add_compensated, *row) for row in zip(sums, lost, terms, strict=True)]
     first, *rest = (pair[side] for side in range(2) for pair in added)
     return Result(first, extras=rest)
 
@@ -170,9 +174,9 @@ class Totals:
     def _state_for(self, name: str, shapes: list[tuple[int, ...]]) -> list[Tensor]:
         if [part.shape for part in self._sums.get(name, ())] != shapes:
             self._sums[name] = [tensor(np.zeros(shape), self._floats, self._backend) for shape in shapes]
-            if (tape := recording.tape) is not None:
+            if (tracer := recording.tracer) is not None:
                 for part in self._sums[name]:
-                    tape.adopt(part)
+                    tracer.adopt(part)
         return self._sums[name]
 
     def state(self) -> dict[str, Any]:

@@ -10,6 +10,9 @@ import numpy as np
 
 from dlcore import ranks
 from dlcore.augment import Compose
+from dlcore.compiler.claims import with_claim
+from dlcore.compiler.signals import uninterrupted
+from dlcore.compiler.storage import RuntimeScalar, Storage
 from dlcore.data.batches import Arrays, Source, Subset, open_source
 from dlcore.data.matching import for_fit, for_model
 from dlcore.data.preparation import attach, preparation_of
@@ -27,23 +30,20 @@ from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.optim.schedules import Schedule, check_schedule
-from dlcore.program.claims import with_claim
-from dlcore.program.signals import uninterrupted
-from dlcore.program.storage import Live, Storage
 from dlcore.train.agreement import agree, weight_facts
 from dlcore.train.callbacks import BestWeights, Callback
-from dlcore.train.division import divide
 from dlcore.train.feeding import kept_on_device
-from dlcore.train.identity import Facts, argument_facts, data_facts, identify
+from dlcore.train.identity import Fingerprint, argument_facts, data_facts, identify
 from dlcore.train.interrupts import deferred_signals
-from dlcore.train.loop import Course, Loop
+from dlcore.train.loop import FitConfig, Loop
 from dlcore.train.metrics import by_name
+from dlcore.train.micro_batches import divide
 from dlcore.train.modes import Modes, training_mode
 from dlcore.train.past_training import PastTraining
 from dlcore.train.progress import announce
-from dlcore.train.run import Position, Run, Visit, shared_folder
+from dlcore.train.run import Position, Run, RunState, shared_folder
 from dlcore.train.standardizing import empty_layers, fit_statistics
-from dlcore.train.steps import Form, Loss, Steps, Update
+from dlcore.train.steps import BatchSpec, Loss, Steps, Update
 from dlcore.train.totals import Metrics
 
 # On a GPU, how many steps may be queued before the host looks whether one has failed.
@@ -103,14 +103,14 @@ class Trainer:
         self._has_noted_training = False
         self._shuffles = 0
         self._has_stepped = False
-        self._visits: dict[Path, Visit] = {}
+        self._visits: dict[Path, RunState] = {}
         # Those of the `fit` that is running.
         self.run_dir: Path | None = None
         self._position: Position | None = None
         if device is not None:
             model.to(device)
         self._precision = precision
-        self._steps = self._new_steps(Live(0))
+        self._steps = self._new_steps(RuntimeScalar(0))
 
     @property
     def device(self) -> str:
@@ -155,7 +155,7 @@ class Trainer:
     def metrics(self, metrics: Any) -> None:
         self._metrics = by_name(metrics)
 
-    def _new_steps(self, count: Live) -> Steps:
+    def _new_steps(self, count: RuntimeScalar) -> Steps:
         backend = placement_of(self.model)[0]
         if self.precision in backend.precisions:
             return Steps(self.model, count, self.precision)
@@ -176,34 +176,34 @@ class Trainer:
             steps.use_metrics(self._metrics)
         return steps
 
-    def _form(self, source: Source, samples: int) -> Form:
+    def _form(self, source: Source, samples: int) -> BatchSpec:
         job = ranks.job()
         place = (job.rank, job.count) if job else (0, 1)
-        return Form(
+        return BatchSpec(
             source.input_count, source.target_is_tuple, divide(samples, self.micro_batch_size, *place)
         )
 
-    def _agree(self, call: str, arguments: Facts, batch_size: int) -> None:
+    def _agree(self, call: str, arguments: Fingerprint, batch_size: int) -> None:
         fixed, adjustable = identify(self, arguments, batch_size)
         kind = "the kind of device (each rank needs a GPU of its own, unless none has one)"
         place = {kind: self.device.partition(":")[0], "the step": str(self._steps.done)}
         agree(call, fixed | adjustable | place | weight_facts(self.model))
 
-    def _train(self, arrays: Sequence[np.ndarray], form: Form, factor: float) -> Storage:
+    def _train(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, factor: float) -> Storage:
         grad_enabled = mode.grad_enabled
         try:
-            return with_claim(True, Trainer._tensors, self, self._update, arrays, form, factor)
+            return with_claim(True, Trainer._tensors, self, self._update, arrays, batch_spec, factor)
         finally:
             mode.grad_enabled = grad_enabled  # A second Ctrl-C can cut the end of a `no_grad` block short.
 
     def _tensors(self) -> list[Tensor]:
         return [*tensors_of(self.model), *self.optimizer.parameters()]
 
-    def _update(self, arrays: Sequence[np.ndarray], form: Form, factor: float) -> Storage:
+    def _update(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, factor: float) -> Storage:
         steps = self._current_steps()
         update = Update(self.optimizer, factor, self._draw_seed, self.clip_value, self.clip_norm)
-        loss = steps.train(arrays, form, update)
-        is_cheap = not loss.backend.is_asynchronous or steps.trail.is_split
+        loss = steps.train(arrays, batch_spec, update)
+        is_cheap = not loss.backend.is_asynchronous or steps.recent_steps.is_split
         if is_cheap or steps.count.value % _STEPS_BETWEEN_CHECKS == 0:
             steps.raise_failure()
         if not self._has_noted_training:
@@ -220,16 +220,16 @@ class Trainer:
 
     def _step(self, batch: Arrays) -> Tensor:
         expect(len(batch), "a batch with at least one sample", "none")
-        form = self._form(batch, len(batch))
+        batch_spec = self._form(batch, len(batch))
         if ranks.job() is None:
-            return self._as_loss(self._train(batch.arrays, form, 1.0))
+            return self._as_loss(self._train(batch.arrays, batch_spec, 1.0))
         with ranks.together():
             if self._has_stepped:  # Checksums of the weights would take longer than the step.
                 agree("step", {"the batch": str([array.shape for array in batch.arrays])})
             else:
                 self._agree("step", data_facts("batch's", batch), len(batch))
             self._has_stepped = True
-            loss = self._train(batch.batch(form.own(np.arange(len(batch)))), form, 1.0)
+            loss = self._train(batch.batch(batch_spec.own(np.arange(len(batch)))), batch_spec, 1.0)
             self._steps.raise_failure()  # Now, with all ranks here: only some may read the loss.
             return Tensor(loss)
 
@@ -257,9 +257,9 @@ class Trainer:
         parts = [np.arange(start, stop) for start, stop in bounds]
         forms = {size: self._form(source, size) for size in set(map(len, parts))}
         try:
-            with closing(source.batches(forms[len(picks)].own(picks) for picks in parts)) as batches:
-                for picks, arrays in zip(parts, batches, strict=True):
-                    steps.evaluate(arrays, forms[len(picks)])
+            with closing(source.batches(forms[len(indices)].own(indices) for indices in parts)) as batches:
+                for indices, arrays in zip(parts, batches, strict=True):
+                    steps.evaluate(arrays, forms[len(indices)])
         finally:
             steps.raise_failure()
         return steps.evaluation_totals.read(steps.metrics)
@@ -325,7 +325,7 @@ class Trainer:
                 training, held_out = stack.enter_context(
                     kept_on_device(self.model, self._current_steps().runner, training, held_out, may_change)
                 )
-                course = Course(training, held_out, epochs, shuffle, checkpoint_seconds)
+                course = FitConfig(training, held_out, epochs, shuffle, checkpoint_seconds)
                 Loop(self, course, position, run, interruptions).finish()
         return list(self.history)
 

@@ -2,26 +2,26 @@
 
 from collections.abc import Mapping
 
+from dlcore.compiler.bind import unwatched
+from dlcore.compiler.finite_check import StateName
+from dlcore.compiler.tracer import Tracer, recording
 from dlcore.nn.module import Module
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.bounds import Bounds, bounds_after_step, measure_bounds
 from dlcore.optim.optimizer import Optimizer
-from dlcore.program.compile import unwatched
-from dlcore.program.finite_check import StateName
-from dlcore.program.tape import Tape, recording
 
 # Once a proof has failed, measuring at every step would only add a wait for the device to the check's cost.
 _STEPS_BETWEEN_ATTEMPTS = 1000
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
-def require_finite_model(model: Module, tape: Tape) -> None:
+def require_finite_model(model: Module, tracer: Tracer) -> None:
     """Covers the parameters that `forward` writes, and the statistics of users' own normalisation layers."""
     buffers = (pair for pair in model.named_buffers() if pair[0].rpartition(".")[2] in _RUNNING_STATISTICS)
     for key, tensor in (*model.named_parameters(), *buffers):
-        if (holder := tensor._holder()) in tape.writes:
+        if (holder := tensor._holder()) in tracer.writes:
             # By key, since assigning to a buffer makes a new tensor at each step.
-            tape.must_be_finite[holder] = StateName(key)
+            tracer.must_be_finite[holder] = StateName(key)
 
 
 class UpdateCheck:
@@ -51,20 +51,20 @@ class UpdateCheck:
         return self._bounds is None
 
     def record_update(self, optimizer: Optimizer, grads: Mapping[Tensor, Tensor]) -> None:
-        """Records the optimizer's update on the current tape, and marks what must stay finite."""
-        tape = recording.tape
-        assert tape is not None
-        require_finite_model(self._model, tape)
+        """Records the optimizer's update on the current tracer, and marks what must stay finite."""
+        tracer = recording.tracer
+        assert tracer is not None
+        require_finite_model(self._model, tracer)
         self._forward_writes_weights |= any(
-            p._holder() in tape.writes for p in optimizer.parameters() if p.requires_grad
+            p._holder() in tracer.writes for p in optimizer.parameters() if p.requires_grad
         )
         optimizer.record_update(grads)
         if self._bounds is None or self._forward_writes_weights:
             for param in grads:
-                tape.must_be_finite[param._holder()] = StateName(param)
+                tracer.must_be_finite[param._holder()] = StateName(param)
                 for entry, value in optimizer.state[param].items():
                     if entry != "step" and isinstance(value, Tensor):
-                        tape.must_be_finite[value._holder()] = StateName(param, entry)
+                        tracer.must_be_finite[value._holder()] = StateName(param, entry)
 
     def end_step(self, optimizer: Optimizer) -> None:
         """Any later write to the weights or their state comes from elsewhere, and voids the bounds."""
@@ -74,8 +74,8 @@ class UpdateCheck:
 def _versions(optimizer: Optimizer) -> object:
     """Differs after any write to a trainable parameter or to the state, and after any regrouping."""
     groups = optimizer.param_groups
-    weights = [[p._storage.stamp for p in group["params"] if p._requires_grad] for group in groups]
-    return weights, [storage and storage.stamp for storage in optimizer._recorded_state]
+    weights = [[p._storage.version for p in group["params"] if p._requires_grad] for group in groups]
+    return weights, [storage and storage.version for storage in optimizer._recorded_state]
 
 
 def _advanced(optimizer: Optimizer, before: list[Bounds]) -> list[Bounds] | None:

@@ -106,8 +106,10 @@ class DataLoader:
         count, size = len(self.dataset), self.batch_size
         order = random.next_permutation(count) if self.shuffle else np.arange(count)
         for start in range(0, len(self) * size, size):
-            picks = order[start : start + size]
+            indices = order[start : start + size]
             if self.collate_fn is None and _takes_many_indices(self.dataset):
-                yield list(self.dataset[picks])
+                yield list(self.dataset[indices])
             else:
-                yield (self.collate_fn or default_collate)([self.dataset[index] for index in picks.tolist()])
+                yield (self.collate_fn or default_collate)(
+                    [self.dataset[index] for index in indices.tolist()]
+                )

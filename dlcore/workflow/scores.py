@@ -40,11 +40,11 @@ def predict_all(model: nn.Module, data: Dataset) -> np.ndarray:
     stretch, parts = size * _BATCHES_A_STRETCH, []
     with closing(Meter("predicting", len(data), "sample")) as meter:
         for start in range(0, len(data), stretch):
-            picks = np.arange(start, min(start + stretch, len(data)))
-            parts.append(nn.Module.predict(model, data.subset(picks), size))
+            indices = np.arange(start, min(start + stretch, len(data)))
+            parts.append(nn.Module.predict(model, data.subset(indices), size))
             if not isinstance(parts[-1], np.ndarray):
                 raise UsageError(f"expected a model with one output, got {len(parts[-1])}")
-            meter.update(picks[-1] + 1)
+            meter.update(indices[-1] + 1)
     return np.concatenate(parts)
 
 

@@ -11,7 +11,7 @@ from dlcore.augment import Compose, Crop, Cutout, Flip, Noise, Rotate, Scale, Tr
 from dlcore.errors import GradientError, UsageError
 from dlcore.ir import build
 from dlcore.ir.resampling import Resample
-from dlcore.ops.share import Share, sharing
+from dlcore.ops.shard import Shard, with_shard
 from dlcore.parity import check_parity
 from tests.backends.oracle import sample
 from tests.parity.cases import images, small_cnn
@@ -94,7 +94,7 @@ def test_choices_are_those_of_the_reference(device):
 
 def test_a_rank_gets_the_choices_of_its_own_samples(device):
     whole = preview(everything(), X)
-    with sharing(Share(counts=(5, 7), rank=1)):
+    with with_shard(Shard(counts=(5, 7), rank=1)):
         part = preview(everything(), X[5:])
     np.testing.assert_allclose(part, whole[5:], atol=1e-5)
 
@@ -110,7 +110,7 @@ def test_as_a_layer_it_acts_in_training_alone(device):
 
 def test_parity_finds_a_wrong_resampling():
     fault = changing(
-        lambda op: isinstance(op.primitive, Resample), lambda x: build.map1(lambda x: x * 1.0001, x)
+        lambda op: isinstance(op.primitive, Resample), lambda x: build.elementwise(lambda x: x * 1.0001, x)
     )
     model = nn.Sequential({"turn": Rotate(), "rest": small_cnn()})
     assert check_parity(model, *images(4), devices=[Faulty(fault), "numpy"]).first_failure.layer == "turn"
@@ -119,7 +119,7 @@ def test_parity_finds_a_wrong_resampling():
 @pytest.mark.slow
 def test_parity_raises_no_false_alarm(device):
     model = nn.Sequential(Compose(everything()), small_cnn())
-    assert check_parity(model, *images(4), devices=[Twin(device), "numpy"]).worst.share < 0.5
+    assert check_parity(model, *images(4), devices=[Twin(device), "numpy"]).worst.shard < 0.5
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 import dlcore as dl
 from dlcore import nn
 from dlcore.augment import Cutout, Flip, Noise, Rotate, Translate, preview
+from dlcore.compiler.bind import watcher
 from dlcore.ir.resampling import Resample
-from dlcore.program.compile import watcher
 
 X = np.random.default_rng(0).integers(256, size=(16, 1, 6, 6), dtype=np.uint8)
 Y = np.arange(16) % 3

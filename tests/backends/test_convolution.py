@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
-from dlcore.ir.windows import ConvShape, Slide
+from dlcore.ir.windows import ConvDim, ConvShape
 from tests.backends.oracle import check_sums, floats, run, sample
 
 
 def slide(size, taps, stride=1, pad=0, dilation=1, end_pad=None):
     padded = size + pad + (pad if end_pad is None else end_pad)
-    return Slide(size, (padded - (taps - 1) * dilation - 1) // stride + 1, taps, stride, pad, dilation)
+    return ConvDim(size, (padded - (taps - 1) * dilation - 1) // stride + 1, taps, stride, pad, dilation)
 
 
 CASES = {

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from dlcore.ir import build
-from dlcore.ir.primitives import Concat, Gather, Permute, Reshape, ScatterAdd, Slice, Unslice
+from dlcore.ir.primitives import Concat, Gather, Pad, Permute, Reshape, ScatterAdd, Slice
 from tests.backends.oracle import DTYPES, check_exact, check_sums, floats, run, sample
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)
@@ -44,7 +44,7 @@ def check_slice_and_unslice(device, shape, slices, dtype="float32"):
     starts, steps = tuple(r.start if r else 0 for r in ranges), tuple(r.step for r in ranges)
     part = tuple(map(len, ranges))
     check_exact(device, Slice(starts, steps, part), sample(shape, dtype))
-    check_exact(device, Unslice(starts, steps, shape), sample(part, dtype))
+    check_exact(device, Pad(starts, steps, shape), sample(part, dtype))
 
 
 @every_dtype

@@ -43,8 +43,8 @@ def max_pool(rows, columns):
 
 def check_max_pool(device, x, rows, columns):
     check_exact(device, max_pool(rows, columns), x)
-    _, winners = run("numpy", max_pool(rows, columns), x)
-    check_sums(device, MaxPoolGrad(rows, columns), sample(winners.shape, seed=1), winners)
+    _, indices = run("numpy", max_pool(rows, columns), x)
+    check_sums(device, MaxPoolGrad(rows, columns), sample(indices.shape, seed=1), indices)
 
 
 def check_pooling(device, batch, channels, rows, columns):
@@ -85,8 +85,8 @@ def test_ties_nans_and_infinities(device, name):
 
 def test_the_first_of_equal_cells_gets_the_whole_gradient(device):
     axis = fixed(2, 2, 2)
-    _, winners = run(device, max_pool(axis, axis), np.ones((1, 1, 2, 2), np.float32))
-    (grad,) = run(device, MaxPoolGrad(axis, axis), floats([[[[5]]]]), winners)
+    _, indices = run(device, max_pool(axis, axis), np.ones((1, 1, 2, 2), np.float32))
+    (grad,) = run(device, MaxPoolGrad(axis, axis), floats([[[[5]]]]), indices)
     assert grad.ravel().tolist() == [5, 0, 0, 0]
 
 

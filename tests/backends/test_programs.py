@@ -47,10 +47,10 @@ def test_writes_replace_inputs_in_place(device):
     weight, momentum, grad = (Value(Spec((1031,), "float32")) for _ in range(3))
     rate = Value(Spec((), "float32"))
     before = build.total(weight, "max")
-    new_weight, new_momentum = build.maps(
+    new_weight, new_momentum = build.elementwise_multi(
         lambda w, m, g, rate: (w - rate * (m + g), m + g), weight, momentum, grad, rate
     )
-    change = build.map1(lambda new, old: new - old, new_weight, before)
+    change = build.elementwise(lambda new, old: new - old, new_weight, before)
     writes = {weight: new_weight, momentum: new_momentum}
     execute = bind(device, Program([weight, momentum, grad], [rate], [change], writes))
 
@@ -62,7 +62,7 @@ def test_writes_replace_inputs_in_place(device):
 
 def test_one_map_can_swap_two_inputs(device):
     a, b = Value(Spec((2,), "float32")), Value(Spec((2,), "float32"))
-    writes = dict(zip((a, b), build.maps(lambda a, b: (b, a), a, b), strict=True))
+    writes = dict(zip((a, b), build.elementwise_multi(lambda a, b: (b, a), a, b), strict=True))
     buffers = [upload(device, floats([1, 2])), upload(device, floats([3, 4]))]
     bind(device, Program([a, b], [], [], writes))(buffers, [])
     assert [download(device, buffer, a).tolist() for buffer in buffers] == [[3, 4], [1, 2]]
@@ -72,9 +72,9 @@ def residual_layers(x, weight):
     """Values of many lifetimes, one of them never read."""
     kept = []
     for _ in range(4):
-        hidden, _unused = build.maps(lambda h: (h * 0.5, -h), MatMul()(x, weight))
+        hidden, _unused = build.elementwise_multi(lambda h: (h * 0.5, -h), MatMul()(x, weight))
         kept.append(x)
-        x = build.map1(lambda a, b: a + b, Softmax(1, log=False)(hidden), kept[len(kept) // 2])
+        x = build.elementwise(lambda a, b: a + b, Softmax(1, log=False)(hidden), kept[len(kept) // 2])
     return x
 
 

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from dlcore.backends.cpu import lowering
-from dlcore.backends.cpu.plans import direct, folding, widening, winograd
+from dlcore.backends.cpu.lowering import direct, rewrites, space_to_depth, widening, winograd
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Program, Spec, Value
-from dlcore.ir.windows import ConvShape, Slide
+from dlcore.ir.windows import ConvDim, ConvShape
 from tests.backends.oracle import bind, check, run, sample
 
 PASSES = [p.Conv, p.ConvInputGrad, p.ConvWeightGrad]
@@ -16,7 +15,7 @@ PASSES = [p.Conv, p.ConvInputGrad, p.ConvWeightGrad]
 
 def shape(batch, inputs, outputs, size, taps, stride=1, groups=1, pad=None):
     pad = taps // 2 if pad is None else pad
-    rows, columns = (Slide(n, (n + 2 * pad - taps) // stride + 1, taps, stride, pad, 1) for n in size)
+    rows, columns = (ConvDim(n, (n + 2 * pad - taps) // stride + 1, taps, stride, pad, 1) for n in size)
     return ConvShape(batch, inputs, outputs, groups, rows, columns)
 
 
@@ -88,8 +87,8 @@ def test_each_way_of_dividing_a_winograd_convolution(monkeypatch, kind, conv, sh
     [shape(12, 30, 50, (31, 28), 5, stride=2), shape(6, 24, 66, (47, 50), 9, stride=3, groups=2, pad=1)],
 )
 def test_a_stride_folds_into_the_channels(monkeypatch, kind, conv):
-    monkeypatch.setattr(lowering, "_folded_cycles", lambda folded, tiling: 0)
-    assert folding.Folded(conv).conv.rows.taps == 3
+    monkeypatch.setattr(rewrites, "_folded_cycles", lambda folded, tiling: 0)
+    assert space_to_depth.Folded(conv).conv.rows.taps == 3
     assert "copies.move_runs" in [job.name for job in kernels_of(kind, conv)]
     check("cpu", kind(conv), *operands(kind, conv))
 
@@ -136,7 +135,7 @@ def test_what_only_a_chain_reads_takes_no_shared_memory():
     arrays = operands(p.Conv, conv)
 
     def scaled_total(x, weight):
-        return build.reduce("max", build.map1(lambda y: y * y, p.Conv(conv)(x, weight)), (1,))
+        return build.reduce("max", build.elementwise(lambda y: y * y, p.Conv(conv)(x, weight)), (1,))
 
     inputs = [Value(Spec(array.shape, "float32")) for array in arrays]
     executable = bind("cpu", Program(inputs, [], [scaled_total(*inputs)]))

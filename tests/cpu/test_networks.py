@@ -9,7 +9,7 @@ import dlcore as dl
 from bench.random_networks import workload_named
 from dlcore import nn
 from dlcore.backends.cpu import backend
-from dlcore.program import steady
+from dlcore.compiler.passes import fold
 
 
 def smooth_network():
@@ -71,10 +71,10 @@ def test_batch_sizes_share_prepared_weights_and_all_see_new_ones():
     model, reference = on_both_devices(smooth_network)
     x = np.random.default_rng(0).standard_normal((39, 3, 24, 23), np.float32)
     model.predict(x)
-    kept = set(steady._shared)
+    kept = set(fold._shared)
     model.predict(x[:38])
     assert kept
-    assert set(steady._shared) <= kept
+    assert set(fold._shared) <= kept
     for network in (model, reference):
         with dl.no_grad():
             network[3].weight.mul_(-2)

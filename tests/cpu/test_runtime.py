@@ -11,7 +11,7 @@ import pytest
 
 import dlcore as dl
 from dlcore.backends import get_backend
-from dlcore.backends.cpu import buffers, library
+from dlcore.backends.cpu.runtime import buffers, library
 from dlcore.backends.cpu.target import SLACK
 from dlcore.backends.threads import usable_cores
 

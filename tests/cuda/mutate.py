@@ -61,7 +61,7 @@ _TESTS = {
     "resample.cu": ["backends/test_resampling.py"],
     "sliding.cuh": ["backends/test_convolution.py"],
     "softmax.cu": ["backends/test_softmax.py"],
-    "sum.cu": ["backends/test_reductions.py", "backends/test_map.py::test_fused_sums"],
+    "sum.cu": ["backends/test_reductions.py", "backends/test_elementwise.py::test_fused_sums"],
     "sweep.cuh": [f"{_LARGE}test_max_pooling_with_a_formula_on_its_wide_side[3x3-float32]"],
     "winograd.cu": ["backends/test_convolution.py", "cuda/test_algorithms.py"],
 }

@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 
 from dlcore import backends
-from dlcore.backends.cuda import driver, has_nvidia_driver
+from dlcore.backends.cuda import has_nvidia_driver
 from dlcore.backends.cuda.backend import CudaBackend
+from dlcore.backends.cuda.runtime import driver
 from dlcore.errors import DeviceError
 from tests.tools import missing, require_module
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dlcore.backends.cuda.algorithms import algorithm_for
-from dlcore.backends.cuda.rules import products
+from dlcore.backends.cuda.lowering import gemm
+from dlcore.backends.cuda.lowering.algorithms import algorithm_for
 from dlcore.errors import DeviceError
 from dlcore.ir.graph import Program, Spec, Value
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
@@ -17,13 +17,13 @@ pytestmark = pytest.mark.cuda
 @pytest.mark.parametrize(
     ("name", "precision", "expected"),
     [
-        ("first layer", "float32", "Directly ByPatches ByPatches"),
+        ("first layer", "float32", "Directly Im2col Im2col"),
         ("depthwise", "bfloat16", "Directly Directly Directly"),
         ("3x3", "float32", "ByWinograd ByWinograd ByWinograd"),
         ("3x3", "bfloat16", "ByImplicitGemm ByImplicitGemm ByImplicitGemm"),
-        ("each axis its own", "bfloat16", "ByImplicitGemm ByPatches ByImplicitGemm"),
-        ("3x3", "tf32", "ByPatches ByPatches ByPatches"),
-        ("7x7 strided", "float32", "ByPatches ByPatches ByPatches"),
+        ("each axis its own", "bfloat16", "ByImplicitGemm Im2col ByImplicitGemm"),
+        ("3x3", "tf32", "Im2col Im2col Im2col"),
+        ("7x7 strided", "float32", "Im2col Im2col Im2col"),
     ],
 )
 def test_the_choice(name, precision, expected):
@@ -38,7 +38,7 @@ def test_a_1x1_filter_launches_only_products(recorder):
 
 @pytest.mark.parametrize(("name", "elements"), [("3x3 of odd sizes", 7000), ("grouped", 1), ("5x5", 1)])
 def test_a_batch_in_chunks(recorder, monkeypatch, name, elements):
-    monkeypatch.setattr(products, "WORKSPACE_ELEMENTS", elements)
+    monkeypatch.setattr(gemm, "WORKSPACE_ELEMENTS", elements)
     check_passes("cuda", CASES[name])
     assert recorder.count("gemm") >= 6
 
@@ -54,7 +54,7 @@ def test_the_weight_gradient_reads_the_forward_workspace_within_a_budget(recorde
         return [launched.name for launched in recorder.kernels].count(f"dlcore_{kernel}")
 
     with_room = launches()
-    monkeypatch.setattr(products, "_MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(gemm, "_MOST_KEPT_BYTES", 0)
     assert launches() == with_room + 1
 
 

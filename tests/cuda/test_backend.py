@@ -39,7 +39,7 @@ def test_sizes_do_not_make_new_kernels(recorder):
     for shape in [(3, 5, 4, 4), (2, 7, 9, 3)]:
         check(
             "cuda",
-            lambda x, y: build.map1(lambda a, b: a - b, x, y),
+            lambda x, y: build.elementwise(lambda a, b: a - b, x, y),
             sample(shape),
             sample((1, shape[1], 1, 1)),
         )
@@ -64,7 +64,7 @@ def test_running_out_of_memory_changes_nothing():
     backend = CudaBackend(HostDevice(capacity=2 << 20))
     check(backend, softmax_thrice, sample((4, 10)))
     state = Value(Spec((), "float32"))
-    stepped = build.map1(lambda x: x + 1, state)
+    stepped = build.elementwise(lambda x: x + 1, state)
     program = Program([state], [], [build.total(build.expand(stepped, (1 << 20,)))], {state: stepped})
     buffer = upload(backend, sample(()))
     with pytest.raises(DeviceError, match="out of memory"):

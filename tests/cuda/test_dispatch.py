@@ -5,8 +5,8 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.backends.cuda import sweeps
 from dlcore.backends.cuda.kernel import KERNEL_FOLDER, functions_in, read_file
+from dlcore.backends.cuda.lowering import sweeps
 from tests.backends import (
     test_convolution,
     test_copies,
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.cuda
 
 
 def assert_raw_elementwise(kernels):
-    from dlcore.backends.cuda.gpu import cupy_kernel
+    from dlcore.backends.cuda.runtime.gpu import cupy_kernel
 
     for kernel in kernels:
         built = cupy_kernel(kernel)

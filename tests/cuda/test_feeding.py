@@ -10,12 +10,12 @@ import dlcore as dl
 from dlcore import backends, nn
 from dlcore.backends.cuda import backend as cuda_backend
 from dlcore.backends.cuda.backend import CudaBackend
-from dlcore.backends.cuda.executable import BoundProgram
+from dlcore.backends.cuda.runtime.executable import BoundProgram
 from dlcore.backends.rows import Rows, Table
+from dlcore.compiler import footprint
 from dlcore.errors import DivergenceError, OutOfMemoryError
 from dlcore.ir import build
 from dlcore.ir.graph import Program, Spec, Value
-from dlcore.program import footprint
 from tests.cuda.opening import has_gpu
 from tests.pytorch import assert_identical, normal
 from tests.train.runs import everything, new_trainer

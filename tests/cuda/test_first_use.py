@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from dlcore import backends
-from dlcore.backends.base import Shortage
-from dlcore.backends.cuda import first_use
-from dlcore.backends.cuda.algorithms import algorithm_for
+from dlcore.backends.base import AllocationError
 from dlcore.backends.cuda.backend import CudaBackend
-from dlcore.backends.cuda.first_use import Verdicts
-from dlcore.backends.cuda.rules import implicit_gemm
+from dlcore.backends.cuda.lowering import implicit_gemm
+from dlcore.backends.cuda.lowering.algorithms import algorithm_for
+from dlcore.backends.cuda.runtime import first_use
+from dlcore.backends.cuda.runtime.first_use import Verdicts
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
 from dlcore.ir.windows import ConvShape
 from tests.backends.oracle import reference, run
@@ -102,7 +102,7 @@ def test_the_check_is_small_whatever_the_images():
 
 def test_a_check_that_has_no_room_is_put_off(new_process, monkeypatch):
     def no_room(how, backend):
-        raise Shortage.of("cuda", 2, 1)
+        raise AllocationError.of("cuda", 2, 1)
 
     with monkeypatch.context() as patch:
         patch.setattr(first_use, "agrees_with_general_path", no_room)

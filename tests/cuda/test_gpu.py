@@ -8,7 +8,7 @@ import pytest
 import dlcore as dl
 from dlcore import backends
 from dlcore.backends import cuda
-from dlcore.backends.cuda import cublas
+from dlcore.backends.cuda.runtime import cublas
 from dlcore.errors import DeviceError
 from dlcore.ir import build
 from dlcore.ir.primitives import AllReduce
@@ -47,7 +47,7 @@ def test_programs_run(driver):
 
 def test_a_large_upload_is_not_pinned_and_may_be_changed_at_once(driver):
     backend, source = cuda.open_cuda(0), sample((100,))
-    with mock.patch("dlcore.backends.cuda.uploads.BUFFER_BYTES", 64):
+    with mock.patch("dlcore.backends.cuda.runtime.uploads.BUFFER_BYTES", 64):
         buffer = backend.upload(source)
         source[:] = 0
     assert driver.calls["pageable upload"] == 1
@@ -87,8 +87,8 @@ def test_queued_steps_keep_their_batches_while_the_host_runs_ahead(driver, monke
         test_graphs.load_weights(trainer)
         return everything(trainer) | {"losses": losses + test_graphs.steps(trainer, 8, size=6)}
 
-    monkeypatch.setattr("dlcore.backends.cuda.uploads.BUFFER_BYTES", room)
-    monkeypatch.setattr("dlcore.backends.cuda.uploads.OVERLAP_BYTES", overlap)
+    monkeypatch.setattr("dlcore.backends.cuda.runtime.uploads.BUFFER_BYTES", room)
+    monkeypatch.setattr("dlcore.backends.cuda.runtime.uploads.OVERLAP_BYTES", overlap)
     assert_identical(*on_both(monkeypatch, story))
     assert driver.calls["graph"] > 20
 
@@ -148,7 +148,9 @@ def test_a_gpu_that_is_not_there(driver):
 
 
 def test_a_missing_library_gives_the_fix(driver):
-    absent = mock.patch("dlcore.backends.cuda.libraries.load_cublas", side_effect=OSError("no libcublas.so"))
+    absent = mock.patch(
+        "dlcore.backends.cuda.runtime.libraries.load_cublas", side_effect=OSError("no libcublas.so")
+    )
     with absent, pytest.raises(DeviceError, match=r'no libcublas.so.*pip install ".\[cuda13\]"'):
         cuda.open_cuda(0)
 
@@ -184,4 +186,4 @@ def test_reduced_precision_needs_capability_8(driver, major, minor, precision):
 
 def test_a_sum_over_ranks_is_queued_on_the_stream(driver):
     """With one rank the sum changes nothing, but it must find what was queued before it."""
-    check(cuda.open_cuda(0), lambda x: AllReduce()(build.map1(lambda x: x * 2, x)), sample((50,)))
+    check(cuda.open_cuda(0), lambda x: AllReduce()(build.elementwise(lambda x: x * 2, x)), sample((50,)))

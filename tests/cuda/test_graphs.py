@@ -9,9 +9,9 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.backends.cuda import arena, executable, graphs
 from dlcore.backends.cuda.backend import CudaBackend
-from dlcore.backends.cuda.rules import plan_program
+from dlcore.backends.cuda.lowering.planner import plan_program
+from dlcore.backends.cuda.runtime import arena, executable, graphs
 from dlcore.errors import DeviceError, DivergenceError
 from tests.pytorch import assert_identical, normal
 from tests.train.runs import X, Y, built_in, everything, new_trainer, subclassed

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dlcore.backends.cuda.device import Gemm, Grid, Matrix
 from dlcore.backends.cuda.kernel import Parameter, make_kernel
+from dlcore.backends.cuda.runtime.device import Gemm, Grid, Matrix
 from dlcore.errors import DeviceError
 from tests.cuda.opening import require_harness
 

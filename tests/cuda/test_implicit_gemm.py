@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from bench.paper import step_program
 from bench.workloads import STANDARD
 from dlcore.backends import get_backend
-from dlcore.backends.cuda import algorithms
-from dlcore.backends.cuda.lines import LANES
-from dlcore.backends.cuda.plan import Launch
-from dlcore.backends.cuda.rules import implicit_gemm, plan_program
-from dlcore.backends.cuda.tiles import Tile
+from dlcore.backends.cuda.lowering import algorithms, implicit_gemm
+from dlcore.backends.cuda.lowering.lines import LANES
+from dlcore.backends.cuda.lowering.plan import Launch
+from dlcore.backends.cuda.lowering.planner import plan_program
+from dlcore.backends.cuda.lowering.tiles import Tile
 from dlcore.ir.graph import Op
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad, Moments
 from dlcore.ir.windows import ConvShape

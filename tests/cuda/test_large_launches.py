@@ -7,7 +7,8 @@ import torch
 import dlcore as dl
 from bench.workloads import conv_norm_relu, residual
 from dlcore.backends import get_backend
-from dlcore.backends.cuda import sweeps
+from dlcore.backends.cuda.lowering import sweeps
+from dlcore.compiler.passes.fuse import fuse
 from dlcore.ir import build
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.formula import at_least, where
@@ -24,8 +25,7 @@ from dlcore.ir.primitives import (
     Reshape,
     Slice,
 )
-from dlcore.ir.windows import ConvShape, Slide
-from dlcore.program.fuse import fuse
+from dlcore.ir.windows import ConvDim, ConvShape
 from tests.backends.oracle import (
     assert_close,
     check_exact,
@@ -72,7 +72,7 @@ def run_fused(function, *arrays, dtype=FLOAT32):
         array = np.ones((channels, 1, 1, 1), np.float32)
         ones = value_like(array)
         filters[ones] = array
-        return Conv(ConvShape(batch, *[channels] * 3, *(Slide(n, n, 1, 1, 0, 1) for n in sides)))(x, ones)
+        return Conv(ConvShape(batch, *[channels] * 3, *(ConvDim(n, n, 1, 1, 0, 1) for n in sides)))(x, ones)
 
     outputs = list(function(*map(stored, inputs)))
     program = Program(
@@ -91,9 +91,9 @@ def check_fused(function, *arrays, dtype=FLOAT32):
 
 def sums(formula, *inputs, axes=PIXELS):
     if inputs[0].dtype == FLOAT32:
-        return build.maps(formula, *inputs, sum_axes=axes)
+        return build.elementwise_multi(formula, *inputs, sum_axes=axes)
     # The float64 reference is not fused, and so takes its sums apart.
-    return [build.reduce("sum", term, axes) for term in build.maps(formula, *inputs)]
+    return [build.reduce("sum", term, axes) for term in build.elementwise_multi(formula, *inputs)]
 
 
 def launched(recorder, text):
@@ -107,9 +107,9 @@ def launched(recorder, text):
 def test_formulas_and_sums_by_channel(recorder, shape, dtype):
     def function(x, g, mean, by_sample):
         return [
-            build.map1(lambda x, g, mean, s: (x - mean) * s + g, x, g, mean, by_sample),
+            build.elementwise(lambda x, g, mean, s: (x - mean) * s + g, x, g, mean, by_sample),
             *sums(lambda x, g, mean: (g, g * (x - mean)), x, g, mean),
-            *build.maps(lambda x, g: (x + g, x < g), x, g),
+            *build.elementwise_multi(lambda x, g: (x + g, x < g), x, g),
         ]
 
     by_row = sample((1, 1, shape[2], 1))
@@ -128,7 +128,7 @@ def test_moments_of_bfloat16(recorder, shape, mean):
 @pytest.mark.parametrize("axes", [PIXELS, (2, 3)], ids=str)
 def test_a_sum_stores_its_operand_for_later_readers(recorder, axes, dtype):
     def function(a, b, y, x):
-        g = build.map1(lambda a, b, y: where(y <= 0, 0.0, a + b), a, b, y)
+        g = build.elementwise(lambda a, b, y: where(y <= 0, 0.0, a + b), a, b, y)
         (total,) = sums(lambda g, x: g * x, g, x, axes=axes)
         maxima, _ = Op(MaxPool(*[fixed(12, 2, 2)] * 2), [g]).outputs
         return total, maxima
@@ -153,11 +153,13 @@ def test_max_pooling_with_a_formula_on_its_wide_side(recorder, name, dtype):
     rows, columns = POOLS[name]
 
     def function(x, grad, mean):
-        y = build.map1(lambda x: at_least(x, 0), x)
-        maxima, winners = Op(MaxPool(rows, columns), [y]).outputs
-        g = build.map1(lambda g, y: where(y <= 0, 0.0, g), MaxPoolGrad(rows, columns)(grad, winners), y)
+        y = build.elementwise(lambda x: at_least(x, 0), x)
+        maxima, indices = Op(MaxPool(rows, columns), [y]).outputs
+        g = build.elementwise(
+            lambda g, y: where(y <= 0, 0.0, g), MaxPoolGrad(rows, columns)(grad, indices), y
+        )
         (total,) = sums(lambda g, x, mean: g * (x - mean), g, x, mean)
-        return maxima, total, build.map1(lambda g, x, mean: g - x * mean, g, x, mean)
+        return maxima, total, build.elementwise(lambda g, x, mean: g - x * mean, g, x, mean)
 
     shape, grad = (3, 16, rows.size, columns.size), np.round(4 * sample((3, 16, rows.out, columns.out)))
     check_fused(function, images(shape), grad, per_channel(shape), dtype=dtype)
@@ -169,8 +171,8 @@ def test_ties_nans_and_infinities_find_their_winners(dtype):
     rows, columns = POOLS["3x3"]
 
     def function(x, grad):
-        maxima, winners = Op(MaxPool(rows, columns), [x]).outputs
-        return maxima, MaxPoolGrad(rows, columns)(grad, winners)
+        maxima, indices = Op(MaxPool(rows, columns), [x]).outputs
+        return maxima, MaxPoolGrad(rows, columns)(grad, indices)
 
     choices = floats([-np.inf, -np.inf, -np.inf, -2, -1, -1, -0.0, 0, 1, np.inf, np.nan])
     x = np.random.default_rng(0).choice(choices, (2, 8, rows.size, columns.size))
@@ -181,7 +183,7 @@ def test_ties_nans_and_infinities_find_their_winners(dtype):
 @every_dtype
 def test_the_gradient_of_an_average_is_inlined(dtype):
     def function(x, grad):
-        return [build.map1(lambda g, x: g * x, AvgPoolGrad(*POOLS["3x3"])(grad), x)]
+        return [build.elementwise(lambda g, x: g * x, AvgPoolGrad(*POOLS["3x3"])(grad), x)]
 
     check_fused(function, images((2, 8, 8, 20)), images((2, 8, 4, 10)), dtype=dtype)
 
@@ -190,7 +192,7 @@ def test_the_gradient_of_an_average_is_inlined(dtype):
 @pytest.mark.parametrize("shape", [(3, 3, 6, 8), (5, 2, 4, 6), (2, 4, 5, 8)], ids=str)
 def test_planes_become_channels_last_as_a_formula_reads_them(recorder, shape, dtype):
     def function(flat, again, mean):
-        centred = build.map1(lambda x, mean: x - mean, Reshape(shape)(flat), mean)
+        centred = build.elementwise(lambda x, mean: x - mean, Reshape(shape)(flat), mean)
         return centred, Reshape(shape)(again)
 
     flat = sample((int(np.prod(shape)),), dtype)
@@ -203,9 +205,9 @@ def test_a_batch_is_pooled_as_soon_as_it_is_scaled(channels):
     shape, axis = (6, channels, 4, 10), (fixed(4, 2, 2), fixed(10, 2, 2))
 
     def function(flat, grad, by_column):
-        scaled = build.map1(lambda x: x * 2, build.reshape(flat, shape))
-        maxima, winners = Op(MaxPool(*axis), [scaled]).outputs
-        return maxima, build.map1(lambda g, k: g * k, MaxPoolGrad(*axis)(grad, winners), by_column)
+        scaled = build.elementwise(lambda x: x * 2, build.reshape(flat, shape))
+        maxima, indices = Op(MaxPool(*axis), [scaled]).outputs
+        return maxima, build.elementwise(lambda g, k: g * k, MaxPoolGrad(*axis)(grad, indices), by_column)
 
     check_fused(function, sample((int(np.prod(shape)),)), sample((6, channels, 2, 5)), sample((1, 1, 1, 10)))
 
@@ -228,7 +230,7 @@ def test_copies(recorder, name, dtype):
 
 @pytest.mark.parametrize("batch", [40, 300])
 def test_the_splits_of_a_weight_gradient_are_added_up(batch):
-    conv = ConvShape(batch, 24, 24, 1, *[Slide(4, 4, 3, 1, 1, 1)] * 2)
+    conv = ConvShape(batch, 24, 24, 1, *[ConvDim(4, 4, 3, 1, 1, 1)] * 2)
     arrays = images(conv.input), images(conv.output, 1)
     (found,) = run("cuda", ConvWeightGrad(conv), *arrays, precision="bfloat16")
     assert_close(found, *reference(ConvWeightGrad(conv), *arrays))

@@ -53,7 +53,8 @@ def test_it_is_an_error_if_cupy_has_linked_to_the_other_already(beside_nvrtc_12)
 
 def test_kernels_get_the_headers_of_cupys_own_version():
     require_harness()
-    from dlcore.backends.cuda import gpu, kernel
+    from dlcore.backends.cuda import kernel
+    from dlcore.backends.cuda.runtime import gpu
 
     (option,) = gpu.cupy_kernel(kernel.load_kernel("merged.cu", "merged")).options
     assert "#define CUDART_VERSION  13" in Path(option.removeprefix("-I"), "cuda_runtime_api.h").read_text()

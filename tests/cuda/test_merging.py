@@ -8,9 +8,9 @@ import pytest
 import dlcore as dl
 from bench.paper import step_program, step_traffic
 from bench.workloads import STANDARD
-from dlcore.backends.cuda import rules
 from dlcore.backends.cuda.kernel import PAGE_ADDRESSES
-from dlcore.backends.cuda.plan import Launch, Product
+from dlcore.backends.cuda.lowering import planner
+from dlcore.backends.cuda.lowering.plan import Launch, Product
 from dlcore.ir import build
 from tests.backends.oracle import check, sample
 from tests.cuda.opening import require_harness
@@ -27,7 +27,7 @@ def test_a_step_gives_the_same_bits_merged_or_not(recorder):
         return trainer.model.state_dict() | {"losses": losses}, recorder.count("launch")
 
     merged, few = outcome()
-    with mock.patch.object(rules, "merge_launches"):
+    with mock.patch.object(planner, "merge_launches"):
         alone, many = outcome()
     assert_identical(merged, alone)
     assert few < many / 2
@@ -46,7 +46,7 @@ def test_blocks_keep_to_their_strips_at_any_batch_size(batch):
 
 def check_more_arrays_than_a_page_holds():
     arrays = [sample((3,), seed=seed) for seed in range(PAGE_ADDRESSES + 30)]
-    check("cuda", lambda *inputs: [build.map1(lambda x: x + 1, x) for x in inputs], *arrays)
+    check("cuda", lambda *inputs: [build.elementwise(lambda x: x + 1, x) for x in inputs], *arrays)
 
 
 def test_more_arrays_than_a_page_holds(recorder):
@@ -57,7 +57,7 @@ def test_more_arrays_than_a_page_holds(recorder):
 def test_a_chain_waits_for_what_other_threads_wrote(recorder):
     def centred_often(x):
         for _ in range(8):
-            x = build.map1(lambda x, total: x - total * 0.001, x, build.reduce("sum", x, (0,)))
+            x = build.elementwise(lambda x, total: x - total * 0.001, x, build.reduce("sum", x, (0,)))
         return x
 
     check("cuda", centred_often, np.abs(sample((60, 40))))
@@ -81,7 +81,7 @@ def test_a_workload_keeps_to_its_launches_and_bytes(name, precision, most, megab
 
 def test_one_launch_updates_every_parameter():
     program = step_program(STANDARD["cnn"], "float32")
-    plan = rules.plan_program(program)
+    plan = planner.plan_program(program)
     weights = {plan.slot(value) for value in program.writes if value.size > 1}
     assert len([step for step in plan.steps if not isinstance(step, Product) and step.writes & weights]) == 1
 
@@ -99,10 +99,10 @@ def test_one_launch_updates_every_parameter():
 def test_a_workload_compiles_whole_and_spills_no_register(name, precision):
     """The harness builds a merged kernel in parts, and only for the sizes that it can run."""
     require_harness()
-    from dlcore.backends.cuda.gpu import cupy_kernel
+    from dlcore.backends.cuda.runtime.gpu import cupy_kernel
     from tests.cuda.harness.source import compile_for_every_gpu, pieces_of
 
-    steps = rules.plan_program(step_program(STANDARD[name], precision)).steps
+    steps = planner.plan_program(step_program(STANDARD[name], precision)).steps
     kernels = {step.kernel for step in steps if isinstance(step, Launch)}
     assert "dlcore_merged" in {kernel.name for kernel in kernels}
     for kernel in kernels:

@@ -48,7 +48,7 @@ def test_the_extra_follows_the_driver_and_the_cards(monkeypatch, version, cards,
 def test_the_error_gives_the_fix(monkeypatch, version, cards, message):
     install_driver(monkeypatch, version, *cards)
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.delitem(sys.modules, "dlcore.backends.cuda.gpu", raising=False)
+    monkeypatch.delitem(sys.modules, "dlcore.backends.cuda.runtime.gpu", raising=False)
     with pytest.raises(DeviceError, match=message):
         cuda.open_cuda(0)
 

@@ -9,7 +9,7 @@ from bench.paper import step_program
 from bench.workloads import STANDARD
 from dlcore import nn
 from dlcore.backends import get_backend
-from dlcore.backends.cuda.rules import plan_program
+from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.ir import build
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.formula import at_least, exp
@@ -20,13 +20,13 @@ from dlcore.ir.primitives import (
     Conv,
     ConvInputGrad,
     ConvWeightGrad,
-    Map,
+    Elementwise,
     MatMul,
     MaxPool,
     MaxPoolGrad,
     Moments,
 )
-from dlcore.ir.windows import ConvShape, Slide
+from dlcore.ir.windows import ConvDim, ConvShape
 from tests.backends.oracle import assert_close, floats, reference, run, sample
 from tests.backends.test_convolution import CASES
 from tests.backends.test_pooling import fixed
@@ -117,11 +117,11 @@ def stored_types(build_outputs, *shapes):
     inputs = [Value(Spec(shape, FLOAT32)) for shape in shapes]
     program = Program(inputs, [], list(build_outputs(*inputs)), precision="bfloat16")
     program = get_backend("cuda").lower(program, inference=False)
-    formulas = (op.primitive.formula for op in program.ops if isinstance(op.primitive, Map))
+    formulas = (op.primitive.formula for op in program.ops if isinstance(op.primitive, Elementwise))
     return [f.result_dtypes[0] for f in formulas if any(step.args and step.op != "cast" for step in f.steps)]
 
 
-SAME = ConvShape(2, 8, 8, 1, *[Slide(6, 6, 3, 1, 1, 1)] * 2)
+SAME = ConvShape(2, 8, 8, 1, *[ConvDim(6, 6, 3, 1, 1, 1)] * 2)
 # From a convolution's result, a float32 image and a value for each channel.
 FORMULAS = {
     "relu": (BFLOAT16, lambda y, image, channel: at_least(y, 0)),
@@ -141,8 +141,8 @@ def test_only_what_autocast_holds_as_bfloat16_is_rounded(name):
     dtype, formula = FORMULAS[name]
 
     def read_twice(image, weight, channel):
-        value = build.map1(formula, Conv(SAME)(image, weight), image, channel)
-        return build.map1(lambda x: -x, value), build.map1(abs, value)
+        value = build.elementwise(formula, Conv(SAME)(image, weight), image, channel)
+        return build.elementwise(lambda x: -x, value), build.elementwise(abs, value)
 
     assert stored_types(read_twice, SAME.input, SAME.weight, (1, 8, 1, 1)) == [dtype, FLOAT32, FLOAT32]
 
@@ -151,8 +151,8 @@ def test_only_what_autocast_holds_as_bfloat16_is_rounded(name):
 def test_a_gradient_is_rounded_only_if_its_value_is(dtype):
     def gradient(image, first, second):
         x = Conv(SAME)(image, first) if dtype == BFLOAT16 else image
-        grad = build.map1(lambda g: g * 0.1, ConvInputGrad(SAME)(Conv(SAME)(x, second), second))
-        return build.map1(lambda x: -x, grad), build.map1(abs, grad)
+        grad = build.elementwise(lambda g: g * 0.1, ConvInputGrad(SAME)(Conv(SAME)(x, second), second))
+        return build.elementwise(lambda x: -x, grad), build.elementwise(abs, grad)
 
     assert stored_types(gradient, SAME.input, SAME.weight, SAME.weight)[0] == dtype
 
@@ -168,12 +168,12 @@ def test_a_residual_network_stores_its_large_images_in_few_bytes():
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1), (16, 3, 0), (17, 3, 0), (3, 1, 1, 7)])
 def test_pooling_a_convolution_loses_nothing(window, precision):
-    conv, axis = ConvShape(2, 3, 8, 1, *[Slide(36, 36, 3, 1, 1, 1)] * 2), fixed(36, *window)
+    conv, axis = ConvShape(2, 3, 8, 1, *[ConvDim(36, 36, 3, 1, 1, 1)] * 2), fixed(36, *window)
 
     def pooled(y):
-        maxima, winners = Op(MaxPool(axis, axis), [y]).outputs
+        maxima, indices = Op(MaxPool(axis, axis), [y]).outputs
         averages = [AvgPool(axis, axis)(y), AvgPoolGrad(axis, axis)(maxima)] if axis.step == 1 else []
-        return [maxima, MaxPoolGrad(axis, axis)(maxima, winners), *averages]
+        return [maxima, MaxPoolGrad(axis, axis)(maxima, indices), *averages]
 
     def convolved(x, weight):
         return [y := Conv(conv)(x, weight), *pooled(y)]

@@ -7,7 +7,7 @@ from dlcore.data.cache import Entry
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty cache for data. The kernel cache stays where it is."""
-    from dlcore.backends.cpu.library import cache_folder
+    from dlcore.backends.cpu.runtime.library import cache_folder
 
     cache_folder()
     monkeypatch.setenv("DLCORE_CACHE_DIR", str(tmp_path / "cache"))

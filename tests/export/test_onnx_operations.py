@@ -102,7 +102,7 @@ def test_every_step_of_a_formula(name):
     dtype = "bool" if name in f.LOGIC else "int64" if name in f.WHOLE else "float32"
 
     def rule(*operands):
-        return Result(build.map1(lambda *exprs: f._step(name, *exprs[: 2 - is_unary]), *operands))
+        return Result(build.elementwise(lambda *exprs: f._step(name, *exprs[: 2 - is_unary]), *operands))
 
     a, b = np.array([[[1e-6, -1e-6, 0, 7, -7, 2.5, -30, np.inf, np.nan]], [[3, -2, 1, -2, 2, 2.5, 4, 1, 1]]])
     inputs = [(x if dtype == "float32" else x[:, :7]).astype(dtype) for x in (a, b)]

@@ -7,9 +7,9 @@ import pytest
 import dlcore as dl
 from bench.random_networks import random_names, workload_named
 from dlcore import nn
+from dlcore.compiler.bind import Compiled
 from dlcore.errors import UsageError
 from dlcore.ops import random
-from dlcore.program.compile import Compiled
 from tests.export.models import Function, Tagger, gated_net
 from tests.pytorch import assert_identical, torch
 

@@ -8,13 +8,13 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.compiler.bind import watcher
 from dlcore.errors import UsageError
 from dlcore.nn import activation
 from dlcore.nn import functional as F
 from dlcore.nn.pointwise import RULES
 from dlcore.ops import symbolic
 from dlcore.ops.rules import pointwise
-from dlcore.program.compile import watcher
 from tests.pytorch import assert_close, assert_identical, cases, compare, normal, torch
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -9,8 +9,8 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.compiler.bind import watcher
 from dlcore.errors import GradientError, IndexingError, UsageError
-from dlcore.program.compile import watcher
 from tests.pytorch import as_tensor, assert_close, cases, compare, normal, torch
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -10,8 +10,8 @@ import pytest
 
 import dlcore as dl
 from dlcore.backends import get_backend
-from dlcore.program.plan import PlanCache
-from dlcore.program.tape import Tape
+from dlcore.compiler.plan import PlanCache
+from dlcore.compiler.tracer import Tracer
 from tests.pytorch import FLOAT64_TOLERANCE, TOLERANCE, assert_close, normal, torch
 
 SHAPES = [(4, 3), (2, 3, 2), (2, 2, 3, 2)]
@@ -158,11 +158,11 @@ def is_refused(seed, dtype, is_traced):
     leaves, constants = start(dl, dtype)
     tolerance = FLOAT64_TOLERANCE if dtype == np.float64 else TOLERANCE
     try:
-        with Tape(get_backend(), PlanCache()) if is_traced else nullcontext() as tape:
+        with Tracer(get_backend(), PlanCache()) if is_traced else nullcontext() as tracer:
             tensors, loss = run(dl, program, leaves, constants)
             loss.backward()
             if is_traced:
-                tape.finish()
+                tracer.finish()
         found = [x.numpy() for x in tensors]
     except dl.Error as error:
         if not REFUSALS.search(str(error)):

@@ -15,8 +15,8 @@ def fashion() -> tuple[np.ndarray, np.ndarray]:
 
 def images(count: int = 8, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     x, y = fashion()
-    picks = np.random.default_rng(seed).choice(len(x), count, replace=False)
-    return x[picks], y[picks]
+    indices = np.random.default_rng(seed).choice(len(x), count, replace=False)
+    return x[indices], y[indices]
 
 
 def small_cnn() -> nn.Sequential:

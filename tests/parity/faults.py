@@ -64,11 +64,11 @@ class Faulty(Twin):
         return super().lower(planted, inference)
 
 
-def changing(picks: Callable[[Op], bool], change: Callable[[Value], Value]) -> Replace:
-    """A fault in the first result of the operations that `picks` chooses."""
+def changing(indices: Callable[[Op], bool], change: Callable[[Value], Value]) -> Replace:
+    """A fault in the first result of the operations that `indices` chooses."""
 
     def fault(op: Op, inputs: list[Value]) -> Sequence[Value] | None:
-        if not picks(op):
+        if not indices(op):
             return None
         first, *others = Op(op.primitive, inputs).outputs
         return [change(first), *others]
@@ -81,12 +81,14 @@ def is_second_conv(op: Op) -> bool:
 
 
 def a_thousandth_more(x: Value) -> Value:
-    return build.map1(lambda x: x * 1.001, x)
+    return build.elementwise(lambda x: x * 1.001, x)
 
 
 def one_nan(x: Value) -> Value:
     flat = build.view(x, (x.size,))
-    spoiled = build.map1(lambda x, at: where(at == 5, float("nan"), x), flat, build.positions(flat.shape, 0))
+    spoiled = build.elementwise(
+        lambda x, at: where(at == 5, float("nan"), x), flat, build.positions(flat.shape, 0)
+    )
     return build.view(spoiled, x.shape)
 
 
@@ -98,14 +100,14 @@ def last_of_equals_wins(op: Op, inputs: list[Value]) -> Sequence[Value] | None:
     def turned(x: Value) -> Value:
         return p.Slice((0, 0, x.shape[2] - 1, x.shape[3] - 1), (1, 1, -1, -1), x.shape)(x)
 
-    maxima, winners = map(turned, Op(op.primitive, [turned(inputs[0])]).outputs)
+    maxima, indices = map(turned, Op(op.primitive, [turned(inputs[0])]).outputs)
     last = op.primitive.rows.size * op.primitive.columns.size - 1
-    return [maxima, build.map1(lambda winner: last - winner, winners)]
+    return [maxima, build.elementwise(lambda winner: last - winner, indices)]
 
 
 def is_relu_gradient(op: Op) -> bool:
     """Whether it tests `y <= 0`."""
-    steps = op.primitive.formula.steps if isinstance(op.primitive, p.Map) else ()
+    steps = op.primitive.formula.steps if isinstance(op.primitive, p.Elementwise) else ()
     return any(step.op == "le" and steps[step.args[1]].op == "constant" for step in steps)
 
 

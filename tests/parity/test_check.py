@@ -8,7 +8,7 @@ import pytest
 import dlcore as dl
 from dlcore import nn
 from dlcore.errors import DeviceError, DivergenceError, UsageError
-from dlcore.ir.primitives import Map
+from dlcore.ir.primitives import Elementwise
 from dlcore.parity import check_parity
 from dlcore.parity.compare import difference, norm
 from tests.parity.cases import images, small_cnn
@@ -49,7 +49,7 @@ def test_it_tries_the_very_kernels_that_training_uses():
             return super().bind(program)
 
     def is_kernel(op):
-        return not isinstance(op.primitive, Map) or op.primitive.formula.cost
+        return not isinstance(op.primitive, Elementwise) or op.primitive.formula.cost
 
     device = Counting("cpu")
     device.bound = []

@@ -122,11 +122,11 @@ class Assorted(nn.Module):
         self.conv, self.table = nn.Conv2d(2, 4, 3, groups=2), nn.Parameter(dl.randn(5, 4))
 
     def forward(self, x, index):
-        maps = dl.tanh(self.conv(x))
-        pooled = nn.functional.avg_pool2d(maps, 2).permute(0, 2, 3, 1).reshape(len(x), -1, 4)
+        elementwise_multi = dl.tanh(self.conv(x))
+        pooled = nn.functional.avg_pool2d(elementwise_multi, 2).permute(0, 2, 3, 1).reshape(len(x), -1, 4)
         keys = self.table[index]
         weights = dl.softmax(pooled @ keys[:, :, None], 1)
-        strongest = (maps * 1.7).flatten(2).max(2)[0] + (maps * 0.3).max()
+        strongest = (elementwise_multi * 1.7).flatten(2).max(2)[0] + (elementwise_multi * 0.3).max()
         masked = dl.where(keys > 0, dl.log(keys), -1.0).detach()
         return dl.cat([(weights * pooled).sum(1), dl.sigmoid(strongest), masked.clamp(-2, 2)], 1)
 

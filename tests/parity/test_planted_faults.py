@@ -63,7 +63,7 @@ def test_a_wrong_relu_rule_at_zero():
 def test_a_pool_that_drops_nan():
     def fault(op, inputs):
         if isinstance(op.primitive, p.MaxPool):
-            inputs[0] = build.map1(lambda x: where(x != x, -math.inf, x), inputs[0])
+            inputs[0] = build.elementwise(lambda x: where(x != x, -math.inf, x), inputs[0])
 
     failure = first_failure(Faulty(fault))
     assert (failure.layer, failure.trial) == ("pool", "ties")
@@ -129,7 +129,11 @@ def test_a_fault_that_watching_hides(step):
 
 def test_a_thousandth_in_the_decay_of_momentum():
     def fault(op, inputs):
-        if isinstance(op.primitive, p.Map) and len(op.outputs) == 2 and op.outputs[0].shape == (10, 216):
+        if (
+            isinstance(op.primitive, p.Elementwise)
+            and len(op.outputs) == 2
+            and op.outputs[0].shape == (10, 216)
+        ):
             momentum = [at for at, value in enumerate(inputs) if value.shape == (10, 216)][-1]
             inputs[momentum] = a_thousandth_more(inputs[momentum])
 

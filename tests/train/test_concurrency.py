@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import dlcore as dl
-from dlcore.program import claims
+from dlcore.compiler import claims
 from tests.pytorch import assert_identical, cases
 from tests.train.runs import X, Y, built_in, everything, new_trainer, subclassed
 from tests.train.test_never_stale import rebind_buffer, with_forward
@@ -264,7 +264,8 @@ def test_a_second_ctrl_c_leaves_a_model_that_saves_and_trains(case, reference_de
         with pytest.raises(KeyboardInterrupt):
             at_point(point, lambda: (press_ctrl_c(), press_ctrl_c()), step)
         assert all(np.isfinite(value).all() for value in everything(trainer)["model"].values())
-        assert (dl.ones(1) + 1)._storage.tape is None and not claims._queue and trainer.model(X).requires_grad
+        assert (dl.ones(1) + 1)._storage.tracer is None and not claims._queue
+        assert trainer.model(X).requires_grad
         step(), step()
 
 

@@ -10,9 +10,9 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.compiler.replay import Replayer
 from dlcore.nn import functional as F
 from dlcore.nn.guards import is_built_in
-from dlcore.program.replay import Replayer
 from tests.pytorch import assert_close, assert_identical, cases, normal, torch
 from tests.train.runs import X, Y, built_in, everything, new_trainer, subclassed
 

@@ -11,8 +11,8 @@ import pytest
 from dlcore import nn
 from dlcore.backends import get_backend
 from dlcore.backends.host_memory import container_room
+from dlcore.compiler import footprint
 from dlcore.errors import OutOfMemoryError
-from dlcore.program import footprint
 from tests.pytorch import assert_identical, normal
 from tests.train.runs import everything, new_trainer
 

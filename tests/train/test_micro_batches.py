@@ -6,7 +6,7 @@ import pytest
 import dlcore as dl
 from dlcore import nn
 from dlcore.errors import UsageError
-from dlcore.train.division import divide
+from dlcore.train.micro_batches import divide
 from tests.pytorch import assert_close, assert_identical, cases, normal, torch
 
 X, LABELS = normal(22, 5), np.array([-100] * 8 + [0, 1, 2, 2, 2, 0, 1] * 2)
@@ -97,7 +97,7 @@ def test_memory_follows_the_part_and_not_the_batch():
 def test_every_sample_has_one_place(samples, micro, ranks):
     counted = []
     for rank in range(ranks):
-        division = divide(samples, micro, rank, ranks)
-        parts = division.cut([division.own(np.arange(samples))])
+        micro_batch_plan = divide(samples, micro, rank, ranks)
+        parts = micro_batch_plan.cut([micro_batch_plan.own(np.arange(samples))])
         counted += [sample for (part,), share in parts for sample in part[: share.samples]]
     assert sorted(counted) == list(range(samples))

@@ -327,6 +327,6 @@ def test_usual_settings_need_no_second_pass_over_the_weights(case, build, monkey
     )
     trainer.fit((X, Y), epochs=30, validation=(X, Y))
     plans = trainer._steps.runner.replayer.plans._plans.values()
-    checked = {write.name.tensor for plan in plans for write in plan.anatomy.state}
+    checked = {write.name.tensor for plan in plans for write in plan.debug_info.state}
     assert checked == {"1.running_mean", "1.running_var"}
     assert len(measurements) == 1

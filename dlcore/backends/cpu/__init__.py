@@ -1,6 +1,6 @@
 """The CPU backend: threaded, explicitly vectorised Numba kernels over NumPy memory.
 
-`plans` turns each operation into jobs, `schedule` groups jobs into stages, and `kernels` holds the code
+`lowering` turns each operation into jobs, `runtime` groups jobs into stages, and `kernels` holds the code
 that they run. Compiled kernels are kept on disk, so Numba itself is imported only to build a new one.
 """
 

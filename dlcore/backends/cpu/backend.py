@@ -5,15 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from dlcore.backends.base import Backend, Buffer, Executable
-from dlcore.backends.cpu import library, target
-from dlcore.backends.cpu.buffers import Borrowed, Memory
-from dlcore.backends.cpu.collectives import ExchangingExecutable
-from dlcore.backends.cpu.executable import CpuExecutable
-from dlcore.backends.cpu.jobs import Job, jobs_for
-from dlcore.backends.cpu.lowering import lower, repeat_cheap_ops
-from dlcore.backends.cpu.plans import copies, pointwise, pooling, reductions, resampling  # noqa: F401  (they register)
-from dlcore.backends.cpu.pool import Pool
-from dlcore.backends.cpu.schedule import Stage, schedule
+from dlcore.backends.cpu import target
+from dlcore.backends.cpu.lowering import (
+    copies,  # noqa: F401
+    pointwise,  # noqa: F401
+    pooling,  # noqa: F401
+    reductions,  # noqa: F401
+    resampling,  # noqa: F401
+)
+from dlcore.backends.cpu.lowering.jobs import Job, jobs_for
+from dlcore.backends.cpu.lowering.rewrites import lower, repeat_cheap_ops
+from dlcore.backends.cpu.runtime import library
+from dlcore.backends.cpu.runtime.buffers import Borrowed, Memory
+from dlcore.backends.cpu.runtime.collectives import ExchangingExecutable
+from dlcore.backends.cpu.runtime.executable import CpuExecutable
+from dlcore.backends.cpu.runtime.pool import Pool
+from dlcore.backends.cpu.runtime.schedule import Stage, schedule
 from dlcore.backends.threads import get_num_threads
 from dlcore.ir import layout
 from dlcore.ir.graph import Program, Spec, Value, View

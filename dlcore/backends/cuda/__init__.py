@@ -1,8 +1,8 @@
 """The CUDA backend. This file is cheap to import: CuPy is loaded only when a device is opened."""
 
 from dlcore.backends.base import Backend
-from dlcore.backends.cuda import driver
-from dlcore.backends.cuda.driver import dotted
+from dlcore.backends.cuda.runtime import driver
+from dlcore.backends.cuda.runtime.driver import dotted
 from dlcore.errors import DeviceError
 
 # For each major version of CUDA, the oldest compute capability that it can build our kernels for.
@@ -38,8 +38,8 @@ def open_cuda(index: int) -> Backend:
     """Opens the backend for one GPU. If it cannot be used, the error says why, and what would fix it."""
     version, card = _supported_hardware(index)
     try:
-        from dlcore.backends.cuda import libraries
-        from dlcore.backends.cuda.gpu import Gpu
+        from dlcore.backends.cuda.runtime import libraries
+        from dlcore.backends.cuda.runtime.gpu import Gpu
     except ImportError as error:
         problem = "is not installed" if error.name == "cupy" else f"cannot be loaded ({error})"
         raise DeviceError(f"the CuPy package {problem}: {install_fix()}") from error

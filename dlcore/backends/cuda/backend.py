@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.backends.base import Backend, Buffer, Executable, Shortage
-from dlcore.backends.cuda import lowering
-from dlcore.backends.cuda.algorithms import algorithm_for
-from dlcore.backends.cuda.device import Device
-from dlcore.backends.cuda.driver import TENSOR_CORE_CAPABILITY
-from dlcore.backends.cuda.executable import BoundProgram
-from dlcore.backends.cuda.first_use import Verdicts
-from dlcore.backends.cuda.intake import word_of
-from dlcore.backends.cuda.queue import Queue
-from dlcore.backends.cuda.rules import plan_program
-from dlcore.backends.cuda.rules.products import Algorithm
+from dlcore.backends.base import AllocationError, Backend, Buffer, Executable
+from dlcore.backends.cuda.lowering import rewrites
+from dlcore.backends.cuda.lowering.algorithms import algorithm_for
+from dlcore.backends.cuda.lowering.gemm import Algorithm
+from dlcore.backends.cuda.lowering.planner import plan_program
+from dlcore.backends.cuda.runtime.device import Device
+from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY
+from dlcore.backends.cuda.runtime.executable import BoundProgram
+from dlcore.backends.cuda.runtime.first_use import Verdicts
+from dlcore.backends.cuda.runtime.queue import Queue
+from dlcore.backends.cuda.runtime.staging import word_of
 from dlcore.backends.rows import Rows, Table
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import MAX_ELEMENTS, Primitive, Program, Spec
@@ -42,7 +42,7 @@ class CudaBackend(Backend):
         self._queue, self._verdicts = Queue(self.name, device), Verdicts(self)
         self.capability = device.capability()
         if self.capability >= TENSOR_CORE_CAPABILITY:
-            self.precisions = lowering.PRECISIONS
+            self.precisions = rewrites.PRECISIONS
 
     def upload(self, array: np.ndarray) -> Buffer:
         return self._queue.upload(array)
@@ -61,19 +61,19 @@ class CudaBackend(Backend):
         return self._queue.run(self.device.read, buffer)
 
     def lend(self, buffer: Buffer, spec: Spec) -> Any:
-        from dlcore.backends.cuda import exchange
+        from dlcore.backends.cuda.runtime import dlpack
 
-        return self._queue.run(exchange.lend, self.device, buffer, spec)
+        return self._queue.run(dlpack.lend, self.device, buffer, spec)
 
     def take(self, foreign: Any, dtype_for: Callable[[np.dtype], str]) -> tuple[Buffer, Spec]:
-        from dlcore.backends.cuda import exchange
+        from dlcore.backends.cuda.runtime import dlpack
 
-        return self._queue.run(exchange.take, self.device, foreign, dtype_for)
+        return self._queue.run(dlpack.take, self.device, foreign, dtype_for)
 
     def keep(self, tables: Sequence[Table]) -> None:
         for table in tables:
             if len(table.array) <= MAX_ELEMENTS:  # Rows are counted in 32 bits, and their elements in 64.
-                with suppress(Shortage):
+                with suppress(AllocationError):
                     self._queue.run(self._keep, table)
 
     def _keep(self, table: Table) -> None:
@@ -90,7 +90,7 @@ class CudaBackend(Backend):
         self._queue.tables.add(table)
 
     def lower(self, program: Program, inference: bool) -> Program:
-        return lowering.lower(program, self._algorithm_for)
+        return rewrites.lower(program, self._algorithm_for)
 
     def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
         return self._verdicts.vetted(algorithm_for(op, precision, self.capability, wants_moments))

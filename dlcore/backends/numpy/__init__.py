@@ -41,11 +41,11 @@ class NumpyBackend(Backend):
         for value in program.results:
             last_reader.pop(value, None)
 
-        def run(inputs: Sequence[Buffer], numbers: Sequence[float]) -> list[Buffer]:
+        def run(inputs: Sequence[Buffer], scalars: Sequence[float]) -> list[Buffer]:
             buffers = dict(zip(program.inputs, inputs, strict=True))
             held: dict[Value, np.ndarray] = {v: from_memory(flat, v.shape) for v, flat in buffers.items()}
             with np.errstate(all="ignore"):
-                held |= {v: np.array(n, v.dtype) for v, n in zip(program.numbers, numbers, strict=True)}
+                held |= {v: np.array(n, v.dtype) for v, n in zip(program.scalars, scalars, strict=True)}
                 for op in program.ops:
                     results = compute(op.primitive, *(held[value] for value in op.inputs))
                     for value, result in zip(op.outputs, results, strict=True):

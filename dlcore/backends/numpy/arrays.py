@@ -44,7 +44,7 @@ def _sum(x: Array, axes: Shape | int) -> Array:
 
 
 @compute.register
-def _map(op: p.Map, *inputs: Array) -> Arrays:
+def _map(op: p.Elementwise, *inputs: Array) -> Arrays:
     return [np.broadcast_to(result, op.shape) for result in op.formula.evaluate(inputs, run_step)]
 
 
@@ -81,7 +81,7 @@ def _slice(op: p.Slice, x: Array) -> Arrays:
 
 
 @compute.register
-def _unslice(op: p.Unslice, x: Array) -> Arrays:
+def _unslice(op: p.Pad, x: Array) -> Arrays:
     result = np.zeros(op.shape, x.dtype)
     result[_grid(op.starts, op.steps, x.shape)] = x
     return [result]

@@ -10,5 +10,5 @@ from dlcore.ir.primitives import AllReduce
 @compute.register
 def _all_reduce(op: AllReduce, x: Array) -> Arrays:
     total = np.array(x, order="C")
-    ranks.add_up(total.reshape(-1))
+    ranks.all_reduce(total.reshape(-1))
     return [total]

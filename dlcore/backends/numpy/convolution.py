@@ -6,12 +6,12 @@ import numpy as np
 
 from dlcore.backends.numpy.arrays import Array, Arrays, compute
 from dlcore.ir import primitives as p
-from dlcore.ir.windows import ConvShape, Slide
+from dlcore.ir.windows import ConvDim, ConvShape
 
 type Pixels = tuple[slice, slice, slice, slice]
 
 
-def _overlaps(axis: Slide) -> Iterator[tuple[int, slice, slice]]:
+def _overlaps(axis: ConvDim) -> Iterator[tuple[int, slice, slice]]:
     """Each tap, with the outputs at which it lands inside the image and the cells that it reads there."""
     for tap in range(axis.taps):
         shift = tap * axis.dilation - axis.pad

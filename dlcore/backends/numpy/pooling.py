@@ -17,12 +17,12 @@ def _cell_table(windows: Windows) -> Array:
 def _max_pool(op: p.MaxPool, x: Array) -> Arrays:
     def along(values: Array, places: Array, windows: Windows, axis: int) -> tuple[Array, Array]:
         first, *others = _cell_table(windows)
-        best, winners = values.take(first, axis), places.take(first, axis)
+        best, indices = values.take(first, axis), places.take(first, axis)
         for cells in others:
             candidate = values.take(cells, axis)
             wins = (candidate > best) | np.isnan(candidate)
-            best, winners = np.where(wins, candidate, best), np.where(wins, places.take(cells, axis), winners)
-        return best, winners
+            best, indices = np.where(wins, candidate, best), np.where(wins, places.take(cells, axis), indices)
+        return best, indices
 
     pixels = x.transpose(0, 2, 3, 1)
     places = np.arange(op.rows.size * op.columns.size, dtype=np.int32).reshape(1, *x.shape[2:], 1)
@@ -31,9 +31,9 @@ def _max_pool(op: p.MaxPool, x: Array) -> Arrays:
 
 
 @compute.register
-def _max_pool_grad(op: p.MaxPoolGrad, grad: Array, winners: Array) -> Arrays:
+def _max_pool_grad(op: p.MaxPoolGrad, grad: Array, indices: Array) -> Arrays:
     n, c, h, w = *grad.shape[:2], op.rows.size, op.columns.size
-    cells = (np.arange(n).reshape(n, 1, 1, 1) * h * w + winners) * c + np.arange(c).reshape(c, 1, 1)
+    cells = (np.arange(n).reshape(n, 1, 1, 1) * h * w + indices) * c + np.arange(c).reshape(c, 1, 1)
     sums = np.bincount(cells.reshape(-1), grad.reshape(-1), n * h * w * c)
     return [sums.reshape(n, h, w, c).transpose(0, 3, 1, 2)]
 

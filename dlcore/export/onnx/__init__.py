@@ -42,8 +42,8 @@ def export_onnx(
     onnx = require("onnx", "onnx", "Exporting to ONNX")
 
     def translate_at(batch: int) -> Translation:
-        tape = StaticTape(model)
-        return tape.record(specs, batch, partial(translate_recording, tape))
+        tracer = StaticTape(model)
+        return tracer.record(specs, batch, partial(translate_recording, tracer))
 
     with leaving_unchanged(model):
         specs, first = _first_translation(model, samples, batch)

@@ -116,10 +116,10 @@ def _check_single_sample(
         single = translate_at(1)
     if single is not None and not (
         single.outline == first.outline
-        and len(single.numbers) == len(first.numbers) == len(second.numbers)
+        and len(single.scalars) == len(first.scalars) == len(second.scalars)
         and all(
             a == b == c or _close(a, 2 * b - c) or b != b
-            for a, b, c in zip(single.numbers, first.numbers, second.numbers, strict=True)
+            for a, b, c in zip(single.scalars, first.scalars, second.scalars, strict=True)
         )
     ):
         _refuse(f"forward does other things for a batch of 1 than for {FIRST_BATCH}")

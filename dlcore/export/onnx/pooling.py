@@ -72,7 +72,7 @@ def _gathered(pool: Pool, x: Value, filler: float, graph: Builder) -> Wire:
 
 
 def translate_max_pool(pool: MaxPool, op: Op, graph: Builder) -> None:
-    (x,), (maxima, winners) = op.inputs, op.outputs
+    (x,), (maxima, indices) = op.inputs, op.outputs
     if _is_global(pool):
         graph.put(maxima, graph.add("GlobalMaxPool", x))
     elif attributes := _attributes(pool):
@@ -81,12 +81,12 @@ def translate_max_pool(pool: MaxPool, op: Op, graph: Builder) -> None:
         )
     else:
         graph.put(maxima, graph.add("ReduceMax", _gathered(pool, x, -np.inf, graph), [4], keepdims=0))
-    if graph.uses(winners):
+    if graph.uses(indices):
         table = _cell_table(pool)
         within = graph.add("ArgMax", _gathered(pool, x, -np.inf, graph), axis=4, keepdims=0)
         firsts = np.arange(0, table.size, table.shape[2]).reshape(table.shape[:2])
         places = graph.add("Add", within, constant(firsts))
-        graph.put(winners, graph.add("Gather", constant(table.ravel(), INT32), places))
+        graph.put(indices, graph.add("Gather", constant(table.ravel(), INT32), places))
 
 
 def translate_avg_pool(pool: AvgPool, op: Op, graph: Builder) -> None:

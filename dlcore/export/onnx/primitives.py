@@ -5,7 +5,7 @@ from functools import singledispatch
 import numpy as np
 
 from dlcore.errors import UsageError
-from dlcore.export.onnx.maps import translate_map
+from dlcore.export.onnx.elementwise import translate_map
 from dlcore.export.onnx.nodes import Builder, Wire, constant
 from dlcore.export.onnx.pooling import translate_avg_pool, translate_max_pool
 from dlcore.ir import layout
@@ -23,7 +23,7 @@ def translate(primitive: Primitive, op: Op, graph: Builder) -> None:
     raise UsageError(f"cannot export {type(primitive).__name__} to ONNX: it belongs to training")
 
 
-translate.register(p.Map, translate_map)
+translate.register(p.Elementwise, translate_map)
 translate.register(p.MaxPool, translate_max_pool)
 translate.register(p.AvgPool, translate_avg_pool)
 
@@ -66,7 +66,7 @@ def _slice(primitive: p.Slice, op: Op, graph: Builder) -> None:
 
 
 @translate.register
-def _unslice(primitive: p.Unslice, op: Op, graph: Builder) -> None:
+def _unslice(primitive: p.Pad, op: Op, graph: Builder) -> None:
     (x,) = op.inputs
     wire, before, after = graph.get(x), [0] * x.ndim, [0] * x.ndim
     for axis, (start, step, size) in enumerate(zip(primitive.starts, primitive.steps, x.shape, strict=True)):

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from dlcore.compiler.op_graph import Check
+from dlcore.compiler.storage import RuntimeScalar, values_of
 from dlcore.errors import Error, UsageError
 from dlcore.export.dry_run import DryTape, tensors_in
 from dlcore.export.onnx.nodes import INPUT, WEIGHT, Builder, Node, Wire, constant
@@ -12,12 +14,10 @@ from dlcore.export.onnx.primitives import translate
 from dlcore.ir.dtypes import FLOAT32, INT64
 from dlcore.ir.formula import Formula
 from dlcore.ir.graph import Op, Program, Spec, Value, View, ops_behind
-from dlcore.ir.primitives import Copy, Map, Permute, Reduce, Reshape
+from dlcore.ir.primitives import Copy, Elementwise, Permute, Reduce, Reshape
 from dlcore.nn.module import Module
 from dlcore.nn.tree import saved_tensors
 from dlcore.ops.rules import expect
-from dlcore.program.routine import Check
-from dlcore.program.storage import Live, values_of
 
 _TO_INTEGERS = Formula.trace(lambda x: x.to(INT64), [FLOAT32])
 
@@ -42,34 +42,34 @@ class Translation(NamedTuple):
     values: list[Spec]  # of everything that is computed
     # What it computes, leaving out the moves and sums that an axis of size 1 does without.
     outline: list[Hashable]
-    numbers: list[Any]
+    scalars: list[Any]
     whole_inputs: set[int]  # floating inputs that are only valid as whole numbers, such as indices
 
 
-def translate_recording(tape: StaticTape, output: Any) -> Translation:
+def translate_recording(tracer: StaticTape, output: Any) -> Translation:
     tensors = tensors_in(output)
     expect(tensors, "forward to return a tensor, or a tuple or dict of tensors", type(output).__name__)
-    slots = [tape.slot_of(tensor._storage) for tensor in tensors.values()]
-    inputs, (values, numbers, checks, layers) = tape.graph()
+    slots = [tracer.slot_of(tensor._storage) for tensor in tensors.values()]
+    inputs, (values, scalars, checks, layers) = tracer.graph()
     results = [values[slot] for slot in slots]
-    program = Program(list(inputs), list(numbers), [*results, *(check.failed for check in checks)])
+    program = Program(list(inputs), list(scalars), [*results, *(check.failed for check in checks)])
     graph = Builder(program.users(), program.outputs)
     weights = []
     for value, storage in inputs.items():
-        if storage in tape.given:
-            graph.put(value, Wire(Node(INPUT, data=tape.given.index(storage))))
-        elif storage in tape.changed and graph.uses(value):
-            state = repr(tape.keys[storage]) if storage in tape.keys else "a tensor"
+        if storage in tracer.given:
+            graph.put(value, Wire(Node(INPUT, data=tracer.given.index(storage))))
+        elif storage in tracer.changed and graph.uses(value):
+            state = repr(tracer.keys[storage]) if storage in tracer.keys else "a tensor"
             raise UsageError(
                 f"cannot export a forward that changes {state} and reads it: ONNX keeps no state"
             )
-        elif storage.stamp < tape.born:
-            graph.put(value, Wire(Node(WEIGHT, data=storage, layer=(tape.keys.get(storage, ""), ""))))
+        elif storage.version < tracer.born:
+            graph.put(value, Wire(Node(WEIGHT, data=storage, layer=(tracer.keys.get(storage, ""), ""))))
             weights.append(storage)
         else:
             graph.put(value, constant(storage.to_array()))
     with np.errstate(over="ignore"):
-        for value, number in zip(numbers, values_of(list(numbers.values())), strict=True):
+        for value, number in zip(scalars, values_of(list(scalars.values())), strict=True):
             graph.put(value, constant(number, value.dtype))
     for op in program.ops:
         graph.layer = layers.get(op, graph.layer)
@@ -83,19 +83,23 @@ def translate_recording(tape: StaticTape, output: Any) -> Translation:
     for check in checks:
         wires = _failing_with(check, wires, graph)
     return Translation(
-        tape.given[0].spec.shape[0],
+        tracer.given[0].spec.shape[0],
         dict(zip(tensors, wires, strict=True)),
         [value.spec for value in results],
         [*(value.spec for value in inputs), *(value.spec for op in program.ops for value in op.outputs)],
         [*weights, *filter(None, map(_work, program.ops))],
-        [n for value, n in numbers.items() if graph.uses(value) and not isinstance(n, Live)],
-        {tape.given.index(inputs[x]) for x in _checked_as_integers(checks) if inputs.get(x) in tape.given},
+        [n for value, n in scalars.items() if graph.uses(value) and not isinstance(n, RuntimeScalar)],
+        {
+            tracer.given.index(inputs[x])
+            for x in _checked_as_integers(checks)
+            if inputs.get(x) in tracer.given
+        },
     )
 
 
 def _checked_as_integers(checks: list[Check]) -> Iterator[Value]:
     for op in ops_behind(check.failed for check in checks):
-        if isinstance(op.primitive, Map) and op.primitive.formula == _TO_INTEGERS:
+        if isinstance(op.primitive, Elementwise) and op.primitive.formula == _TO_INTEGERS:
             (value,) = op.inputs
             while value.producer and isinstance(value.producer.primitive, View | Reshape | Permute):
                 (value,) = value.producer.inputs
@@ -103,7 +107,7 @@ def _checked_as_integers(checks: list[Check]) -> Iterator[Value]:
 
 
 def _work(op: Op) -> Hashable:
-    if isinstance(op.primitive, Map):
+    if isinstance(op.primitive, Elementwise):
         return op.primitive.formula if op.primitive.formula.cost else None
     return None if isinstance(op.primitive, View | Copy | Reduce) else type(op.primitive).__name__
 

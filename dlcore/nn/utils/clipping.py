@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from math import inf, isfinite
 from typing import Any
 
+from dlcore.compiler.plan import PlanCache
+from dlcore.compiler.tracer import Tracer
 from dlcore.errors import DivergenceError, UsageError
 from dlcore.ir import build
 from dlcore.ir.formula import sqrt
@@ -14,8 +16,6 @@ from dlcore.ops.functions import stack, tensor
 from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import Result, clipping
 from dlcore.ops.tensor import Tensor
-from dlcore.program.plan import PlanCache
-from dlcore.program.tape import Tape
 
 type Parameters = Tensor | Iterable[Tensor]
 _plans = PlanCache()
@@ -37,7 +37,7 @@ def _grads(owner: str, parameters: Parameters, name: str, limit: float, foreach:
 
 
 def _euclidean_norm(*grads: Value) -> Result:
-    return Result(build.map1(sqrt, clipping.squared_norm(grads)))
+    return Result(build.elementwise(sqrt, clipping.squared_norm(grads)))
 
 
 def _norm(grads: list[Tensor], order: float) -> Tensor:
@@ -57,11 +57,11 @@ def _by_value(limit: Value, *grads: Value) -> Result:
 
 
 def _change(grads: list[Tensor], rule: Callable[..., Result], *settings: Any) -> None:
-    """On a tape, which writes them where they lie."""
-    with Tape(grads[0]._storage.backend, _plans) as tape:
+    """On a tracer, which writes them where they lie."""
+    with Tracer(grads[0]._storage.backend, _plans) as tracer:
         for grad, clipped in zip(grads, apply(rule, (*settings, *grads))[1:], strict=True):
             grad._store(clipped._storage)
-        tape.finish()
+        tracer.finish()
 
 
 @no_grad()

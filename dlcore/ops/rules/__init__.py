@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
+from dlcore.compiler.op_graph import Check
 from dlcore.errors import IndexingError, UsageError
 from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.graph import Value
-from dlcore.program.routine import Check
 
 
 class Result(NamedTuple):

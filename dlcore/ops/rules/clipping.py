@@ -11,17 +11,19 @@ _SUMMED_AT_ONCE = 16
 
 
 def squared_norm(grads: Sequence[Value]) -> Value:
-    terms = [build.total(build.map1(lambda g: g * g, grad)) for grad in grads]
+    terms = [build.total(build.elementwise(lambda g: g * g, grad)) for grad in grads]
     while len(terms) > 1:
         groups = batched(terms, _SUMMED_AT_ONCE)
-        terms = [build.map1(lambda first, *others: sum(others, first), *group) for group in groups]
+        terms = [build.elementwise(lambda first, *others: sum(others, first), *group) for group in groups]
     return terms[0]
 
 
 def within_value(grads: Sequence[Value], limit: Value) -> list[Value]:
-    return [build.map1(lambda g, c: at_most(at_least(g, -c), c).to(g.dtype), grad, limit) for grad in grads]
+    return [
+        build.elementwise(lambda g, c: at_most(at_least(g, -c), c).to(g.dtype), grad, limit) for grad in grads
+    ]
 
 
 def within_norm(grads: Sequence[Value], norm: Value, limit: Value) -> list[Value]:
-    factor = build.map1(lambda norm, limit: at_most(limit / (norm + 1e-6), 1.0), norm, limit)
-    return [build.map1(lambda g, factor: g * factor.to(g.dtype), grad, factor) for grad in grads]
+    factor = build.elementwise(lambda norm, limit: at_most(limit / (norm + 1e-6), 1.0), norm, limit)
+    return [build.elementwise(lambda g, factor: g * factor.to(g.dtype), grad, factor) for grad in grads]

@@ -3,7 +3,7 @@
 from dlcore.ir import build
 from dlcore.ir.graph import Value
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
-from dlcore.ir.windows import ConvShape, Slide
+from dlcore.ir.windows import ConvDim, ConvShape
 from dlcore.ops.rules import Result, expect, expect_floats
 
 type Pair = tuple[int, int]
@@ -20,13 +20,13 @@ def same_padding(size: int, kernel_size: int, stride: int, dilation: int) -> int
     return max((size - 1) // stride * stride + (kernel_size - 1) * dilation + 1 - size, 0)
 
 
-def _slide(size: int, taps: int, stride: int, padding: int | str, dilation: int) -> Slide:
+def _slide(size: int, taps: int, stride: int, padding: int | str, dilation: int) -> ConvDim:
     span = (taps - 1) * dilation + 1
     if padding == "same":  # The spare cell of an odd total goes at the end.
         before = same_padding(size, taps, stride, dilation) // 2
-        return Slide(size, -(-size // stride), taps, stride, before, dilation)
+        return ConvDim(size, -(-size // stride), taps, stride, before, dilation)
     pad = 0 if padding == "valid" else int(padding)
-    return Slide(size, (size + 2 * pad - span) // stride + 1, taps, stride, pad, dilation)
+    return ConvDim(size, (size + 2 * pad - span) // stride + 1, taps, stride, pad, dilation)
 
 
 def conv2d(
@@ -57,7 +57,7 @@ def conv2d(
     y = Conv(conv)(images, weight)
     if bias is not None:
         expect(bias.shape == (filters,), f"a bias of shape ({filters},)", bias.shape)
-        y = build.map1(lambda y, bias: y + bias, y, build.view(bias, (1, filters, 1, 1)))
+        y = build.elementwise(lambda y, bias: y + bias, y, build.view(bias, (1, filters, 1, 1)))
 
     def backward(grad: Value) -> list[Value]:
         grad = build.reshape(grad, conv.output)

@@ -1,5 +1,6 @@
 """Looking up a vector for each index."""
 
+from dlcore.compiler.op_graph import Check
 from dlcore.errors import Error, IndexingError, UsageError
 from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOATS, INT64
@@ -8,7 +9,6 @@ from dlcore.ir.graph import Value
 from dlcore.ir.primitives import Gather, ScatterAdd
 from dlcore.ops.rules import Result, expect, expect_floats
 from dlcore.ops.rules.indexing import range_check
-from dlcore.program.routine import Check
 
 
 def whole_numbers(
@@ -18,11 +18,11 @@ def whole_numbers(
     expect(x.dtype != BOOL, f"integer {name}", BOOL)
     numbers, checks = build.cast(x, INT64), []
     if x.dtype in FLOATS:
-        is_broken = build.map1(lambda x: (x != floor(x)) | ~is_finite(x), x)
+        is_broken = build.elementwise(lambda x: (x != floor(x)) | ~is_finite(x), x)
         complaint = f"expected integer {name}, got {x.dtype} values that are not whole numbers"
         checks.append(range_check(build.full(x.shape, 0, INT64), is_broken, UsageError, complaint))
     bounds = (build.scalar(bound, INT64) for bound in (allowed.start, allowed.stop))
-    is_outside = build.map1(lambda n, start, stop: (n < start) | (n >= stop), numbers, *bounds)
+    is_outside = build.elementwise(lambda n, start, stop: (n < start) | (n >= stop), numbers, *bounds)
     return numbers, [*checks, range_check(numbers, is_outside, error, message)]
 
 
@@ -41,7 +41,9 @@ def embedding(indices: Value, weight: Value, padding_idx: int | None) -> Result:
         targets = flat
         if padding_idx is not None:  # An index out of range adds nothing.
             padding = build.scalar(padding_idx % rows, INT64)
-            targets = build.map1(lambda index, padding: where(index == padding, -1, index), flat, padding)
+            targets = build.elementwise(
+                lambda index, padding: where(index == padding, -1, index), flat, padding
+            )
         return [None, ScatterAdd(rows)(build.reshape(grad, vectors.shape), targets)]
 
     return Result(build.reshape(vectors, (*indices.shape, width)), backward, checks=checks)

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.compiler.op_graph import Check
 from dlcore.errors import IndexingError
 from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOATS, INT64, UINT8
 from dlcore.ir.formula import Expr, at_least, where
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Gather, ScatterAdd, Slice, Unslice, reduced
+from dlcore.ir.primitives import Gather, Pad, ScatterAdd, Slice, reduced
 from dlcore.ops.rules import Result, expect
-from dlcore.program.routine import Check
 
 _NO_INDEX = -(2**63)
 
@@ -22,11 +22,11 @@ def range_check(indices: Value, is_bad: Value, error: Any, message: str) -> Chec
     """Fails where `is_bad` holds anywhere, and reports the largest such index."""
     if not indices.size:
         return Check(build.full((), False, BOOL), build.scalar(0, INT64), error, message)
-    bad = build.map1(
+    bad = build.elementwise(
         lambda i, bad: where(bad, at_least(i.to(INT64), _NO_INDEX + 1), _NO_INDEX), indices, is_bad
     )
     worst = build.total(bad, "max")
-    return Check(build.map1(lambda worst: worst != _NO_INDEX, worst), worst, error, message)
+    return Check(build.elementwise(lambda worst: worst != _NO_INDEX, worst), worst, error, message)
 
 
 def _expect_integers(dtype: str) -> None:
@@ -48,7 +48,7 @@ def check_on_host(index: np.ndarray, axis: int, size: int) -> None:
 
 def _check_on_device(index: Value, axis: int, size: int) -> Check:
     _expect_integers(index.dtype)
-    is_bad = build.map1(lambda i, size: (i < -size) | (i >= size), index, build.scalar(size, INT64))
+    is_bad = build.elementwise(lambda i, size: (i < -size) | (i >= size), index, build.scalar(size, INT64))
     return range_check(index, is_bad, IndexingError, out_of_range(axis, size))
 
 
@@ -58,7 +58,7 @@ def take_slice(x: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape
 
     def backward(grad: Value) -> list[Value]:
         grad = build.reshape(grad, sizes)
-        return [grad if whole else Unslice(starts, steps, x.shape)(grad)]
+        return [grad if whole else Pad(starts, steps, x.shape)(grad)]
 
     return Result(build.reshape(x if whole else Slice(starts, steps, sizes)(x), shape), backward)
 
@@ -67,7 +67,7 @@ def take_rows(x: Value, start: Value, shape: Shape) -> Result:
     """Consecutive rows, reshaped to `shape`. As `start` is a number, one program serves every place."""
     rows, width = x.shape[0], prod(x.shape[1:])
     stacked = prod(shape) // width, *x.shape[1:]
-    index = build.map1(lambda start, place: start + place, start, build.positions(stacked[:1], 0))
+    index = build.elementwise(lambda start, place: start + place, start, build.positions(stacked[:1], 0))
     picked = Gather()(build.view(x, (rows, width)), index)
 
     def backward(grad: Value) -> list[Value]:
@@ -79,21 +79,21 @@ def take_rows(x: Value, start: Value, shape: Shape) -> Result:
 
 def put_slice(x: Value, value: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Result:
     """`x` with `value`, of its dtype and of `shape`, where `take_slice` would read."""
-    place = Unslice(starts, steps, x.shape)
+    place = Pad(starts, steps, x.shape)
     inside, spread = place(build.full(sizes, True, BOOL)), place(build.reshape(value, sizes))
 
     def backward(grad: Value) -> list[Value]:
-        outside = build.map1(lambda inside, g: where(inside, 0.0, g), inside, grad)
+        outside = build.elementwise(lambda inside, g: where(inside, 0.0, g), inside, grad)
         return [outside, build.reshape(Slice(starts, steps, sizes)(grad), shape)]
 
-    return Result(build.map1(where, inside, spread, x), backward)
+    return Result(build.elementwise(where, inside, spread, x), backward)
 
 
 def put_at(x: Value, value: Value, index: Value, axis: int) -> Result:
     """`x` with `value`, which has its dtype and lacks `axis`, at one index along that axis."""
     size, sizes = x.shape[axis], reduced(x.shape, (axis,))
     check = _check_on_device(index, axis, size)
-    inside = build.map1(
+    inside = build.elementwise(
         lambda place, i, size: (place == i) | (place - size == i),
         build.positions(x.shape, axis),
         index,
@@ -101,12 +101,12 @@ def put_at(x: Value, value: Value, index: Value, axis: int) -> Result:
     )
 
     def backward(grad: Value) -> list[Value]:
-        outside, part = build.maps(
+        outside, part = build.elementwise_multi(
             lambda inside, g: (where(inside, 0.0, g), where(inside, g, 0.0)), inside, grad
         )
         return [outside, build.reshape(build.reduce("sum", part, (axis,)), value.shape)]
 
-    return Result(build.map1(where, inside, build.reshape(value, sizes), x), backward, checks=[check])
+    return Result(build.elementwise(where, inside, build.reshape(value, sizes), x), backward, checks=[check])
 
 
 def take(x: Value, *arguments: Any) -> Result:
@@ -116,7 +116,7 @@ def take(x: Value, *arguments: Any) -> Result:
     row, checks = build.full(picked, 0, INT64), []
     for axis, index in zip(axes, indices, strict=True):
         checks.append(_check_on_device(index, axis, x.shape[axis]))
-        row = build.map1(_next_digit, row, index, build.scalar(x.shape[axis], INT64))
+        row = build.elementwise(_next_digit, row, index, build.scalar(x.shape[axis], INT64))
     row = build.reshape(row, (row.size,))
 
     others = tuple(axis for axis in range(x.ndim) if axis not in axes)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dlcore.compiler.op_graph import Check
 from dlcore.errors import UsageError
 from dlcore.ir import build, layout
 from dlcore.ir.dtypes import BOOL, FLOATS, INT32, INT64
@@ -11,7 +12,6 @@ from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Gather, Reduce, Softmax, reduced
 from dlcore.ops.rules import Result, expect, expect_floats
 from dlcore.ops.rules.indexing import range_check
-from dlcore.program.routine import Check
 
 
 def _share(total: Expr, count: Expr) -> Expr:
@@ -22,11 +22,11 @@ def _share(total: Expr, count: Expr) -> Expr:
 def reduce_terms(terms: Value, count: Value, reduction: str) -> Value:
     if reduction == "none":
         return terms
-    return build.total(terms) if reduction == "sum" else build.map1(_share, build.total(terms), count)
+    return build.total(terms) if reduction == "sum" else build.elementwise(_share, build.total(terms), count)
 
 
 def per_term(grad: Value, count: Value, reduction: str) -> Value:
-    return build.map1(_share, grad, count) if reduction == "mean" else grad
+    return build.elementwise(_share, grad, count) if reduction == "mean" else grad
 
 
 def label_weights(labels: Value, weight: Value | None, ignore_index: int, dtype: str) -> Value:
@@ -36,7 +36,9 @@ def label_weights(labels: Value, weight: Value | None, ignore_index: int, dtype:
         flat = build.view(build.cast(labels, INT64), (labels.size,))
         weights = build.view(Gather()(build.view(weight, (weight.size, 1)), flat), labels.shape)
     ignored = build.scalar(ignore_index, INT64)
-    return build.map1(lambda label, ignored, w: where(label == ignored, 0.0, w), labels, ignored, weights)
+    return build.elementwise(
+        lambda label, ignored, w: where(label == ignored, 0.0, w), labels, ignored, weights
+    )
 
 
 def bad_label_message(classes: int) -> str:
@@ -63,8 +65,10 @@ class _Classes:
         expected = f"integer labels of shape {self.sample_shape}{otherwise}"
         expect(fits, expected, f"{target.dtype} of shape {target.shape}")
         labels = build.reshape(target, self.column)
-        counted = build.map1(lambda label, other: label != other, labels, build.scalar(ignore_index, INT64))
-        is_bad = build.map1(
+        counted = build.elementwise(
+            lambda label, other: label != other, labels, build.scalar(ignore_index, INT64)
+        )
+        is_bad = build.elementwise(
             lambda label, counted, n: counted & ((label < 0) | (label >= n)),
             *(labels, counted, build.scalar(self.count, INT64)),
         )
@@ -74,7 +78,7 @@ class _Classes:
         """Each sample's score for one class. It reads no other scores."""
         stride, samples = layout.strides(self.scores.shape)[self.axis], np.arange(labels.size)
         starts = build.constant(samples // stride * stride * self.count + samples % stride)
-        places = build.map1(
+        places = build.elementwise(
             lambda start, label, stride: start + label * stride,
             *(starts, build.view(labels, starts.shape), build.scalar(stride, INT64)),
         )
@@ -89,14 +93,14 @@ def nll(log_p: Value, target: Value, weight: Value | None, ignore_index: int, re
     labels, counted, check = classes.labels(target, ignore_index)
     weights = label_weights(labels, weight, ignore_index, log_p.dtype)
     count = build.total(weights)
-    terms = build.map1(
+    terms = build.elementwise(
         lambda counted, w, log_p: where(counted, -w * log_p, 0.0), counted, weights, classes.scores_at(labels)
     )
 
     def backward(grad: Value) -> list[Value]:
-        grad = build.map1(lambda g, w: -g * w, classes.term_grads(grad, count, reduction), weights)
+        grad = build.elementwise(lambda g, w: -g * w, classes.term_grads(grad, count, reduction), weights)
         narrow = (build.cast(x, INT32) for x in (labels, classes.positions))  # A vector holds twice as many.
-        return [build.map1(lambda g, label, here: where(label == here, g, 0.0), grad, *narrow)]
+        return [build.elementwise(lambda g, label, here: where(label == here, g, 0.0), grad, *narrow)]
 
     loss = reduce_terms(build.reshape(terms, classes.sample_shape), count, reduction)
     return Result(loss, backward, checks=[check])
@@ -108,7 +112,7 @@ def perceptron(scores: Value, target: Value, ignore_index: int, reduction: str) 
     labels, counted, check = classes.labels(target, ignore_index)
     guesses = Reduce("argmax", (classes.axis,))(scores)
     count = build.total(build.cast(counted, scores.dtype))
-    terms = build.map1(
+    terms = build.elementwise(
         lambda counted, best, right: where(counted, best - right, 0.0),
         *(counted, classes.scores_at(guesses), classes.scores_at(labels)),
     )
@@ -118,7 +122,7 @@ def perceptron(scores: Value, target: Value, ignore_index: int, reduction: str) 
 
     def backward(grad: Value) -> list[Value]:
         grad = classes.term_grads(grad, count, reduction)
-        return [build.map1(slope, grad, counted, guesses, labels, classes.positions)]
+        return [build.elementwise(slope, grad, counted, guesses, labels, classes.positions)]
 
     loss = reduce_terms(build.reshape(terms, classes.sample_shape), count, reduction)
     return Result(loss, backward, checks=[check])
@@ -140,7 +144,7 @@ def cross_entropy(
         labels, counted, check = classes.labels(target, ignore_index, otherwise)
         count, checks = build.total(label_weights(labels, weight, ignore_index, dtype)), [check]
 
-    spread = build.map1(lambda e, n: e / n, smoothing, build.scalar(classes.count, dtype))
+    spread = build.elementwise(lambda e, n: e / n, smoothing, build.scalar(classes.count, dtype))
 
     def share(label: Expr, here: Expr, counted: Expr, w: Expr, e: Expr, spread: Expr) -> Expr:
         wanted = label * (1 - e) if is_soft else where(label == here, 1 - e, 0.0)
@@ -148,22 +152,22 @@ def cross_entropy(
 
     def shares() -> Value:
         """Made anew for each use, so that it fuses with that use and is never stored."""
-        return build.map1(share, labels, positions, counted, class_weight, smoothing, spread)
+        return build.elementwise(share, labels, positions, counted, class_weight, smoothing, spread)
 
     log_p = Softmax(axis, log=True)(logits)
     # A class with no share adds nothing, even at a logit of minus infinity.
-    terms = build.map1(
+    terms = build.elementwise(
         lambda share, log_p: where((share == 0) & (log_p == log_p), 0.0, -share * log_p), shares(), log_p
     )
     terms = build.reshape(build.reduce("sum", terms, (axis,)), classes.sample_shape)
 
     def backward(grad: Value) -> list[Value]:
         grad = classes.term_grads(grad, count, reduction)
-        logits_grad = build.map1(
+        logits_grad = build.elementwise(
             lambda g, log_p, share, whole: g * (exp(log_p) * whole - share),
             *(grad, log_p, shares(), build.reduce("sum", shares(), (axis,))),
         )
-        target_grad = build.map1(
+        target_grad = build.elementwise(
             lambda g, log_p, w, e: -g * log_p * w * (1 - e), grad, log_p, class_weight, smoothing
         )
         return [logits_grad, target_grad]

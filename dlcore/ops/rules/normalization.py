@@ -8,9 +8,9 @@ import numpy as np
 from dlcore.ir import build
 from dlcore.ir.formula import Expr, sqrt, where
 from dlcore.ir.graph import Op, Value
-from dlcore.ir.primitives import Moments, Slice, Unslice, reduced
+from dlcore.ir.primitives import Moments, Pad, Slice, reduced
 from dlcore.ops.rules import Result, expect, expect_floats
-from dlcore.ops.share import SHARE, Share, if_counted, summed_over_ranks
+from dlcore.ops.shard import SHARD, Shard, if_counted, summed_over_ranks
 
 _SHORTEST_ROW = 32
 
@@ -29,12 +29,16 @@ def _moments(x: Value) -> Sequence[Value]:
         return Op(Moments(), [x]).outputs
     samples, length = (build.scalar(x.shape[axis], x.dtype) for axis in (0, 2))
     first = Slice((0, 0, 0), (1, 1, 1), (*x.shape[:2], 1))(x)
-    (distance,) = build.maps(lambda x, first: x - first, x, first, sum_axes=(2,))
-    centre = build.map1(lambda first, distance, n: first + distance / n, first, distance, length)
-    (squares,) = build.maps(lambda x, centre: (x - centre) * (x - centre), x, centre, sum_axes=(2,))
+    (distance,) = build.elementwise_multi(lambda x, first: x - first, x, first, sum_axes=(2,))
+    centre = build.elementwise(lambda first, distance, n: first + distance / n, first, distance, length)
+    (squares,) = build.elementwise_multi(
+        lambda x, centre: (x - centre) * (x - centre), x, centre, sum_axes=(2,)
+    )
     within = build.reduce("sum", squares, (0,))
     mean, between = (build.view(v, within.shape) for v in _moments(build.view(centre, x.shape[:2])))
-    return mean, build.map1(lambda b, w, n, length: b + w / (n * length), between, within, samples, length)
+    return mean, build.elementwise(
+        lambda b, w, n, length: b + w / (n * length), between, within, samples, length
+    )
 
 
 def _per_channel(values: Value | None, x: Value, shown: Value, default: float = 0.0) -> Value:
@@ -46,8 +50,8 @@ def _per_channel(values: Value | None, x: Value, shown: Value, default: float = 
 
 
 def _scales(variance: Expr, eps: Expr, weight: Expr) -> tuple[Expr, Expr]:
-    inverse_deviation = 1.0 / sqrt(variance + eps)
-    return inverse_deviation, weight * inverse_deviation
+    inv_std = 1.0 / sqrt(variance + eps)
+    return inv_std, weight * inv_std
 
 
 def _running(
@@ -57,17 +61,19 @@ def _running(
     return old_mean * (1 - rate) + mean * rate, old_variance * (1 - rate) + unbiased * rate
 
 
-def _of_whole_batch(mean: Value, variance: Value, share: Share) -> tuple[Value, Value]:
+def _of_whole_batch(mean: Value, variance: Value, shard: Shard) -> tuple[Value, Value]:
     """Each rank fills its own row of a table, so that one sum gives all ranks all the rows."""
-    table, start = (len(share.counts), mean.size), (share.rank, 0)
-    rows = (Unslice(start, (1, 1), table)(build.view(own, (1, mean.size))) for own in (mean, variance))
+    table, start = (len(shard.counts), mean.size), (shard.rank, 0)
+    rows = (Pad(start, (1, 1), table)(build.view(own, (1, mean.size))) for own in (mean, variance))
     means, variances = summed_over_ranks(*rows)
-    parts = build.constant(np.array(share.counts, mean.dtype)[:, None] / sum(share.counts))
+    parts = build.constant(np.array(shard.counts, mean.dtype)[:, None] / sum(shard.counts))
     # From the first rank's mean, so that a large one costs no digits.
     first = Slice((0, 0), (1, 1), (1, mean.size))(means)
-    (shift,) = build.maps(lambda m, first, part: (m - first) * part, means, first, parts, sum_axes=(0,))
-    middle = build.map1(lambda first, shift: first + shift, first, shift)
-    (spread,) = build.maps(
+    (shift,) = build.elementwise_multi(
+        lambda m, first, part: (m - first) * part, means, first, parts, sum_axes=(0,)
+    )
+    middle = build.elementwise(lambda first, shift: first + shift, first, shift)
+    (spread,) = build.elementwise_multi(
         lambda m, v, middle, part: (v + (m - middle) * (m - middle)) * part,
         *(means, variances, middle, parts),
         sum_axes=(0,),
@@ -98,42 +104,45 @@ def batch_norm(
     axes, channels = (0, *range(2, x.ndim)), x.shape[1:2]
     gain, shift = _per_channel(weight, x, input, 1.0), _per_channel(bias, x, input)
     mean, variance = _per_channel(running_mean, x, input), _per_channel(running_var, x, input)
-    values, share, extras = x.size // max(x.shape[1], 1), SHARE.get() if training else None, []
-    if share is not None:
-        values = values * sum(share.counts) // max(share.samples, 1)
+    values, shard, extras = x.size // max(x.shape[1], 1), SHARD.get() if training else None, []
+    if shard is not None:
+        values = values * sum(shard.counts) // max(shard.samples, 1)
     count = build.scalar(values, x.dtype)
     if training:
         expect(values > 1, "more than one value per channel in training", f"shape {input.shape}")
         old, (mean, variance) = (mean, variance), _moments(x)
-        if share is not None:
-            mean, variance = _of_whole_batch(mean, variance, share)
+        if shard is not None:
+            mean, variance = _of_whole_batch(mean, variance, shard)
         if batches is not None:
-            batches = build.map1(lambda n: n + 1, batches)
-            momentum = build.map1(lambda m, n: where(m < 0, 1 / n.to(m.dtype), m), momentum, batches)
+            batches = build.elementwise(lambda n: n + 1, batches)
+            momentum = build.elementwise(lambda m, n: where(m < 0, 1 / n.to(m.dtype), m), momentum, batches)
         if tracked:
             extras = [
-                build.view(v, channels) for v in build.maps(_running, *old, mean, variance, count, momentum)
+                build.view(v, channels)
+                for v in build.elementwise_multi(_running, *old, mean, variance, count, momentum)
             ]
             extras += [] if batches is None else [batches]
-    inverse_deviation, scale = build.maps(_scales, variance, eps, gain, shape=reduced(x.shape, axes))
-    y = build.map1(lambda x, mean, scale, shift: (x - mean) * scale + shift, x, mean, scale, shift)
+    inv_std, scale = build.elementwise_multi(_scales, variance, eps, gain, shape=reduced(x.shape, axes))
+    y = build.elementwise(lambda x, mean, scale, shift: (x - mean) * scale + shift, x, mean, scale, shift)
 
     def backward(grad: Value) -> list[Value | None]:
         grad = build.reshape(grad, x.shape)
-        total, moment = build.maps(lambda g, x, mean: (g, g * (x - mean)), grad, x, mean, sum_axes=axes)
+        total, moment = build.elementwise_multi(
+            lambda g, x, mean: (g, g * (x - mean)), grad, x, mean, sum_axes=axes
+        )
         # The parameters' gradients stay this rank's own: all of those are added up later.
-        of_batch = (total, moment) if share is None else summed_over_ranks(total, moment)
-        gain_grad, offset, slope = build.maps(
+        of_batch = (total, moment) if shard is None else summed_over_ranks(total, moment)
+        gain_grad, offset, slope = build.elementwise_multi(
             lambda own, total, moment, r, n: (own * r, total / n, moment * r * r / n),
-            *(moment, *of_batch, inverse_deviation, count),
+            *(moment, *of_batch, inv_std, count),
         )
         if training:
-            x_grad = build.map1(
+            x_grad = build.elementwise(
                 lambda g, x, mean, offset, slope, scale: (g - offset - (x - mean) * slope) * scale,
                 *(grad, x, mean, offset, slope, if_counted(scale)),
             )
         else:
-            x_grad = build.map1(lambda g, scale: g * scale, grad, scale)
+            x_grad = build.elementwise(lambda g, scale: g * scale, grad, scale)
         parameter_grads = build.view(gain_grad, channels), build.view(total, channels)
         return [build.reshape(x_grad, input.shape), None, None, *parameter_grads]
 
@@ -147,6 +156,6 @@ def standardize(x: Value, mean: Value, std: Value) -> Result:
     else:
         mean, std = _per_channel(mean, x, x), _per_channel(std, x, x)
     return Result(
-        build.map1(lambda x, mean, std: (x - mean) / std, x, mean, std),
-        lambda grad: [build.map1(lambda g, std: g / std, grad, std)],
+        build.elementwise(lambda x, mean, std: (x - mean) / std, x, mean, std),
+        lambda grad: [build.elementwise(lambda g, std: g / std, grad, std)],
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from dlcore.compiler.op_graph import Check
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir import formula as f
@@ -11,7 +12,6 @@ from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
 from dlcore.ops.rules import Result, expect, expect_floats, special
 from dlcore.ops.rules.losses import per_term, reduce_terms
-from dlcore.program.routine import Check
 
 # Mixing or smoothing labels can round a little past 0 or 1.
 PROBABILITY_SLACK = 1e-5
@@ -29,8 +29,8 @@ def _within_0_and_1(values: Value, message: str) -> Check:
     def is_outside(p: Expr) -> Expr:
         return (abs(p - 0.5) > 0.5 + PROBABILITY_SLACK).to(p.dtype)
 
-    outside = build.total(build.map1(is_outside, values))
-    return Check(build.map1(lambda n: n > 0, outside), build.cast(outside, INT64), UsageError, message)
+    outside = build.total(build.elementwise(is_outside, values))
+    return Check(build.elementwise(lambda n: n > 0, outside), build.cast(outside, INT64), UsageError, message)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Paired:
 
         def backward(grad: Value) -> list[Value]:
             output_grad, target_grad = (
-                build.map1(
+                build.elementwise(
                     lambda g, y, t, extra, w, by=by: g * w * self.slopes(y, t, extra)[by],
                     *(per_term(grad, count, reduction), *operands),
                 )
@@ -65,7 +65,7 @@ class Paired:
             )
             return [output_grad, build.reshape(target_grad, target.shape)]
 
-        terms = build.map1(lambda y, t, extra, w: w * self.term(y, t, extra), *operands)
+        terms = build.elementwise(lambda y, t, extra, w: w * self.term(y, t, extra), *operands)
         checks = [_within_0_and_1(*pair) for pair in zip((wanted, output), self.messages, strict=False)]
         return Result(reduce_terms(terms, count, reduction), backward, checks=checks)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from dlcore.compiler.op_graph import Check
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir import formula as f
@@ -13,7 +14,6 @@ from dlcore.ir.dtypes import BOOL, FLOATS, INT64, INTEGERS, TENSOR_DTYPES, promo
 from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
 from dlcore.ops.rules import PythonScalar, Result, expect, special
-from dlcore.program.routine import Check
 
 
 def _category(dtype: str) -> int:
@@ -32,7 +32,7 @@ def _common_type(operands: tuple[Value, ...]) -> str:
 
 
 def _is_identity(result: Value, operand: Value) -> bool:
-    """Whether a `Map` only copies `operand`: its one step reads that input, and is not a constant."""
+    """Whether an `Elementwise` only copies `operand`: its one step reads that input, and is no constant."""
     op = result.producer
     return op is not None and op.inputs == (operand,) and len(op.primitive.formula.steps) == 1
 
@@ -67,10 +67,10 @@ class PointwiseRule:
                 return result
             return self.value(*(x if promote(x.dtype, dtype) == dtype else x.to(dtype) for x in exprs))
 
-        output = build.map1(typed, *operands)
+        output = build.elementwise(typed, *operands)
 
         def gradient_of(position: int, grad: Value) -> Value:
-            part = build.map1(partial(self.gradient_term, position), grad, output, *operands)
+            part = build.elementwise(partial(self.gradient_term, position), grad, output, *operands)
             return build.sum_to(grad if _is_identity(part, grad) else part, operands[position].shape)
 
         def backward(grad: Value) -> list[Value]:
@@ -92,8 +92,8 @@ class _CheckedForIntegers(PointwiseRule):
         dtype = result.output.dtype
         if dtype in FLOATS:
             return result
-        flags = build.map1(lambda a, b: self.is_undefined(a.to(dtype), b.to(dtype)), *operands)
-        failed = build.map1(lambda count: count > 0, build.total(flags))
+        flags = build.elementwise(lambda a, b: self.is_undefined(a.to(dtype), b.to(dtype)), *operands)
+        failed = build.elementwise(lambda count: count > 0, build.total(flags))
         return result._replace(checks=[Check(failed, build.scalar(0, INT64), UsageError, self.message)])
 
 
@@ -180,7 +180,7 @@ expm1 = PointwiseRule(f.expm1, lambda g, y, x: g * f.exp(x))
 log1p = PointwiseRule(special.log1p, lambda g, y, x: g / (1 + x))
 sqrt = PointwiseRule(f.sqrt, lambda g, y, x: g / (2 * y))
 # The root of a variance. Equal values get a gradient of 0, where `sqrt` would give NaN.
-deviation = PointwiseRule(f.sqrt, lambda g, y, x: where(y == 0, 0.0, g / (2 * y)))
+std = PointwiseRule(f.sqrt, lambda g, y, x: where(y == 0, 0.0, g / (2 * y)))
 # The bounds of a clamp and the branches of a `where` are stored as they are, so they must fit any dtype.
 _range_checked_rule = partial(PointwiseRule, bounded=TENSOR_DTYPES)
 # As in PyTorch, `x` gets no gradient at a bound that is a number, and half of it at one that is a tensor.
@@ -227,7 +227,7 @@ def _sharing_ties(wins: Callable[[Expr, Expr], Expr]) -> PointwiseRule:
 maximum, minimum = _sharing_ties(operator.gt), _sharing_ties(operator.lt)
 
 
-def _nearest_whole(x: Expr) -> Expr:
+def _round_half_even(x: Expr) -> Expr:
     """Halves go to the even neighbour."""
     if x.dtype not in FLOATS:
         return x
@@ -237,7 +237,7 @@ def _nearest_whole(x: Expr) -> Expr:
     return where((x - below > 0.5) | ((x - below == 0.5) & is_odd), above, below)
 
 
-nearest_whole = PointwiseRule(_nearest_whole, lambda g, y, x: f.constant(0, g.dtype))
+round_half_even = PointwiseRule(_round_half_even, lambda g, y, x: f.constant(0, g.dtype))
 
 
 def _floor_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -284,5 +284,5 @@ def fill(x: Value, source: Value) -> Result:
     expect(source is not None, "a tensor or a number to fill with", None)
     fits = build.broadcast_shape(x.shape, source.shape) == x.shape
     expect(fits, f"a value that broadcasts to shape {x.shape}", f"shape {source.shape}")
-    filled = build.map1(lambda source: source.to(x.dtype), source, shape=x.shape)
+    filled = build.elementwise(lambda source: source.to(x.dtype), source, shape=x.shape)
     return Result(filled, lambda grad: [build.full(x.shape, 0, x.dtype), build.sum_to(grad, source.shape)])

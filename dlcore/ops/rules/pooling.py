@@ -52,14 +52,14 @@ def _adaptive_axis(size: int, out: int) -> Windows:
 
 def _max(x: Value, rows: Windows, columns: Windows, with_indices: bool) -> Result:
     expect_floats(input=x)
-    y, winners = Op(MaxPool(rows, columns), [as_batch(x)]).outputs
+    y, indices = Op(MaxPool(rows, columns), [as_batch(x)]).outputs
     shape = y.shape[-x.ndim :]
     return Result(
         build.reshape(y, shape),
         lambda grad: [
-            build.reshape(MaxPoolGrad(rows, columns)(build.reshape(grad, y.shape), winners), x.shape)
+            build.reshape(MaxPoolGrad(rows, columns)(build.reshape(grad, y.shape), indices), x.shape)
         ],
-        [build.reshape(build.cast(winners, INT64), shape)] if with_indices else [],
+        [build.reshape(build.cast(indices, INT64), shape)] if with_indices else [],
     )
 
 

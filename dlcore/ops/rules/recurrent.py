@@ -3,6 +3,7 @@
 from itertools import batched
 from typing import NamedTuple
 
+from dlcore.compiler.op_graph import Check
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
@@ -12,7 +13,6 @@ from dlcore.ir.primitives import Concat, MatMul, Slice
 from dlcore.ir.recurrent import GATES, Lstm, LstmGrad
 from dlcore.ops.rules import Result, expect, expect_floats
 from dlcore.ops.rules.embedding import whole_numbers
-from dlcore.program.routine import Check
 
 
 class _Weights(NamedTuple):
@@ -34,7 +34,7 @@ class _Weights(NamedTuple):
             return (
                 self.input_bias or self.hidden_bias or build.full(self.input.shape[:1], 0, self.input.dtype)
             )
-        return build.map1(lambda a, b: a + b, self.input_bias, self.hidden_bias)
+        return build.elementwise(lambda a, b: a + b, self.input_bias, self.hidden_bias)
 
 
 def _joined(parts: list[Value], axis: int) -> Value:
@@ -71,7 +71,7 @@ def _without_padding(x: Value, lengths: Value | None) -> tuple[Value, Value, lis
     message = f"expected lengths from 1 to {steps}, the number of steps, got {{}}"
     lengths, checks = whole_numbers(lengths, "lengths", range(1, steps + 1), UsageError, message)
     places, ends = build.positions(x.shape, 1), build.view(lengths, (samples, 1, 1))
-    return build.map1(lambda x, t, end: where(t < end, x, 0.0), x, places, ends), lengths, checks
+    return build.elementwise(lambda x, t, end: where(t < end, x, 0.0), x, places, ends), lengths, checks
 
 
 def lstm(x: Value, lengths: Value | None, h: Value | None, c: Value | None, *parameters: Value) -> Result:
@@ -93,7 +93,7 @@ def lstm(x: Value, lengths: Value | None, h: Value | None, c: Value | None, *par
         arriving = zip(_split(grad, 2, len(passes)), _unstacked(h_grad), _unstacked(c_grad), strict=True)
         found = [_gradients(op, *grads) for op, grads in zip(passes, arriving, strict=True)]
         x_grads, h_grads, c_grads = ([grads[place] for grads in found] for place in range(3))
-        x_grad = build.map1(lambda a, b: a + b, *x_grads) if len(passes) > 1 else x_grads[0]
+        x_grad = build.elementwise(lambda a, b: a + b, *x_grads) if len(passes) > 1 else x_grads[0]
         return [
             x_grad,
             None,

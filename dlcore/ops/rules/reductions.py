@@ -43,19 +43,21 @@ def mean(x: Value, dims: Dims, keepdim: bool) -> Result:
     expect_floats(input=x)
     axes = _axes(x, dims)
     count = build.scalar(prod(x.shape[axis] for axis in axes), x.dtype)
-    means = build.map1(lambda total, n: total / n, build.reduce("sum", x, axes), count)
+    means = build.elementwise(lambda total, n: total / n, build.reduce("sum", x, axes), count)
     return Result(
         _without(means, axes, keepdim),
-        lambda grad: [build.map1(lambda g, n: g / n, build.reshape(grad, means.shape), count, shape=x.shape)],
+        lambda grad: [
+            build.elementwise(lambda g, n: g / n, build.reshape(grad, means.shape), count, shape=x.shape)
+        ],
     )
 
 
 def _ranked(x: Value, smallest: bool) -> Value:
     """Values whose maximum is the wanted extreme. Applying this twice gives the values back."""
     if x.dtype in FLOATS:
-        return build.map1(lambda x: -x, x) if smallest else x
+        return build.elementwise(lambda x: -x, x) if smallest else x
     x = build.cast(x, INT64)
-    return build.map1(lambda x: -1 - x, x) if smallest else x  # The lowest int64 has no negative.
+    return build.elementwise(lambda x: -1 - x, x) if smallest else x  # The lowest int64 has no negative.
 
 
 def _extreme(x: Value, axes: Shape, smallest: bool) -> Value:
@@ -77,9 +79,13 @@ def extreme(x: Value, dims: Dims, keepdim: bool, smallest: bool, nans_tie: bool 
     best = _extreme(x, axes, smallest)
 
     def backward(grad: Value) -> list[Value]:
-        ties = build.map1(lambda x, best: ((x == best) | ((x != x) & nans_tie)).to(grad.dtype), x, best)
+        ties = build.elementwise(
+            lambda x, best: ((x == best) | ((x != x) & nans_tie)).to(grad.dtype), x, best
+        )
         count = build.reduce("sum", ties, axes)
-        return [build.map1(lambda g, tie, n: g * tie / n, build.reshape(grad, best.shape), ties, count)]
+        return [
+            build.elementwise(lambda g, tie, n: g * tie / n, build.reshape(grad, best.shape), ties, count)
+        ]
 
     return Result(_without(best, axes, keepdim), backward)
 
@@ -92,7 +98,7 @@ def extreme_along(x: Value, dim: int, keepdim: bool, smallest: bool) -> Result:
 
     def backward(grad: Value) -> list[Value]:
         operands = build.reshape(grad, place.shape), place, build.positions(x.shape, axis)
-        return [build.map1(lambda g, place, here: where(here == place, g, 0.0), *operands)]
+        return [build.elementwise(lambda g, place, here: where(here == place, g, 0.0), *operands)]
 
     best = _extreme(x, (axis,), smallest)
     return Result(_without(best, (axis,), keepdim), backward, [_without(place, (axis,), keepdim)])

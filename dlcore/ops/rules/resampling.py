@@ -15,7 +15,7 @@ from dlcore.ir.dtypes import FLOAT32, FLOATS
 from dlcore.ir.graph import Value
 from dlcore.ir.resampling import Resample
 from dlcore.ops.rules import Result
-from dlcore.ops.rules.draws import draw
+from dlcore.ops.rules.sampling import draw
 
 
 def choice(seed: Value, step: Value, ordinal: Value, images: Value) -> Result:
@@ -26,7 +26,7 @@ def choice(seed: Value, step: Value, ordinal: Value, images: Value) -> Result:
 def formula(*arguments: Any) -> Result:
     """The last argument, a pointwise formula with any number of results, of the others. No gradient."""
     *operands, function = arguments
-    first, *others = build.maps(function, *operands)
+    first, *others = build.elementwise_multi(function, *operands)
     return Result(first, extras=others)
 
 
@@ -34,7 +34,9 @@ def pixel_places(images: Value, height: int, width: int) -> Result:
     """The rows and the columns of all pixels, for as many images of the size given."""
     rows, columns = (np.arange(size, dtype=np.float32) - (size - 1) / 2 for size in (height, width))
     axes = build.constant(rows.reshape(1, 1, -1, 1)), build.constant(columns.reshape(1, 1, 1, -1))
-    first, second = build.maps(lambda *axes: axes, *axes, shape=(images.shape[0], 1, height, width))
+    first, second = build.elementwise_multi(
+        lambda *axes: axes, *axes, shape=(images.shape[0], 1, height, width)
+    )
     return Result(first, extras=[second])
 
 
@@ -68,6 +70,6 @@ def resample(images: Value, rows: Value, columns: Value, fill: Value, border: st
         return [index(row, last_row), index(column, last_column)]
 
     lasts = (build.scalar(size - 1, FLOAT32) for size in images.shape[2:])
-    places = build.maps(indices, rows, columns, *lasts)
+    places = build.elementwise_multi(indices, rows, columns, *lasts)
     result = Resample()(build.cast(images, dtype), *places, build.cast(fill, dtype))
     return Result(build.cast(result, images.dtype))

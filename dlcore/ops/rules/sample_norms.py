@@ -36,7 +36,7 @@ class _Groups:
         sums = build.reduce(
             "sum", *((sums, (1,)) if self.split[1] == 1 else (build.view(sums, self.split), (2,)))
         )
-        return self._spread(build.map1(lambda total, n: total / n, sums, self.size))
+        return self._spread(build.elementwise(lambda total, n: total / n, sums, self.size))
 
 
 def _normalized(x: Value, weight: Value | None, bias: Value | None, eps: Value, count: int) -> Result:
@@ -51,24 +51,30 @@ def _normalized(x: Value, weight: Value | None, bias: Value | None, eps: Value, 
     )
     # Distances from one element of the group keep their digits, however far from 0 the group lies.
     first = groups.first(x)
-    offset = groups.mean(build.map1(lambda x, first: x - first, x, first))
+    offset = groups.mean(build.elementwise(lambda x, first: x - first, x, first))
 
     def centred() -> Value:
         """Made anew for each use, so that it fuses with that use and is never stored."""
-        return build.map1(lambda x, first, offset: x - first - offset, x, first, offset)
+        return build.elementwise(lambda x, first, offset: x - first - offset, x, first, offset)
 
-    variance = groups.mean(build.map1(lambda c: c * c, centred()))
-    scale = build.map1(lambda variance, eps: 1 / sqrt(variance + eps), variance, eps)
-    y = build.map1(lambda c, scale, gain, shift: c * scale * gain + shift, centred(), scale, gain, shift)
+    variance = groups.mean(build.elementwise(lambda c: c * c, centred()))
+    scale = build.elementwise(lambda variance, eps: 1 / sqrt(variance + eps), variance, eps)
+    y = build.elementwise(
+        lambda c, scale, gain, shift: c * scale * gain + shift, centred(), scale, gain, shift
+    )
 
     def backward(grad: Value) -> list[Value]:
         def sums_over(axes: Shape) -> tuple[Value, ...]:
             terms = (lambda g, c, scale: (g * (c * scale), g)), grad, centred(), scale
-            return build.maps(*terms, sum_axes=axes if any(x.shape[axis] > 1 for axis in axes) else ())
+            return build.elementwise_multi(
+                *terms, sum_axes=axes if any(x.shape[axis] > 1 for axis in axes) else ()
+            )
 
         shared, totals = sums_over(groups.cells)
-        level, tilt = (groups.mean(build.map1(lambda s, w: s * w, sums, gain)) for sums in (totals, shared))
-        x_grad = build.map1(
+        level, tilt = (
+            groups.mean(build.elementwise(lambda s, w: s * w, sums, gain)) for sums in (totals, shared)
+        )
+        x_grad = build.elementwise(
             lambda g, c, scale, gain, level, tilt: (g * gain - level - c * scale * tilt) * scale,
             *(grad, centred(), scale, gain, level, tilt),
         )

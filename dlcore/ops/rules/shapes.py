@@ -30,7 +30,7 @@ def flatten(x: Value, start_dim: int, end_dim: int) -> Result:
 
 def batch_input(flat: Value, shape: Shape, dtype: str) -> Result:
     """A row-major array from the host, as a tensor. The copy keeps the user's memory out of any result."""
-    return Result(build.map1(lambda x: x.to(dtype), build.reshape(flat, shape)))
+    return Result(build.elementwise(lambda x: x.to(dtype), build.reshape(flat, shape)))
 
 
 def permute(x: Value, dims: Shape) -> Result:

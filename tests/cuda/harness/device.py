@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlcore.backends.base import Shortage
-from dlcore.backends.cuda.cublas import Cublas
-from dlcore.backends.cuda.device import Device, Gemm, Grid
+from dlcore.backends.base import AllocationError
 from dlcore.backends.cuda.kernel import Kernel
-from dlcore.backends.cuda.nccl import Nccl
+from dlcore.backends.cuda.runtime.cublas import Cublas
+from dlcore.backends.cuda.runtime.device import Device, Gemm, Grid
+from dlcore.backends.cuda.runtime.nccl import Nccl
 from dlcore.errors import DeviceError
 from tests.cuda.harness.cublas import HostCublas
 from tests.cuda.harness.launching import HostArray, KernelFault, run_kernel
@@ -56,7 +56,7 @@ class HostDevice(Device):
         self._check_current()
         nbytes = size * np.dtype(dtype).itemsize
         if (memory := self.memory.allocate(nbytes)) is None:
-            raise Shortage.of(f"cuda:{self.index}", nbytes, self.memory.free)
+            raise AllocationError.of(f"cuda:{self.index}", nbytes, self.memory.free)
         return HostArray(memory.view(dtype))
 
     def bytes_free(self) -> int:
@@ -110,12 +110,12 @@ class HostDevice(Device):
 
     @cached_property
     def _nccl(self) -> Nccl:
-        return Nccl(HostNccl(lambda stream, add_up: add_up()), stream=1, bus_id=str(os.getpid()))
+        return Nccl(HostNccl(lambda stream, all_reduce: all_reduce()), stream=1, bus_id=str(os.getpid()))
 
-    def add_up(self, array: HostArray) -> None:
+    def all_reduce(self, array: HostArray) -> None:
         self._check_current()
         assert array.dtype == np.float32
-        self._nccl.add_up(array.address, array.size)
+        self._nccl.all_reduce(array.address, array.size)
 
     def _queue(self, run: Callable[[list], None], arguments: Sequence) -> None:
         self._check_current(can_capture=True)

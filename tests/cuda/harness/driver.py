@@ -16,8 +16,8 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from dlcore.backends.cuda import gpu, libraries, nccl
-from dlcore.backends.cuda.device import Grid
+from dlcore.backends.cuda.runtime import gpu, libraries, nccl
+from dlcore.backends.cuda.runtime.device import Grid
 from tests.cuda.harness.cublas import HostCublas
 from tests.cuda.harness.launching import HostArray, run_kernel
 from tests.cuda.harness.memory import ALIGNMENT, POISON
@@ -234,7 +234,7 @@ def host_driver(is_side_stream_eager: bool = False) -> Iterator[Driver]:
         (
             nccl,
             "load_library",
-            lambda: HostNccl(lambda stream, add_up: driver.streams[stream].enqueue(add_up)),
+            lambda: HostNccl(lambda stream, all_reduce: driver.streams[stream].enqueue(all_reduce)),
         ),
         (runtime, "memGetInfo", lambda: (_CAPACITY, _CAPACITY)),
         (cupy, "get_default_memory_pool", lambda: pool),

@@ -9,9 +9,9 @@ from math import prod
 
 import numpy as np
 
-from dlcore.backends.cuda.device import Grid
-from dlcore.backends.cuda.gpu import cupy_kernel
 from dlcore.backends.cuda.kernel import Kernel, page_of
+from dlcore.backends.cuda.runtime.device import Grid
+from dlcore.backends.cuda.runtime.gpu import cupy_kernel
 from tests.cuda.harness import build
 
 _ELEMENTWISE_BLOCK = 128  # CuPy's default

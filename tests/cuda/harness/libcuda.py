@@ -4,7 +4,7 @@ import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_int, c_uint, c_void_p
 from types import SimpleNamespace
 
-from dlcore.backends.cuda import driver
+from dlcore.backends.cuda.runtime import driver
 
 CARDS = {"GTX 1080": (6, 1), "V100": (7, 0), "T4": (7, 5), "H100": (9, 0)}
 _NO_DEVICE = 100

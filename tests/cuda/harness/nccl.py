@@ -28,17 +28,17 @@ class HostNccl:
 
     def NcclCommunicator(self, ndev: int, commId: bytes, rank: int) -> "HostNccl":
         assert type(commId) is bytes and len(commId) == _ID_BYTES
-        assert ranks.exchange((ndev, commId, rank)) == [(ndev, commId, other) for other in range(ndev)]
+        assert ranks.all_gather((ndev, commId, rank)) == [(ndev, commId, other) for other in range(ndev)]
         return self
 
     def allReduce(self, sendbuf: int, recvbuf: int, count: int, datatype: int, op: int, stream: int) -> None:
         floats = ctypes.c_float * operator.index(count)
         assert (datatype, op) == (self.NCCL_FLOAT32, self.NCCL_SUM)
 
-        def add_up() -> None:
-            assert set(ranks.exchange(count)) == {count}, "NCCL would hang, or mix the arrays up"
+        def all_reduce() -> None:
+            assert set(ranks.all_gather(count)) == {count}, "NCCL would hang, or mix the arrays up"
             total = np.asarray(floats.from_address(recvbuf))
             total[:] = floats.from_address(sendbuf)
-            ranks.add_up(total)
+            ranks.all_reduce(total)
 
-        self._enqueue(stream, add_up)
+        self._enqueue(stream, all_reduce)

@@ -12,7 +12,7 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 from dlcore.backends.cpu import target
-from dlcore.backends.cpu.jobs import Kernel, Span
+from dlcore.backends.cpu.lowering.jobs import Kernel, Span
 
 WORDS = types.CPointer(types.int64)
 

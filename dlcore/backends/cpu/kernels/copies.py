@@ -5,7 +5,6 @@ from typing import Any
 
 from numba import types
 
-from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import inlined
 from dlcore.backends.cpu.kernels.vectors import (
     load,
@@ -18,8 +17,9 @@ from dlcore.backends.cpu.kernels.vectors import (
     store_part,
     transpose,
 )
-from dlcore.backends.cpu.plans.copies import Pad, Rows, Strided
-from dlcore.backends.cpu.plans.folding import Runs
+from dlcore.backends.cpu.lowering.copies import Pad, Rows, Strided
+from dlcore.backends.cpu.lowering.jobs import Span
+from dlcore.backends.cpu.lowering.space_to_depth import Runs
 from dlcore.backends.cpu.target import LANES
 
 _BY_SIZE = {1: types.uint8, 4: types.float32, 8: types.int64}
@@ -101,7 +101,7 @@ def move_runs(span: Span, job: Runs) -> None:
 def gather(span: Span, job: Rows) -> None:
     """A unit is one index. Rows are counted in bytes."""
     for unit in range(span.first, span.last):
-        row, target = job.picks[unit], job.target + unit * job.width
+        row, target = job.indices[unit], job.target + unit * job.width
         if 0 <= row < job.rows:
             for i in range(job.width):
                 target[i] = job.source[row * job.width + i]
@@ -123,9 +123,9 @@ def scatter_add(span: Span, job: Rows) -> None:
         count = 0
         for position in range(first, min(first + _INDICES_AT_ONCE, job.rows)):
             own[count] = position  # With no branch, which could not be predicted.
-            count += (span.first <= job.picks[position]) & (job.picks[position] < span.last)
+            count += (span.first <= job.indices[position]) & (job.indices[position] < span.last)
         for k in range(count):
-            addend, total = source + own[k] * job.width, target + job.picks[own[k]] * job.width
+            addend, total = source + own[k] * job.width, target + job.indices[own[k]] * job.width
             later = source + own[min(k + _ROWS_AHEAD, count - 1)] * job.width
             for start in range(0, job.width, LANES):
                 prefetch(later + start)

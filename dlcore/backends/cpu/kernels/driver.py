@@ -10,7 +10,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import compiled, inlined, reader
 from dlcore.backends.cpu.kernels.emit import I8, I32, I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import new_upcoming, plan_lookahead
@@ -21,7 +20,8 @@ from dlcore.backends.cpu.kernels.vectors import (
     pointer_cast,
     stack_array,
 )
-from dlcore.backends.cpu.tables import (
+from dlcore.backends.cpu.lowering.jobs import Span
+from dlcore.backends.cpu.runtime.tables import (
     ASLEEP,
     FRAME,
     INSIDE,

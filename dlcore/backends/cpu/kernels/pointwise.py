@@ -9,7 +9,6 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.copies import zero_run
 from dlcore.backends.cpu.kernels.emit import I8, I64, Emitter, vector_type
 from dlcore.backends.cpu.kernels.lookahead import LINE_BYTES, take_lines
@@ -20,8 +19,9 @@ from dlcore.backends.cpu.kernels.vectors import (
     pointer_cast,
     stack_array,
 )
-from dlcore.backends.cpu.plans.pointwise import Access, Block, Draw, Loops
-from dlcore.backends.cpu.tables import MAX_WORDS
+from dlcore.backends.cpu.lowering.jobs import Span
+from dlcore.backends.cpu.lowering.pointwise import Access, Block, Draw, Loops
+from dlcore.backends.cpu.runtime.tables import MAX_WORDS
 from dlcore.backends.cpu.target import LANES
 from dlcore.ir import philox
 from dlcore.ir.dtypes import FLOAT32, INT32, INT64, ITEMSIZE

@@ -5,9 +5,9 @@ Gradients are gathered, each cell asking the windows that cover it, so no two un
 
 from math import inf
 
-from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.vectors import load, splat, splat_int, store_part, where
-from dlcore.backends.cpu.plans.pooling import Pooling
+from dlcore.backends.cpu.lowering.jobs import Span
+from dlcore.backends.cpu.lowering.pooling import Pooling
 from dlcore.backends.cpu.target import LANES
 
 
@@ -21,18 +21,18 @@ def max_pool(span: Span, job: Pooling) -> None:
             left, right = columns.starts[column], columns.stops[column]
             place = (unit * columns.results + column) * channels
             for channel in range(0, channels, LANES):
-                best, winner = splat(-inf), splat_int(top * columns.sources + left)
+                best, argmax = splat(-inf), splat_int(top * columns.sources + left)
                 y = top
                 while y < bottom:
                     cell = y * columns.sources + left
                     while cell < y * columns.sources + right:
                         value = load(source + (cell * channels + channel))
                         wins = (best < value) | (value != value)
-                        best, winner = where(wins, value, best), where(wins, splat_int(cell), winner)
+                        best, argmax = where(wins, value, best), where(wins, splat_int(cell), argmax)
                         cell += columns.step
                     y += rows.step
                 store_part(job.result + (place + channel), best, channels - channel)
-                store_part(job.winners + (place + channel), winner, channels - channel)
+                store_part(job.indices + (place + channel), argmax, channels - channel)
 
 
 def max_pool_grad(span: Span, job: Pooling) -> None:
@@ -49,7 +49,7 @@ def max_pool_grad(span: Span, job: Pooling) -> None:
             if bottom - top == 1 and right - left == 1:  # The usual case: windows that do not overlap.
                 window = (top * columns.sources + left) * channels
                 for channel in range(0, channels, LANES):
-                    won = load(job.winners + (window + channel)) == cell
+                    won = load(job.indices + (window + channel)) == cell
                     grad = where(won, load(job.source + (window + channel)), splat(0.0))
                     store_part(result + channel, grad, channels - channel)
                 continue
@@ -59,7 +59,7 @@ def max_pool_grad(span: Span, job: Pooling) -> None:
                     for x in range(left, right):
                         window = (y * columns.sources + x) * channels + channel
                         total += where(
-                            load(job.winners + window) == cell, load(job.source + window), splat(0.0)
+                            load(job.indices + window) == cell, load(job.source + window), splat(0.0)
                         )
                 store_part(result + channel, total, channels - channel)
 

@@ -5,14 +5,14 @@ from typing import Any
 from numba import int64
 from numba.core import cgutils
 
-from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import inlined
 from dlcore.backends.cpu.kernels.copies import copy_run
 from dlcore.backends.cpu.kernels.emit import I64, Emitter
-from dlcore.backends.cpu.kernels.products import locate, new_rows
+from dlcore.backends.cpu.kernels.gemm import locate, new_rows
 from dlcore.backends.cpu.kernels.vectors import call_back, instruction
-from dlcore.backends.cpu.plans.products import DEPTH_BLOCK, ROW_BLOCK, PanelProduct
-from dlcore.backends.cpu.plans.recurrent import Backward, BackwardSweep, Forward, ForwardSweep, Sweep
+from dlcore.backends.cpu.lowering.gemm import DEPTH_BLOCK, ROW_BLOCK, PanelProduct
+from dlcore.backends.cpu.lowering.jobs import Span
+from dlcore.backends.cpu.lowering.recurrent import Backward, BackwardSweep, Forward, ForwardSweep, Sweep
 from dlcore.backends.cpu.target import LANES
 from dlcore.ir.formula import Formula
 from dlcore.ir.recurrent import CELL, CELL_GRAD, GATES

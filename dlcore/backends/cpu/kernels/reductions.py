@@ -5,7 +5,6 @@ from math import inf
 
 from numba import types
 
-from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.vectors import (
     load,
     load_part,
@@ -18,7 +17,8 @@ from dlcore.backends.cpu.kernels.vectors import (
     sum_of_lanes,
     where,
 )
-from dlcore.backends.cpu.plans.reductions import Along, MergeMoments, Partials, PieceMoments
+from dlcore.backends.cpu.lowering.jobs import Span
+from dlcore.backends.cpu.lowering.reductions import Along, MergeMoments, Partials, PieceMoments
 from dlcore.backends.cpu.target import LANES
 
 _COLUMNS_AT_ONCE = 64

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.backends.cpu.jobs import Span
 from dlcore.backends.cpu.kernels.building import inlined
 from dlcore.backends.cpu.kernels.vectors import load, splat, store_part
-from dlcore.backends.cpu.plans.resampling import Resampling
+from dlcore.backends.cpu.lowering.jobs import Span
+from dlcore.backends.cpu.lowering.resampling import Resampling
 from dlcore.backends.cpu.target import LANES
 
 

@@ -15,7 +15,7 @@ from dlcore.backends.cpu.kernels.building import inlined
 from dlcore.backends.cpu.kernels.emit import I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import fetch_ahead
 from dlcore.backends.cpu.kernels.vectors import instruction
-from dlcore.backends.cpu.plans.products import PanelProduct
+from dlcore.backends.cpu.lowering.gemm import PanelProduct
 from dlcore.backends.cpu.target import LANES, TILES
 from dlcore.ir.dtypes import FLOAT32
 

@@ -11,14 +11,14 @@ from typing import Any
 from numba import int64
 from numba.core import cgutils
 
-from dlcore.backends.cpu.jobs import LINE_FLOATS, Span
 from dlcore.backends.cpu.kernels.building import compiled, inlined
 from dlcore.backends.cpu.kernels.emit import F32, I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import look_at
 from dlcore.backends.cpu.kernels.vectors import call_back, instruction, prefetch
-from dlcore.backends.cpu.plans.products import PanelProduct
-from dlcore.backends.cpu.plans.tiling import Filters, Images, Points, Transform
-from dlcore.backends.cpu.plans.winograd import SUM_LENGTH, Convolve, PrepareFilters, WeightGrad
+from dlcore.backends.cpu.lowering.gemm import PanelProduct
+from dlcore.backends.cpu.lowering.jobs import LINE_FLOATS, Span
+from dlcore.backends.cpu.lowering.tiling import Filters, Images, Points, Transform
+from dlcore.backends.cpu.lowering.winograd import SUM_LENGTH, Convolve, PrepareFilters, WeightGrad
 from dlcore.backends.cpu.target import LANES, PANEL
 from dlcore.backends.memory import ceil_div
 from dlcore.ir.formula import Formula

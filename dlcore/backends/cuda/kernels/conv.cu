@@ -8,7 +8,7 @@
 #include "sliding.cuh"
 
 // One thread for each pack of the patches.
-ELEMENTWISE void gather_patches(int i, const T* images, int first_image, Slide rows, Slide columns,
+ELEMENTWISE void gather_patches(int i, const T* images, int first_image, ConvDim rows, ConvDim columns,
                                 int groups, int group_channels, T* patches) {
   const Cell tap = cell_at(i * LANES, rows.taps, columns.taps, group_channels);
   const Cell output = cell_at(tap.image, rows.out, columns.out, groups);
@@ -24,7 +24,7 @@ ELEMENTWISE void gather_patches(int i, const T* images, int first_image, Slide r
 }
 
 // One thread for each pack of the images: the sum over every patch that holds it.
-ELEMENTWISE void sum_patches(int i, const T* patches, int first_image, Slide rows, Slide columns, int groups,
+ELEMENTWISE void sum_patches(int i, const T* patches, int first_image, ConvDim rows, ConvDim columns, int groups,
                              int group_channels, T* images) {
   const int channels = groups * group_channels, taps = rows.taps * columns.taps;
   const Cell cell = cell_at(i * LANES, rows.size, columns.size, channels);

@@ -16,7 +16,7 @@ __device__ inline void add_products(Floats& sum, Floats a, Floats b) {
 
 // Calls `visit(input pixel, tap)` for each cell that an output reads.
 template <typename Visit>
-__device__ void for_each_cell(Cell output, Slide rows, Slide columns, Visit visit) {
+__device__ void for_each_cell(Cell output, ConvDim rows, ConvDim columns, Visit visit) {
   for (int tap_row = 0; tap_row < rows.taps; ++tap_row) {
     const int row = cell_under(rows, output.row, tap_row);
     if (row == NONE) continue;
@@ -29,7 +29,7 @@ __device__ void for_each_cell(Cell output, Slide rows, Slide columns, Visit visi
 }
 
 // One thread for each pack of the output.
-ELEMENTWISE void first_layer(int i, const T* x, const T* weights, Slide rows, Slide columns, int channels,
+ELEMENTWISE void first_layer(int i, const T* x, const T* weights, ConvDim rows, ConvDim columns, int channels,
                              int filters, T* y) {
   const Cell output = cell_at(i * LANES, rows.out, columns.out, filters);
   Floats sum = {};
@@ -44,7 +44,7 @@ ELEMENTWISE void first_layer(int i, const T* x, const T* weights, Slide rows, Sl
 }
 
 // One thread for each pack of the output.
-ELEMENTWISE void depthwise(int i, const T* x, const T* weights, Slide rows, Slide columns, int channels,
+ELEMENTWISE void depthwise(int i, const T* x, const T* weights, ConvDim rows, ConvDim columns, int channels,
                            int filters, T* y) {
   const Cell output = cell_at(i * LANES, rows.out, columns.out, filters);
   const int multiplier = filters / channels, channel = output.channel / multiplier;
@@ -57,7 +57,7 @@ ELEMENTWISE void depthwise(int i, const T* x, const T* weights, Slide rows, Slid
 }
 
 // One thread for each pack of the input.
-ELEMENTWISE void depthwise_input_grad(int i, const T* grad, const T* weights, Slide rows, Slide columns,
+ELEMENTWISE void depthwise_input_grad(int i, const T* grad, const T* weights, ConvDim rows, ConvDim columns,
                                       int channels, int filters, T* x_grad) {
   const Cell cell = cell_at(i * LANES, rows.size, columns.size, channels);
   const int multiplier = filters / channels, first = cell.channel * multiplier;
@@ -71,8 +71,8 @@ ELEMENTWISE void depthwise_input_grad(int i, const T* grad, const T* weights, Sl
 }
 
 // A line is a pack of weights, and runs along the output rows of all the images.
-COOPERATIVE void depthwise_weight_grad(const T* x, const T* grad, Lines lines, int this_block, Slide rows,
-                                       Slide columns, int channels, int filters, float* sums) {
+COOPERATIVE void depthwise_weight_grad(const T* x, const T* grad, Lines lines, int this_block, ConvDim rows,
+                                       ConvDim columns, int channels, int filters, float* sums) {
   const Share share = my_share(lines, this_block);
   const Cell tap = cell_at(share.inner * LANES, rows.taps, columns.taps, filters);
   const int multiplier = filters / channels, channel = tap.channel / multiplier;

@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 // One axis. Tap t of output o reads cell o * stride - pad + t * dilation.
-struct Slide {
+struct ConvDim {
   int size, out, taps, stride, pad, dilation;
 };
 
@@ -12,13 +12,13 @@ constexpr int NONE = -1;
 typedef Pack<float, LANES> Floats;
 
 // The cell that a tap of an output reads, or NONE in the padding.
-__device__ inline int cell_under(Slide axis, int output, int tap) {
+__device__ inline int cell_under(ConvDim axis, int output, int tap) {
   const int cell = output * axis.stride - axis.pad + tap * axis.dilation;
   return cell >= 0 && cell < axis.size ? cell : NONE;
 }
 
 // The output that reads a cell with this tap, or NONE.
-__device__ inline int output_over(Slide axis, int cell, int tap) {
+__device__ inline int output_over(ConvDim axis, int cell, int tap) {
   const int travel = cell + axis.pad - tap * axis.dilation;
   const int output = travel / axis.stride;
   return travel >= 0 && travel % axis.stride == 0 && output < axis.out ? output : NONE;
@@ -26,7 +26,7 @@ __device__ inline int output_over(Slide axis, int cell, int tap) {
 
 // Calls `visit(output pixel, tap)` for each output that reads a cell. Both are counted row by row.
 template <typename Visit>
-__device__ void for_each_reader(Cell cell, Slide rows, Slide columns, Visit visit) {
+__device__ void for_each_reader(Cell cell, ConvDim rows, ConvDim columns, Visit visit) {
   for (int tap_row = 0; tap_row < rows.taps; ++tap_row) {
     const int row = output_over(rows, cell.row, tap_row);
     if (row == NONE) continue;

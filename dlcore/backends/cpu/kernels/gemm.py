@@ -1,0 +1,114 @@
+"""Matrix products and direct convolutions: blocks of work around the register tile."""
+
+from typing import Any
+
+from numba import int64, types
+
+from dlcore.backends.cpu.kernels.building import compiled, inlined
+from dlcore.backends.cpu.kernels.vectors import call_back, load, stack_array, store, transpose
+from dlcore.backends.cpu.lowering.gemm import (
+    BY_BLOCKS,
+    BY_DEPTH,
+    DEPTH_BLOCK,
+    ROW_BLOCK,
+    MatrixB,
+    Multiply,
+    Offsets,
+    Pack,
+    PanelProduct,
+)
+from dlcore.backends.cpu.lowering.jobs import Span
+from dlcore.backends.cpu.target import LANES
+
+new_depths, new_rows = stack_array(types.int64, DEPTH_BLOCK), stack_array(types.int64, 2 * ROW_BLOCK)
+
+
+@compiled
+def expand(offsets: Offsets, first: int, count: int, target: Any) -> None:
+    if offsets.period == 1:
+        for i in range(count):
+            target[i] = offsets.table[0] + (first + i) * offsets.stride
+        return
+    repeat, place = divmod(first, offsets.period)
+    done = 0
+    while done < count:
+        run = min(count - done, offsets.period - place)
+        for i in range(run):
+            target[done + i] = repeat * offsets.stride + offsets.table[place + i]
+        done, repeat, place = done + run, repeat + 1, 0
+
+
+@compiled
+def pack_block(b: MatrixB, source: Any, first: int, depth: int, width: int, target: Any) -> None:
+    """Copies `depth` rows of one panel, so that each follows the one before."""
+    if b.column_stride == 1:
+        rows = new_depths()
+        expand(b.rows, first, depth, rows)
+        for k in range(depth):
+            for n in range(0, width, LANES):
+                store(target + (k * b.width + n), load(source + (rows[k] + n)))
+    else:  # Then it is the rows that are neighbours.
+        for n in range(0, width, LANES):
+            for k in range(0, depth, LANES):
+                block = source + (n * b.column_stride + first + k)
+                transpose(block, b.column_stride, width - n, target + (k * b.width + n), b.width, depth - k)
+
+
+@inlined
+def locate(b: MatrixB, panel: int) -> tuple[int, int, int, Any]:
+    """A panel's group, its first column, its width and its data."""
+    group, place = divmod(panel, b.per_group)
+    data = b.data + (group * b.group_stride + place * b.panel_stride)
+    return group, place * b.width, min(b.columns - place * b.width, b.width), data
+
+
+def pack(span: Span, job: Pack) -> None:
+    """A unit is one block of the depth of one panel."""
+    b = job.b
+    for unit in range(span.first, span.last):
+        panel, place = divmod(unit, (b.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
+        first, (_, _, width, source) = place * DEPTH_BLOCK, locate(b, panel)
+        target = job.packed + (panel * b.depth + first) * b.width
+        pack_block(b, source, first, min(b.depth - first, DEPTH_BLOCK), width, target)
+
+
+@inlined
+def _block(span: Span, job: Multiply, rows: Any, panels: Any, depths: Any, adds: bool) -> None:
+    """Each of `rows`, `panels` and `depths` is a (first, last) pair."""
+    b, a_depths, a_rows = job.b, new_depths(), new_rows()
+    c, c_rows = job.c.data + span.piece * job.partition.piece_stride, a_rows + ROW_BLOCK
+    # With no depth at all, one pass still writes the zeros.
+    for first in range(depths[0], max(depths[1], 1), DEPTH_BLOCK):
+        depth = min(depths[1] - first, DEPTH_BLOCK)
+        expand(job.a.depths, first, depth, a_depths)
+        for row in range(rows[0], rows[1], ROW_BLOCK):
+            count = min(rows[1] - row, ROW_BLOCK)
+            expand(job.a.rows, row, count, a_rows)
+            expand(job.c.rows, row, count, c_rows)
+            for panel in range(panels[0], panels[1]):
+                group, column, width, source = locate(b, panel)
+                if job.packs and (row == rows[0] or panels[1] - panels[0] > 1):
+                    pack_block(b, source, first, depth, width, job.packed)
+                a = job.a.data + (group * job.a.group_stride + (column if job.per_lane else 0))
+                stride = b.width if job.packs else b.rows.stride
+                right = job.packed if job.packs else source + first * stride
+                target, adding = c + (group * job.c.group_stride + column), int64(adds or first > depths[0])
+                operands = a, a_rows, a_depths, depth, right, stride, target, c_rows
+                call_back(job.multiplier, PanelProduct(*operands, count, width, adding, span.upcoming))
+
+
+def product(span: Span, job: Multiply) -> None:
+    by, unit_rows, _ = job.partition
+    rows, panels, depths = (0, job.rows), (0, job.b.groups * job.b.per_group), (0, job.b.depth)
+    unit = span.first
+    while unit < span.last:
+        if by == BY_BLOCKS:
+            panel, place = divmod(unit, (job.rows + unit_rows - 1) // unit_rows)
+            rows = place * unit_rows, min((place + 1) * unit_rows, job.rows)
+            panels, unit = (panel, panel + 1), unit + 1
+        elif by == BY_DEPTH:
+            depths, unit = (unit, span.last), span.last
+        else:
+            rows = unit, min(unit + ROW_BLOCK, span.last)
+            unit = rows[1]
+        _block(span, job, rows, panels, depths, by == BY_DEPTH and not span.opens)

@@ -1,0 +1,164 @@
+"""Formulas and random draws."""
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dlcore.backends.cpu.lowering.jobs import (
+    Addresses,
+    Bytes,
+    Callback,
+    Floats,
+    Ints,
+    Job,
+    Kernel,
+    jobs_for,
+    pieces_within,
+    reads,
+    temporary,
+    writes,
+)
+from dlcore.backends.cpu.lowering.reductions import sum_partials
+from dlcore.backends.cpu.target import LANES
+from dlcore.backends.memory import ceil_div, round_up
+from dlcore.ir import layout
+from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import ITEMSIZE
+from dlcore.ir.graph import Value
+
+_WIDEST_STRIPPED = 512  # The hardware fetches ahead in one long row better than in several.
+_BLOCK_VECTORS = 256  # Few enough that float32 sums stay accurate, and that a block stays in the first cache.
+
+
+class Access(NamedTuple):
+    """How the innermost loop reads an operand."""
+
+    is_wide: bool  # a vector of elements, and not one element for all lanes
+    moves: bool  # anew at each step, and not once before the loop
+
+
+class Block(NamedTuple):
+    """Some `rows` of `columns` elements. Strides are in bytes, one for each operand."""
+
+    rows: int
+    columns: int
+    upcoming: Bytes  # Row by row, each step fetches a cache line from here on.
+    column_strides: Ints
+    steps: Ints
+    addresses: Addresses
+
+
+class Loops(NamedTuple):
+    """A unit is one row of `columns` elements. If there are none, all is one loop, and a unit is an element.
+
+    The kernel takes a block of rows one vector of columns at a time, so that whatever is the same for
+    every row, and each column's sum, stays in a register. Or it goes row by row: see `_goes_by_rows`.
+    """
+
+    formula: Callback  # which takes a `Block`
+    operands: int
+    columns: int
+    column_strides: Ints
+    depth: int  # of the loops around the columns, which are listed fastest first
+    sizes: Ints
+    strides: Ints
+    steps: Ints  # from one step of the innermost loop to the next
+    block: int
+    lines_fetched: int  # for each row
+    sums: int  # how many of the operands, the last ones, are sums
+    sum_count: int  # floats of each group's own, for each sum
+    group: int  # the units that share their sums; 0 if all do, and each piece keeps its part of them
+    addresses: Addresses
+
+
+def samples_of(shape: layout.Shape, units: int) -> int:
+    return shape[0] if len(shape) > 1 and units and units % shape[0] == 0 else 0
+
+
+def _goes_by_rows(columns: int, table: np.ndarray, sums: bool, is_grouped: bool) -> bool:
+    """If rows have sums or operands of their own, or strips would cut across cache lines."""
+    if sums:
+        return is_grouped and not table[0, -1]
+    if columns <= 2 * LANES:
+        return False
+    has_row_operands = any(down and not across for across, down in table[:2].T)
+    return has_row_operands or columns % LANES > 0 or columns > _WIDEST_STRIPPED
+
+
+@jobs_for.register
+def _map(op: p.Elementwise, *values: Value) -> list[Job]:
+    inputs, outputs = values[: len(op.formula.input_dtypes)], values[len(op.formula.input_dtypes) :]
+    sizes, strides = layout.collapse(
+        op.shape, [layout.broadcast_strides(v.shape, len(op.shape)) for v in values]
+    )
+    # Rows are loops, fastest first; columns are operands.
+    table = (np.array(strides) * [[ITEMSIZE[value.dtype]] for value in values]).T[::-1]
+    is_flat, sums, size = len(sizes) == 1, bool(op.sum_axes), prod(op.shape)
+    loops, outer = (sizes, table) if is_flat else (sizes[-2::-1], table[1:])
+    columns, units = 0 if is_flat else sizes[-1], prod(loops)
+    groups = layout.split_around(op.shape, op.sum_axes)[0] if sums else 1
+    by_rows = _goes_by_rows(columns, table, sums, groups > 1)
+    steps = table[0] * LANES if is_flat else outer[0]
+    moves = table[0] if by_rows else steps
+    accesses = tuple(Access(bool(wide), bool(step)) for wide, step in zip(table[0], moves, strict=True))
+    block = _BLOCK_VECTORS * LANES if is_flat else max(8, _BLOCK_VECTORS * LANES // round_up(columns, LANES))
+    if sums and accesses[-1].moves:
+        block = 1
+
+    samples = samples_of(op.shape, units)
+    vectors = size / LANES if is_flat else units * round_up(columns, LANES) / LANES
+    cycles = vectors * (2 * sum(access.moves for access in accesses) + op.formula.cost / 2)
+    has_partials, group = sums and groups == 1, units // groups if groups > 1 else 0
+    sum_count = round_up(outputs[0].size, LANES) if has_partials else outputs[0].size // groups
+    max_pieces = pieces_within(cycles, has_partials * 4 * sum_count * len(outputs) / LANES)
+    partials = [temporary(max_pieces * sum_count) for _ in outputs] if has_partials else []
+    addresses = [reads(x, by_sample=x.shape[:1] == (samples,)) for x in inputs]
+    addresses += [writes(y) for y in partials] or [writes(y, by_sample=True) for y in outputs]
+    arguments = Loops(
+        formula=Kernel(
+            "pointwise.formula_block", Block, (op.formula, accesses, sums, by_rows), is_callback=True
+        ),
+        operands=len(values),
+        columns=columns,
+        column_strides=table[0],
+        depth=len(loops),
+        sizes=np.array(loops),
+        strides=outer,
+        steps=steps,
+        block=block,
+        lines_fetched=by_rows * ceil_div(columns, LANES),
+        sums=sums * len(outputs),
+        sum_count=sum_count,
+        group=group,
+        addresses=addresses,
+    )
+    grain = min(LANES, units // (samples or 1)) if is_flat else group or 1
+    job = Job("pointwise.apply_formula", arguments, units, cycles, (), samples, grain, max_pieces)
+    return [job, *(sum_partials(part, sum_count, y) for part, y in zip(partials, outputs, strict=False))]
+
+
+class Draw(NamedTuple):
+    """A unit is one element."""
+
+    seed: Ints
+    step: Ints
+    ordinal: Ints
+    output: Floats
+    skipped: int  # elements of the draw that come before the output's
+
+
+@jobs_for.register
+def _random(op: p.Random, seed: Value, step: Value, ordinal: Value, output: Value) -> list[Job]:
+    draw = Draw(reads(seed), reads(step), reads(ordinal), writes(output, by_sample=True), op.first)
+    size = output.size
+    return [
+        Job(
+            "pointwise.uniform",
+            draw,
+            size,
+            24 * size / LANES,
+            samples=samples_of(op.shape, size),
+            grain=4 * LANES,
+        )
+    ]

@@ -1,0 +1,74 @@
+"""Strided copies, gathering rows and adding them back."""
+
+from math import gcd, prod
+
+from dlcore.backends.cuda.kernel import load_kernel
+from dlcore.backends.cuda.lowering.interleaving import interleave, is_interleaving
+from dlcore.backends.cuda.lowering.plan import Plan, Slot
+from dlcore.backends.cuda.lowering.pointwise import fill_with_zeros
+from dlcore.backends.cuda.lowering.registry import schedule
+from dlcore.backends.cuda.lowering.sweeps import is_large
+from dlcore.ir import layout
+from dlcore.ir import primitives as p
+from dlcore.ir.dtypes import BOOL, INT32, ITEMSIZE
+from dlcore.ir.graph import MAX_ELEMENTS, Op, Value
+
+_WIDEST_LOAD = 16  # bytes
+
+
+def _transfer(plan: Plan, x: Value, transfer: p.Transfer, output: Value) -> None:
+    shape, source, target = transfer
+    sizes, strides = layout.collapse(shape, [source.strides, target.strides])
+    loops = list(zip(sizes, *strides, strict=True))[::-1]
+    arguments = {
+        "source": x,
+        "source_offset": source.offset,
+        "target_offset": target.offset,
+        "target": output,
+    }
+    if not is_large(shape):
+        kernel, table = (
+            load_kernel("copy.cu", "strided_copy", x.dtype, LANES=1),
+            plan.table(*zip(*loops, strict=True)),
+        )
+        plan.task(kernel, prod(shape), loops=table, depth=len(loops), **arguments)
+        return
+    (run, *steps), *others = loops
+    starts = [source.offset, target.offset, *(stride for _, *both in others for stride in both)]
+    lanes = gcd(_WIDEST_LOAD // ITEMSIZE[x.dtype], run, *starts) if steps == [1, 1] else 1
+    loops[0] = run // lanes, steps[0] * lanes, steps[1] * lanes
+    loops[-1] = MAX_ELEMENTS, *loops[-1][1:]  # The slowest loop needs no end, so one kernel serves any batch.
+    prelude = f"#define LOOPS {{{', '.join('{{{}, {}, {}}}'.format(*loop) for loop in loops)}}}\n"
+    kernel = load_kernel("copy.cu", "sized_copy", x.dtype, prelude, LANES=lanes)
+    plan.launch(kernel, prod(shape) // lanes, **arguments)
+
+
+@schedule.register
+def _copy(primitive: p.Copy, plan: Plan, op: Op) -> None:
+    (output,) = op.outputs
+    if is_interleaving(op):
+        interleave(plan, op)
+        return
+    if not primitive.fills_output:
+        fill_with_zeros(plan, output)
+    transfers = primitive.transfers([x.shape for x in op.inputs], output.shape)
+    for x, transfer in zip(op.inputs, transfers, strict=True):
+        _transfer(plan, x, transfer, output)
+
+
+@schedule.register
+def _gather(primitive: p.Gather, plan: Plan, op: Op) -> None:
+    (table, index), (picked,) = op.inputs, op.outputs
+    kernel, (rows, width) = load_kernel("gather.cu", "gather_rows", table.dtype), table.shape
+    plan.task(kernel, picked.size, table=table, index=index, rows=rows, width=width, picked=picked)
+
+
+@schedule.register
+def _scatter_add(primitive: p.ScatterAdd, plan: Plan, op: Op) -> None:
+    (addends, index), (table,) = op.inputs, op.outputs
+    rows, width = table.shape
+    chains = {"index": index, "next": Slot(index.size, INT32), "is_head": Slot(index.size, BOOL)}
+    fill_with_zeros(plan, table)
+    plan.launch(load_kernel("gather.cu", "link_repeats"), index.size, count=index.size, **chains)
+    kernel = load_kernel("gather.cu", "add_chains", table.dtype)
+    plan.launch(kernel, addends.size, addends=addends, rows=rows, width=width, table=table, **chains)

@@ -1,0 +1,17 @@
+"""Random draws."""
+
+from dlcore.backends.cuda.kernel import load_kernel
+from dlcore.backends.cuda.lowering.plan import Plan
+from dlcore.backends.cuda.lowering.registry import schedule
+from dlcore.backends.memory import ceil_div
+from dlcore.ir import primitives as p
+from dlcore.ir.graph import Op
+
+
+@schedule.register
+def _random(primitive: p.Random, plan: Plan, op: Op) -> None:
+    (seed, step, ordinal), (draws,), first = op.inputs, op.outputs, primitive.first
+    kernel, blocks = load_kernel("random.cu", "uniform"), ceil_div(first % 4 + draws.size, 4)
+    plan.task(
+        kernel, blocks, seed=seed, step=step, ordinal=ordinal, first=first, count=draws.size, draws=draws
+    )

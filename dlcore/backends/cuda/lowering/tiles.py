@@ -1,0 +1,85 @@
+"""Chooses how a GEMM on tensor cores is cut into tiles, from its shape and the GPU's architecture alone."""
+
+from typing import NamedTuple
+
+from dlcore.backends.cuda.kernel import Resources
+from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY, Version
+from dlcore.backends.memory import ceil_div, round_up
+
+TILE_K = 64
+_WARP = 32
+_ROW_BYTES = 128  # of a panel in shared memory, which has `TILE_K` columns
+_HOPPER = (9, 0)
+# An H100's stand for every card's, so that all cards of one architecture sum in the same order.
+_MULTIPROCESSORS = 132
+_REGISTERS, _SHARED_BYTES, _RESERVED_BYTES = 64 << 10, 228 << 10, 1 << 10
+_FEWEST_STEPS_IN_A_SPLIT = 4
+# These have shared memory for two blocks of the largest tile. The others have room for one.
+_DATA_CENTRE = {(8, 0), _HOPPER, (10, 0), (10, 3)}
+
+
+class Problem(NamedTuple):
+    """`stack` GEMMs of (m, k) @ (k, n). With `can_split`, parts of K may be summed apart."""
+
+    m: int
+    n: int
+    k: int
+    is_b_k_major: bool
+    is_aligned: bool  # Otherwise operands pass through registers.
+    stack: int = 1
+    can_split: bool = False
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.k, TILE_K)
+
+
+class Tile(NamedTuple):
+    """A block's share of the result, and how it works on it: see `kernels/gemm.cuh`.
+
+    No `wgmma` tile is chosen until `bench/gpu_check/tile_times.py` has checked and timed it on Hopper.
+    """
+
+    m: int
+    n: int
+    warps_m: int
+    warps_n: int
+    stages: int
+    wgmma: bool = False
+    in_flight: int = 0
+
+    @property
+    def threads(self) -> int:
+        return self.warps_m * self.warps_n * _WARP
+
+    def count(self, problem: Problem) -> int:
+        return problem.stack * ceil_div(problem.m, self.m) * ceil_div(problem.n, self.n)
+
+    def resources(self, problem: Problem) -> Resources:
+        rows_of_b = self.n if problem.is_b_k_major else round_up(self.n, TILE_K)
+        stages = self.stages if problem.can_split else min(self.stages, problem.steps)
+        buffers = stages * (self.m + rows_of_b) * _ROW_BYTES
+        epilogue = self.m * (self.n + 8) * 2 + self.threads * 64  # the staged result, and its partial sums
+        shared_bytes = max(buffers, epilogue)
+        # The registers that a thread needs beside its accumulators, with room to spare so that none spills.
+        others = (56 if self.wgmma else 96) + (0 if problem.is_aligned else 64)
+        registers = self.m * self.n + others * self.threads
+        blocks = max(1, min(_REGISTERS // registers, _SHARED_BYTES // (shared_bytes + _RESERVED_BYTES)))
+        capability = _HOPPER if self.wgmma else TENSOR_CORE_CAPABILITY
+        return Resources(self.threads, blocks, shared_bytes, capability, self.wgmma)
+
+    def steps_in_a_split(self, problem: Problem) -> int:
+        """The length of the parts that K is cut into, so that one wave of blocks fills the GPU."""
+        filling = _MULTIPROCESSORS * self.resources(problem).blocks // self.count(problem)
+        return max(ceil_div(problem.steps, max(filling, 1)), _FEWEST_STEPS_IN_A_SPLIT)
+
+
+def tile_for(problem: Problem, capability: Version) -> Tile:
+    """The largest tile that the GEMM fills, and that gives each multiprocessor eight warps or more."""
+    n = next((n for n in (16, 32, 64) if problem.n <= n), 128)
+    if not problem.is_aligned:
+        return Tile(64, min(n, 64), 4, 1, 2)
+    if n < 64:
+        return Tile(128, n, 4, 1, 3 if capability in _DATA_CENTRE else 2)
+    tile = Tile(128, n, 2 if capability in _DATA_CENTRE else 4, 2, 3)
+    return tile if problem.can_split or tile.count(problem) >= _MULTIPROCESSORS else Tile(64, 64, 2, 2, 3)

@@ -1,0 +1,33 @@
+"""Copies to and from other libraries' arrays on a GPU. Both are complete when they return."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from dlcore.backends.cuda.runtime.device import Array, Device
+from dlcore.ir import layout
+from dlcore.ir.graph import Spec, check_size
+
+
+def lend(device: Device, buffer: Array, spec: Spec) -> Any:
+    """Outside CuPy's pool, which would give the memory to our stream while the other's might still read it.
+
+    Freeing it waits for every stream.
+    """
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(spec.nbytes), 0)
+    device.copy(cupy.ndarray((spec.size,), spec.dtype, memory), buffer)
+    device.synchronize()
+    strides = tuple(stride * np.dtype(spec.dtype).itemsize for stride in layout.strides(spec.shape))
+    return cupy.ndarray(spec.shape, spec.dtype, memory, strides)
+
+
+def take(device: Device, foreign: Any, dtype_for: Callable[[np.dtype], str]) -> tuple[Array, Spec]:
+    source = cupy.from_dlpack(foreign)  # It makes the current stream, which is ours, wait for the producer's.
+    spec = Spec(source.shape, dtype_for(source.dtype))
+    check_size(spec.shape)
+    target = device.allocate(spec.size, spec.dtype)
+    device.copy(target, source.astype(spec.dtype, order="C", copy=False))
+    device.synchronize()  # The producer may change or free its array at once.
+    return target, spec

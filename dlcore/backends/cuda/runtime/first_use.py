@@ -1,0 +1,120 @@
+"""Compares each tensor-core kernel with the general path, the first time that it is to run on a machine."""
+
+import hashlib
+import os
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from math import isqrt, prod
+
+import numpy as np
+
+from dlcore.backends.base import AllocationError, Backend
+from dlcore.backends.cache import cache_root
+from dlcore.backends.cuda.kernel import Kernel
+from dlcore.backends.cuda.lowering.gemm import Algorithm
+from dlcore.backends.cuda.lowering.im2col import Im2col
+from dlcore.backends.cuda.lowering.implicit_gemm import ByImplicitGemm, kernel_of, moments_beside
+from dlcore.backends.cuda.runtime.driver import driver_version
+from dlcore.backends.memory import ceil_div
+from dlcore.ir import build
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32
+from dlcore.ir.graph import Program, Spec, Value
+from dlcore.ir.windows import ConvDim, ConvShape
+
+# Several tiles, and several splits of the weights' gradient.
+_PIXELS = 1024
+# Of the general path's im2col matrix, which the layer itself may have no room for.
+_MOST_ELEMENTS = 1 << 21
+# The general path rounds each tap's sum over the filters to bfloat16, which holds integers up to 256. A sum
+# of this many random signs has a standard deviation of 21.
+_MOST_SIGNS = 1024
+
+
+def _general(how: Algorithm) -> Algorithm:
+    return Im2col(how.op, how.precision, how.dtype)
+
+
+def _small(conv: ConvShape) -> ConvShape:
+    """The same layer on a few small images. Their sizes are arguments, so it has the same kernel."""
+    pixels = min(_PIXELS, ceil_div(_MOST_ELEMENTS, prod(conv.weight[1:])))
+    rows = _shortened(conv.rows, 1 + isqrt(pixels // 2))
+    columns = _shortened(conv.columns, ceil_div(pixels, 2 * rows.out))
+    return conv._replace(batch=1 + ceil_div(pixels, rows.out * columns.out), rows=rows, columns=columns)
+
+
+def _shortened(axis: ConvDim, outputs: int) -> ConvDim:
+    dropped = max(0, min(axis.out - outputs, (axis.size - 1) // axis.stride))
+    return axis._replace(size=axis.size - dropped * axis.stride, out=axis.out - dropped)
+
+
+def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
+    """Runs both on a small batch of -1, 0 and 1, whose sums are exact in any order."""
+    conv = _small(how.op.conv)
+    how = replace(how, op=replace(how.op, conv=conv))
+    inputs = [Value(Spec(shape, FLOAT32)) for shape in how.op.operand_shapes]
+    operands = [build.cast(x, BFLOAT16) for x in inputs]
+    outputs = [algorithm.applied(*operands) for algorithm in (how, _general(how))]
+
+    rng, share = np.random.default_rng(0), min(1, _MOST_SIGNS / conv.out_channels)
+    signs = [rng.integers(-1, 2, x.size) * (rng.random(x.size) < share) for x in inputs]
+    buffers = [backend.upload(array.astype(FLOAT32)) for array in signs]
+    widened = [build.cast(y, FLOAT32) for y in outputs]
+    values = [*widened, *moments_beside(outputs[0])]
+    results = backend.bind(Program(inputs, [], values))(buffers, [])
+    found, expected, *moments = map(backend.download, results, (y.spec for y in values))
+    if moments:
+        samples = expected.reshape(-1, conv.out_channels).astype(np.float64)
+        if not np.allclose(moments, [samples.mean(0), samples.var(0)], rtol=1e-5, atol=1e-5):
+            return False
+    return np.array_equal(found, expected)
+
+
+class Verdicts:
+    """Which kernels this GPU and CUDA version get right. It is remembered in the user's cache folder."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._known: dict[Kernel, bool] = {}
+        self._has_warned = False
+
+    def vetted(self, how: Algorithm) -> Algorithm:
+        """The algorithm itself, or the general path if its kernel gives other results on this machine."""
+        if not isinstance(how, ByImplicitGemm):
+            return how
+        kernel = kernel_of(how)
+        if kernel not in self._known:
+            try:
+                self._known[kernel] = self._verdict(how, kernel)
+            except AllocationError:  # The general path would not fit either. A later program checks again.
+                return how
+        if self._known[kernel]:
+            return how
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"a tensor-core kernel ({kernel.name}) gives wrong results on {self._backend.name}, so a "
+                "slower kernel takes its place. Please report this, with the output of `dlcore doctor`",
+                stacklevel=2,
+            )
+        return _general(how)
+
+    @cached_property
+    def _machine(self) -> str:
+        return repr((self._backend.describe(), driver_version()))
+
+    def _verdict(self, how: ByImplicitGemm, kernel: Kernel) -> bool:
+        """A file's name is the verdict, so none is ever half written."""
+        digest = hashlib.sha256((self._machine + kernel.entry).encode()).hexdigest()[:32]
+        paths = {
+            v: cache_root() / "cuda-verdicts" / f"{digest}.{'right' if v else 'wrong'}" for v in (False, True)
+        }
+        for verdict, path in paths.items():
+            if os.path.exists(path):
+                return verdict
+        verdict = agrees_with_general_path(how, self._backend)
+        with suppress(OSError):  # With a read-only cache, each process checks for itself.
+            paths[verdict].parent.mkdir(parents=True, exist_ok=True)
+            paths[verdict].touch()
+        return verdict

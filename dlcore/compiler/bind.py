@@ -1,0 +1,129 @@
+"""From a program to something that runs: lower, set aside what rarely changes, fuse, normalise, bind."""
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from dlcore.backends.base import REENTERED, Backend, Buffer, Executable
+from dlcore.compiler.cache_size import table_bytes
+from dlcore.compiler.passes.fold import FoldedConstants
+from dlcore.compiler.passes.fuse import fuse
+from dlcore.compiler.storage import Storage, check_dtype
+from dlcore.errors import UsageError
+from dlcore.ir import build
+from dlcore.ir.graph import Program, Value, View, ops_behind
+from dlcore.ir.primitives import Elementwise
+
+# Python objects and argument lists, roughly. Activations do not count: all programs share one arena.
+_BYTES_PER_OP = 16_384
+
+
+class _Watcher(threading.local):
+    """What to call just before this thread runs a program, with that program's inputs and numbers."""
+
+    see: Callable[["Compiled", Sequence[Storage], Sequence[float]], None] | None = None
+
+
+watcher = _Watcher()
+
+
+class _Activity(threading.local):
+    is_in_backend = False
+
+
+_activity = _Activity()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Hides programs from the watcher, for bookkeeping that is no part of a step's results."""
+    see, watcher.see = watcher.see, None
+    try:
+        yield
+    finally:
+        watcher.see = see
+
+
+class Compiled:
+    """A program bound to a backend's kernels.
+
+    `invariant` names inputs and numbers that seldom change, such as weights during inference. Whatever
+    depends on them alone (packed filters, folded statistics) is kept, until one of them does change.
+    """
+
+    def __init__(self, program: Program, backend: Backend, invariant: Collection[Value] = ()) -> None:
+        self.recorded, self.invariant = program, invariant
+        program = backend.lower(program, inference=bool(invariant))
+        self.nbytes, self.table_bytes = _BYTES_PER_OP * (len(program.ops) + 1), table_bytes(program)
+        self.kept = None
+        if invariant:
+            self.kept = FoldedConstants(
+                program,
+                invariant,
+                backend,
+                lambda part: partial(_in_backend, _in_backend(_bind, part, backend)[0]),
+            )
+            program = self.kept.rest
+        self._run, self.working_bytes, held_bytes = _in_backend(_bind, program, backend)
+        self.table_bytes += held_bytes
+        self.nbytes += self.table_bytes
+
+    def __call__(self, inputs: Sequence[Storage], scalars: Sequence[float]) -> list[Buffer]:
+        if watcher.see is not None:
+            watcher.see(self, inputs, scalars)
+        buffers = [storage.buffer for storage in inputs]
+        if self.kept is not None:
+            buffers += self.kept.buffers(inputs, scalars)
+        return _in_backend(self._run, buffers, scalars)
+
+
+def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:
+    """Refuses to enter a backend twice in one thread, which would wait for itself or share its memory."""
+    if _activity.is_in_backend:
+        raise UsageError(REENTERED)
+    try:
+        _activity.is_in_backend = True
+        return work(first, second)
+    finally:
+        _activity.is_in_backend = False
+
+
+def _bind(program: Program, backend: Backend) -> tuple[Executable, int, int]:
+    """The executable, the bytes that a run needs, and those that it holds between runs."""
+    program = _normal_form(fuse(program, backend))
+    values = dict.fromkeys(value for op in program.ops for value in (*op.inputs, *op.outputs))
+    for value in values:
+        check_dtype(backend, value.dtype)
+    constants = [value for value in values if value.constant is not None]
+    held = [Storage.from_array(value.constant, backend).buffer for value in constants]  # type: ignore[arg-type]
+    program = Program([*program.inputs, *constants], program.scalars, program.outputs, program.writes)
+    run = backend.bind(program)
+    needed = backend.bytes_needed(program, run)
+    nbytes = backend.bytes_held(run) + sum(value.spec.nbytes for value in constants)
+    return (lambda buffers, scalars: run([*buffers, *held], scalars)) if held else run, needed, nbytes
+
+
+def _normal_form(program: Program) -> Program:
+    """Adds the copies that give each result a buffer of its own, and make writing in place safe."""
+    placed: set[Value] = set()
+
+    def place(value: Value, must_copy: bool) -> Value:
+        value = build.copy(value) if must_copy or value in placed else value
+        placed.add(value)
+        return value
+
+    outputs = [place(value.root, value.root.producer is None) for value in program.outputs]
+    # One input written to another is read out first, in case it is itself written.
+    writes = {target: new if new.root.producer else build.copy(new) for target, new in program.writes.items()}
+    last_read = {
+        value.root: op.serial
+        for op in ops_behind([*outputs, *writes.values()])
+        for value in op.inputs
+        if not isinstance(op.primitive, View)
+    }
+    for target, new in writes.items():
+        op = new.producer
+        pointwise = op is not None and isinstance(op.primitive, Elementwise) and not op.primitive.sum_axes
+        writes[target] = place(new, not (op and pointwise and last_read.get(target, 0) <= op.serial))
+    return Program(program.inputs, program.scalars, outputs, writes)

@@ -1,0 +1,61 @@
+"""Joins recorded calls into one graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dlcore.compiler.op_graph import Check
+from dlcore.compiler.storage import Scalar
+from dlcore.ir import build
+from dlcore.ir.graph import Op, Value
+from dlcore.ir.rewrite import copy_ops
+
+# Gives the path and the description of each of some modules.
+type Describe = Callable[[Sequence[Any]], list[tuple[str, str]]]
+
+
+class Recording(NamedTuple):
+    calls: list[tuple[Any, ...]]  # a op graph, then the slots of its inputs
+    # Each call's numbers and module. A backward call has the very list that its forward call had.
+    details: list[tuple[list[Scalar], Any]]
+    describe: Describe
+
+
+class Inlined(NamedTuple):
+    values: dict[int, Value]  # by slot
+    scalars: dict[Value, Scalar]
+    checks: list[Check]
+    layers: dict[Op, tuple[str, str]]
+
+
+def inline(inputs: list[Value], recording: Recording, tail_start: int) -> Inlined:
+    """The calls from `tail_start` on are not recorded again, so their own numbers would go stale.
+
+    They read the numbers of the earlier call that they are the gradient of, if there is one.
+    """
+    graph = Inlined({~position: value for position, value in enumerate(inputs)}, {}, [], {})
+    recorded_anew: dict[int, list[Value]] = {}
+    owners = {id(owner): owner for _, owner in recording.details}
+    layers = dict(zip(owners, recording.describe(list(owners.values())), strict=True))
+    for place, (op_graph, *slots) in enumerate(recording.calls):
+        scalars, owner = recording.details[place]
+        program, layer = op_graph.program, layers[id(owner)]
+        mapped = recorded_anew.get(id(scalars)) if place >= tail_start else None
+        if mapped is None:
+            mapped = [Value(number.spec) for number in program.scalars]
+            graph.scalars.update(zip(mapped, scalars, strict=True))
+            if place < tail_start:
+                recorded_anew[id(scalars)] = mapped
+        mapping = dict(zip(program.scalars, mapped, strict=True))
+        for value, slot in zip(program.inputs, slots, strict=True):
+            mapping[value] = build.view(graph.values[slot], value.shape)
+        copy_ops(program.ops, mapping, origin=layer[0])
+        graph.layers.update((made, layer) for op in program.ops if (made := mapping[op.outputs[0]].producer))
+        for output in op_graph.outputs:
+            graph.values[len(graph.values) - len(inputs)] = mapping.get(output, output)
+        for check in op_graph.checks:
+            detail = mapping.get(check.detail, check.detail)
+            watched = tuple(mapping[value] for value in check.watched)
+            graph.checks.append(
+                check._replace(failed=mapping[check.failed], detail=detail, layer=layer, watched=watched)
+            )
+    return graph

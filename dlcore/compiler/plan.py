@@ -1,0 +1,85 @@
+"""Bound programs, and the cache that finds one again by what was recorded."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from dlcore.backends.base import AllocationError, Backend, Buffer
+from dlcore.compiler.bind import Compiled
+from dlcore.compiler.cache_size import CACHE_BYTES, TABLE_BYTES
+from dlcore.compiler.op_graph import Check, raise_failed
+from dlcore.compiler.step_log import DebugInfo, Executed, StepLog
+from dlcore.compiler.storage import Scalar, Storage, values_of
+
+
+@dataclass
+class Plan:
+    """A recorded step, compiled. It also holds the inputs of the part that is not recorded each time."""
+
+    backend: Backend
+    compiled: Compiled
+    checks: list[Check]
+    written: list[int]  # positions among the inputs
+    more_inputs: list[Storage]
+    more_scalars: list[Scalar]
+    debug_info: DebugInfo
+    step_log: StepLog | None  # where each run is noted
+
+    def run(self, inputs: list[Storage], scalars: list[Scalar]) -> list[Buffer]:
+        inputs = inputs + self.more_inputs
+        for position in self.written:
+            inputs[position].prepare_for_write()
+        values = values_of(scalars + self.more_scalars)
+        try:
+            outputs = self.compiled(inputs, values)
+        except AllocationError as shortage:
+            shortage.state_bytes = sum(inputs[position].spec.nbytes for position in self.written)
+            raise
+        if self.step_log is not None:
+            self.step_log.append(Executed(lambda: self.debug_info, inputs, values, outputs))
+        if self.checks:
+            raise_failed(self.checks, outputs, self.backend)
+        return outputs
+
+    def held_bytes(self) -> dict[Hashable, int]:
+        """What it may share with other plans, or alone keep alive: prepared weights, and optimizer state."""
+        state: dict[Hashable, int] = {storage: storage.spec.nbytes for storage in self.more_inputs}
+        return state | (self.compiled.kept.sizes if self.compiled.kept else {})
+
+
+class PlanCache:
+    """Keeps the most recently used plans, up to a size in bytes. Copying or pickling one empties it."""
+
+    def __init__(self, limit: int = CACHE_BYTES) -> None:
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._lock = threading.RLock()  # A signal handler may come here again.
+        self.limit, self.table_limit = limit, TABLE_BYTES
+
+    def get(self, key: Hashable) -> Plan | None:
+        with self._lock:
+            plan = self._plans.get(key)
+            if plan is not None:
+                self._plans.move_to_end(key)
+            return plan
+
+    def add(self, key: Hashable, plan: Plan) -> None:
+        with self._lock:
+            self._plans[key] = plan
+            self._plans.move_to_end(key)
+            counted: set[Hashable] = set(plan.more_inputs)
+            nbytes = tables = 0
+            for older_key, older in reversed(list(self._plans.items())):
+                held = older.held_bytes()
+                nbytes += older.compiled.nbytes + sum(held[name] for name in held.keys() - counted)
+                counted.update(held)
+                tables += older.compiled.table_bytes
+                if (nbytes > self.limit or tables > self.table_limit) and older is not plan:
+                    del self._plans[older_key]
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlanCache, (self.limit,)

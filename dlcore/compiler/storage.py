@@ -1,0 +1,131 @@
+"""The contents of one tensor."""
+
+from __future__ import annotations
+
+import itertools
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from dlcore.backends import get_backend
+from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.errors import DeviceError, UsageError
+from dlcore.ir import build
+from dlcore.ir.dtypes import FLOAT64, TENSOR_DTYPES
+from dlcore.ir.graph import Program, Spec, Value, check_size
+from dlcore.ir.layout import from_memory, memory_order
+
+next_version = itertools.count().__next__
+DTYPE_NAMES = {np.dtype(name): name for name in TENSOR_DTYPES}
+
+
+class Recorder(Protocol):
+    """A tracer, as storage and tensors see it."""
+
+    holders: list[Any]  # weak references to the tensors that hold its promises
+
+    def compute(self, storage: Storage) -> None: ...
+
+
+class ContentsTag:
+    """Marks a tensor's contents, and its views' copies of them."""
+
+    invalid_for = range(0)  # the versions of the autograd nodes that can no longer use them
+    is_state = False  # whether a step has written them, so that its replays may do so unseen
+
+
+class Storage:
+    """A buffer with its shape and type, or the promise of one while a step is being recorded.
+
+    Contents never change, with one exception: state is overwritten in place, and gets a
+    new `version`. A `shared` buffer is copied first.
+    """
+
+    __slots__ = ("backend", "buffer", "is_saved", "shared", "slot", "spec", "tag", "tracer", "version")
+
+    def __init__(
+        self, backend: Backend, spec: Spec, buffer: Buffer, tracer: Recorder | None = None, slot: int = 0
+    ) -> None:
+        self.backend, self.spec, self.buffer = backend, spec, buffer
+        self.tracer, self.slot = tracer, slot
+        self.shared = self.is_saved = False  # A small write is not made in place in `is_saved` contents.
+        self.tag: ContentsTag | None = None
+        self.version = next_version()
+
+    @staticmethod
+    def from_array(array: np.ndarray, device: Backend | str) -> Storage:
+        backend, spec = get_backend(device), Spec(array.shape, DTYPE_NAMES[array.dtype])
+        check_size(spec.shape)
+        check_dtype(backend, spec.dtype)
+        ordered = np.ascontiguousarray(array.transpose(memory_order(array.ndim)))
+        return Storage(backend, spec, backend.upload(ordered))
+
+    def ready(self) -> Buffer:
+        """The buffer. If it is still a promise, the operations recorded so far run now."""
+        if self.tracer is not None:
+            self.tracer.compute(self)
+        if self.buffer is None:
+            raise UsageError(
+                "this value was never computed: it belongs to a step that failed, or to the inside of one "
+                "that has finished (detach() a tensor to carry it into the next step)"
+            )
+        return self.buffer
+
+    def to_array(self) -> np.ndarray:
+        flat = self.backend.download(self.ready(), self.spec)
+        return np.asarray(from_memory(flat, self.spec.shape), order="C")
+
+    def host_array(self) -> Any:
+        """The buffer itself as an array in logical order. None if it lies on a GPU."""
+        flat = self.backend.host_array(self.ready(), self.spec)
+        return None if flat is None else from_memory(flat, self.spec.shape)
+
+    def alias(self, spec: Spec) -> Storage:
+        """The same memory, for another tensor."""
+        other = Storage(self.backend, spec, self.ready())
+        self.shared = other.shared = True
+        return other
+
+    def overwrite(self, array: np.ndarray) -> None:
+        """New contents, given in memory order, for state that recorded steps go on writing to."""
+        self.prepare_for_write()
+        self.buffer = self.backend.overwrite(self.buffer, np.ascontiguousarray(array, self.spec.dtype))
+
+    def prepare_for_write(self) -> None:
+        if self.shared:
+            (self.buffer,) = _copier(self.backend, self.spec)([self.buffer], ())
+            self.shared = False
+        self.version = next_version()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage.from_array, (self.to_array(), self.backend.name)
+
+
+def check_dtype(backend: Backend, dtype: str) -> None:
+    if dtype == FLOAT64 and not backend.has_float64:
+        raise DeviceError(
+            f'expected float32 on the device "{backend.name}": only "numpy" computes in float64'
+        )
+
+
+@lru_cache(maxsize=256)
+def _copier(backend: Backend, spec: Spec) -> Executable:
+    original = Value(spec)
+    return backend.bind(Program([original], [], [build.copy(original)]))
+
+
+class RuntimeScalar:
+    """A number that is read anew each time a recorded step is replayed: a rate, a seed, a counter."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+
+type Scalar = float | RuntimeScalar
+
+
+def values_of(scalars: list[Scalar]) -> list[float]:
+    return [number.value if isinstance(number, RuntimeScalar) else number for number in scalars]
