@@ -9,7 +9,7 @@ import numpy as np
 import dlcore as dl
 from bench.case import LEARNING_RATE, PIXEL_DEVIATION, PIXEL_MEAN, Epoch, Job
 from dlcore import nn
-from dlcore.train.progress import quiet
+from dlcore.context import context
 
 
 class UsersModel(nn.Module):
@@ -68,7 +68,7 @@ def prepare_epochs(
 
     def epochs(count: int) -> list[Epoch]:
         """The history's seconds leave out the upload, as the peer's do, and end once the GPU has finished."""
-        with quiet():
+        with context.using(is_quiet=True):
             history = trainer.fit((pixels, labels), epochs=count, batch_size=job.case.batch)
         return [Epoch(row["seconds"], row["loss"]) for row in history[-count:]]
 

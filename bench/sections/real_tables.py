@@ -14,7 +14,7 @@ import numpy as np
 from bench.options import Options
 from bench.report import Figure, Row, Table, verdict
 from dlcore import workflow
-from dlcore.train.progress import quiet
+from dlcore.context import context
 from dlcore.workflow import reading
 
 MARGIN = 0.01
@@ -104,7 +104,7 @@ def contest(source: Source, seed: int, device: str) -> tuple[float, float, int]:
     """Returns the accuracy or R2 of dlcore and of gradient boosting on one split, and the number of rows."""
     from sklearn import ensemble
 
-    with tempfile.TemporaryDirectory() as folder, quiet():
+    with tempfile.TemporaryDirectory() as folder, context.using(is_quiet=True):
         file = _as_csv(source, Path(folder))
         ours = workflow.train(
             data=file, target=source.target, seed=seed, device=device, out=Path(folder, "run")

@@ -13,7 +13,7 @@ import numpy as np
 from bench.options import Options
 from bench.report import Figure, Row, Table, verdict
 from dlcore import workflow
-from dlcore.train.progress import quiet
+from dlcore.context import context
 from dlcore.workflow import reading
 
 MARGIN = 0.02
@@ -79,7 +79,7 @@ def contest(rows: Rows, seed: int, device: str) -> Contest:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.preprocessing import StandardScaler
 
-    with tempfile.TemporaryDirectory() as folder, quiet():
+    with tempfile.TemporaryDirectory() as folder, context.using(is_quiet=True):
         table = Path(folder, "table.csv")
         with table.open("w", newline="") as file:
             csv.writer(file).writerows([[*(f"x{n}" for n in range(len(rows[0]) - 1)), "y"], *rows])

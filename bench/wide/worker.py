@@ -16,7 +16,7 @@ from bench.wide import TASKS
 from bench.wide.task import Call, Library
 from bench.worker import serve
 from dlcore.backends.threads import get_num_threads
-from dlcore.train.progress import quiet
+from dlcore.context import context
 
 _SAMPLE_SECONDS, _COMPARED_VALUES = 0.002, 4096
 
@@ -66,5 +66,5 @@ class Worker:
 
 
 if __name__ == "__main__":
-    with quiet():
+    with context.using(is_quiet=True):
         serve(Worker(sys.argv[1]))

@@ -9,6 +9,7 @@ from dlcore.augment.geometry import Geometric, Warp
 from dlcore.augment.names import parse
 from dlcore.augment.pixels import finite
 from dlcore.compiler.storage import RuntimeScalar
+from dlcore.context import context
 from dlcore.data.batches import as_parts
 from dlcore.errors import UsageError
 from dlcore.nn.arguments import check, whole
@@ -167,7 +168,9 @@ def preview(augment: Any, x: Any, y: Any = None, *, seed: int = 0, device: Devic
     inputs = [tensor(part, device=device) for part in as_parts(x)]
     targets = [] if y is None else [tensor(part, device=device) for part in as_parts(y)]
     inputs = [part.float() if part.dtype == "uint8" else part for part in inputs]
-    with random.drawing_from(random.Stream(RuntimeScalar(random.checked_seed(seed)), RuntimeScalar(0))):
+    with context.using(
+        random_stream=random.Stream(RuntimeScalar(random.checked_seed(seed)), RuntimeScalar(0))
+    ):
         results = Compose.of(augment).batch(inputs, targets)
     new_x, new_y = (_like(given, parts) for given, parts in zip((x, y), results, strict=True))
     return new_x if y is None else (new_x, new_y)

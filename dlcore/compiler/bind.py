@@ -1,8 +1,6 @@
 """From a program to something that runs: lower, set aside what rarely changes, fuse, normalise, bind."""
 
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from dlcore.backends.base import REENTERED, Backend, Buffer, Executable
@@ -10,6 +8,7 @@ from dlcore.compiler.cache_size import table_bytes
 from dlcore.compiler.passes.fold import FoldedConstants
 from dlcore.compiler.passes.fuse import fuse
 from dlcore.compiler.storage import Storage, check_dtype
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.graph import Program, Value, View, ops_behind
@@ -17,32 +16,6 @@ from dlcore.ir.primitives import Elementwise
 
 # Python objects and argument lists, roughly. Activations do not count: all programs share one arena.
 _BYTES_PER_OP = 16_384
-
-
-class _Watcher(threading.local):
-    """What to call just before this thread runs a program, with that program's inputs and numbers."""
-
-    see: Callable[["Compiled", Sequence[Storage], Sequence[float]], None] | None = None
-
-
-watcher = _Watcher()
-
-
-class _Activity(threading.local):
-    is_in_backend = False
-
-
-_activity = _Activity()
-
-
-@contextmanager
-def unwatched() -> Iterator[None]:
-    """Hides programs from the watcher, for bookkeeping that is no part of a step's results."""
-    see, watcher.see = watcher.see, None
-    try:
-        yield
-    finally:
-        watcher.see = see
 
 
 class Compiled:
@@ -70,8 +43,8 @@ class Compiled:
         self.nbytes += self.table_bytes
 
     def __call__(self, inputs: Sequence[Storage], scalars: Sequence[float]) -> list[Buffer]:
-        if watcher.see is not None:
-            watcher.see(self, inputs, scalars)
+        if context.on_program is not None:
+            context.on_program(self, inputs, scalars)
         buffers = [storage.buffer for storage in inputs]
         if self.kept is not None:
             buffers += self.kept.buffers(inputs, scalars)
@@ -80,13 +53,13 @@ class Compiled:
 
 def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:
     """Refuses to enter a backend twice in one thread, which would wait for itself or share its memory."""
-    if _activity.is_in_backend:
+    if context.is_in_backend:
         raise UsageError(REENTERED)
     try:
-        _activity.is_in_backend = True
+        context.is_in_backend = True
         return work(first, second)
     finally:
-        _activity.is_in_backend = False
+        context.is_in_backend = False
 
 
 def _bind(program: Program, backend: Backend) -> tuple[Executable, int, int]:

@@ -22,6 +22,7 @@ from dlcore.compiler.op_graph import OpGraph, verdicts
 from dlcore.compiler.plan import Plan, PlanCache
 from dlcore.compiler.step_log import DebugInfo, Executed, StateSlots, state_writes
 from dlcore.compiler.storage import RuntimeScalar, Scalar, Storage, next_version, values_of
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import Program, Spec, Value
@@ -58,16 +59,9 @@ class _Extent(NamedTuple):
     scalars: int
 
 
-class _Recording(threading.local):
-    tracer: Tracer | None = None
-
-
-recording = _Recording()
-
-
 def call(op_graph: OpGraph, backend: Backend, inputs: list[Storage], scalars: list[Scalar]) -> list[Storage]:
     """Runs a op graph now or, if this thread is recording, promises its results."""
-    tracer = recording.tracer
+    tracer = context.tracer
     if tracer is not None and tracer.backend is backend:
         return tracer.append(op_graph, inputs, scalars)
     return op_graph.run(backend, inputs, values_of(scalars) if scalars else ())
@@ -113,7 +107,7 @@ class Tracer:
         self.on_quotient: Callable[[Any, Any], Any] | None = (
             None  # (quotient, divisor) -> the quotient to use
         )
-        self._outer, self._thread = recording.tracer, threading.get_ident()
+        self._outer, self._thread = context.tracer, threading.get_ident()
         # The part that has not run yet.
         self.calls: list[tuple[Any, ...]] = []  # a op graph, then the slots of its inputs
         self.details: list[tuple[list[Scalar], Any]] = []  # each call's numbers and module
@@ -125,11 +119,11 @@ class Tracer:
         self.update_start: int | None = None
 
     def __enter__(self) -> Tracer:
-        self._outer, recording.tracer = recording.tracer, self
+        self._outer, context.tracer = context.tracer, self
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        recording.tracer = self._outer
+        context.tracer = self._outer
         for holder, original in self.writes.items():
             holder._rewind(original, self.born)
         for undo in reversed(self.undo) if failure else ():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from dlcore.compiler.storage import RuntimeScalar
+from dlcore.context import context
 from dlcore.ops import random
 
 
@@ -22,7 +23,7 @@ def read_seeded[Sample](
             seed = int.from_bytes(digest)
             python_random.seed(seed)
             np.random.seed(seed % 2**32)
-            with random.drawing_from(random.Stream(RuntimeScalar(seed), RuntimeScalar(0))):
+            with context.using(random_stream=random.Stream(RuntimeScalar(seed), RuntimeScalar(0))):
                 samples.append(read(index))
     finally:
         python_random.setstate(python_state)

@@ -5,22 +5,19 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.layout import Shape
 
 # Kernels may index with 32 bits.
 MAX_ELEMENTS = 2**31 - 1
-
-# The path of the module on whose behalf operations are being made.
-ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 
 
 class Spec(NamedTuple):
@@ -106,7 +103,7 @@ class Op:
         self.primitive: Any = primitive
         self.inputs = tuple(inputs)
         self.outputs = tuple(Value(spec, self) for spec in primitive.specs(*self.inputs))
-        self.origin = ORIGIN.get()
+        self.origin = context.origin
         self.serial = Op.next_serial()
 
     def __repr__(self) -> str:

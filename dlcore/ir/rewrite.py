@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from dlcore.ir.graph import ORIGIN, Op, Program, Value
+from dlcore.context import context
+from dlcore.ir.graph import Op, Program, Value
 
 # Given an operation and its inputs in the new graph: the values that replace its outputs, or None to copy it.
 type Replace = Callable[[Op, list[Value]], Sequence[Value] | None]
@@ -14,13 +15,13 @@ def copy_ops(
     """Applies `ops` again to the values that `mapping` gives, and adds their results to it."""
     for op in ops:
         inputs = [mapping.get(value, value) for value in op.inputs]
-        token = ORIGIN.set(op.origin or origin)
+        outer, context.origin = context.origin, op.origin or origin
         try:
             outputs = replace(op, inputs) if replace else None
             if outputs is None:
                 outputs = Op(op.primitive, inputs).outputs
         finally:
-            ORIGIN.reset(token)
+            context.origin = outer
         mapping.update(zip(op.outputs, outputs, strict=True))
 
 

@@ -5,7 +5,7 @@
 from typing import Any
 
 from dlcore.compiler.finite_check import StateName
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.nn.activation import *  # noqa: F403
 from dlcore.nn.arguments import check, conv_padding, fraction, non_negative, pair, whole
 from dlcore.nn.dropout import dropout, dropout1d, dropout2d
@@ -141,6 +141,6 @@ def batch_norm(
     states = [state for state in (running_mean, running_var, num_batches_tracked) if state is not None]
     for state, new in zip(states, result[1:], strict=True):
         state._store(new._storage)
-    if (tracer := recording.tracer) is not None:
+    if (tracer := context.tracer) is not None:
         tracer.must_be_finite |= {s._holder(): StateName(s) for s in states if s is not num_batches_tracked}
     return result[0]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import RuntimeScalar
+from dlcore.context import context
 from dlcore.ops import random
 from dlcore.ops.rebinding import checkpoint
 from dlcore.ops.tensor import Tensor
@@ -24,7 +25,9 @@ def leaving_unchanged(model: Module) -> Iterator[None]:
     containers = [(value, value.copy()) for value in values if type(value) in (list, dict)]
     checkpoints = [checkpoint(value) for value in values if isinstance(value, Tensor)]
     try:
-        with random.drawing_from(random.Stream(RuntimeScalar(random.initial_seed()), RuntimeScalar(0))):
+        with context.using(
+            random_stream=random.Stream(RuntimeScalar(random.initial_seed()), RuntimeScalar(0))
+        ):
             yield
     finally:
         for restore in checkpoints:

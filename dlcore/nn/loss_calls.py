@@ -3,17 +3,15 @@
 import inspect
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import lru_cache
 from itertools import islice
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 from dlcore.compiler.storage import Storage
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.ops.autograd import Node
 from dlcore.ops.functions import as_tensor
-from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import reductions
 from dlcore.ops.tensor import Tensor
 
@@ -44,9 +42,6 @@ class LossCall(NamedTuple):
         return self.kind == "classes" and self.target.dtype.kind != "f"
 
 
-_observer: ContextVar[tuple[list[LossCall], bool] | None] = ContextVar("loss_observer", default=None)
-
-
 @contextmanager
 def observing_losses(is_training: bool) -> Iterator[list[LossCall]]:
     """Lists the losses that this thread calls meanwhile, so that a trainer can weight and score them.
@@ -54,13 +49,13 @@ def observing_losses(is_training: bool) -> Iterator[list[LossCall]]:
     Outside training each result starts an autograd graph, which shows how the results are combined.
     """
     calls: list[LossCall] = []
-    token, tracer = _observer.set((calls, is_training)), recording.tracer
+    tracer = context.tracer
     assert tracer is not None
     tracer.on_quotient = _observed_quotient
     try:
-        yield calls
+        with context.using(loss_calls=(calls, is_training)):
+            yield calls
     finally:
-        _observer.reset(token)
         tracer.on_quotient = None
 
 
@@ -68,12 +63,12 @@ def observed(
     result: Tensor, kind: ScoreKind | None, operands: tuple[Any, ...], ignore_index: int, reduction: str
 ) -> Tensor:
     """Reports a loss to the observer, if any, and returns it. `operands` begin (input, target, weight)."""
-    if (observer := _observer.get()) is None:
+    if (observer := context.loss_calls) is None:
         return result
     calls, is_training = observer
     if not is_training and reduction != "none" and result._node is None:
         result = Tensor(result._storage, Node(None, [], [], [], None))
-        mode.grad_enabled = True  # The evaluation's `no_grad` block puts it back.
+        context.grad_enabled = True  # The evaluation's `no_grad` block puts it back.
     input, target = map(_snapshot, operands[:2])
     weight = operands[2] if kind == "classes" and len(operands) > 2 else None
     weight = None if weight is None else _snapshot(weight)
@@ -89,7 +84,7 @@ def observed(
 
 def _observed_quotient(quotient: Tensor, divisor: Tensor) -> Tensor:
     """Reports `total / mask.sum()`. The count may have been cast, clamped or padded with a number."""
-    tracer, count = recording.tracer, divisor._storage
+    tracer, count = context.tracer, divisor._storage
     assert tracer is not None
     while (producer := tracer.producer_of(count)) is not None:
         op_graph, inputs = producer

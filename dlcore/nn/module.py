@@ -16,13 +16,14 @@ from dlcore.compiler.claims import with_claim
 from dlcore.compiler.replay import changes
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import Storage
-from dlcore.compiler.tracer import Tracer, recording
+from dlcore.compiler.tracer import Tracer
+from dlcore.context import context
 from dlcore.data.preparation import PreparationSlot
 from dlcore.errors import Error, UsageError
 from dlcore.ir.dtypes import FLOATS, UINT8
 from dlcore.nn.guards import RUNNER, has_built_in_forward
 from dlcore.nn.parameter import Parameter, zero_grads
-from dlcore.nn.runner import Runner, evaluation
+from dlcore.nn.runner import Runner
 from dlcore.nn.tree import (
     join_path,
     named_tensors,
@@ -82,7 +83,7 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        tracer = recording.tracer
+        tracer = context.tracer
         if tracer is not None:
             outer, tracer.owner = tracer.owner, self
         try:
@@ -111,7 +112,7 @@ class Module:
         old = self.__dict__.get(name)
         if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
             raise UsageError(f"expected a Parameter or None for '{name}', got {type(value).__name__}")
-        if isinstance(value, Tensor) and (tracer := recording.tracer) is not None:
+        if isinstance(value, Tensor) and (tracer := context.tracer) is not None:
             if value is old:  # after `+=`
                 return
             value = _set_in_step(self, tracer, name, value)
@@ -201,12 +202,12 @@ class Module:
 
     @property
     def training(self) -> bool:
-        overrides = evaluation.overrides
+        overrides = context.training_overrides
         return self._dlcore_training if overrides is None else id(self) in overrides
 
     @training.setter
     def training(self, mode: bool) -> None:
-        overrides = evaluation.overrides
+        overrides = context.training_overrides
         if overrides is None:
             self._dlcore_training = mode
         elif mode:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -13,12 +12,12 @@ import numpy as np
 from dlcore import ranks
 from dlcore.backends.base import Backend
 from dlcore.backends.rows import Rows
-from dlcore.compiler.bind import watcher
 from dlcore.compiler.failure_flag import FailureFlag
 from dlcore.compiler.replay import Guards, Recorded, Replayer, Results, changes
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import DTYPE_NAMES, Storage
 from dlcore.compiler.tracer import Tracer
+from dlcore.context import context
 from dlcore.data.batches import Source, open_source
 from dlcore.data.matching import for_model
 from dlcore.errors import UsageError
@@ -30,7 +29,6 @@ from dlcore.nn.nesting import Structure, flatten, unflatten
 from dlcore.nn.tree import placement_of
 from dlcore.ops.conversion import as_array
 from dlcore.ops.core import apply
-from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import expect, shapes
 from dlcore.ops.tensor import Tensor
 
@@ -42,26 +40,14 @@ type _Outputs = tuple[list[np.ndarray], Structure]
 _WHOLE_NUMBER = int, np.integer
 
 
-class _Evaluation(threading.local):
-    # In `evaluating`, the modules that `forward` has put into training mode, by id. Otherwise None.
-    overrides: dict[int, Module] | None = None
-
-
-evaluation = _Evaluation()
-
-
 @contextmanager
 def evaluating() -> Iterator[None]:
     """Evaluation mode with no gradients, for this thread alone, whatever mode the modules are in.
 
     A call of `train` or `eval` meanwhile takes effect, and lasts until the block ends.
     """
-    outer, evaluation.overrides = evaluation.overrides, {}
-    try:
-        with no_grad():
-            yield
-    finally:
-        evaluation.overrides = outer
+    with context.using(training_overrides={}, grad_enabled=False):
+        yield
 
 
 def check_batch_size(batch_size: object) -> None:
@@ -117,9 +103,9 @@ class Runner:
     ) -> Results:
         """Runs `function` on a batch. In its first arrays, the model's `inputs`, bytes become floats."""
         backend, floats = self.placement(model)
-        inference = evaluation.overrides is not None
+        inference = context.training_overrides is not None
         # Ranks must run the same collectives, and a watcher wants the step as one program.
-        must_compile = ranks.count() > 1 or watcher.see is not None
+        must_compile = ranks.count() > 1 or context.on_program is not None
         admission = self.replayer.admissions["inference" if inference else "training"]
         tracer = Tracer(
             backend,

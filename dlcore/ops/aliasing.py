@@ -13,12 +13,12 @@ import numpy as np
 
 from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import Storage
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.errors import GradientError
 from dlcore.ir.layout import Shape
 from dlcore.ops import views
 from dlcore.ops.core import TensorCore, apply
-from dlcore.ops.grad_mode import mode, set_grad_enabled
+from dlcore.ops.grad_mode import set_grad_enabled
 from dlcore.ops.memory import Memory, View, assign
 from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import expect, pointwise
@@ -53,7 +53,7 @@ class Aliasing(TensorCore):
         view, memory = self._view, self._memory
         if memory is None:
             memory = self._memory = Memory(self)
-        source, is_tracked = memory._held, mode.grad_enabled
+        source, is_tracked = memory._held, context.grad_enabled
         if view is None or view.base is None:
             base_path = () if view is None else view.base_path
             result._view = View(self, base_path, (op,), is_tracked or not self._requires_grad, source.version)
@@ -127,7 +127,7 @@ class Aliasing(TensorCore):
                 memory.owner, self._view = weakref.ref(self), None
             self._held = source
             return source
-        base, tracer, tag = view.base, recording.tracer, source.tag or memory.tag()
+        base, tracer, tag = view.base, context.tracer, source.tag or memory.tag()
         if view.version == source.version and (base is None or base._node is view.base_node):
             if held.buffer is None:
                 if tracer is not None and held.tracer is tracer:
@@ -177,7 +177,7 @@ class Aliasing(TensorCore):
             memory.invalidate_saved(before=new._node and new._node.version)
         if self._view is not None and self._view.base is not None:
             tracked = self._view.base
-        if not (mode.grad_enabled and (new._requires_grad or tracked._requires_grad)):
+        if not (context.grad_enabled and (new._requires_grad or tracked._requires_grad)):
             self._store(storage, chain)
             return self
         if tracked._requires_grad and tracked._node is None:
@@ -217,7 +217,7 @@ class Aliasing(TensorCore):
             holder, path = self._holder(), self._path() + chain
             if not path:
                 assign(holder, storage)
-            elif recording.tracer is None and views.scatter_in_place(holder._held, path, storage):
+            elif context.tracer is None and views.scatter_in_place(holder._held, path, storage):
                 changes.note()
             else:
                 whole, part = self.plain_type(holder._held), self.plain_type(storage)

@@ -9,7 +9,8 @@ from typing import Any
 
 from dlcore.compiler.op_graph import OpGraph
 from dlcore.compiler.storage import Scalar, Storage, next_version
-from dlcore.compiler.tracer import Tracer, call, recording
+from dlcore.compiler.tracer import Tracer, call
+from dlcore.context import context
 from dlcore.errors import GradientError
 from dlcore.ir import build
 from dlcore.ir.graph import Spec
@@ -29,7 +30,7 @@ class Node:
         self.saved: list[Storage] | None = saved
         self.watcher: weakref.ref[Any] | None = None  # the tensor that retains its gradient
         self.version = next_version()
-        if (tracer := recording.tracer) is not None:
+        if (tracer := context.tracer) is not None:
             tracer.node_numbers[self.version] = len(tracer.node_numbers)
             note_edges(tracer, parents)
 
@@ -52,8 +53,8 @@ class Node:
                 )
         if saved and not retain:
             self.saved = None
-        if recording.tracer is not None:
-            recording.tracer.owner = self.owner
+        if context.tracer is not None:
+            context.tracer.owner = self.owner
         if type(grad) is not list:
             return call(self.op_graph, grad.backend, [*saved, grad], self.scalars)
         backend = next(filter(None, grad)).backend
@@ -106,8 +107,8 @@ class Transfer(Node):
     def __init__(self, parent: Any, source: Storage) -> None:
         super().__init__(None, [], [], [parent], None)
         self.source = source.backend
-        if recording.tracer is not None:  # Its backward pass is no call on the tracer.
-            recording.tracer.repeatable = False
+        if context.tracer is not None:  # Its backward pass is no call on the tracer.
+            context.tracer.repeatable = False
 
     def backward(self, grad: Storage, retain: bool) -> list[Storage]:
         return [Storage.from_array(grad.to_array(), self.source)]
@@ -135,6 +136,6 @@ def backward(root: Any, grad: Storage, retain: bool = False) -> dict[Any, Storag
             elif isinstance(parent, Node):
                 heapq.heappush(waiting, (-parent.version, parent))
             grads[parent] = part
-    if recording.tracer is not None:
-        recording.tracer.owner = None
+    if context.tracer is not None:
+        context.tracer.owner = None
     return grads

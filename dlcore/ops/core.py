@@ -12,15 +12,14 @@ from dlcore.backends import get_backend
 from dlcore.backends.base import Backend
 from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import DTYPE_NAMES, RuntimeScalar, Storage
-from dlcore.compiler.tracer import call, recording
+from dlcore.compiler.tracer import call
+from dlcore.context import context
 from dlcore.errors import DeviceError, GradientError, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64
 from dlcore.ops import autograd, conversion
 from dlcore.ops.autograd import Node
 from dlcore.ops.conversion import as_array, check_range
-from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import Result, expect, linalg, pointwise, reductions
-from dlcore.ops.shard import SHARD
 from dlcore.ops.tracing import trace
 
 type Device = str | Backend | None
@@ -32,7 +31,7 @@ _CONTIGUOUS_RULES = linalg.matmul, linalg.linear, reductions.softmax
 
 def choose_backend(device: Device) -> Backend:
     """While a step is being recorded, new tensors are on its device unless they ask for another."""
-    return recording.tracer.backend if device is None and recording.tracer else get_backend(device)
+    return context.tracer.backend if device is None and context.tracer else get_backend(device)
 
 
 class TensorCore:
@@ -173,8 +172,8 @@ class TensorCore:
             raise GradientError("retain_grad() needs a tensor that requires gradients")
         if self._node is not None:
             self._node.watcher = weakref.ref(self)
-        if recording.tracer is not None:
-            recording.tracer.repeatable = False
+        if context.tracer is not None:
+            context.tracer.repeatable = False
 
     def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
         """Adds this tensor's gradient to the `grad` of every leaf that it was computed from."""
@@ -223,7 +222,7 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     signature: list[Any] = []
     storages: list[Storage] = []
     scalars: list[Any] = []
-    backend, tracking, is_permuted = None, mode.grad_enabled, False
+    backend, tracking, is_permuted = None, context.grad_enabled, False
     for operand in operands:
         kind = type(operand)
         if isinstance(operand, TensorCore):
@@ -251,7 +250,7 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
             return apply(rule, _from_numpy(operands), settings)
     if backend is None:
         backend = choose_backend(None)
-    traced = trace(rule, tuple(signature), settings, SHARD.get())
+    traced = trace(rule, tuple(signature), settings, context.shard)
     forward, results, backward, saved, differentiated, with_gradient, bounded = traced
     for place, dtype in bounded:
         if type(scalars[place]) is not RuntimeScalar:
@@ -259,7 +258,7 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     outputs = call(forward, backend, storages, scalars)
     node = None
     if backward is not None:
-        known, tracer = storages + outputs, recording.tracer
+        known, tracer = storages + outputs, context.tracer
         parents = [operands[place]._node or operands[place] for place in differentiated]
         kept = [known[place] for place in saved]
         for storage in kept:

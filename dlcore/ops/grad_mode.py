@@ -1,26 +1,20 @@
 """Turns gradient tracking on and off, for a block or for a decorated function."""
 
 import inspect
-import threading
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
 from functools import wraps
 from typing import Any
 
-
-class _Mode(threading.local):
-    grad_enabled = True
-
-
-mode = _Mode()
+from dlcore.context import context
 
 
 def _call_in_mode(enabled: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    outer, mode.grad_enabled = mode.grad_enabled, enabled
+    outer, context.grad_enabled = context.grad_enabled, enabled
     try:
         return function(*args, **kwargs)
     finally:
-        mode.grad_enabled = outer
+        context.grad_enabled = outer
 
 
 @types.coroutine
@@ -76,11 +70,11 @@ class _GradMode:
         self._outer: list[bool] = []
 
     def __enter__(self) -> None:
-        self._outer.append(mode.grad_enabled)
-        mode.grad_enabled = self.enabled
+        self._outer.append(context.grad_enabled)
+        context.grad_enabled = self.enabled
 
     def __exit__(self, *exception: object) -> None:
-        mode.grad_enabled = self._outer.pop()
+        context.grad_enabled = self._outer.pop()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _decorated(self.enabled, function)
@@ -90,17 +84,17 @@ class set_grad_enabled:
     """Turns gradient tracking on or off in this thread: from now on, or for a `with` block or a function."""
 
     def __init__(self, enabled: bool) -> None:
-        self.enabled, self.before = bool(enabled), mode.grad_enabled
-        mode.grad_enabled = self.enabled
+        self.enabled, self.before = bool(enabled), context.grad_enabled
+        context.grad_enabled = self.enabled
 
     def __enter__(self) -> None:
-        mode.grad_enabled = self.enabled
+        context.grad_enabled = self.enabled
 
     def __exit__(self, *exception: object) -> None:
-        mode.grad_enabled = self.before
+        context.grad_enabled = self.before
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        mode.grad_enabled = self.before
+        context.grad_enabled = self.before
         return _decorated(self.enabled, function)
 
 

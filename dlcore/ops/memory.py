@@ -7,7 +7,8 @@ from typing import Any
 
 from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import ContentsTag, Storage, next_version
-from dlcore.compiler.tracer import Tracer, recording
+from dlcore.compiler.tracer import Tracer
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ops.views import Chain
 
@@ -20,7 +21,7 @@ _UNKNOWN = (
 
 def assign(holder: Any, storage: Storage) -> None:
     """Gives new contents to a tensor or a `Memory`. On a tracer, state takes them when the step ends."""
-    tracer, old = recording.tracer, holder._held
+    tracer, old = context.tracer, holder._held
     is_held_back = tracer is not None and tracer.assign(holder, storage)
     holder._hold(storage)
     if not is_held_back:  # Last, or another thread could record the old storage under the new version.
@@ -78,7 +79,7 @@ class Memory:
 
     def holder(self) -> Any:
         """The object under which a tracer notes writes to this memory."""
-        owner, tracer = self.live_owner(), recording.tracer
+        owner, tracer = self.live_owner(), context.tracer
         return self if owner is None or (tracer is not None and self in tracer.writes) else owner
 
     def _keep(self, tracer: Any, holder: Any) -> None:

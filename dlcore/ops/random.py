@@ -1,14 +1,13 @@
 """Which draw comes next. The whole random state is a seed and a counter."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import IntEnum
 from functools import lru_cache
 
 import numpy as np
 
 from dlcore.compiler.storage import RuntimeScalar
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir import philox
 
@@ -29,18 +28,11 @@ class Stream:
         self.seed, self.step, self.ordinal = seed, step, 0
 
 
-class _Current(threading.local):
-    stream: Stream | None = None
-
-
 class _Global:
     seed = 0
     draws = 0
     manual_seed_count = 0
     lock = threading.RLock()  # A signal handler may draw.
-
-
-_current = _Current()
 
 
 def checked_seed(seed: object) -> int:
@@ -81,18 +73,9 @@ def set_global_state(seed: int, draws: int) -> None:
     _Global.seed, _Global.draws = seed, draws
 
 
-@contextmanager
-def drawing_from(stream: Stream) -> Iterator[None]:
-    outer, _current.stream = _current.stream, stream
-    try:
-        yield
-    finally:
-        _current.stream = outer
-
-
 def next_draw() -> tuple[RuntimeScalar, RuntimeScalar, RuntimeScalar]:
     """The (seed, step, ordinal) operands of a random operation."""
-    stream = _current.stream
+    stream = context.random_stream
     if stream is not None:
         stream.ordinal += 1
         return stream.seed, stream.step, RuntimeScalar(stream.ordinal - 1)

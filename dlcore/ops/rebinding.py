@@ -6,13 +6,14 @@ from typing import Any
 
 from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import Storage, next_version
-from dlcore.compiler.tracer import Tracer, recording
+from dlcore.compiler.tracer import Tracer
+from dlcore.context import context
 from dlcore.ops.memory import assign
 
 
 def rebind(x: Any, value: Any) -> None:
     """Makes `x` an alias of `value`. Its earlier aliases keep the memory that it leaves."""
-    own, storage, memory, tracer = x._held, value._storage, value._shared_memory(), recording.tracer
+    own, storage, memory, tracer = x._held, value._storage, value._shared_memory(), context.tracer
     if x._memory is memory and x._path() == value._path():
         return
     if tracer is not None and x._shared_memory().is_older_than(tracer):
@@ -87,7 +88,7 @@ def _drop_unshared_memory(x: Any) -> None:
 
 
 def _leave_memory(x: Any) -> None:
-    memory, tracer = x._memory, recording.tracer
+    memory, tracer = x._memory, context.tracer
     if memory is not None:
         if memory.live_owner() is x:
             memory.owner = None
@@ -98,7 +99,7 @@ def _leave_memory(x: Any) -> None:
 
 def checkpoint(x: Any) -> Callable[[], None]:
     """Returns a function that undoes later writes and moves of `x`, and the present tracer's writes."""
-    holder, tracer, since = x._holder(), recording.tracer, next_version()
+    holder, tracer, since = x._holder(), context.tracer, next_version()
     contents = holder._held if tracer is None else tracer.writes.get(holder, holder._held)
     contents.is_saved = True
     path, place = x._path(), (x._held, x._memory, x._view, x._is_permuted)

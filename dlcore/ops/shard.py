@@ -1,11 +1,9 @@
 """Which part of a batch this process has when several ranks split it, and sums over all the parts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import accumulate
 from typing import NamedTuple
 
+from dlcore.context import context
 from dlcore.ir import build
 from dlcore.ir.graph import Value
 from dlcore.ir.primitives import AllReduce, Concat, Slice
@@ -26,22 +24,9 @@ class Shard(NamedTuple):
         return sum(self.counts[: self.rank])
 
 
-# Rules that must see the whole batch read this, so it is part of what they are traced for.
-SHARD: ContextVar[Shard | None] = ContextVar("shard", default=None)
-
-
-@contextmanager
-def with_shard(shard: Shard | None) -> Iterator[None]:
-    token = SHARD.set(shard)
-    try:
-        yield
-    finally:
-        SHARD.reset(token)
-
-
 def if_counted(x: Value) -> Value:
     """Zeros on a rank that has no samples. A product, so that such a rank drops no sum as unused."""
-    shard = SHARD.get()
+    shard = context.shard
     if shard is None:
         return x
     return build.elementwise(lambda x, factor: x * factor, x, build.scalar(shard.samples > 0, x.dtype))
@@ -59,4 +44,4 @@ def summed_over_ranks(*parts: Value) -> list[Value]:
 
 def batch_sums(*parts: Value) -> list[Value]:
     """From sums over this process's samples to sums over the whole batch."""
-    return list(parts) if SHARD.get() is None else summed_over_ranks(*map(if_counted, parts))
+    return list(parts) if context.shard is None else summed_over_ranks(*map(if_counted, parts))

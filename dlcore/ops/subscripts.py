@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.errors import IndexingError
 from dlcore.ir.build import broadcast_shape
 from dlcore.ir.dtypes import INT32, INT64
 from dlcore.ir.layout import Shape
 from dlcore.ops.conversion import as_array
 from dlcore.ops.core import TensorCore, apply, from_array
-from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import expect, indexing
 from dlcore.ops.views import Chain, Select, Slice, Take
 
@@ -122,7 +121,7 @@ def get(x: Any, index: Any) -> Any:
 
 def _pick_on_host(x: Any, arrays: dict[int, Any]) -> Any:
     """What a mask picks, if NumPy can read it directly. A program would be bound for each count."""
-    if recording.tracer is not None or (mode.grad_enabled and x.requires_grad):
+    if context.tracer is not None or (context.grad_enabled and x.requires_grad):
         return None
     if (array := x._storage.host_array()) is None:
         return None

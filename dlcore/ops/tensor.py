@@ -12,7 +12,7 @@ import numpy as np
 
 from dlcore.backends import get_backend
 from dlcore.compiler.storage import Storage
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.errors import IndexingError, UnsupportedTypeError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
 from dlcore.ops import random, subscripts, views
@@ -20,7 +20,6 @@ from dlcore.ops.aliasing import Aliasing
 from dlcore.ops.autograd import Transfer
 from dlcore.ops.conversion import as_scalar, check_range, dtype_name
 from dlcore.ops.core import StandIn, TensorCore, apply
-from dlcore.ops.grad_mode import mode
 from dlcore.ops.interchange import Interchange
 from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import Result, axis_of, expect, linalg, pointwise, reductions, sampling, shapes
@@ -60,7 +59,7 @@ def _unary(rule: Callable[..., Result]) -> Callable[[Tensor], Tensor]:
 
 def _quotient(dividend: Tensor, divisor: Any) -> Any:
     """Divides. A trainer hears of a quotient of two scalars, since that is how a masked mean is written."""
-    result, tracer = apply(pointwise.divide, (dividend, divisor)), recording.tracer
+    result, tracer = apply(pointwise.divide, (dividend, divisor)), context.tracer
     if (
         tracer is None
         or tracer.on_quotient is None
@@ -455,7 +454,7 @@ class Tensor(Aliasing, Interchange):
             return apply(pointwise.cast, (self,), (dtype,)).to(device)
         if device is None or get_backend(device) is source.backend:
             return self if dtype in (None, source.spec.dtype) else self.to(dtype=dtype)
-        node = Transfer(self._node or self, source) if self._requires_grad and mode.grad_enabled else None
+        node = Transfer(self._node or self, source) if self._requires_grad and context.grad_enabled else None
         moved = Tensor(Storage.from_array(source.to_array(), device), node)
         moved._is_permuted = self._is_permuted
         return moved.to(dtype=dtype)

@@ -39,7 +39,7 @@ class Traced(NamedTuple):
 def trace(
     rule: Callable[..., Result], signature: Signature, settings: tuple[Hashable, ...], shard: Hashable = None
 ) -> Traced:
-    """`shard` is the present value of `SHARD`, which a rule may read."""
+    """`shard` is the context's, which a rule may read."""
     expect(signature[0] is not None, "a tensor as input", None)
     tensor_dtype = promote(BOOL, *(entry[0].dtype for entry in signature if isinstance(entry, tuple)))
     operands: list[Any] = [_operand(entry, tensor_dtype) for entry in signature]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.compiler.storage import RuntimeScalar, Storage
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir import layout
 from dlcore.ir.layout import Shape
@@ -116,7 +116,7 @@ class Slice(ViewOp):
     def read(self, x: Any) -> Any:
         starts, steps, sizes = self.starts, self.steps, self.sizes
         # A loop over samples or batches would otherwise bind a program for each of them.
-        is_walk = recording.tracer is None and 0 not in sizes and starts[:1] >= (_FIRST_ROWS,)
+        is_walk = context.tracer is None and 0 not in sizes and starts[:1] >= (_FIRST_ROWS,)
         if is_walk and sizes[1:] == x.shape[1:] and set(steps) == {1}:
             return apply(indexing.take_rows, (x, RuntimeScalar(starts[0])), (self.shape,))
         return apply(indexing.take_slice, (x,), (starts, steps, sizes, self.shape))

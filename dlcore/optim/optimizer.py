@@ -14,7 +14,7 @@ from dlcore.compiler.claims import with_claim
 from dlcore.compiler.replay import Repeater
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import RuntimeScalar, Storage, next_version
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
@@ -224,8 +224,8 @@ class Optimizer:
             state[name] = tensor(self.initial_state(param, name) if old is None else old, spec.dtype, backend)
             if old is not None:
                 self._version = next_version()
-            if recording.tracer is not None:
-                recording.tracer.adopt(state[name])
+            if context.tracer is not None:
+                context.tracer.adopt(state[name])
         return [state[name] for name in ("step", *names)]
 
     def state_dict(self) -> dict[str, Any]:

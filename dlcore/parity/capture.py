@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.compiler.bind import Compiled, watcher
+from dlcore.compiler.bind import Compiled
 from dlcore.compiler.storage import RuntimeScalar, Storage
+from dlcore.context import context
 from dlcore.data.batches import Arrays
 from dlcore.errors import DivergenceError
 from dlcore.ir.graph import Op, Program, Value, View
@@ -110,11 +111,11 @@ def _watching() -> Iterator[list[Run]]:
         given |= {v: v.constant for op in program.ops for v in op.inputs if v.constant is not None}
         runs.append(Run(program, frozenset(compiled.invariant), given))
 
-    watcher.see = see
+    context.on_program = see
     try:
         yield runs
     finally:
-        watcher.see = None
+        context.on_program = None
 
 
 def _kernel_ops(runs: list[Run]) -> list[Op]:
@@ -145,7 +146,7 @@ def capture_step(model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer
     trainer = Trainer(labelled, labelled.loss, optimizer)
     divergence = None
     # With a stream of its own, a model that draws in evaluation mode leaves the global one where it was.
-    with random.drawing_from(random.Stream(RuntimeScalar(trainer.seed), RuntimeScalar(0))):
+    with context.using(random_stream=random.Stream(RuntimeScalar(trainer.seed), RuntimeScalar(0))):
         fit_statistics(model, batch)
         if warm_up:
             with suppress(DivergenceError):  # It changes nothing, so the next step fails in the same way.

@@ -1,7 +1,6 @@
 """The processes of a job that `mpiexec` started. Without a launcher there is one, and nothing here waits."""
 
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dlcore.context import context
 from dlcore.errors import Error
 from dlcore.extras import require
 
@@ -31,11 +31,6 @@ _LAUNCHERS = {
 _SWITCH = "DLCORE_RANKS"
 
 
-class _State(threading.local):
-    is_alone = False
-
-
-_state = _State()
 _job: "Job | None" = None
 
 
@@ -59,7 +54,7 @@ def join() -> None:
 
 def job() -> "Job | None":
     """None where this process acts on its own."""
-    return None if _job is None or _state.is_alone or not _job.is_shared() else _job
+    return None if _job is None or context.is_alone or not _job.is_shared() else _job
 
 
 def rank() -> int:
@@ -84,11 +79,8 @@ def local_place() -> tuple[int, int]:
 @contextmanager
 def alone() -> Iterator[None]:
     """Inside this block, this thread trains, evaluates and saves as if there were no other ranks."""
-    outer, _state.is_alone = _state.is_alone, True
-    try:
+    with context.using(is_alone=True):
         yield
-    finally:
-        _state.is_alone = outer
 
 
 def on_first[T](function: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ from typing import Any
 
 from dlcore.compiler.op_graph import Check
 from dlcore.compiler.storage import Storage
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.errors import DivergenceError
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
@@ -20,7 +20,7 @@ def with_inner_gradients[T](
     params: Sequence[Tensor], forward: Callable[..., T], *arguments: Any
 ) -> tuple[T, dict[Tensor, Storage]]:
     """Calls `forward` as if after `zero_grad`. Also returns what it left in `grad`, which is put back."""
-    tracer, before = recording.tracer, [param._grad for param in params]
+    tracer, before = context.tracer, [param._grad for param in params]
     assert tracer is not None
     try:
         for param in params:
@@ -38,9 +38,9 @@ def with_inner_gradients[T](
 
 def note_root(loss: Tensor) -> None:
     """Tells the tracer where a backward pass will start that may not be recorded again."""
-    assert recording.tracer is not None
+    assert context.tracer is not None
     if loss._requires_grad:
-        autograd.note_edges(recording.tracer, [loss._node or loss])
+        autograd.note_edges(context.tracer, [loss._node or loss])
 
 
 def gradients_of(

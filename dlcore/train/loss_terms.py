@@ -9,14 +9,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.ir.formula import where
 from dlcore.nn.loss_calls import LossCall
 from dlcore.ops import autograd
 from dlcore.ops.autograd import Node
 from dlcore.ops.core import apply
 from dlcore.ops.rules import pointwise
-from dlcore.ops.shard import SHARD
 from dlcore.ops.tensor import Tensor
 from dlcore.train.taints import INPUT, TARGET, comes_from
 
@@ -92,7 +91,7 @@ class LossSplitter:
             )
             site = (
                 (place, call.kind, call.ignore_index, call.class_weight is None)
-                if SHARD.get() is None
+                if context.shard is None
                 else None
             )
             seen[site] += 1
@@ -104,7 +103,7 @@ class LossSplitter:
 
 def depends_on_data() -> bool:
     """Whether this step has read a value, so that its shapes and branches may depend on the data."""
-    return recording.tracer is not None and not recording.tracer.repeatable
+    return context.tracer is not None and not context.tracer.repeatable
 
 
 def _has_own_denominator(call: LossCall) -> bool:
@@ -115,7 +114,7 @@ def _has_own_denominator(call: LossCall) -> bool:
     """
     if call.has_labels or call.reduction == "quotient":
         return True
-    return not call.is_sum and (SHARD.get() is not None or depends_on_data())
+    return not call.is_sum and (context.shard is not None or depends_on_data())
 
 
 def _denominator_key(call: LossCall) -> Hashable:
@@ -185,7 +184,7 @@ def _coefficients(
             if parent not in reaches and node.saved and len(reaches[node]) == 1:
                 factor = Tensor(grad, parent) if isinstance(parent, Node) else parent
                 learned[next(iter(reaches[node]))].append(((factor - factor.detach()) * Tensor(grad)).sum())
-    if recording.tracer is not None:
-        recording.tracer.owner = None
+    if context.tracer is not None:
+        context.tracer.owner = None
     found = {node: apply(_finite_or_zero, (Tensor(grads[node]),)) for node in targets if node in grads}
     return found, learned, len(grads) > len(found)

@@ -2,32 +2,20 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 from dlcore import ranks
+from dlcore.context import context
 from dlcore.text import number, printable_lines
 
 _SECONDS_BETWEEN_DRAWS, _SECONDS_BETWEEN_LINES = 0.2, 30.0
 # Of more epochs than this, each over within a second, only about ten get a line.
 _MOST_QUICK_LINES = 20
-_is_quiet = ContextVar("is_quiet", default=False)
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """No progress from this thread."""
-    token = _is_quiet.set(True)
-    try:
-        yield
-    finally:
-        _is_quiet.reset(token)
 
 
 def _is_shown() -> bool:
-    return sys.stderr is not None and not _is_quiet.get() and ranks.is_first()
+    return sys.stderr is not None and not context.is_quiet and ranks.is_first()
 
 
 def _can_redraw() -> bool:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.compiler.bind import unwatched
 from dlcore.compiler.finite_check import StateName, StateOverflowError, Write, first_overflow
 from dlcore.compiler.storage import Storage
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.ir import build
 from dlcore.ir.dtypes import FLOATS
 from dlcore.nn.module import Module
@@ -35,7 +34,7 @@ class Rollback:
 
     def keep_recorded_writes(self) -> None:
         """Keeps the buffers and totals that the current tracer is about to write."""
-        tracer = recording.tracer
+        tracer = context.tracer
         assert tracer is not None
         require_finite_model(self._model, tracer)
         self._storages |= {holder: old.alias(old.spec) for holder, old in tracer.writes.items()}
@@ -114,7 +113,7 @@ def _raise_overflow(optimizer: Optimizer, before: dict[int, Any]) -> None:
             if old is None or old._storage.buffer is not value._storage.buffer:
                 by_device.setdefault(value.device, []).append((name, value, old))
     for rows in by_device.values():
-        with no_grad(), unwatched():
+        with no_grad(), context.using(on_program=None):
             position = apply(_first_overflow, [tensor for row in rows for tensor in row[1:]]).item()
         if position:
             raise StateOverflowError([rows[position - 1][0]])

@@ -12,7 +12,7 @@ from dlcore.compiler.failure_flag import FailureFlag
 from dlcore.compiler.replay import Recorded, Results, changes
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import RuntimeScalar, Storage
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, UsageError
 from dlcore.nn.guards import guards_for
@@ -24,7 +24,6 @@ from dlcore.ops import random
 from dlcore.ops.core import apply
 from dlcore.ops.grad_mode import enable_grad, no_grad
 from dlcore.ops.rules import expect
-from dlcore.ops.shard import with_shard
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.train.gradients import checked_and_clipped, gradients_of, note_root, with_inner_gradients
@@ -131,7 +130,7 @@ class Steps:
                 loss, backward = self._forward(tensors, batch_spec, update)
                 return Recorded([loss], lambda: self.update_check.record_update(optimizer, backward()))
 
-            with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
+            with enable_grad(), context.using(random_stream=random.Stream(self._seed, self.count)):
                 results = self._record(step, batch, batch_spec, key)
         self.update_check.end_step(optimizer)
         self.count.value += 1
@@ -148,7 +147,7 @@ class Steps:
             rollback.keep_recorded_writes()
             return Recorded([loss])
 
-        with enable_grad(), random.drawing_from(random.Stream(self._seed, self.count)):
+        with enable_grad(), context.using(random_stream=random.Stream(self._seed, self.count)):
             (loss,), _ = self.runner.record(
                 self.model, step, batch, batch_spec.input_count, None, None, self.failure_flag
             )
@@ -165,7 +164,7 @@ class Steps:
             for part, shard in (
                 batch_spec.micro_batch_plan.cut(tensors) if batch_spec.micro_batch_plan else [(tensors, None)]
             ):
-                with with_shard(shard):
+                with context.using(shard=shard):
                     self._loss(part, batch_spec, is_training=False)
             return Recorded([])
 
@@ -217,7 +216,7 @@ class Steps:
             micro_batch_plan.cut(tensors), micro_batch_plan.fractions, strict=True
         ):
             pooled.run_backward()
-            with with_shard(shard):
+            with context.using(shard=shard):
                 (_, terms, (table, *factors)), inner = with_inner_gradients(
                     params, self._loss, part, batch_spec, True
                 )
@@ -276,10 +275,8 @@ class Steps:
         for leaf, grad in found.items():
             if not leaf.is_parameter:
                 leaf._add_grad(grad._storage)
-        assert recording.tracer is not None
-        recording.tracer.update_start = len(
-            recording.tracer.calls
-        )  # From here on, no shape follows the batch.
+        assert context.tracer is not None
+        context.tracer.update_start = len(context.tracer.calls)  # From here on, no shape follows the batch.
         with no_grad():
             _, *grads = apply(checked_and_clipped, operands)
         return dict(zip(params, grads, strict=True))

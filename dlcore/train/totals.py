@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.base import Backend
-from dlcore.compiler.tracer import recording
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT32, INT64
@@ -174,7 +174,7 @@ class Totals:
     def _state_for(self, name: str, shapes: list[tuple[int, ...]]) -> list[Tensor]:
         if [part.shape for part in self._sums.get(name, ())] != shapes:
             self._sums[name] = [tensor(np.zeros(shape), self._floats, self._backend) for shape in shapes]
-            if (tracer := recording.tracer) is not None:
+            if (tracer := context.tracer) is not None:
                 for part in self._sums[name]:
                     tracer.adopt(part)
         return self._sums[name]

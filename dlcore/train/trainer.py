@@ -13,6 +13,7 @@ from dlcore.augment import Compose
 from dlcore.compiler.claims import with_claim
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import RuntimeScalar, Storage
+from dlcore.context import context
 from dlcore.data.batches import Arrays, Source, Subset, open_source
 from dlcore.data.matching import for_fit, for_model
 from dlcore.data.preparation import attach, preparation_of
@@ -25,7 +26,6 @@ from dlcore.nn.tree import placement_of, tensors_of
 from dlcore.ops import random
 from dlcore.ops.core import Device
 from dlcore.ops.functions import tensor
-from dlcore.ops.grad_mode import mode
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
@@ -190,11 +190,11 @@ class Trainer:
         agree(call, fixed | adjustable | place | weight_facts(self.model))
 
     def _train(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, factor: float) -> Storage:
-        grad_enabled = mode.grad_enabled
+        grad_enabled = context.grad_enabled
         try:
             return with_claim(True, Trainer._tensors, self, self._update, arrays, batch_spec, factor)
         finally:
-            mode.grad_enabled = grad_enabled  # A second Ctrl-C can cut the end of a `no_grad` block short.
+            context.grad_enabled = grad_enabled  # A second Ctrl-C can cut the end of a `no_grad` block short.
 
     def _tensors(self) -> list[Tensor]:
         return [*tensors_of(self.model), *self.optimizer.parameters()]

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from dlcore.compiler.bind import unwatched
 from dlcore.compiler.finite_check import StateName
-from dlcore.compiler.tracer import Tracer, recording
+from dlcore.compiler.tracer import Tracer
+from dlcore.context import context
 from dlcore.nn.module import Module
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.bounds import Bounds, bounds_after_step, measure_bounds
@@ -43,7 +43,7 @@ class UpdateCheck:
         self._bounds = _advanced(optimizer, self._bounds) if self._bounds and is_current else None
         if self._bounds is None:
             groups = [[p for p in group["params"] if p.requires_grad] for group in optimizer.param_groups]
-            with unwatched():
+            with context.using(on_program=None):
                 self._bounds = _advanced(
                     optimizer, [measure_bounds(params, optimizer.state) for params in groups]
                 )
@@ -52,7 +52,7 @@ class UpdateCheck:
 
     def record_update(self, optimizer: Optimizer, grads: Mapping[Tensor, Tensor]) -> None:
         """Records the optimizer's update on the current tracer, and marks what must stay finite."""
-        tracer = recording.tracer
+        tracer = context.tracer
         assert tracer is not None
         require_finite_model(self._model, tracer)
         self._forward_writes_weights |= any(

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from dlcore.context import context
 from dlcore.data.dataset import Dataset
 from dlcore.ops.random import manual_seed
-from dlcore.train.progress import announce, quiet
+from dlcore.train.progress import announce
 from dlcore.workflow.building import build_model, build_trainer, class_weights
 from dlcore.workflow.model_source import ModelSource
 from dlcore.workflow.recipes import usual_decay
@@ -41,7 +42,7 @@ def tuned_decay(source: ModelSource, settings: Settings, data: Dataset) -> float
     def trial(decay: float) -> np.ndarray:
         manual_seed(settings.seed)
         model = build_model(source, settings, kept)
-        with quiet():
+        with context.using(is_quiet=True):
             trainer = build_trainer(model, replace(settings, weight_decay=decay), kept)
             trainer.fit(kept, epochs=settings.epochs, batch_size=settings.batch_size)
         errors = errors_of(outputs_of(model, held), held)

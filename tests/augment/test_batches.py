@@ -8,10 +8,11 @@ import pytest
 import dlcore as dl
 from dlcore import nn
 from dlcore.augment import Compose, Crop, Cutout, Flip, Noise, Rotate, Scale, Translate, parse, preview
+from dlcore.context import context
 from dlcore.errors import GradientError, UsageError
 from dlcore.ir import build
 from dlcore.ir.resampling import Resample
-from dlcore.ops.shard import Shard, with_shard
+from dlcore.ops.shard import Shard
 from dlcore.parity import check_parity
 from tests.backends.oracle import sample
 from tests.parity.cases import images, small_cnn
@@ -94,7 +95,7 @@ def test_choices_are_those_of_the_reference(device):
 
 def test_a_rank_gets_the_choices_of_its_own_samples(device):
     whole = preview(everything(), X)
-    with with_shard(Shard(counts=(5, 7), rank=1)):
+    with context.using(shard=Shard(counts=(5, 7), rank=1)):
         part = preview(everything(), X[5:])
     np.testing.assert_allclose(part, whole[5:], atol=1e-5)
 

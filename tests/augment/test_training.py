@@ -6,7 +6,7 @@ import pytest
 import dlcore as dl
 from dlcore import nn
 from dlcore.augment import Cutout, Flip, Noise, Rotate, Translate, preview
-from dlcore.compiler.bind import watcher
+from dlcore.context import context
 from dlcore.ir.resampling import Resample
 
 X = np.random.default_rng(0).integers(256, size=(16, 1, 6, 6), dtype=np.uint8)
@@ -42,7 +42,7 @@ def test_each_micro_batch_has_its_own_choices(device):
 
 def test_geometric_ones_share_one_resampling_in_one_program(device, monkeypatch):
     trainer, programs = trainer_with([Flip(), Cutout(), Rotate(), Translate()]), []
-    monkeypatch.setattr(watcher, "see", lambda compiled, *given: programs.append(compiled.recorded))
+    monkeypatch.setattr(context, "on_program", lambda compiled, *given: programs.append(compiled.recorded))
     trainer.step(X, Y)
     (program,) = programs
     assert sum(isinstance(op.primitive, Resample) for op in program.ops) == 1

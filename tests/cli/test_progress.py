@@ -9,6 +9,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.context import context
 from dlcore.storage.run_dir import RunDir
 from dlcore.storage.spreadsheet import write_csv
 from dlcore.text import number, printable
@@ -59,7 +60,7 @@ def test_many_quick_epochs_do_not_flood_the_screen(monkeypatch):
 
 
 def test_quiet(monkeypatch):
-    with progress.quiet():
+    with context.using(is_quiet=True):
         assert shown(monkeypatch, Terminal(), 1, epochs=1) == ""
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.compiler.bind import watcher
+from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.nn import activation
 from dlcore.nn import functional as F
@@ -111,7 +111,7 @@ def test_detach_passes_a_gradient_straight_through():
 
 def test_an_own_activation_is_one_operation_each_way(monkeypatch):
     x, upstream, ran = dl.randn(8, 4, requires_grad=True), dl.ones(8, 4), []
-    monkeypatch.setattr(watcher, "see", lambda compiled, *_: ran.append(len(compiled.recorded.ops)))
+    monkeypatch.setattr(context, "on_program", lambda compiled, *_: ran.append(len(compiled.recorded.ops)))
     nn.Pointwise(lambda x: nn.Pointwise(mish)(x) * 2)(x).backward(upstream)
     assert ran == [1, 1]
 

@@ -9,7 +9,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.compiler.bind import watcher
+from dlcore.context import context
 from dlcore.errors import GradientError, IndexingError, UsageError
 from tests.pytorch import as_tensor, assert_close, cases, compare, normal, torch
 
@@ -268,7 +268,7 @@ def test_a_small_write_reuses_the_buffer(device, monkeypatch):
     def see(compiled, inputs, numbers):
         sizes.extend(value.size for value in compiled.recorded.outputs)
 
-    monkeypatch.setattr(watcher, "see", see)
+    monkeypatch.setattr(context, "on_program", see)
     images[5] = image
     images[6] += image
     images[index] = images[index] + 2
@@ -292,6 +292,6 @@ def test_a_mask_binds_no_program_for_each_count(device, monkeypatch):
         pytest.skip("a GPU gathers the elements itself")
     x = dl.tensor(normal(2, 3, 4, 5))
     masks = x > 0, x[:, :, 0, 0] > 0
-    monkeypatch.setattr(watcher, "see", lambda *run: pytest.fail("a program ran"))
+    monkeypatch.setattr(context, "on_program", lambda *run: pytest.fail("a program ran"))
     for mask in masks:
         assert x[mask].tolist() == x.numpy()[mask.numpy()].tolist()

@@ -5,12 +5,13 @@ from math import prod
 
 import numpy as np
 
+from dlcore.context import context
 from dlcore.ir import build
 from dlcore.ir.formula import Expr, sqrt, where
 from dlcore.ir.graph import Op, Value
 from dlcore.ir.primitives import Moments, Pad, Slice, reduced
 from dlcore.ops.rules import Result, expect, expect_floats
-from dlcore.ops.shard import SHARD, Shard, if_counted, summed_over_ranks
+from dlcore.ops.shard import Shard, if_counted, summed_over_ranks
 
 _SHORTEST_ROW = 32
 
@@ -104,7 +105,7 @@ def batch_norm(
     axes, channels = (0, *range(2, x.ndim)), x.shape[1:2]
     gain, shift = _per_channel(weight, x, input, 1.0), _per_channel(bias, x, input)
     mean, variance = _per_channel(running_mean, x, input), _per_channel(running_var, x, input)
-    values, shard, extras = x.size // max(x.shape[1], 1), SHARD.get() if training else None, []
+    values, shard, extras = x.size // max(x.shape[1], 1), context.shard if training else None, []
     if shard is not None:
         values = values * sum(shard.counts) // max(shard.samples, 1)
     count = build.scalar(values, x.dtype)

@@ -2,13 +2,13 @@
 
 from math import pi, prod
 
+from dlcore.context import context
 from dlcore.ir import build
 from dlcore.ir import formula as f
 from dlcore.ir.graph import Value, check_size
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Random, Slice
 from dlcore.ops.rules import Result, expect_floats
-from dlcore.ops.shard import SHARD
 
 
 def draw(shape: Shape, seed: Value, step: Value, ordinal: Value) -> Value:
@@ -16,7 +16,7 @@ def draw(shape: Shape, seed: Value, step: Value, ordinal: Value) -> Value:
 
     A sample gets the same ones whichever rank has it.
     """
-    share = SHARD.get()
+    share = context.shard
     if share is None or not share.samples or not shape or shape[0] % share.samples:
         return Random(shape)(seed, step, ordinal)
     each = prod(shape) // share.samples

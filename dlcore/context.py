@@ -1,0 +1,37 @@
+"""The execution context: all the ambient state that decides what an operation does, in one place."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Context(threading.local):
+    """The calling thread's settings. Fields are typed loosely, since every other package imports this one."""
+
+    grad_enabled = True
+    device: str | None = None  # the default device, ahead of `DLCORE_DEVICE`
+    tracer: Any = None  # the `Tracer` that records operations, which run at once without one
+    random_stream: Any = None  # a training step's `Stream`, in place of the global generator
+    shard: Any = None  # this rank's `Shard` of the batch
+    # In `predict` and `evaluate`: the modules that `forward` has put into training mode, by id.
+    training_overrides: dict[int, Any] | None = None
+    origin = ""  # the path of the module on whose behalf IR operations are being made
+    is_alone = False  # whether to act as if there were no other ranks
+    is_quiet = False  # whether to hide progress
+    is_in_backend = False
+    loss_calls: tuple[list[Any], bool] | None = None  # the losses called so far, and whether in training
+    on_program: Callable[..., None] | None = None  # called with each program, its inputs and its scalars
+
+    @contextmanager
+    def using(self, **settings: Any) -> Iterator[None]:
+        """Sets some fields for the length of a `with` block."""
+        outer = {name: getattr(self, name) for name in settings}
+        try:
+            vars(self).update(settings)
+            yield
+        finally:
+            vars(self).update(outer)
+
+
+context = Context()
