@@ -78,6 +78,10 @@ class Primitive:
         """What the operation produces. Inputs are valid here: `dlcore.ops` has checked them."""
         raise NotImplementedError
 
+    def decompose(self, *inputs: Value) -> Sequence[Value] | None:
+        """The same outputs from simpler primitives, for a backend, an exporter or autograd that lacks it."""
+        return None
+
     def __call__(self, *inputs: Value) -> Value:
         (output,) = Op(self, inputs).outputs
         return output

@@ -15,13 +15,14 @@ from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import Storage
 from dlcore.context import context
 from dlcore.errors import GradientError
+from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ops import views
 from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.grad_mode import set_grad_enabled
 from dlcore.ops.memory import Memory, View, assign
 from dlcore.ops.rebinding import rebind
-from dlcore.ops.rules import expect, pointwise
+from dlcore.ops.rules import Result, expect
 from dlcore.ops.views import Chain, Strides, ViewOp
 
 _LONGEST_CHAIN = 16  # Longer ones are collapsed, or `rest = rest[1:]` in a loop would grow without end.
@@ -113,7 +114,7 @@ class Aliasing(TensorCore):
 
     def _snapshot(self) -> Any:
         """A tensor with the present value and no history, which later writes leave alone."""
-        return apply(pointwise.detach, (self,))
+        return apply(_stop_gradient, (self,))
 
     # Staying current
 
@@ -241,6 +242,10 @@ class Aliasing(TensorCore):
         self._hold(storage)
         if self._node is not None and self._node.version > since:
             self._node, self._requires_grad = None, False
+
+
+def _stop_gradient(x: Value) -> Result:
+    return Result(x, None)
 
 
 def _strides_after(memory: Memory, path: Chain) -> Strides:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from dlcore.compiler.cache_size import rule_budget
 from dlcore.compiler.op_graph import OpGraph
 from dlcore.ir import build
+from dlcore.ir.derivatives import backpropagate
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, promote
 from dlcore.ir.graph import Op, Spec, Value, View
-from dlcore.ops.rules import PythonScalar, Result, expect
+from dlcore.ops.rules import PythonScalar, Result, derived, expect
 
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
 # `int` or `float`, which take the tensors' precision, or the name of a dtype; `None` is left out.
@@ -55,7 +56,13 @@ def trace(
         return Traced(forward(outputs, result.checks), len(outputs), None, [], [], 1, bounded)
 
     given, backward_began = [Value(y.spec) for y in outputs[: result.with_gradient]], Op.next_serial()
-    found = dict(enumerate(result.backward(*given)))
+    if result.backward is derived:
+        seeds = list(zip(outputs, given, strict=False))
+        found = dict(zip(wanted, backpropagate(seeds, [operands[place] for place in wanted]), strict=True))
+        if not any(found.values()):
+            return Traced(forward(outputs, result.checks), len(outputs), None, [], [], 1, bounded)
+    else:
+        found = dict(enumerate(result.backward(*given)))
     grads = {place: build.cast(g, operands[place].dtype) for place in wanted if (g := found.get(place))}
     saved = _read_from_forward(list(grads.values()), [*given, *scalars], backward_began)
     known = [value.root for value in (*inputs, *outputs)]

@@ -73,4 +73,4 @@ def checked_and_clipped(
         squared = clipping.squared_norm(clipped)
     if clip_norm is not None:
         clipped = clipping.within_norm(clipped, build.elementwise(sqrt, squared), clip_norm)
-    return Result(loss, extras=clipped, checks=checks)
+    return Result(loss, None, extras=clipped, checks=checks)

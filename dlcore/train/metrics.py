@@ -128,7 +128,7 @@ class Metric:
 
 def _on_its_own(output: Value, target: Value, *others: Any) -> Result:
     *so_far, metric, score_format = others
-    return Result(output, extras=metric.sums(Batch(output, target, score_format), so_far))
+    return Result(output, None, extras=metric.sums(Batch(output, target, score_format), so_far))
 
 
 def right_and_asked(batch: Batch) -> list[Value]:

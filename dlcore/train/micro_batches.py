@@ -76,7 +76,7 @@ def divide(samples: int, micro_batch_size: int | None, rank: int, ranks: int) ->
 def _added(total: Value, term: Value) -> Result:
     """The copy keeps fusion from putting off all the additions, with every term still in memory."""
     flat = build.elementwise(lambda a, b: a + b, *(build.view(x, (x.size,)) for x in (total, term)))
-    return Result(build.view(Slice((0,), (1,), flat.shape)(flat), total.shape))
+    return Result(build.view(Slice((0,), (1,), flat.shape)(flat), total.shape), None)
 
 
 def _normalised(*arguments: Any) -> Result:
@@ -92,7 +92,7 @@ def _normalised(*arguments: Any) -> Result:
         *(build.constant(np.array(is_sum)), weights, samples, Slice((0,), (1,), (1,))(samples)),
     )
     each = [build.view(Slice((slot,), (1,), (1,))(factors), ()) for slot in range(SLOTS)]
-    return Result(build.total(build.elementwise(operator.mul, weighted, factors)), extras=each)
+    return Result(build.total(build.elementwise(operator.mul, weighted, factors)), None, each)
 
 
 def _add_gradients(totals: dict[Tensor, Tensor], grads: Mapping[Tensor, Tensor]) -> None:
@@ -164,6 +164,7 @@ def _exchanged(*arguments: Any) -> Result:
     message = "expected `forward` to use the same parameters on every rank, but {} were used on only some"
     return Result(
         ranks,
+        None,
         extras=totals,
         checks=[Check(build.elementwise(lambda n: n > 0, disputed), disputed, UsageError, message)],
     )

@@ -113,7 +113,7 @@ def _tally(
         lambda n, first, a, b: n + where(first, a, b).to(INT64), counts, is_first, *answers
     )
     sums, lost = build.elementwise_multi(_add_compensated, sums, lost, table)
-    return Result(sums, extras=[lost, counts, *([table, *map(if_counted, factors)] if is_part else [])])
+    return Result(sums, None, extras=[lost, counts, *([table, *map(if_counted, factors)] if is_part else [])])
 
 
 def _add_metric(output: Value, target: Value, *others: Any) -> Result:
@@ -123,7 +123,7 @@ def _add_metric(output: Value, target: Value, *others: Any) -> Result:
     terms = metric.sums(Batch(output, target, score_format), sums)
     added = [build.elementwise_multi(_add_compensated, *row) for row in zip(sums, lost, terms, strict=True)]
     first, *rest = (pair[side] for side in range(2) for pair in added)
-    return Result(first, extras=rest)
+    return Result(first, None, extras=rest)
 
 
 class Totals:

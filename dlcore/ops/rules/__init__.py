@@ -6,7 +6,7 @@ settings. It runs once for each combination of shapes and settings, so nothing i
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from dlcore.compiler.op_graph import Check
 from dlcore.errors import IndexingError, UsageError
@@ -14,10 +14,16 @@ from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.graph import Value
 
 
+def derived(*grads: Value) -> NoReturn:
+    """Stands for the gradient that follows from the primitives' own derivative rules."""
+    raise NotImplementedError
+
+
 class Result(NamedTuple):
     output: Value
-    # From the output's gradient to each operand's. Those that nobody needs are never computed.
-    backward: Callable[..., Sequence[Value | None]] | None = None
+    # From the output's gradient to each operand's, or None for no gradient. Write one only where it is
+    # faster or more accurate than the derived one. Gradients that nobody needs are never computed.
+    backward: Callable[..., Sequence[Value | None]] | None = derived
     extras: Sequence[Value] = ()  # further outputs
     checks: Sequence[Check] = ()
     with_gradient: int = 1  # how many outputs, from the first, have one for `backward` to take

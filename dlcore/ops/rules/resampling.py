@@ -27,7 +27,7 @@ def formula(*arguments: Any) -> Result:
     """The last argument, a pointwise formula with any number of results, of the others. No gradient."""
     *operands, function = arguments
     first, *others = build.elementwise_multi(function, *operands)
-    return Result(first, extras=others)
+    return Result(first, None, others)
 
 
 def pixel_places(images: Value, height: int, width: int) -> Result:
@@ -72,4 +72,4 @@ def resample(images: Value, rows: Value, columns: Value, fill: Value, border: st
     lasts = (build.scalar(size - 1, FLOAT32) for size in images.shape[2:])
     places = build.elementwise_multi(indices, rows, columns, *lasts)
     result = Resample()(build.cast(images, dtype), *places, build.cast(fill, dtype))
-    return Result(build.cast(result, images.dtype))
+    return Result(build.cast(result, images.dtype), None)
