@@ -3,7 +3,7 @@
 from ctypes import POINTER, byref, c_float, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
-from dlcore.backends.cuda.runtime.device import Gemm, Matrix
+from dlcore.backends.cuda.target import Gemm, Matrix
 from dlcore.errors import DeviceError
 
 # With this much, cuBLAS allocates nothing while it runs. It is what NVIDIA recommends for the largest GPUs.

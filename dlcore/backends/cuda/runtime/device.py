@@ -3,48 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dlcore.backends.cuda.kernel import Kernel
+from dlcore.backends.cuda.target import Gemm, Grid
+from dlcore.backends.cuda.target import Matrix as Matrix
 
 # A flat array in device memory.
 Array = Any
-
-
-class Grid(NamedTuple):
-    """The threads of a cooperative kernel: a row of blocks, each of shape `block`."""
-
-    blocks: int
-    block: tuple[int, int, int]
-
-
-class Matrix(NamedTuple):
-    """Where a stack of row-major matrices lies in an array, counted in elements."""
-
-    row_stride: int
-    stack_stride: int
-    offset: int = 0
-    transposed: bool = False
-
-
-class Gemm(NamedTuple):
-    """`stack` products (rows, depth) @ (depth, columns), put in or added to `c`. No size is 0.
-
-    `a` and `b` hold bfloat16 if that is the precision, and `c` if it `is_narrow`. The rest is float32.
-    """
-
-    stack: int
-    rows: int
-    depth: int
-    columns: int
-    a: Matrix
-    b: Matrix
-    c: Matrix
-    accumulate: bool = False
-    precision: str = "float32"
-    is_narrow: bool = False
 
 
 class Device(ABC):

@@ -5,15 +5,12 @@ import sys
 from functools import cache
 from typing import NamedTuple
 
+from dlcore.backends.cuda.target import TENSOR_CORE_CAPABILITY as TENSOR_CORE_CAPABILITY
+from dlcore.backends.cuda.target import Version
 from dlcore.errors import DeviceError
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
-
-Version = tuple[int, int]
-
-# The first with tensor cores for tf32 and bfloat16. Older GPUs train in float32.
-TENSOR_CORE_CAPABILITY = (8, 0)
 
 
 class Card(NamedTuple):

@@ -10,11 +10,12 @@ import numpy as np
 from cupy.cuda import runtime
 
 from dlcore.backends.base import AllocationError
-from dlcore.backends.cuda import install_fix
 from dlcore.backends.cuda.kernel import Kernel, Parameter, make_kernel, page_of
 from dlcore.backends.cuda.runtime import cublas, libraries, nccl, uploads
-from dlcore.backends.cuda.runtime.device import Array, Device, Gemm, Grid
+from dlcore.backends.cuda.runtime.device import Array, Device
 from dlcore.backends.cuda.runtime.driver import dotted
+from dlcore.backends.cuda.runtime.installation import install_fix
+from dlcore.backends.cuda.target import Gemm, Grid
 from dlcore.errors import DeviceError
 from dlcore.ir.dtypes import INT32, ITEMSIZE, UINT8
 
