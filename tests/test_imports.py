@@ -1,7 +1,8 @@
-"""Imports point one way: down the table of packages in docs/architecture.md."""
+"""Imports point down the table of packages in docs/architecture.md, form no cycle, and have no effects."""
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ _TABLE = (ROOT / "docs/architecture.md").read_text("utf-8").split("## Packages")
 ORDER = [
     name for row in re.findall(r"^\| (`.*?) \|", _TABLE, re.MULTILINE) for name in re.findall(r"`(\w+)`", row)
 ]
+# Files of their own package still import these in a circle.
+KNOWN_CYCLES = "dlcore.backends.cuda", "dlcore.nn.module", "dlcore.train.trainer", "dlcore.train.callbacks"
 
 
 def imported(path):
@@ -38,6 +41,22 @@ def test_imports_point_down():
         and f"{name}.__init__".split(".")[1] not in ORDER[ORDER.index(package_of(path)) :]
     ]
     assert upward == []
+
+
+def test_files_form_no_cycle():
+    """Imports inside functions and under `TYPE_CHECKING` count too."""
+    files = {
+        ".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): p for p in SOURCES
+    }
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imported(path)} - {module}
+        for module, path in files.items()
+    }
+    for target in KNOWN_CYCLES:
+        for module in graph:
+            if module.split(".")[:2] == target.split(".")[:2]:
+                graph[module].discard(target)
+    TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.parametrize(

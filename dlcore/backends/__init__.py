@@ -1,28 +1,56 @@
-"""Choosing a device. Each backend is imported only when it is asked for."""
+"""Maps device names to backends. Each backend is imported only when it is asked for."""
 
 import os
 import re
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from dlcore import ranks
 from dlcore.backends.base import Backend
+from dlcore.context import context
 from dlcore.errors import DeviceError
 
 _opened: dict[str, Backend] = {}
 _lock = threading.RLock()
+_main_device: str | None = None  # the main thread's `default_device`
 
 
 def get_backend(device: str | Backend | None = None) -> Backend:
-    """The backend for a device name. `None` means `DLCORE_DEVICE`, or else "auto"."""
+    """Returns the backend for a device name. `None` means `default_device`, `DLCORE_DEVICE` or "auto"."""
     if isinstance(device, Backend):
         return device
-    name = (os.environ.get("DLCORE_DEVICE") or "auto") if device is None else device
+    name = (
+        (context.device or _main_device or os.environ.get("DLCORE_DEVICE") or "auto")
+        if device is None
+        else device
+    )
     if not isinstance(name, str) or name not in _opened:
+        ranks.join()
         with _lock:
             if not isinstance(name, str) or name not in _opened:
                 _opened[name] = _open(name)
     return _opened[name]
+
+
+@contextmanager
+def default_device(name: str | None) -> Iterator[None]:
+    """Makes a device the default for the length of a `with` block. `None` keeps the present one.
+
+    Set in the main thread, it is also the default of other threads, such as those that a user's model starts.
+    """
+    global _main_device
+    name, outer = get_backend(name).name, _main_device
+    is_main = threading.current_thread() is threading.main_thread()
+    with context.using(device=name):
+        try:
+            if is_main:
+                _main_device = name
+            yield
+        finally:
+            if is_main:
+                _main_device = outer
 
 
 def _open(name: object) -> Backend:
@@ -61,7 +89,7 @@ def _first_that_works() -> Backend:
 
 
 def device(name: str) -> str:
-    """In the place of `torch.device`: a device is its name, which this checks."""
+    """Checks a device name and returns it in full. It stands in for `torch.device`."""
     return get_backend(name).name
 
 
@@ -74,5 +102,5 @@ def is_available(name: str) -> bool:
 
 
 def available_devices() -> list[str]:
-    """The devices that work on this machine, fastest first."""
+    """Returns the devices that work on this machine, fastest first."""
     return list(filter(is_available, ("cuda", "cpu", "numpy")))

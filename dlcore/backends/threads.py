@@ -16,7 +16,7 @@ _count: int | None = None
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, within its container's quota."""
+    """Returns the number of cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for names in _QUOTA_FILES:
         try:
@@ -29,6 +29,7 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def get_num_threads() -> int:
+    """Returns the "cpu" device's number of threads: by default, this rank's part of the usable cores."""
     global _count
     if _count is None:
         _count = max(1, usable_cores() // ranks.local_place()[1])

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dlcore.backends import default_device
 from dlcore.workflow import SavedRun
-from dlcore.workflow.training import default_device
 
 
 def _above(floor: float, kind: type[float], noun: str) -> Callable[[str], float]:

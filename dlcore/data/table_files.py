@@ -46,11 +46,15 @@ def _database() -> Any:
     import duckdb
 
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    _close_before_fork()
     return duckdb.connect(config=offline | {"temp_directory": ""})
 
 
-if hasattr(os, "register_at_fork"):  # A child that inherits an open database crashes as it exits.
-    os.register_at_fork(before=_database.cache_clear)
+@cache
+def _close_before_fork() -> None:
+    """Registers a fork handler, once: a child that inherits an open database crashes as it exits."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_database.cache_clear)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ Every rank numbers its collectives. One that stops sends the others a notice wit
 and they listen for notices while they wait.
 """
 
-import atexit
 import os
 import pickle
 import sys
@@ -23,11 +22,13 @@ from dlcore.errors import DeviceError, Error, RankError
 _STOPPED, _SAVED = 1, 2  # tags
 # How long a rank that failed leaves rank 0 to save and to report, before it ends the job itself.
 _GRACE_SECONDS, _GRACE_ON_SIGNAL = 5.0, 60.0
-_SPIN_SECONDS = 5.0  # After that a rank sleeps between looks.
+_SPIN_SECONDS = 5.0  # After that a rank sleeps between polls.
 _yield = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class _Notice(NamedTuple):
+    """Tells the other ranks that `rank` stopped after collective number `reached`."""
+
     rank: int
     reached: int
     error: Error | None  # None for the end of the process
@@ -37,10 +38,12 @@ def _cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
 
 
-class Job:
+class Communicator:
+    """The ranks of `COMM_WORLD`. `launched` is the world size that the launcher gave, or 0."""
+
     def __init__(self, launched: int) -> None:
         # Copies, so that none of this meets the messages of a script that uses MPI itself.
-        self._world, self._post = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        self._world, self._control = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
         self.rank, self.count = self._world.rank, self._world.size
         if launched and launched != self.count:
             raise DeviceError(
@@ -56,11 +59,10 @@ class Job:
         self._abandoned: list[Any] = []  # Collectives cannot be cancelled, so their buffers must stay.
         self._failure: BaseException | None = None
         self._failed_at = -1
-        self._show, sys.excepthook = sys.excepthook, self._on_uncaught
-        atexit.register(self._leave)
+        self._previous_excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
 
     def is_shared(self) -> bool:
-        """False in a forked child, which is no rank."""
+        """Returns whether there are other ranks. A forked child has none."""
         return self.count > 1 and os.getpid() == self._process
 
     # Collectives
@@ -70,7 +72,7 @@ class Job:
         self._collective(lambda: self._world.Iallreduce(MPI.IN_PLACE, values), values)
 
     def all_gather(self, item: object) -> list[Any]:
-        """Every rank's item, in order."""
+        """Returns every rank's item, in rank order."""
         own, sizes = pickle.dumps(item), np.zeros(self.count, np.int64)
         sizes[self.rank] = len(own)
         self.all_reduce(sizes)
@@ -106,7 +108,7 @@ class Job:
 
     def _wait(self, is_done: Callable[[], object], needed: int, rank: int | None = None) -> None:
         """Raises if a rank (any, or the one given) stopped short of collective number `needed`."""
-        drowsy_at = time.monotonic() + _SPIN_SECONDS
+        sleep_after = time.monotonic() + _SPIN_SECONDS
         while not is_done():
             for notice in self._received():
                 # An error that this rank had too, at the same place, has left them in step.
@@ -116,7 +118,7 @@ class Job:
                         f"rank {notice.rank} has ended, while rank {self.rank} still needs it: every rank "
                         "must make the same calls of fit, step and evaluate"
                     )
-            time.sleep(0.001) if time.monotonic() > drowsy_at else _yield()
+            time.sleep(0.001) if time.monotonic() > sleep_after else _yield()
 
     def write_once(self, path: Path, write: Callable[[], None]) -> None:
         """Rank 0 writes, and waits for nobody. The others wait, and write only a file of another name."""
@@ -127,8 +129,8 @@ class Job:
             return
         reached, written = -1, path
         while reached < self._reached:  # Earlier files are those that rank 0 alone asked for.
-            self._wait(lambda: self._post.iprobe(0, _SAVED), self._reached + 1, rank=0)
-            reached, written = self._post.recv(source=0, tag=_SAVED)
+            self._wait(lambda: self._control.iprobe(0, _SAVED), self._reached + 1, rank=0)
+            reached, written = self._control.recv(source=0, tag=_SAVED)
         if written != path:
             write()
 
@@ -137,11 +139,11 @@ class Job:
     def _send(self, item: object, tag: int) -> None:
         self._sending = [request for request in self._sending if not request.Test()]
         self._sending += [
-            self._post.isend(item, rank, tag) for rank in range(self.count) if rank != self.rank
+            self._control.isend(item, rank, tag) for rank in range(self.count) if rank != self.rank
         ]
 
     def _received(self) -> list[_Notice]:
-        while (message := self._post.improbe(tag=_STOPPED)) is not None:
+        while (message := self._control.improbe(tag=_STOPPED)) is not None:
             self._notices.append(message.recv())
         return self._notices
 
@@ -159,7 +161,7 @@ class Job:
         self._send(_Notice(self.rank, self._reached, self._portable(error)), _STOPPED)
 
     def _portable(self, error: BaseException) -> Error:
-        """dlcore's own errors as they are, and any other as text."""
+        """Returns an error that any rank can unpickle: dlcore's own unchanged, and any other as text."""
         if isinstance(error, Error) and type(error).__module__ == Error.__module__:
             return error
         lines = traceback.format_exception(error, limit=-8 if isinstance(error, Exception) else 0)
@@ -183,7 +185,7 @@ class Job:
 
         return self._listen(newest, _GRACE_SECONDS / 2)
 
-    # The end
+    # Shutdown
 
     def _on_uncaught(self, kind: type[BaseException], error: BaseException, frames: Any) -> None:
         if self.is_shared():
@@ -191,7 +193,7 @@ class Job:
             if self.rank != 0:
                 time.sleep(_GRACE_SECONDS if isinstance(error, Exception) else _GRACE_ON_SIGNAL)
                 print(f"rank {self.rank}:", file=sys.stderr)
-        self._show(kind, error, frames)
+        self._previous_excepthook(kind, error, frames)
         if self.is_shared():
             self._abort(130 if isinstance(error, KeyboardInterrupt) else 1)
 
@@ -201,21 +203,27 @@ class Job:
         time.sleep(0.2)  # A launcher drops the output that it has not yet read.
         MPI.COMM_WORLD.Abort(status)
 
-    def _leave(self) -> None:
-        """MPI's own ending waits for every rank, which is for ever if one is stuck on a GPU."""
+    def leave(self, unreported: BaseException | None = None) -> None:
+        """Waits for the other ranks to leave, or aborts the job after a failure.
+
+        `MPI_Finalize` alone would wait for ever for a rank that is stuck on a GPU. `unreported` is an error
+        that ended this rank before it joined.
+        """
         if not self.is_shared() or MPI.Is_finalized():
             return
+        if unreported is not None:
+            self.report(unreported)
         self._send(_Notice(self.rank, self._reached, None), _STOPPED)
-        patience = float("inf") if self._failure is None else _GRACE_SECONDS
+        timeout = float("inf") if self._failure is None else _GRACE_SECONDS
         if not isinstance(self._failure, Exception | None):
-            patience = _GRACE_ON_SIGNAL
-        has_company = self._listen(
-            lambda notices: sum(n.error is None for n in notices) == self.count - 1, patience
+            timeout = _GRACE_ON_SIGNAL
+        all_have_left = self._listen(
+            lambda notices: sum(n.error is None for n in notices) == self.count - 1, timeout
         )
-        if not has_company:
+        if not all_have_left:
             print(f"rank {self.rank} stopped: {self._failure}", file=sys.stderr)
-        if self._abandoned or not has_company:
+        if self._abandoned or not all_have_left:
             self._abort(1)
         MPI.Request.Waitall(self._sending)
-        while (message := self._post.improbe()) is not None:
+        while (message := self._control.improbe()) is not None:
             message.recv()

@@ -1,10 +1,8 @@
 """Training from files: this reads the data, picks the recipe, claims the folder, fits, and scores."""
 
-import os
 import shlex
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Any
 
 from dlcore import models, nn, ranks
 from dlcore.augment import parse as parse_augment
-from dlcore.backends import get_backend
+from dlcore.backends import default_device, get_backend
 from dlcore.data.dataset import Dataset
 from dlcore.data.loading import FASHION_MINI, kind_of_data
 from dlcore.data.preparation import VERSION
@@ -44,16 +42,6 @@ type History = list[dict[str, float]]
 # Features are found in one pass that has no checkpoints, so this bounds the work that a crash can lose.
 _MOST_KEPT_FEATURES = 20_000
 _MOST_NAMED_CLASSES = 8
-
-
-@contextmanager
-def default_device(device: str | None) -> Iterator[None]:
-    """As the default, the device also gets the tensors that a user's own code makes."""
-    before, os.environ["DLCORE_DEVICE"] = os.environ.get("DLCORE_DEVICE", ""), get_backend(device).name
-    try:
-        yield
-    finally:
-        os.environ["DLCORE_DEVICE"] = before
 
 
 def train(

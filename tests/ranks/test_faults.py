@@ -40,12 +40,13 @@ def test_a_call_that_only_one_rank_makes_is_an_error_and_no_hang(tmp_path):
 
 
 def test_an_error_before_training_is_shown_once(tmp_path):
-    job = launch(3, "-c", "import dlcore; dlcore.nn.Linear(-1, 1)")
+    job = launch(3, "-c", "import dlcore; dlcore.zeros(1); dlcore.nn.Linear(-1, 1)")
     assert job.returncode != 0 and job.stderr.count("Linear: expected in_features") == 1
 
 
 def test_without_the_extra_no_rank_trains():
-    job = launch(2, "-c", "import sys; sys.modules['mpi4py'] = None; import dlcore; print('trained')")
+    script = "import sys; sys.modules['mpi4py'] = None; import dlcore; dlcore.zeros(1); print('trained')"
+    job = launch(2, "-c", script)
     assert job.returncode != 0 and 'pip install ".[mpi]"' in job.stderr and "trained" not in job.stdout
 
 
@@ -53,7 +54,11 @@ def test_a_launcher_of_another_mpi_is_refused():
     """Its ranks would each believe that they are alone."""
     variables = environment(OMPI_COMM_WORLD_RANK="0", OMPI_COMM_WORLD_SIZE="4")
     job = subprocess.run(
-        [sys.executable, "-c", "import dlcore"], cwd=ROOT, env=variables, capture_output=True, text=True
+        [sys.executable, "-c", "import dlcore; dlcore.zeros(1)"],
+        cwd=ROOT,
+        env=variables,
+        capture_output=True,
+        text=True,
     )
     assert job.returncode != 0 and "the launcher started 4 ranks, but mpi4py sees 1" in job.stderr
 
