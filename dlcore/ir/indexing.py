@@ -1,0 +1,39 @@
+"""The primitives that scatter and sort. They work on a batch of independent tables or rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from dlcore.ir.dtypes import INT64
+from dlcore.ir.graph import Primitive, Spec, Value
+
+type ScatterKind = Literal["set", "add", "multiply"]
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """(tables[batch, rows, width], source[batch, n, width], index[batch, n] int64) -> updated tables.
+
+    Each row of the source replaces the row that its index names, or is added to it or multiplied into it.
+    That happens in order, so with "set" the last of equal indices wins. An index out of range does nothing.
+    "set" takes any type, and the others take floats or int64.
+    """
+
+    kind: ScatterKind
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [inputs[0].spec]
+
+
+@dataclass(frozen=True)
+class Argsort(Primitive):
+    """(floats or int64)[rows, n] -> int64[rows, count]: where each row's first `count` are, once sorted.
+
+    The sort is stable in both directions. NaN is above every number, and -0.0 equals 0.0.
+    """
+
+    descending: bool
+    count: int
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec((inputs[0].shape[0], self.count), INT64)]
