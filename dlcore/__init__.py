@@ -44,8 +44,6 @@ from dlcore.train.pretraining import pretrain
 from dlcore.train.trainer import Trainer
 from dlcore.version import __version__
 
-ranks.join()
-
 # PyTorch has these as functions too.
 matmul, maximum, minimum = Tensor.matmul, Tensor.maximum, Tensor.minimum
 abs, exp, log, sqrt = map(_function, (Tensor.abs, Tensor.exp, Tensor.log, Tensor.sqrt))

@@ -8,6 +8,7 @@ tensors, and since an interrupt cannot leave it held.
 import os
 import time
 from collections.abc import Callable, Iterable
+from functools import cache
 from threading import get_ident
 from typing import Any
 
@@ -26,6 +27,7 @@ def with_claim[T](
     *arguments: Any,
 ) -> T:
     """Calls `work` while no other thread writes `tensors_of(owner)`, nor reads them if this one `writes`."""
+    _watch_forks()
     ticket = object()
     try:
         _queue[ticket] = get_ident(), writes, tensors_of, owner
@@ -76,5 +78,8 @@ def _forget_other_threads() -> None:
     _waits_for.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+@cache
+def _watch_forks() -> None:
+    """Registers the fork handler, once."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_other_threads)

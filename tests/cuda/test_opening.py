@@ -8,6 +8,7 @@ import pytest
 
 from dlcore import available_devices
 from dlcore.backends import cuda, get_backend
+from dlcore.backends.cuda.runtime import installation
 from dlcore.errors import DeviceError
 from tests.cuda.harness.libcuda import install_driver
 from tests.cuda.opening import cuda_device, has_gpu
@@ -31,7 +32,7 @@ from tests.tools import missing
 )
 def test_the_extra_follows_the_driver_and_the_cards(monkeypatch, version, cards, extra):
     install_driver(monkeypatch, version, *cards)
-    assert cuda.cupy_extra() == extra
+    assert installation.cupy_extra() == extra
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,8 @@ def test_the_error_gives_the_fix(monkeypatch, version, cards, message):
 
 
 def test_looking_for_a_driver_does_not_import_cupy():
-    script = "import sys, dlcore.backends.cuda as cuda; cuda.cupy_extra(); print('cupy' in sys.modules)"
+    script = "import sys, dlcore.backends.cuda.runtime.installation as i; i.cupy_extra()"
+    script += "; print('cupy' in sys.modules)"
     assert (
         subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).strip()
         == b"False"

@@ -3,35 +3,12 @@
 from dlcore.backends.base import Backend
 from dlcore.backends.cuda.runtime import driver
 from dlcore.backends.cuda.runtime.driver import dotted
+from dlcore.backends.cuda.runtime.installation import MINIMUM_CAPABILITY, OLDEST_CAPABILITY, install_fix
 from dlcore.errors import DeviceError
-
-# For each major version of CUDA, the oldest compute capability that it can build our kernels for.
-# Their `__grid_constant__` parameters need 7.0, and CUDA 13 dropped everything before 7.5.
-OLDEST_CAPABILITY = {12: (7, 0), 13: (7, 5)}
-_MINIMUM = min(OLDEST_CAPABILITY.values())
 
 
 def has_nvidia_driver() -> bool:
     return driver.driver_version() is not None
-
-
-def cupy_extra() -> str | None:
-    """Returns the extra whose CUDA suits the driver and every supported GPU, or None if there is none."""
-    version = driver.driver_version()
-    if version is None:
-        return None
-    try:
-        oldest = min(card.capability for card in driver.visible_cards() if card.capability >= _MINIMUM)
-    except (DeviceError, ValueError):  # A driver with no GPU, or with none that is supported.
-        return None
-    majors = [
-        major for major, needed in OLDEST_CAPABILITY.items() if major <= version[0] and needed <= oldest
-    ]
-    return f"cuda{max(majors)}" if majors else None
-
-
-def install_fix() -> str:
-    return f'run `pip install ".[{cupy_extra()}]"` in the dlcore clone'
 
 
 def open_cuda(index: int) -> Backend:
@@ -46,7 +23,7 @@ def open_cuda(index: int) -> Backend:
     from dlcore.backends.cuda.backend import CudaBackend
 
     major = libraries.cuda_major()
-    if major > version[0] or card.capability < OLDEST_CAPABILITY.get(major, _MINIMUM):
+    if major > version[0] or card.capability < OLDEST_CAPABILITY.get(major, MINIMUM_CAPABILITY):
         part = "NVIDIA driver" if major > version[0] else card.name
         raise DeviceError(
             f"the installed CuPy is for CUDA {major}, which is too new for the {part}: "
@@ -69,9 +46,9 @@ def _supported_hardware(index: int) -> tuple[driver.Version, driver.Card]:
     if index >= len(cards):
         raise DeviceError(f"there is no cuda:{index}: the last GPU is cuda:{len(cards) - 1}")
     name, capability = cards[index]
-    if capability < _MINIMUM:
+    if capability < MINIMUM_CAPABILITY:
         raise DeviceError(
             f"the {name} has compute capability {dotted(capability)}, "
-            f"and dlcore needs {dotted(_MINIMUM)} or later (a V100, GTX 16, RTX 20 or newer)"
+            f"and dlcore needs {dotted(MINIMUM_CAPABILITY)} or later (a V100, GTX 16, RTX 20 or newer)"
         )
     return version, cards[index]
