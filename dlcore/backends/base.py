@@ -10,7 +10,7 @@ from dlcore.backends.host_memory import host_bytes_free
 from dlcore.backends.memory import peak_live_bytes
 from dlcore.backends.rows import Table
 from dlcore.errors import OutOfMemoryError
-from dlcore.ir.graph import Program, Spec
+from dlcore.ir.graph import Primitive, Program, Spec
 from dlcore.ir.layout import Shape
 
 # Flat memory on a device. Only the backend that made one looks inside it.
@@ -42,6 +42,11 @@ class AllocationError(OutOfMemoryError):
     @classmethod
     def of(cls, device: str, needed: int, free: int) -> "AllocationError":
         return cls(f"{device} is out of memory: {shown(needed)} more are needed, and {shown(free)} are free")
+
+
+def is_registered(function: Any, primitive: Primitive) -> bool:
+    """Whether a `singledispatch` function has an entry for a primitive."""
+    return function.dispatch(type(primitive)) is not function.registry[object]
 
 
 class Backend(ABC):
@@ -105,6 +110,10 @@ class Backend(ABC):
     def bytes_free(self) -> int:
         """What a run can take, counting working memory that the backend holds and would use again."""
         return host_bytes_free()
+
+    def implements(self, primitive: Primitive) -> bool:
+        """Whether it has a kernel for a primitive. If not, it gets the decomposition, if there is one."""
+        return False
 
     def lower(self, program: Program, inference: bool) -> Program:
         """Replaces operations with the backend's own, before pointwise operations are fused.

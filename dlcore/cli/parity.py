@@ -1,7 +1,6 @@
 """Check, layer by layer, that two devices compute the same thing."""
 
 import argparse
-import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.backends import get_backend
+from dlcore.backends import default_device, get_backend
 from dlcore.backends.base import Backend
 from dlcore.cli.arguments import count
 from dlcore.cli.outcome import Outcome
@@ -123,11 +122,13 @@ def _record_to_compare(path: Path, subjects: list[_Subject]) -> Record:
 def _reports(
     arguments: argparse.Namespace, subjects: list[_Subject], check: Callable[[str, Case], Report]
 ) -> dict[str, Report]:
-    # Models are built on the reference, and so are the tensors that a user's own code makes.
-    os.environ["DLCORE_DEVICE"] = REFERENCE
     reports = {}
     for subject in subjects:
-        with subject.source.explaining_errors() if subject.source else nullcontext():
+        # Models are built on the reference, and so are the tensors that a user's own code makes.
+        with (
+            default_device(REFERENCE),
+            subject.source.explaining_errors() if subject.source else nullcontext(),
+        ):
             data = subject.data(arguments.data)
             x, y = open_source(data).batch(slice(0, arguments.batch_size or subject.batch_size))
             print(f"checking {subject.name} on a batch of {len(x)}", file=sys.stderr)

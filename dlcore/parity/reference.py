@@ -5,9 +5,10 @@ from math import prod
 
 import numpy as np
 
+from dlcore.backends.base import is_registered
 from dlcore.backends.numpy.arrays import Array, Arrays, compute, run_step
 from dlcore.ir.formula import Step
-from dlcore.ir.graph import Op, Value
+from dlcore.ir.graph import Op, Value, ops_behind
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Elementwise
 
@@ -41,8 +42,19 @@ def _in_blocks(op: Elementwise, inputs: Arrays) -> Arrays:
     return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
 
 
+def _by_decomposition(op: Op, inputs: Arrays) -> Arrays:
+    given = {Value(value.spec): array for value, array in zip(op.inputs, inputs, strict=True)}
+    outputs = op.primitive.decompose(*given)
+    parts = ops_behind(outputs)
+    given |= {x: x.constant for part in parts for x in part.inputs if x.constant is not None}
+    values = given | evaluate(parts, given)
+    return [values[value] for value in outputs]
+
+
 def _results(op: Op, inputs: Arrays) -> Arrays:
     primitive = op.primitive
+    if not is_registered(compute, primitive):
+        return _by_decomposition(op, inputs)
     if not isinstance(primitive, Elementwise):
         return [widened(np.asarray(result)) for result in compute(primitive, *inputs)]
     terms = _in_blocks(primitive, inputs)

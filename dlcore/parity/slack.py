@@ -16,8 +16,10 @@ from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.formula import COMPARISONS, LOGIC, Step
 from dlcore.ir.graph import Op, Primitive, Value, View
+from dlcore.ir.indexing import Scatter
 from dlcore.ir.layout import Shape
 from dlcore.ir.resampling import Resample
+from dlcore.ir.scan import Scan
 from dlcore.parity.reference import wide_step
 from dlcore.parity.tolerances import POINTWISE, SUMS, is_sum
 
@@ -136,6 +138,12 @@ def _short_sums(
     op: p.AvgPool | p.AvgPoolGrad | p.MaxPoolGrad | p.ScatterAdd, results: Arrays, x: Loose, *places: Loose
 ) -> Arrays:
     return [POINTWISE * _finite(compute(op, abs(x.value), *(place.value for place in places))[0])]
+
+
+@_slack.register
+def _running_sums(op: Scatter | Scan, results: Arrays, *inputs: Loose) -> Arrays:
+    sizes = (abs(x.value) if x.value.dtype.kind == "f" else x.value for x in inputs)
+    return [POINTWISE * _finite(compute(op, *sizes)[0]) if results[0].dtype.kind == "f" else NO_SLACK]
 
 
 @_slack.register

@@ -13,6 +13,7 @@ from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOATS
 from dlcore.ir.formula import COMPARISONS
 from dlcore.ir.graph import Op, Program, Value, View, ops_behind
+from dlcore.ir.indexing import Argsort
 from dlcore.parity.capture import Run
 from dlcore.parity.compare import Difference, Judge, difference
 from dlcore.parity.tolerances import EXACT, POINTWISE, is_sum
@@ -77,7 +78,7 @@ def _has_tie_rule(op: Op) -> bool:
         return compares_floats and all(
             s.op != "cast" or not s.dtype.startswith(("int", "uint")) for s in steps
         )
-    return isinstance(primitive, p.MaxPool | p.Reduce) and not is_sum(primitive)
+    return isinstance(primitive, p.MaxPool | p.Reduce | Argsort) and not is_sum(primitive)
 
 
 def crafted_ties(run: Run, backends: Sequence[Backend]) -> Iterator[Outcome]:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.backends.base import Backend, Buffer, Executable, is_registered
 from dlcore.backends.cpu import target
 from dlcore.backends.cpu.lowering import (
     copies,  # noqa: F401
+    indexing,  # noqa: F401
     pointwise,  # noqa: F401
     pooling,  # noqa: F401
     reductions,  # noqa: F401
@@ -23,7 +24,7 @@ from dlcore.backends.cpu.runtime.pool import Pool
 from dlcore.backends.cpu.runtime.schedule import Stage, schedule
 from dlcore.backends.threads import get_num_threads
 from dlcore.ir import layout
-from dlcore.ir.graph import Program, Spec, Value, View
+from dlcore.ir.graph import Primitive, Program, Spec, Value, View
 from dlcore.ir.primitives import AllReduce
 
 _MAX_FUSED_SUMS = 2**14  # Each piece keeps its own copy of them.
@@ -50,6 +51,9 @@ class CpuBackend(Backend):
 
     def host_array(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         return buffer.array.view(spec.dtype)
+
+    def implements(self, primitive: Primitive) -> bool:
+        return is_registered(jobs_for, primitive)
 
     def lower(self, program: Program, inference: bool) -> Program:
         return lower(program, inference)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.backends.base import AllocationError, Backend, Buffer, Executable
+from dlcore.backends.base import AllocationError, Backend, Buffer, Executable, is_registered
 from dlcore.backends.cuda.lowering import rewrites
 from dlcore.backends.cuda.lowering.algorithms import algorithm_for
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.planner import plan_program
+from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.backends.cuda.runtime.device import Device
 from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY
 from dlcore.backends.cuda.runtime.executable import BoundProgram
@@ -88,6 +89,9 @@ class CudaBackend(Backend):
             self.device.write(self.device.carve(memory, first * table.row_bytes, chunk.size, word), chunk)
         table.backend, table.buffer = self, memory
         self._queue.tables.add(table)
+
+    def implements(self, primitive: Primitive) -> bool:
+        return is_registered(schedule, primitive)
 
     def lower(self, program: Program, inference: bool) -> Program:
         return rewrites.lower(program, self._algorithm_for)

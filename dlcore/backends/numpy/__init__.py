@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dlcore.backends.base import Backend, Buffer, Executable
+from dlcore.backends.base import Backend, Buffer, Executable, is_registered
 from dlcore.backends.numpy import (  # noqa: F401  (they register)
     arrays,
     collectives,
     convolution,
+    indexing,
     pooling,
     recurrent,
     resampling,
 )
 from dlcore.backends.numpy.arrays import compute
-from dlcore.ir.graph import Program, Spec, Value
+from dlcore.ir.graph import Primitive, Program, Spec, Value
 from dlcore.ir.layout import from_memory, to_memory
 
 
@@ -35,6 +36,9 @@ class NumpyBackend(Backend):
 
     def host_array(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         return buffer
+
+    def implements(self, primitive: Primitive) -> bool:
+        return is_registered(compute, primitive)
 
     def bind(self, program: Program) -> Executable:
         last_reader = {value: op for op in program.ops for value in op.inputs}
