@@ -6,6 +6,7 @@ reads or writes out of bounds, whatever the values, and no result depends on the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Literal, NamedTuple
 
 from dlcore.ir import layout
@@ -58,10 +59,32 @@ class Region(NamedTuple):
     strides: Shape
 
 
+class CopyLoop(NamedTuple):
+    size: int
+    source_stride: int
+    target_stride: int
+
+
 class Transfer(NamedTuple):
+    """Copies an array of `shape` from a region of one buffer to a region of another."""
+
     shape: Shape
     source: Region
     target: Region
+
+    def loops(self) -> list[CopyLoop]:
+        """Returns the fewest nested loops that make the copy, in the target's order, fastest first."""
+        loops: list[CopyLoop] = []
+        axes = map(CopyLoop, self.shape, self.source.strides, self.target.strides)
+        for axis in sorted((axis for axis in axes if axis.size != 1), key=lambda a: abs(a.target_stride)):
+            if loops and axis[1:] == tuple(loops[-1].size * stride for stride in loops[-1][1:]):
+                loops[-1] = loops[-1]._replace(size=loops[-1].size * axis.size)
+            else:
+                loops.append(axis)
+        return loops or [CopyLoop(1, 1, 1)]
+
+    def reversed(self) -> "Transfer":
+        return Transfer(self.shape, self.target, self.source)
 
 
 class Copy(Primitive):
@@ -160,6 +183,27 @@ class Concat(Copy):
 
 
 @dataclass(frozen=True)
+class StridedCopy(Copy):
+    """Copies a region of each input's buffer into zeros of `shape`. Only the layout pass makes one.
+
+    The targets are disjoint. A source's strides may be zero or negative.
+    """
+
+    shape: Shape
+    moves: tuple[Transfer, ...]
+
+    @property
+    def fills_output(self) -> bool:  # type: ignore[override]
+        return sum(prod(move.shape) for move in self.moves) == prod(self.shape)
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return [Spec(self.shape, inputs[0].dtype)]
+
+    def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
+        return list(self.moves)
+
+
+@dataclass(frozen=True)
 class Gather(Primitive):
     """(table[rows, width] of any type, index[n] int64) -> [n, width]. An index out of range gives zeros."""
 
@@ -178,17 +222,58 @@ class ScatterAdd(Primitive):
         return [Spec((self.rows, inputs[0].shape[1]), inputs[0].dtype)]
 
 
+class MatrixStrides(NamedTuple):
+    """Locates a batch of row-major matrices in a flat buffer, as BLAS does. All counts are in elements."""
+
+    offset: int
+    batch_strides: Shape  # not negative; 0 broadcasts
+    row_stride: int  # the leading dimension: at least the length of a row
+    transposed: bool = False  # The operand is the transpose of the matrix in memory.
+
+
+class MatMulStrides(NamedTuple):
+    """Describes products (m, k) @ (k, n) over at most two batch axes. `c` fills its buffer, untransposed."""
+
+    batch: Shape
+    m: int
+    k: int
+    n: int
+    a: MatrixStrides
+    b: MatrixStrides
+    c: MatrixStrides
+
+
 @dataclass(frozen=True)
 class MatMul(Primitive):
-    """The product of two matrices, or of two equally long stacks of them; either may be read transposed."""
+    """Multiplies two matrices, or two equally long stacks of them. Either may be read transposed.
+
+    The layout pass may give `strides` instead. The operands and the result are then just buffers.
+    """
 
     transpose_a: bool = False
     transpose_b: bool = False
+    strides: MatMulStrides | None = None
+
+    def strides_for(self, a: Shape, b: Shape) -> MatMulStrides:
+        """Returns where the matrices lie, given the shapes of the operands."""
+        if self.strides is not None:
+            return self.strides
+        batch, (m, k), n = (
+            a[:-2],
+            a[:-3:-1] if self.transpose_a else a[-2:],
+            b[-2 if self.transpose_b else -1],
+        )
+
+        def dense(shape: Shape, transposed: bool = False) -> MatrixStrides:
+            return MatrixStrides(0, (shape[-2] * shape[-1],) * len(batch), shape[-1], transposed)
+
+        operands = dense(a, self.transpose_a), dense(b, self.transpose_b)
+        return MatMulStrides(batch, m, k, n, *operands, dense((m, n)))
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         a, b = inputs
-        rows, columns = a.shape[-1 if self.transpose_a else -2], b.shape[-2 if self.transpose_b else -1]
-        return [Spec((*a.shape[:-2], rows, columns), a.dtype)]
+        batch, m, _, n, *_ = self.strides_for(a.shape, b.shape)
+        return [Spec((prod(batch), m, n) if batch else (m, n), a.dtype)]
 
 
 @dataclass(frozen=True)
@@ -326,11 +411,13 @@ class AllReduce(Primitive):
 class Random(Primitive):
     """(seed, step, ordinal), int64 scalars -> floats in [0, 1), the same bits everywhere. See `philox`.
 
-    They are the draw's elements from `first` on, which lets a rank make only its own part.
+    They are the draw's elements from `first` on, which lets a rank make only its own part. The layout pass
+    may add a `transfer`, which says where each element of the draw goes in the result.
     """
 
     shape: Shape
     first: int = 0
+    transfer: Transfer | None = None
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec(self.shape, FLOAT32)]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlcore.ir import philox
-from dlcore.ir.primitives import Random
+from dlcore.ir.primitives import Random, Region, Transfer
 from tests.backends.oracle import check_exact, run
 
 # (counter, key, block) for philox4x32 with 10 rounds, from the `kat_vectors` file of Random123.
@@ -45,6 +45,12 @@ def test_same_bits_for_any_shape(device, shape):
 def test_a_part_of_a_draw_is_that_part_of_the_whole(device, first):
     (part,) = run(device, Random((3, 47), first), *scalars(5, 6, 7))
     assert part.ravel().tolist() == philox.uniform(first + part.size, 5, 6, 7)[first:].tolist()
+
+
+def test_a_draw_may_be_written_in_another_order(device):
+    move = Transfer((2, 7, 3), Region(0, (21, 3, 1)), Region(0, (21, 1, 7)))
+    (draw,) = run(device, Random((2, 3, 7), 5, move), *scalars(5, 6, 7))
+    assert draw.mT.ravel().tolist() == philox.uniform(5 + draw.size, 5, 6, 7)[5:].tolist()
 
 
 @given(int64s, int64s, int64s)

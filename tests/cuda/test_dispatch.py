@@ -74,6 +74,7 @@ def test_the_checks_against_the_oracle_reach_every_kernel(recorder, monkeypatch)
     test_copies.test_scatter_add_adds_in_order("cuda")
     test_pooling.test_pooling("cuda", "overlapping")
     test_random.test_a_device_draws_the_first_known_answer("cuda")
+    test_random.test_a_draw_may_be_written_in_another_order("cuda")
     test_reductions.test_floats("cuda", (3, 1001), 1)
     test_reductions.test_moments_of_large_neighbours("cuda")
     for width in (10, 1000):

@@ -5,6 +5,7 @@ from functools import singledispatch
 from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from dlcore.ir import philox
 from dlcore.ir import primitives as p
@@ -44,7 +45,7 @@ def _sum(x: Array, axes: Shape | int) -> Array:
 
 
 @compute.register
-def _map(op: p.Elementwise, *inputs: Array) -> Arrays:
+def _elementwise(op: p.Elementwise, *inputs: Array) -> Arrays:
     return [np.broadcast_to(result, op.shape) for result in op.formula.evaluate(inputs, run_step)]
 
 
@@ -55,9 +56,30 @@ def _reduce(op: p.Reduce, x: Array) -> Arrays:
     return [_sum(x, op.axes) if op.kind == "sum" else x.max(op.axes, keepdims=True)]
 
 
+def _buffer(x: Array) -> Array:
+    """Returns the elements in the order of the stored format."""
+    return x.transpose(memory_order(x.ndim)).ravel()
+
+
+def _region(buffer: Array, shape: Shape, offset: int, strides: Shape) -> Array:
+    return as_strided(buffer[offset:], shape, [stride * buffer.itemsize for stride in strides])
+
+
+def _transfer(source: Array, target: Array, move: p.Transfer) -> None:
+    _region(target, move.shape, *move.target)[...] = _region(source, move.shape, *move.source)
+
+
 @compute.register
 def _view(op: View, x: Array) -> Arrays:
-    return [from_memory(x.transpose(memory_order(x.ndim)).reshape(-1), op.shape)]
+    return [from_memory(_buffer(x), op.shape)]
+
+
+@compute.register
+def _strided_copy(op: p.StridedCopy, *inputs: Array) -> Arrays:
+    result = np.zeros(prod(op.shape), inputs[0].dtype)
+    for x, move in zip(inputs, op.moves, strict=True):
+        _transfer(_buffer(x), result, move)
+    return [from_memory(result, op.shape)]
 
 
 @compute.register
@@ -81,7 +103,7 @@ def _slice(op: p.Slice, x: Array) -> Arrays:
 
 
 @compute.register
-def _unslice(op: p.Pad, x: Array) -> Arrays:
+def _pad(op: p.Pad, x: Array) -> Arrays:
     result = np.zeros(op.shape, x.dtype)
     result[_grid(op.starts, op.steps, x.shape)] = x
     return [result]
@@ -110,7 +132,18 @@ def _scatter_add(op: p.ScatterAdd, rows: Array, index: Array) -> Arrays:
 
 @compute.register
 def _matmul(op: p.MatMul, a: Array, b: Array) -> Arrays:
-    return [(a.mT if op.transpose_a else a) @ (b.mT if op.transpose_b else b)]
+    if op.strides is None:
+        return [(a.mT if op.transpose_a else a) @ (b.mT if op.transpose_b else b)]
+    batch, m, k, n, *places = op.strides
+
+    def matrices(buffer: Array, shape: Shape, place: p.MatrixStrides) -> Array:
+        strides = (1, place.row_stride) if place.transposed else (place.row_stride, 1)
+        return _region(buffer, batch + shape, place.offset, place.batch_strides + strides)
+
+    result = np.empty((prod(batch), m, n) if batch else (m, n), a.dtype)
+    left, right, target = map(matrices, map(_buffer, (a, b, result)), [(m, k), (k, n), (m, n)], places)
+    target[...] = left @ right
+    return [result]
 
 
 @compute.register
@@ -133,6 +166,7 @@ def _softmax_grad(op: p.SoftmaxGrad, grad: Array, y: Array) -> Arrays:
 
 @compute.register
 def _random(op: p.Random, seed: Array, step: Array, ordinal: Array) -> Arrays:
-    return [
-        from_memory(philox.uniform(prod(op.shape), int(seed), int(step), int(ordinal), op.first), op.shape)
-    ]
+    draws = philox.uniform(prod(op.shape), int(seed), int(step), int(ordinal), op.first)
+    if op.transfer is not None:
+        _transfer(draws.copy(), draws, op.transfer)
+    return [from_memory(draws, op.shape)]

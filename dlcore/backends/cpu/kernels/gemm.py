@@ -55,11 +55,13 @@ def pack_block(b: MatrixB, source: Any, first: int, depth: int, width: int, targ
 
 
 @inlined
-def locate(b: MatrixB, panel: int) -> tuple[int, int, int, Any]:
-    """A panel's group, its first column, its width and its data."""
+def locate(b: MatrixB, panel: int) -> tuple[int, int, int, int, Any]:
+    """Returns a panel's index along both batch axes, its first column, its width and its data."""
     group, place = divmod(panel, b.per_group)
-    data = b.data + (group * b.group_stride + place * b.panel_stride)
-    return group, place * b.width, min(b.columns - place * b.width, b.width), data
+    outer = group // b.inner_groups if group >= b.inner_groups else 0
+    group -= outer * b.inner_groups
+    data = b.data + (outer * b.outer_stride + group * b.group_stride + place * b.panel_stride)
+    return outer, group, place * b.width, min(b.columns - place * b.width, b.width), data
 
 
 def pack(span: Span, job: Pack) -> None:
@@ -67,7 +69,7 @@ def pack(span: Span, job: Pack) -> None:
     b = job.b
     for unit in range(span.first, span.last):
         panel, place = divmod(unit, (b.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
-        first, (_, _, width, source) = place * DEPTH_BLOCK, locate(b, panel)
+        first, (_, _, _, width, source) = place * DEPTH_BLOCK, locate(b, panel)
         target = job.packed + (panel * b.depth + first) * b.width
         pack_block(b, source, first, min(b.depth - first, DEPTH_BLOCK), width, target)
 
@@ -86,13 +88,15 @@ def _block(span: Span, job: Multiply, rows: Any, panels: Any, depths: Any, adds:
             expand(job.a.rows, row, count, a_rows)
             expand(job.c.rows, row, count, c_rows)
             for panel in range(panels[0], panels[1]):
-                group, column, width, source = locate(b, panel)
+                outer, group, column, width, source = locate(b, panel)
                 if job.packs and (row == rows[0] or panels[1] - panels[0] > 1):
                     pack_block(b, source, first, depth, width, job.packed)
-                a = job.a.data + (group * job.a.group_stride + (column if job.per_lane else 0))
+                a = job.a.data + (outer * job.a.outer_stride + group * job.a.group_stride)
+                a = a + (column if job.per_lane else 0)
                 stride = b.width if job.packs else b.rows.stride
                 right = job.packed if job.packs else source + first * stride
-                target, adding = c + (group * job.c.group_stride + column), int64(adds or first > depths[0])
+                target = c + (outer * job.c.outer_stride + group * job.c.group_stride + column)
+                adding = int64(adds or first > depths[0])
                 operands = a, a_rows, a_depths, depth, right, stride, target, c_rows
                 call_back(job.multiplier, PanelProduct(*operands, count, width, adding, span.upcoming))
 

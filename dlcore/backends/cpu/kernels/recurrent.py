@@ -90,7 +90,7 @@ def _multiply(span: Span, sweep: Sweep, phase: int, samples: Any, panels: Any, a
             rows += 1
     for turn in range(panels[1]):
         # To and fro, so that a weight too large for the cache starts with the part that is still there.
-        group, column, width, data = locate(
+        _, group, column, width, data = locate(
             b, panels[0] + panels[2] * (panels[1] - 1 - turn if phase % 2 else turn)
         )
         target = c[0] + (group * b.columns + column)
@@ -108,7 +108,7 @@ def _sweeper(cells: Any) -> Any:
             if sweep.by_panel:
                 block, panel = divmod(unit, b.per_group)
                 samples = block * sweep.block, min((block + 1) * sweep.block, sweep.samples)
-                _, column, width, _ = locate(b, panel)
+                _, _, column, width, _ = locate(b, panel)
                 panels, unit = (panel, b.groups, b.per_group), unit + 1
             else:
                 samples, column, width = (unit, min(unit + sweep.block, span.last)), int64(0), sweep.hidden

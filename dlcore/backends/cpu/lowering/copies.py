@@ -41,39 +41,21 @@ class Strided(NamedTuple):
     target_strides: Ints
 
 
-class _Loop(NamedTuple):
-    size: int
-    source_stride: int
-    target_stride: int
-
-
-def _loops(move: p.Transfer) -> list[_Loop]:
-    """The fewest loops that make a transfer, in the target's order, fastest first."""
-    loops: list[_Loop] = []
-    axes = map(_Loop, move.shape, move.source.strides, move.target.strides)
-    for axis in sorted((axis for axis in axes if axis.size != 1), key=lambda axis: abs(axis.target_stride)):
-        if loops and axis[1:] == tuple(loops[-1].size * stride for stride in loops[-1][1:]):
-            loops[-1] = loops[-1]._replace(size=loops[-1].size * axis.size)
-        else:
-            loops.append(axis)
-    return loops or [_Loop(1, 1, 1)]
-
-
 def transfer(x: Value, y: Value, move: p.Transfer) -> Job:
-    itemsize, (run, *loops) = ITEMSIZE[y.dtype], _loops(move)
+    itemsize, (run, *loops) = ITEMSIZE[y.dtype], move.loops()
     if not loops and run.size > _LONGEST_RUN:  # In parts, so that threads can share it.
         parts = gcd(run.size, MAX_PIECES)
         run = run._replace(size=run.size // parts)
-        loops = [_Loop(parts, run.size * run.source_stride, run.size * run.target_stride)]
+        loops = [p.CopyLoop(parts, run.size * run.source_stride, run.size * run.target_stride)]
     samples = 0
     if loops and [loops[-1].size * stride for stride in loops[-1][1:]] == [x.size, y.size]:
         samples = loops[-1].size
-    across = next((loop for loop in loops if loop.source_stride == 1), _Loop(0, 0, 0))
+    across = next((loop for loop in loops if loop.source_stride == 1), p.CopyLoop(0, 0, 0))
     transposes = itemsize == 4 and run.target_stride == 1 and min(run.size, across.size) > 2
     if transposes:
         samples = 0 if across is loops[-1] else samples
         loops.remove(across)
-        loops.insert(0, _Loop(ceil_div(across.size, LANES), LANES, across.target_stride * LANES))
+        loops.insert(0, p.CopyLoop(ceil_div(across.size, LANES), LANES, across.target_stride * LANES))
     source, target = reads(x, samples > 0, move.source.offset), writes(y, samples > 0, move.target.offset)
     sizes, source_strides, target_strides = np.array(loops, np.int64).reshape(-1, 3).T
     arguments = Strided(source, target, *run, across.size, len(loops), sizes, source_strides, target_strides)

@@ -23,7 +23,7 @@ from dlcore.backends.cpu.lowering.jobs import (
 from dlcore.backends.cpu.lowering.reductions import sum_partials
 from dlcore.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from dlcore.backends.memory import ceil_div, round_up
-from dlcore.ir.graph import Value
+from dlcore.ir.graph import MAX_ELEMENTS, Value
 
 ROW_BLOCK = 8 * TILE_ROWS
 DEPTH_BLOCK = 256
@@ -83,12 +83,14 @@ class MatrixA(NamedTuple):
     rows: Offsets
     depths: Offsets
     group_stride: int
+    outer_stride: int = 0
 
 
 class MatrixC(NamedTuple):
     data: Floats
     rows: Offsets
     group_stride: int
+    outer_stride: int = 0
 
 
 class MatrixB(NamedTuple):
@@ -104,6 +106,9 @@ class MatrixB(NamedTuple):
     width: int
     per_group: int
     panel_stride: int
+    # With two batch axes: the size of the inner one. Each operand's `outer_stride` is that of the other.
+    inner_groups: int = MAX_ELEMENTS
+    outer_stride: int = 0
 
     @property
     def packed_size(self) -> int:
@@ -136,9 +141,9 @@ class Pack(NamedTuple):
     packed: Floats
 
 
-def pack(b: MatrixB, source: Value, packed: Value, offset: int = 0) -> Job:
+def pack(b: MatrixB, source: Value, packed: Value, offset: int = 0, source_offset: int = 0) -> Job:
     """Copies the panels, so that each is contiguous."""
-    arguments = Pack(b._replace(data=reads(source)), writes(packed, offset=offset))
+    arguments = Pack(b._replace(data=reads(source, offset=source_offset)), writes(packed, offset=offset))
     units = b.groups * b.per_group * ceil_div(b.depth, DEPTH_BLOCK)
     return Job("gemm.pack", arguments, units, 6 * b.packed_size / LANES)
 
@@ -215,16 +220,23 @@ class Gemm:
         product = replace(self, a=_by_sample(self.a), c=_by_sample(self.c))
         return product._job(Partition(BY_ROWS), self.rows, ROW_BLOCK, samples=samples, grain=grain)
 
-    def by_blocks(self) -> Job:
+    def by_blocks(self, samples: int = 0) -> Job:
+        """Splits C into blocks. The groups may go sample by sample."""
         panels = self.b.groups * self.b.per_group
         blocks = max(ceil_div(self.rows, 4 * ROW_BLOCK), min(ceil_div(8, panels), self.rows // 64))
         rows = round_up(ceil_div(self.rows, blocks), 8)
-        return self._job(Partition(BY_BLOCKS, rows), ceil_div(self.rows, rows) * panels, rows)
+        return self._job(
+            Partition(BY_BLOCKS, rows), ceil_div(self.rows, rows) * panels, rows, samples=samples
+        )
+
+    @property
+    def suits_split_k(self) -> bool:
+        return self.c.data.value.size <= CACHED_FLOATS and self.b.depth >= 8 * DEPTH_BLOCK
 
     def by_depth_or_blocks(self, samples: int = 0) -> list[Job]:
         """A long sum into a small `c` is split between pieces. The depth may go sample by sample."""
         output = self.c.data.value
-        if output.size > CACHED_FLOATS or self.b.depth < 8 * DEPTH_BLOCK:
+        if not self.suits_split_k:
             return [self.by_blocks()]
         stride = round_up(output.size, LINE_FLOATS)
         max_pieces = pieces_within(self.cycles, 6 * stride / LANES)

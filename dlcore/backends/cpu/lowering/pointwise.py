@@ -1,10 +1,12 @@
 """Formulas and random draws."""
 
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from dlcore.backends.cpu.lowering.copies import transfer
 from dlcore.backends.cpu.lowering.jobs import (
     Addresses,
     Bytes,
@@ -150,6 +152,10 @@ class Draw(NamedTuple):
 
 @jobs_for.register
 def _random(op: p.Random, seed: Value, step: Value, ordinal: Value, output: Value) -> list[Job]:
+    if op.transfer is not None:  # Philox makes neighbours together. In a chain, they stay in the cache.
+        draws = temporary(output.size)
+        in_order = _random(replace(op, transfer=None), seed, step, ordinal, draws)
+        return [*in_order, transfer(draws, output, op.transfer)]
     draw = Draw(reads(seed), reads(step), reads(ordinal), writes(output, by_sample=True), op.first)
     size = output.size
     return [

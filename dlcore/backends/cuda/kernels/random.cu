@@ -25,12 +25,27 @@ __device__ inline void philox(unsigned (&words)[4], Halves key) {
   }
 }
 
-ELEMENTWISE void uniform(int i, const int64* seed, const int64* step, const int64* ordinal, int first,
-                         int count, float* draws) {
+// One of the nested loops that lead from an element of the draw to its place, listed fastest first.
+struct Mode {
+  int size, stride;
+};
+
+ELEMENTWISE void permuted_uniform(int i, const int64* seed, const int64* step, const int64* ordinal,
+                                  int first, int count, const Mode* modes, int depth, float* draws) {
   unsigned words[4] = {unsigned(first / 4 + i), unsigned(*ordinal), halves(*step).low, halves(*step).high};
   philox(words, halves(*seed));
   for (int word = 0; word < 4; ++word) {
     const int element = 4 * i + word - first % 4;
-    if (0 <= element && element < count) draws[element] = (words[word] >> 8) * 0x1p-24f;
+    int rest = element, place = 0;
+    for (int level = 0; level < depth; ++level) {
+      place += rest % modes[level].size * modes[level].stride;
+      rest /= modes[level].size;
+    }
+    if (0 <= element && element < count) draws[depth ? place : element] = (words[word] >> 8) * 0x1p-24f;
   }
+}
+
+ELEMENTWISE void uniform(int i, const int64* seed, const int64* step, const int64* ordinal, int first,
+                         int count, float* draws) {
+  permuted_uniform(i, seed, step, ordinal, first, count, nullptr, 0, draws);
 }

@@ -8,7 +8,7 @@ from dlcore.backends.cuda.lowering.im2col import Im2col, is_pointwise
 from dlcore.backends.cuda.lowering.implicit_gemm import ByImplicitGemm, problem_of
 from dlcore.backends.cuda.lowering.tiles import tile_for
 from dlcore.backends.cuda.lowering.winograd import ByWinograd
-from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY, Version
+from dlcore.backends.cuda.target import TENSOR_CORE_CAPABILITY, Version
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 

@@ -8,7 +8,6 @@ from dlcore.backends.cuda.lowering.plan import Plan, Slot
 from dlcore.backends.cuda.lowering.pointwise import fill_with_zeros
 from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.backends.cuda.lowering.sweeps import is_large
-from dlcore.ir import layout
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BOOL, INT32, ITEMSIZE
 from dlcore.ir.graph import MAX_ELEMENTS, Op, Value
@@ -18,15 +17,15 @@ _WIDEST_LOAD = 16  # bytes
 
 def _transfer(plan: Plan, x: Value, transfer: p.Transfer, output: Value) -> None:
     shape, source, target = transfer
-    sizes, strides = layout.collapse(shape, [source.strides, target.strides])
-    loops = list(zip(sizes, *strides, strict=True))[::-1]
+    loops: list[tuple[int, int, int]] = [*transfer.loops()]
     arguments = {
         "source": x,
         "source_offset": source.offset,
         "target_offset": target.offset,
         "target": output,
     }
-    if not is_large(shape):
+    is_image = 4 in (x.ndim, output.ndim)
+    if not is_large((prod(shape), 1, 1, 1) if is_image else (prod(shape),)):
         kernel, table = (
             load_kernel("copy.cu", "strided_copy", x.dtype, LANES=1),
             plan.table(*zip(*loops, strict=True)),

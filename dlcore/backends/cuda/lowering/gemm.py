@@ -2,15 +2,15 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any, NamedTuple
 
 from dlcore.backends.cuda.lowering.plan import Plan, Slot
 from dlcore.backends.cuda.lowering.registry import schedule
-from dlcore.backends.cuda.runtime.device import Gemm, Matrix
+from dlcore.backends.cuda.target import Gemm, Matrix
 from dlcore.errors import DeviceError
 from dlcore.ir.dtypes import BFLOAT16, ITEMSIZE
 from dlcore.ir.graph import MAX_ELEMENTS, Op, Primitive, Spec, Value
+from dlcore.ir.primitives import MatrixStrides
 from dlcore.ir.windows import ConvShape
 
 # A convolution takes its batch in chunks whose workspace has at most this many elements, or one image each.
@@ -44,17 +44,21 @@ class Multiply(Algorithm):
     """A `MatMul`, by cuBLAS."""
 
 
-def _dense(x: Value, transposed: bool = False) -> Matrix:
-    return Matrix(x.shape[-1], x.shape[-2] * x.shape[-1], transposed=transposed)
-
-
 @schedule.register
 def _multiply(how: Multiply, plan: Plan, op: Op) -> None:
+    """cuBLAS takes one batch stride, so of two batch axes the shorter is unrolled into several calls."""
     (a, b), (c,) = op.inputs, op.outputs
-    *stack, rows, columns = c.shape
-    depth = a.shape[-2 if how.op.transpose_a else -1]
-    matrices = _dense(a, how.op.transpose_a), _dense(b, how.op.transpose_b), _dense(c)
-    plan.gemm(how.gemm(prod(stack), rows, depth, columns, *matrices), a, b, c)
+    batch, m, k, n, *places = how.op.strides_for(a.shape, b.shape)
+    sizes = (1, 1, *batch)[-2:]
+    unrolled, batched = (0, 1) if sizes[0] <= sizes[1] else (1, 0)
+
+    def located(place: MatrixStrides, call: int) -> Matrix:
+        strides = (0, 0, *place.batch_strides)[-2:]
+        offset = place.offset + call * strides[unrolled]
+        return Matrix(place.row_stride, strides[batched], offset, place.transposed)
+
+    for call in range(sizes[unrolled]):
+        plan.gemm(how.gemm(sizes[batched], m, k, n, *(located(place, call) for place in places)), a, b, c)
 
 
 def transposed(matrix: Matrix) -> Matrix:

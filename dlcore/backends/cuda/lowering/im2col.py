@@ -8,7 +8,7 @@ from dlcore.backends.cuda.kernel import load_kernel
 from dlcore.backends.cuda.lowering.gemm import Algorithm, Chunk, Workspace, chunks, lanes_for, transposed
 from dlcore.backends.cuda.lowering.plan import Plan, Slot
 from dlcore.backends.cuda.lowering.registry import schedule
-from dlcore.backends.cuda.runtime.device import Matrix
+from dlcore.backends.cuda.target import Matrix
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Op, Value
 from dlcore.ir.windows import ConvDim, ConvShape

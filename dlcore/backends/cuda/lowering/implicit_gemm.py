@@ -14,7 +14,7 @@ from dlcore.backends.cuda.lowering.pointwise import fill_with_zeros
 from dlcore.backends.cuda.lowering.reductions import finish_moments, sum_arrays, sum_stored
 from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.backends.cuda.lowering.tiles import Problem, Tile
-from dlcore.backends.cuda.runtime.device import Grid
+from dlcore.backends.cuda.target import Grid
 from dlcore.backends.memory import ceil_div
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64

@@ -17,9 +17,13 @@ _MOST_CHANNELS = 4  # A thread holds a pack of each.
 
 def is_interleaving(op: Op) -> bool:
     shape = op.outputs[0].shape
-    if not isinstance(op.primitive, p.Reshape) or layout.is_row_major(shape):
+    if not isinstance(op.primitive, p.Copy) or layout.is_row_major(shape):
         return False
-    return is_large(shape) and shape[1] <= _MOST_CHANNELS and prod(shape[2:]) % _LANES == 0
+    if not (is_large(shape) and shape[1] <= _MOST_CHANNELS and prod(shape[2:]) % _LANES == 0):
+        return False
+    move, *others = op.primitive.transfers([x.shape for x in op.inputs], shape)
+    (from_planes,) = p.Reshape(shape).transfers([(prod(shape),)], shape)
+    return not others and not move.source.offset and move.loops() == from_planes.loops()
 
 
 def can_read_planes(reader: Op, images: Value) -> bool:

@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from dlcore.backends.cuda.runtime.device import Grid
+from dlcore.backends.cuda.target import Grid
 from dlcore.backends.memory import ceil_div
 from dlcore.ir.layout import Shape, memory_order, split_around
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlcore.backends.cuda.kernel import Kernel, Parameter
 from dlcore.backends.cuda.lowering.lines import Lines
-from dlcore.backends.cuda.runtime.device import Gemm, Grid
+from dlcore.backends.cuda.target import Gemm, Grid
 from dlcore.ir.dtypes import INT32, ITEMSIZE
 from dlcore.ir.graph import Program, Value
 

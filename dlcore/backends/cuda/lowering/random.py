@@ -11,7 +11,11 @@ from dlcore.ir.graph import Op
 @schedule.register
 def _random(primitive: p.Random, plan: Plan, op: Op) -> None:
     (seed, step, ordinal), (draws,), first = op.inputs, op.outputs, primitive.first
-    kernel, blocks = load_kernel("random.cu", "uniform"), ceil_div(first % 4 + draws.size, 4)
-    plan.task(
-        kernel, blocks, seed=seed, step=step, ordinal=ordinal, first=first, count=draws.size, draws=draws
-    )
+    blocks = ceil_div(first % 4 + draws.size, 4)
+    arguments = {"seed": seed, "step": step, "ordinal": ordinal, "first": first, "count": draws.size}
+    if primitive.transfer is None:
+        plan.task(load_kernel("random.cu", "uniform"), blocks, **arguments, draws=draws)
+        return
+    sizes, strides, _ = zip(*primitive.transfer.reversed().loops(), strict=True)
+    places = {"modes": plan.table(sizes, strides), "depth": len(sizes)}
+    plan.task(load_kernel("random.cu", "permuted_uniform"), blocks, **arguments, **places, draws=draws)

@@ -6,7 +6,7 @@ from dlcore.backends.cuda.kernel import Kernel, load_kernel, make_kernel
 from dlcore.backends.cuda.lowering.plan import Plan
 from dlcore.backends.cuda.lowering.printing import function_source
 from dlcore.backends.cuda.lowering.registry import schedule
-from dlcore.backends.cuda.runtime.device import Gemm, Matrix
+from dlcore.backends.cuda.target import Gemm, Matrix
 from dlcore.ir.graph import Op, Value
 from dlcore.ir.recurrent import CELL, CELL_GRAD, Lstm, LstmGrad
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dlcore.backends.cuda.kernel import Resources
-from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY, Version
+from dlcore.backends.cuda.target import TENSOR_CORE_CAPABILITY, Version
 from dlcore.backends.memory import ceil_div, round_up
 
 TILE_K = 64

@@ -12,7 +12,7 @@ from dlcore.backends.cuda.lowering.lines import BLOCKS_TO_FILL
 from dlcore.backends.cuda.lowering.plan import Plan, Slot
 from dlcore.backends.cuda.lowering.printing import function_source
 from dlcore.backends.cuda.lowering.registry import schedule
-from dlcore.backends.cuda.runtime.device import Matrix
+from dlcore.backends.cuda.target import Matrix
 from dlcore.backends.memory import ceil_div
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOAT32
