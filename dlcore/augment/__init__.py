@@ -1,8 +1,7 @@
-"""Random changes to training images, made for each sample inside the recorded step."""
+"""Random image augmentations. They run on the device, inside the compiled step, and differ by sample."""
 
-from dlcore.augment.compose import Compose, preview
+from dlcore.augment.compose import BY_NAME, Compose, parse, preview
 from dlcore.augment.geometry import Crop, Flip, Rotate, Scale, Translate
-from dlcore.augment.names import BY_NAME, parse
 from dlcore.augment.pixels import Cutout, Noise
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""What all augmentations share: checked settings, and a random choice for each sample."""
+"""The base class of augmentations, and the operations that they are built from."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -15,24 +15,27 @@ from dlcore.ops.tensor import Tensor
 type Size = tuple[int, int]
 
 
-class Checked(Module):
-    """Checks a setting whenever it is assigned. What it keeps is immutable, so a replay misses no change."""
+class Validated(Module):
+    """A module that validates each setting on assignment, and stores it as an immutable value.
 
-    checkers: ClassVar[Mapping[str, Validator]] = {}
+    Assignment is then the only way to change one, which the guards of a compiled step notice.
+    """
+
+    validators: ClassVar[Mapping[str, Validator]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.checkers:
-            value = self.checkers[name](type(self).__name__, name, value)
+        if name in self.validators:
+            value = self.validators[name](type(self).__name__, name, value)
         super().__setattr__(name, value)
 
 
-class Augmentation(Checked):
-    """Called on a batch, it changes each sample in its own way. In evaluation mode it changes nothing."""
+class Augmentation(Validated):
+    """Transforms each sample of a batch at random in training mode, and does nothing in evaluation."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.changed(input) if self.training else input
+        return self.transform(input) if self.training else input
 
-    def changed(self, images: Tensor) -> Tensor:
+    def transform(self, images: Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -44,21 +47,22 @@ def image_size(images: Tensor) -> Size:
     return images.shape[2], images.shape[3]
 
 
-def choose(images: Tensor) -> Tensor:
-    """The next draw: a float in [0, 1) for each image."""
+def uniform(images: Tensor) -> Tensor:
+    """Draws one uniform random number in [0, 1) for each image."""
     return apply(resampling.choice, (*random.next_draw(), images))
 
 
 def compute(function: Callable[..., Any], *operands: Any) -> Any:
-    """The results of a formula. Numbers are inputs, so other settings compile nothing."""
+    """Evaluates an elementwise formula. Numbers are run-time scalars, so new values compile nothing."""
     numbers_as_floats = [value if isinstance(value, Tensor) else float(value) for value in operands]
     return apply(resampling.formula, numbers_as_floats, (function,))
 
 
 def pixel_places(images: Tensor, size: Size) -> tuple[Tensor, Tensor]:
+    """Returns the row and column coordinates of every pixel in an output of `size`."""
     return apply(resampling.pixel_places, (images,), size)
 
 
-def centred_step(choice: f.Expr, count: f.Expr) -> f.Expr:
-    """One of `count` numbers that lie 1 apart, evenly about 0, all equally likely."""
-    return f.floor(choice * count.to(choice.dtype)) - 0.5 * (count - 1)
+def centred_step(u: f.Expr, count: f.Expr) -> f.Expr:
+    """Maps a uniform `u` to one of `count` equally likely offsets, 1 apart and centred on 0."""
+    return f.floor(u * count.to(u.dtype)) - 0.5 * (count - 1)

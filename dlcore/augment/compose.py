@@ -1,13 +1,13 @@
-"""A list of augmentations, applied to a batch so that its inputs and targets stay aligned."""
+"""Applies a list of augmentations to a batch, keeping its inputs and targets aligned."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, ClassVar
 
-from dlcore.augment.base import Augmentation, Checked, image_size
-from dlcore.augment.geometry import Geometric, Warp
-from dlcore.augment.names import parse
-from dlcore.augment.pixels import finite
+from dlcore.augment.base import Augmentation, Validated, image_size
+from dlcore.augment.geometry import Crop, Flip, Geometric, Rotate, Scale, Translate, Warp
+from dlcore.augment.pixels import Cutout, Noise, finite
 from dlcore.compiler.storage import RuntimeScalar
 from dlcore.context import context
 from dlcore.data.batches import as_parts
@@ -24,6 +24,9 @@ from dlcore.ops.tensor import Tensor
 
 type Parts = list[Tensor]
 _KEEP_TARGETS = "To leave the targets as they are, give augment=dlcore.augment.Compose([...], targets=[])"
+BY_NAME: dict[str, Callable[..., Augmentation]] = {
+    kind.__name__.lower(): kind for kind in (Flip, Rotate, Scale, Crop, Translate, Noise, Cutout)
+}
 
 
 def _positions(owner: str, name: str, value: Any) -> tuple[int, ...]:
@@ -32,7 +35,7 @@ def _positions(owner: str, name: str, value: Any) -> tuple[int, ...]:
 
 
 class _Function(Module):
-    """A user's own function. As an attribute, `forward` is recorded anew at each step."""
+    """Wraps a user's function as a module. As an instance attribute, `forward` is traced at each step."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         self.forward = function  # type: ignore[method-assign]
@@ -41,17 +44,18 @@ class _Function(Module):
         return "a function"
 
 
-class Compose(Checked, ModuleList):
-    """Augmentations in order, except that all geometric ones happen at the place of the first.
+class Compose(Validated, ModuleList):
+    """Applies augmentations in order. All geometric ones share one resampling, at the place of the first.
 
-    A member may also be a function, or a module, from a batch of images to another.
-
-    `inputs` are the positions in `x` to augment: by default, all of four dimensions. `targets` are those in
-    `y` that move with them: by default, all that have the images' height and width. Beyond its edge a target
-    has `target_fill`, unless the fill is "edge" or "reflect".
+    Args:
+        augmentations: Augmentations, or functions or modules from a batch of images to another.
+        inputs: The positions in `x` to augment. By default, all that have four dimensions.
+        targets: The positions in `y` that move with the images. By default, all that have their height and
+            width.
+        target_fill: A target's value beyond its edge, unless the fill is "edge" or "reflect".
     """
 
-    checkers: ClassVar = {
+    validators: ClassVar = {
         "inputs": optional(_positions),
         "targets": optional(_positions),
         "target_fill": finite,
@@ -72,7 +76,7 @@ class Compose(Checked, ModuleList):
 
     @staticmethod
     def of(augment: Any) -> "Compose":
-        """From whatever a trainer takes: one of these, a list, one augmentation, or text for `parse`."""
+        """Builds a `Compose` from a trainer's `augment`: a list, one augmentation, or text for `parse`."""
         if isinstance(augment, str):
             return Compose(parse(augment))
         if isinstance(augment, Augmentation):
@@ -92,7 +96,7 @@ class Compose(Checked, ModuleList):
         return self.batch([input], [])[0][0]
 
     def batch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> tuple[Parts, Parts]:
-        """The parts of a batch, augmented."""
+        """Returns the augmented inputs and targets of a batch."""
         inputs, targets = list(inputs), list(targets)
         members = [member for member in self if member.training] if self.training else []
         if not members:
@@ -101,15 +105,15 @@ class Compose(Checked, ModuleList):
         chosen = _among("inputs", self.inputs, inputs, images or [0])
         expect(chosen, "at least one input to augment", "inputs=[]")
         self._refuse_unknown_moves(members, inputs[chosen[0]], targets)
-        moves = [member for member in members if isinstance(member, Geometric)]
+        transforms = [member for member in members if isinstance(member, Geometric)]
         for member in members:
             if not isinstance(member, Geometric):
                 # Integers beside floats are a mask, which only moves.
                 for position in [p for p in chosen if inputs[p].dtype.kind == "f"] or chosen:
-                    inputs[position] = _changed(member, inputs[position])
-            elif moves:
-                self._move(moves, chosen, inputs, targets)
-                moves = []
+                    inputs[position] = _transform(member, inputs[position])
+            elif transforms:
+                self._move(transforms, chosen, inputs, targets)
+                transforms = []
         return inputs, targets
 
     def _refuse_unknown_moves(self, members: list[Module], images: Tensor, targets: Parts) -> None:
@@ -121,9 +125,11 @@ class Compose(Checked, ModuleList):
                 "augment=dlcore.augment.Compose([...], targets=[0])"
             )
 
-    def _move(self, moves: list[Geometric], chosen: Sequence[int], inputs: Parts, targets: Parts) -> None:
+    def _move(
+        self, transforms: list[Geometric], chosen: Sequence[int], inputs: Parts, targets: Parts
+    ) -> None:
         first = inputs[chosen[0]]
-        warp, size = Warp(moves, first), image_size(first)
+        warp, size = Warp(transforms, first), image_size(first)
         for position in chosen:
             if image_size(inputs[position]) != size:
                 raise UsageError(
@@ -151,20 +157,28 @@ def _among(name: str, given: Sequence[int] | None, parts: Parts, usual: list[int
 
 
 def _may_be_image(target: Tensor, images: Tensor) -> bool:
-    """Flattened images count, as an autoencoder may have them."""
+    """Returns whether a target looks like an image, even a flattened one as in an autoencoder."""
     if target.ndim == 2 and images.ndim == 4:
         return target.shape[1] in (prod(images.shape[1:]), prod(images.shape[2:]))
     return target.ndim > 2 and min(target.shape[-2:]) > 1
 
 
-def _changed(member: Module, images: Tensor) -> Tensor:
+def _transform(member: Module, images: Tensor) -> Tensor:
     result = member(images)
     expect(isinstance(result, Tensor), "an augmentation to return a tensor", type(result).__name__)
     return result
 
 
 def preview(augment: Any, x: Any, y: Any = None, *, seed: int = 0, device: Device = None) -> Any:
-    """What the first step of a trainer with this seed makes of a batch, as NumPy arrays: `x`, or `(x, y)`."""
+    """Augments a batch as a trainer's first step would, and returns NumPy arrays: `x`, or `(x, y)`.
+
+    Args:
+        augment: Whatever `Trainer(augment=)` takes.
+        x: A batch of images (N, C, H, W), or a tuple of inputs.
+        y: Targets, such as masks, that may move with the images.
+        seed: The trainer's seed.
+        device: Where to compute.
+    """
     inputs = [tensor(part, device=device) for part in as_parts(x)]
     targets = [] if y is None else [tensor(part, device=device) for part in as_parts(y)]
     inputs = [part.float() if part.dtype == "uint8" else part for part in inputs]
@@ -179,3 +193,19 @@ def preview(augment: Any, x: Any, y: Any = None, *, seed: int = 0, device: Devic
 def _like(given: Any, parts: Parts) -> Any:
     arrays = tuple(part.numpy() for part in parts)
     return arrays[0] if len(arrays) == 1 and not isinstance(given, tuple) else arrays
+
+
+def parse(text: str) -> list[Augmentation]:
+    """Parses text such as "flip,translate=2", where a number is the first argument. "none" gives []."""
+    entries = [entry.strip() for entry in text.lower().split(",")]
+    return [] if entries in (["none"], [""]) else [_one(entry) for entry in entries]
+
+
+def _one(entry: str) -> Augmentation:
+    name, *values = re.split(r"\s*[=:]\s*", entry, maxsplit=1)
+    expect(name in BY_NAME, f"none, or augmentations from {', '.join(BY_NAME)}", repr(entry))
+    try:
+        numbers = [int(value) if value.isdecimal() else float(value) for value in values]
+    except ValueError:
+        raise UsageError(f"expected a number after {name}=, got {values[0]!r}") from None
+    return BY_NAME[name](*numbers)

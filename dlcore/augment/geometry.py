@@ -1,4 +1,4 @@
-"""Augmentations that move pixels. Each says where a pixel comes from, so many make one resampling."""
+"""Geometric augmentations. Each maps output to input coordinates, so any number need one resampling."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,10 +11,10 @@ from dlcore.augment.base import (
     Augmentation,
     Size,
     centred_step,
-    choose,
     compute,
     image_size,
     pixel_places,
+    uniform,
 )
 from dlcore.ir import formula as f
 from dlcore.ir.formula import Expr
@@ -24,10 +24,10 @@ from dlcore.ops.core import apply
 from dlcore.ops.rules import expect, resampling
 from dlcore.ops.tensor import Tensor
 
-type Places = tuple[Tensor, Tensor]  # rows and columns: see `ops.rules.resampling`
+type Coordinates = tuple[Tensor, Tensor]  # rows and columns: see `ops.rules.resampling`
 type Fill = float | str | None
 type Range = float | tuple[float, float]
-_MOST_PIXELS = 2**20  # Whole moves stay exact in float32.
+_MAX_PIXELS = 2**20  # Whole moves stay exact in float32.
 
 
 def _fill(owner: str, name: str, value: Any) -> Fill:
@@ -40,12 +40,12 @@ def _fill(owner: str, name: str, value: Any) -> Fill:
 
 def _pixels(owner: str, name: str, value: Any, least: int = 0) -> Size:
     sides = pair(owner, name, value, least)
-    check(owner, name, value, max(sides) <= _MOST_PIXELS, f"at most {_MOST_PIXELS:,} pixels")
+    check(owner, name, value, max(sides) <= _MAX_PIXELS, f"at most {_MAX_PIXELS:,} pixels")
     return sides
 
 
 def _range(owner: str, name: str, value: Any, *, most: float, floor: float, expected: str) -> Range:
-    """How far to go either way, below `most`; or both ends, above `floor`."""
+    """Validates a range: a half-width below `most`, or a pair (low, high) above `floor`."""
     if is_number(value) and 0 <= value < most:
         return float(value)
     are_ends = isinstance(value, tuple | list) and len(value) == 2 and all(map(is_number, value))
@@ -58,42 +58,46 @@ def _ends(reach: Range, middle: float) -> tuple[float, float]:
 
 
 class Geometric(Augmentation):
-    """`fill` is what lies beyond the image: a number, "edge" or "reflect". None leaves it to the others."""
+    """The base class of augmentations that move pixels.
+
+    `fill` is the padding beyond the image: a number, "edge" or "reflect". None takes that of the other
+    geometric augmentations, or else 0.
+    """
 
     fill: Fill = None
 
-    def size_after(self, size: Size) -> Size:
+    def output_size(self, size: Size) -> Size:
         return size
 
-    def sources(self, rows: Tensor, columns: Tensor, size: Size) -> Places:
-        """Where these places of the result lie in an input of `size`."""
+    def source_coordinates(self, rows: Tensor, columns: Tensor, size: Size) -> Coordinates:
+        """Maps coordinates in the output to coordinates in an input of `size`."""
         raise NotImplementedError
 
-    def changed(self, images: Tensor) -> Tensor:
+    def transform(self, images: Tensor) -> Tensor:
         return Warp([self], images)(images)
 
 
 class Warp:
-    """One batch's choices for several geometric augmentations, which can then move any images of its size."""
+    """A batch's sampling grid, drawn once for several geometric augmentations, for images and masks alike."""
 
-    def __init__(self, moves: Sequence[Geometric], images: Tensor) -> None:
-        fills = list(dict.fromkeys(move.fill for move in moves if move.fill is not None))
+    def __init__(self, transforms: Sequence[Geometric], images: Tensor) -> None:
+        fills = list(dict.fromkeys(move.fill for move in transforms if move.fill is not None))
         expect(len(fills) < 2, "one fill for all geometric augmentations, which share a resampling", fills)
         self.fill = fills[0] if fills else 0.0
         sizes = [image_size(images)]
-        for move in moves:
-            sizes.append(move.size_after(sizes[-1]))
-        self.places = pixel_places(images, sizes.pop())
-        for move in reversed(moves):
-            self.places = move.sources(*self.places, sizes.pop())
+        for move in transforms:
+            sizes.append(move.output_size(sizes[-1]))
+        self.coordinates = pixel_places(images, sizes.pop())
+        for move in reversed(transforms):
+            self.coordinates = move.source_coordinates(*self.coordinates, sizes.pop())
 
     def __call__(self, images: Tensor, fill: float | None = None) -> Tensor:
-        """With `fill`, that number replaces the augmentations' own."""
+        """Resamples `images` on the grid. `fill` overrides the augmentations' own number."""
         border, number = (self.fill, 0.0) if isinstance(self.fill, str) else (None, self.fill)
         number = number if fill is None else fill
         if border is None and images.dtype.kind != "f":
             expect(_holds(images.dtype, number), f"a fill that {images.dtype} can hold", f"{number:g}")
-        return apply(resampling.resample, (images, *self.places, number), (border,))
+        return apply(resampling.resample, (images, *self.coordinates, number), (border,))
 
 
 def _holds(dtype: np.dtype, number: float) -> bool:
@@ -101,8 +105,8 @@ def _holds(dtype: np.dtype, number: float) -> bool:
     return least <= number <= most and number == int(number)
 
 
-def _flipped(flipped: Expr, other: Expr, choice: Expr, p: Expr) -> list[Expr]:
-    return [f.where(choice < p, -flipped, flipped), other]
+def _flipped(flipped: Expr, other: Expr, u: Expr, p: Expr) -> list[Expr]:
+    return [f.where(u < p, -flipped, flipped), other]
 
 
 def _direction(owner: str, name: str, value: Any) -> str:
@@ -111,17 +115,22 @@ def _direction(owner: str, name: str, value: Any) -> str:
 
 
 class Flip(Geometric):
-    """Mirrors each image with probability `p`: left and right, or if "vertical", top and bottom."""
+    """Mirrors each image at random.
 
-    checkers: ClassVar = {"p": fraction, "direction": _direction}
+    Args:
+        p: The probability of a flip.
+        direction: "horizontal" swaps left and right, and "vertical" top and bottom.
+    """
+
+    validators: ClassVar = {"p": fraction, "direction": _direction}
 
     def __init__(self, p: float = 0.5, direction: str = "horizontal") -> None:
         self.p, self.direction = p, direction
 
-    def sources(self, rows: Tensor, columns: Tensor, size: Size) -> Places:
+    def source_coordinates(self, rows: Tensor, columns: Tensor, size: Size) -> Coordinates:
         if self.direction == "vertical":
-            return compute(_flipped, rows, columns, choose(rows), self.p)
-        return compute(_flipped, columns, rows, choose(rows), self.p)[::-1]
+            return compute(_flipped, rows, columns, uniform(rows), self.p)
+        return compute(_flipped, columns, rows, uniform(rows), self.p)[::-1]
 
 
 def _shifted(row: Expr, column: Expr, down: Expr, across: Expr, rows: Expr, columns: Expr) -> list[Expr]:
@@ -129,21 +138,26 @@ def _shifted(row: Expr, column: Expr, down: Expr, across: Expr, rows: Expr, colu
 
 
 class Translate(Geometric):
-    """Moves each image by whole pixels, up to `pixels` either way. A pair is (vertical, horizontal)."""
+    """Shifts each image by a random whole number of pixels.
 
-    checkers: ClassVar = {"pixels": _pixels, "fill": _fill}
+    Args:
+        pixels: The largest shift either way, or a pair (vertical, horizontal).
+        fill: The padding beyond the image: a number, "edge" or "reflect".
+    """
+
+    validators: ClassVar = {"pixels": _pixels, "fill": _fill}
     pixels: Any
 
     def __init__(self, pixels: int | Size = 2, fill: Fill = None) -> None:
         self.pixels, self.fill = pixels, fill
 
-    def sources(self, rows: Tensor, columns: Tensor, size: Size) -> Places:
+    def source_coordinates(self, rows: Tensor, columns: Tensor, size: Size) -> Coordinates:
         counts = (2 * most + 1 for most in self.pixels)
-        return compute(_shifted, rows, columns, choose(rows), choose(rows), *counts)
+        return compute(_shifted, rows, columns, uniform(rows), uniform(rows), *counts)
 
 
-def _cosine_and_sine(choice: Expr, low: Expr, high: Expr) -> list[Expr]:
-    angle = low + choice * (high - low)
+def _cosine_and_sine(u: Expr, low: Expr, high: Expr) -> list[Expr]:
+    angle = low + u * (high - low)
     return [f.cos(angle), f.where(angle == 0, 0.0, f.cos(angle - pi / 2))]
 
 
@@ -152,9 +166,14 @@ def _rotated(row: Expr, column: Expr, cosine: Expr, sine: Expr) -> list[Expr]:
 
 
 class Rotate(Geometric):
-    """Turns each image about its middle by up to `degrees` either way, or anticlockwise by (low, high)."""
+    """Rotates each image about its centre by a random angle.
 
-    checkers: ClassVar = {
+    Args:
+        degrees: The largest angle either way, or an anticlockwise range (low, high).
+        fill: The padding beyond the image: a number, "edge" or "reflect".
+    """
+
+    validators: ClassVar = {
         "degrees": partial(_range, most=inf, floor=-inf, expected="a number of at least 0, or (low, high)"),
         "fill": _fill,
     }
@@ -162,20 +181,25 @@ class Rotate(Geometric):
     def __init__(self, degrees: Range = 15.0, fill: Fill = None) -> None:
         self.degrees, self.fill = degrees, fill
 
-    def sources(self, rows: Tensor, columns: Tensor, size: Size) -> Places:
-        turn = compute(_cosine_and_sine, choose(rows), *map(radians, _ends(self.degrees, 0.0)))
+    def source_coordinates(self, rows: Tensor, columns: Tensor, size: Size) -> Coordinates:
+        turn = compute(_cosine_and_sine, uniform(rows), *map(radians, _ends(self.degrees, 0.0)))
         return compute(_rotated, rows, columns, *turn)
 
 
-def _scaled(row: Expr, column: Expr, choice: Expr, low: Expr, high: Expr) -> list[Expr]:
-    factor = low + choice * (high - low)
+def _scaled(row: Expr, column: Expr, u: Expr, low: Expr, high: Expr) -> list[Expr]:
+    factor = low + u * (high - low)
     return [row / factor, column / factor]
 
 
 class Scale(Geometric):
-    """Zooms each image about its middle by a factor within `amount` of 1, or from (low, high)."""
+    """Zooms each image about its centre by a random factor.
 
-    checkers: ClassVar = {
+    Args:
+        amount: The factor's largest distance from 1, or a range of factors (low, high).
+        fill: The padding beyond the image: a number, "edge" or "reflect".
+    """
+
+    validators: ClassVar = {
         "amount": partial(_range, most=1, floor=0, expected="a fraction below 1, or factors (low, high)"),
         "fill": _fill,
     }
@@ -183,8 +207,8 @@ class Scale(Geometric):
     def __init__(self, amount: Range = 0.1, fill: Fill = None) -> None:
         self.amount, self.fill = amount, fill
 
-    def sources(self, rows: Tensor, columns: Tensor, size: Size) -> Places:
-        return compute(_scaled, rows, columns, choose(rows), *_ends(self.amount, 1.0))
+    def source_coordinates(self, rows: Tensor, columns: Tensor, size: Size) -> Coordinates:
+        return compute(_scaled, rows, columns, uniform(rows), *_ends(self.amount, 1.0))
 
 
 def _cropped(row: Expr, column: Expr, row_step: Expr, column_step: Expr, *shift: Expr) -> list[Expr]:
@@ -197,13 +221,17 @@ def _flag(owner: str, name: str, value: Any) -> bool:
 
 
 class Crop(Geometric):
-    """Takes a window of `size` from anywhere in each image and its `padding`.
+    """Crops a random window from each padded image.
 
-    Left out, `size` is the image's own if there is padding, and 7/8 of it if not. The window is stretched
-    back to the image's size, which is what the model gets in evaluation, unless `resize` is false.
+    Args:
+        size: The window's side, or (H, W). By default, the image's size if there is padding, and 7/8 of it if
+            not.
+        padding: The pixels added on each side first, or a pair (vertical, horizontal).
+        resize: Whether to stretch the window back to the image's size, which the model gets in evaluation.
+        fill: The padding's value: a number, "edge" or "reflect".
     """
 
-    checkers: ClassVar = {
+    validators: ClassVar = {
         "size": optional(partial(_pixels, least=1)),
         "padding": _pixels,
         "resize": _flag,
@@ -220,10 +248,10 @@ class Crop(Geometric):
     def _window(self, size: Size) -> Size:
         return self.size or (size if any(self.padding) else (size[0] - size[0] // 8, size[1] - size[1] // 8))
 
-    def size_after(self, size: Size) -> Size:
+    def output_size(self, size: Size) -> Size:
         return size if self.resize else self._window(size)
 
-    def sources(self, rows: Tensor, columns: Tensor, size: Size) -> Places:
+    def source_coordinates(self, rows: Tensor, columns: Tensor, size: Size) -> Coordinates:
         window = self._window(size)
         counts = [
             side + 2 * pad - part + 1 for side, pad, part in zip(size, self.padding, window, strict=True)
@@ -231,6 +259,6 @@ class Crop(Geometric):
         check("Crop", "size", window, min(counts) > 0, f"within images of {size} and their padding")
         # Corner pixels go to corner pixels, so that nothing outside the window is read.
         steps = (
-            (part - 1) / max(side - 1, 1) for part, side in zip(window, self.size_after(size), strict=True)
+            (part - 1) / max(side - 1, 1) for part, side in zip(window, self.output_size(size), strict=True)
         )
-        return compute(_cropped, rows, columns, *steps, choose(rows), choose(rows), *counts)
+        return compute(_cropped, rows, columns, *steps, uniform(rows), uniform(rows), *counts)

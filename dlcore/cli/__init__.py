@@ -40,7 +40,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _print(text: str) -> None:
-    """A name may have letters that the output's encoding lacks, as in a pipe on Windows."""
+    """Prints text, escaping what the output's encoding lacks, as in a pipe on Windows."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
@@ -59,10 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    company = nullcontext() if arguments.run in _ON_EVERY_RANK else ranks.alone()
+    scope = nullcontext() if arguments.run in _ON_EVERY_RANK else ranks.alone()
     try:
         # A user's model may print, and must not spoil the JSON.
-        with company, redirect_stdout(sys.stderr), warnings.catch_warnings():
+        with scope, redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             outcome = arguments.run(arguments)
     except (dlcore.Error, OSError, MemoryError) as error:

@@ -28,7 +28,7 @@ amount = _above(-math.ulp(0), float, "a number of at least 0")
 
 
 def path(text: str) -> Path:
-    """An empty one, as from a shell variable that is not set, would mean the working folder."""
+    """Parses a path. An empty one, as from an unset shell variable, is refused."""
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got an empty one")
     return Path(text).expanduser()

@@ -10,7 +10,7 @@ import numpy as np
 import dlcore as dl
 from dlcore import nn
 from dlcore.backends import get_backend
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 from dlcore.errors import DeviceError
 
 _TOLERANCE = 1e-4
@@ -26,7 +26,7 @@ def _small_network() -> nn.Module:
 
 
 def _step_and_predict(model: nn.Module) -> list[np.ndarray]:
-    """The loss of one step, the change that it made to each parameter, and then the predictions."""
+    """Returns the loss of one step, its update to each parameter, and then the predictions."""
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((8, 3, 8, 8), np.float32), rng.integers(5, size=8)
     before = [parameter.numpy() for parameter in model.parameters()]
@@ -66,7 +66,7 @@ def _lines(device: str, found: dict[str, Any]) -> list[str]:
     return [verdict, *(f"  {name}: {value}" for name, value in found["versions"].items())]
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     versions = {
         "dlcore": dl.__version__,
         "python": platform.python_version(),
@@ -79,4 +79,4 @@ def run(arguments: argparse.Namespace) -> Outcome:
     for device, found in devices.items():
         lines += ["", *_lines(device, found)]
     report = versions | {"default_device": default, "devices": devices, "ok": is_healthy}
-    return Outcome(report, "\n".join(lines), 0 if is_healthy else 1)
+    return CommandResult(report, "\n".join(lines), 0 if is_healthy else 1)

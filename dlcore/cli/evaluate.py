@@ -4,7 +4,7 @@ import argparse
 
 from dlcore.cli import tables
 from dlcore.cli.arguments import add_device, add_encoding, add_labels, add_run, opened_run
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     with opened_run(arguments) as saved:
         scores = saved.score(arguments.data, labels=arguments.labels, encoding=arguments.encoding).scores
     parts = [tables.overall(scores)]
     if scores["task"] == "classify":
         parts.append(tables.by_class(scores))
         parts += [tables.confusions(scores)] if scores["most_confused"] else []
-    return Outcome(scores, "\n\n".join(parts))
+    return CommandResult(scores, "\n\n".join(parts))

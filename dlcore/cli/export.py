@@ -4,7 +4,7 @@ import argparse
 
 import dlcore as dl
 from dlcore.cli.arguments import add_input_shape, add_run, opened_run, path
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 from dlcore.storage.outputs import expect_replaceable, marked
 from dlcore.text import printable
 
@@ -18,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(device="numpy")  # Nothing is computed.
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     expect_replaceable(arguments.onnx, _OWN_EXPORT)
     with opened_run(arguments) as saved:
         shape = arguments.input_shape or saved.input_shape()
         dl.export_onnx(saved.model, arguments.onnx, shape)
     text = f"wrote {printable(arguments.onnx)}, for inputs of shape (N, {', '.join(map(str, shape))})"
-    return Outcome({"onnx": str(arguments.onnx), "input_shape": shape}, text)
+    return CommandResult({"onnx": str(arguments.onnx), "input_shape": shape}, text)

@@ -1,11 +1,14 @@
-"""What a command hands back."""
+"""The result that every command returns."""
 
 from typing import Any, NamedTuple
 
 
-class Outcome(NamedTuple):
-    """The same result twice: `report` for `--json`, and `text` for people."""
+class CommandResult(NamedTuple):
+    """A command's result: `report` for `--json`, `text` for people, and the exit `status`."""
 
     report: dict[str, Any]
     text: str
     status: int = 0
+
+
+Outcome = CommandResult

@@ -7,11 +7,11 @@ from typing import Any
 from dlcore import workflow
 from dlcore.cli import tables
 from dlcore.cli.arguments import add_device, add_encoding, add_run, opened_run, path
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 from dlcore.storage.outputs import expect_replaceable
 from dlcore.text import printable
 
-_SHOWN_CLASSES, _LEAST_SHOWN = 3, 0.01
+_SHOWN_CLASSES, _MIN_SHOWN = 3, 0.01
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,14 +28,14 @@ def _text(found: workflow.Predictions) -> str:
     if found.classes:
         header, align = ["class", "probability", "otherwise"], "<><"
         rows = (
-            [best, f"{chance:.3f}", ", ".join(f"{other} ({p:.3f})" for other, p in rest if p >= _LEAST_SHOWN)]
+            [best, f"{chance:.3f}", ", ".join(f"{other} ({p:.3f})" for other, p in rest if p >= _MIN_SHOWN)]
             for (best, chance), *rest in found.likeliest(_SHOWN_CLASSES)
         )
     header, *body = found.labelled(header, rows)
     return tables.table(header, body, ("<" * (1 + len(found.ids)) + align).ljust(len(header), "<"))
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     if arguments.csv:
         expect_replaceable(arguments.csv)  # Not even earlier answers, which someone may have corrected.
     with opened_run(arguments) as saved:
@@ -44,7 +44,9 @@ def run(arguments: argparse.Namespace) -> Outcome:
         found.write_csv(arguments.csv)
     # Only the form that is printed is made, since there may be millions of rows.
     if arguments.json:
-        return Outcome({"classes": found.classes, "predictions": found.records(), "notes": found.notes}, "")
+        return CommandResult(
+            {"classes": found.classes, "predictions": found.records(), "notes": found.notes}, ""
+        )
     if arguments.csv:
-        return Outcome({}, f"wrote {len(found.names):,} predictions to {printable(arguments.csv)}")
-    return Outcome({}, _text(found))
+        return CommandResult({}, f"wrote {len(found.names):,} predictions to {printable(arguments.csv)}")
+    return CommandResult({}, _text(found))

@@ -3,7 +3,7 @@
 import argparse
 
 from dlcore.cli.arguments import add_device, add_run, opened_run, path
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 from dlcore.report import REPORT_FILE, write_report
 from dlcore.text import printable
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     with opened_run(arguments) as saved:
         page = write_report(saved, arguments.out, arguments.data)
-    return Outcome({"report": str(page)}, f"wrote {printable(page)}")
+    return CommandResult({"report": str(page)}, f"wrote {printable(page)}")

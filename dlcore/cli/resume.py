@@ -5,7 +5,7 @@ import argparse
 from dlcore import workflow
 from dlcore.cli import train
 from dlcore.cli.arguments import add_device, add_run, count
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     options = {name: getattr(arguments, name) for name in ("data", "model", "batch_size", "device")}
     return train.outcome(workflow.resume(arguments.folder, **options))

@@ -4,7 +4,7 @@ import argparse
 
 import dlcore as dl
 from dlcore.cli.arguments import add_input_shape, add_run, opened_run
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 from dlcore.text import printable_lines
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(device="numpy")  # Nothing is computed.
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     with opened_run(arguments) as saved:
         found = dl.summary(saved.model, arguments.input_shape or saved.input_shape())
-    return Outcome(found.as_dict(), printable_lines(found))
+    return CommandResult(found.as_dict(), printable_lines(found))

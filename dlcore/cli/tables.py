@@ -1,4 +1,4 @@
-"""Results as text."""
+"""Formats results as plain-text tables."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from dlcore.workflow.scores import Scores, baseline_words, headlines, verdict
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], align: str) -> str:
-    """`align` has a < or a > for each column."""
+    """Formats rows as aligned text. `align` has a < or a > for each column."""
     lines = [
         [number(cell) if isinstance(cell, float | None) else printable(cell) for cell in row]
         for row in (header, *rows)
@@ -17,7 +17,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], align: str) -> s
 
 
 def overall(scores: Scores) -> str:
-    """Each score beside the baseline's."""
+    """Formats each score beside the baseline's."""
     part = "" if scores["split"] == "all" else f"{scores['split']} "
     rows = [(part + label, *figures) for label, *figures in headlines(scores)]
     grid = table((f"{scores['samples']:,} samples", "model", "baseline"), rows, "<>>")

@@ -7,7 +7,7 @@ from pathlib import Path
 from dlcore import augment, data, models, workflow
 from dlcore.cli import tables
 from dlcore.cli.arguments import add_device, add_encoding, add_labels, amount, count, path, rate
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 from dlcore.data.loading import FASHION_MINI
 from dlcore.data.preparation import RESIZES
 from dlcore.storage.run_dir import MODEL_FILE
@@ -17,7 +17,7 @@ from dlcore.workflow.scores import Scores
 
 
 def _names(text: str) -> list[str]:
-    """A line of CSV, so that a name in quotes may have a comma."""
+    """Parses a list of column names as a line of CSV, so that a quoted name may have a comma."""
     return next(csv.reader([text.replace("\n", " ").replace("\r", " ")], skipinitialspace=True))
 
 
@@ -79,12 +79,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--freeze", action="store_true", help="train only the head, which is many times faster")
 
 
-def outcome(result: Scores) -> Outcome:
+def outcome(result: Scores) -> CommandResult:
     saved = printable(Path(result["run_dir"], MODEL_FILE))
-    return Outcome(result, f"{tables.overall(result)}\nsaved {saved} after {result['seconds']:.1f} s")
+    return CommandResult(result, f"{tables.overall(result)}\nsaved {saved} after {result['seconds']:.1f} s")
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     options = {
         name: value for name, value in vars(arguments).items() if name not in ("run", "json", "weights")
     }

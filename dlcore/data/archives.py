@@ -1,4 +1,4 @@
-"""ZIP and tar archives, of which only plain files come out, and only inside a folder of our own."""
+"""Unpacks ZIP and tar archives safely: only regular files, and only into a folder of the cache."""
 
 import bz2
 import gzip
@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from dlcore.data.cache import Entry
+from dlcore.data.cache import CacheEntry
 from dlcore.data.folders import is_system_entry
 from dlcore.errors import FileError
 
-MOST_MEMBERS, MOST_EXPANSION, DEEPEST_PATH = 2_000_000, 200, 32
+MAX_MEMBERS, MAX_EXPANSION, DEEPEST_PATH = 2_000_000, 200, 32
 _ALWAYS_ALLOWED_BYTES, _LONGEST_HEADER = 2**28, 2**16
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _RECORD_BYTES = 128  # about what one parsed PAX record takes in memory, beyond its text
@@ -56,7 +56,7 @@ class _BoundedStream:
         return self._file.read(size)
 
     def seek(self, position: int) -> int:
-        """A step back could loop for ever, and a long skip would decompress bytes that no total counts."""
+        """Seeks forward within a member. Going back could loop, and a long skip would evade the limits."""
         if position != self.tell() and not self.tell() < position <= self.member_end:
             raise ValueError("a member's data does not have the size that its header declares")
         return self._file.seek(position)
@@ -114,11 +114,11 @@ def _members(path: Path) -> Iterator[Iterator[_Member]]:
 
 
 def _check_totals(path: Path, count: int, size: int) -> None:
-    if count > MOST_MEMBERS:
-        raise ValueError(f"it has more members than the limit of {MOST_MEMBERS:,}")
-    if size > _ALWAYS_ALLOWED_BYTES and size > MOST_EXPANSION * path.stat().st_size:
+    if count > MAX_MEMBERS:
+        raise ValueError(f"it has more members than the limit of {MAX_MEMBERS:,}")
+    if size > _ALWAYS_ALLOWED_BYTES and size > MAX_EXPANSION * path.stat().st_size:
         raise ValueError(
-            f"it unpacks to over {size - 1:,} bytes, past the limit of {MOST_EXPANSION} times its size"
+            f"it unpacks to over {size - 1:,} bytes, past the limit of {MAX_EXPANSION} times its size"
         )
 
 
@@ -146,8 +146,8 @@ def _extract(path: Path, folder: Path) -> None:
 
 
 def unpacked(path: Path) -> Path:
-    """A folder in the cache with the archive's files."""
-    entry = Entry("archives", [path.resolve()], [path])
+    """Unpacks an archive into the cache, once, and returns the folder."""
+    entry = CacheEntry("archives", [path.resolve()], [path])
     try:
         with entry.locked():
             if not entry.path.is_dir():

@@ -1,4 +1,4 @@
-"""NPY and NPZ files. Headers are checked before anything is allocated, and nothing is unpickled."""
+"""Reads NPY and NPZ files. Headers are checked before anything is allocated, and nothing is unpickled."""
 
 import re
 import tokenize
@@ -19,7 +19,7 @@ from dlcore.data.notes import some
 from dlcore.errors import FileError
 
 ARRAY_SUFFIXES = (".npy", ".npz")
-MOST_ARRAYS = 1000
+MAX_ARRAYS = 1000
 _ROLES = {
     "x": ("x", "images", "imgs", "inputs", "features", "data", "arr0"),
     "y": ("y", "labels", "label", "targets", "target", "arr1"),
@@ -41,7 +41,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _declared_bytes(file: IO[bytes], available: int) -> int:
-    """Checks the header alone, before anything is allocated."""
+    """Checks an NPY header, and returns the size of the array that it declares."""
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read(file)
     if dtype.kind not in "biufUS" or not dtype.itemsize:
@@ -54,7 +54,7 @@ def _declared_bytes(file: IO[bytes], available: int) -> int:
 
 
 def read_npy(path: Path) -> np.ndarray:
-    """One that is too large for memory is mapped."""
+    """Reads an NPY file, or memory-maps it if it is too large for memory."""
     with _reading(path), open(path, "rb") as file:
         if streams.fits_in_memory(_declared_bytes(file, path.stat().st_size)):
             return npy.read_array(file, allow_pickle=False)
@@ -62,11 +62,11 @@ def read_npy(path: Path) -> np.ndarray:
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
-    """The arrays that have a role; or the only one."""
+    """Returns an NPZ file's arrays by name: those that `role_of` recognises, or its only one."""
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
-        if len(members) > MOST_ARRAYS:
-            raise ValueError(f"it has {len(members):,} arrays, and the limit is {MOST_ARRAYS:,}")
+        if len(members) > MAX_ARRAYS:
+            raise ValueError(f"it has {len(members):,} arrays, and the limit is {MAX_ARRAYS:,}")
         wanted = {name: member for name, member in members.items() if role_of(name) or len(members) == 1}
         if not wanted:
             raise ValueError(f"expected arrays called x and y, or x_train and so on, got {some(members)}")
@@ -85,7 +85,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def role_of(name: str) -> tuple[str, str] | None:
-    """Such as ("test", "y") for `test_labels`."""
+    """Returns the split and the role that an array's name gives, as ("test", "y") for `test_labels`."""
     words = re.split(r"[-_. ]+", name.lower().replace("arr_", "arr").replace("validation", "val"))
     splits = [_SPLITS[word] for word in words if word in _SPLITS]
     rest = "".join(word for word in words if word not in _SPLITS)

@@ -1,4 +1,4 @@
-"""Arrays of samples and targets from a file, as a dataset."""
+"""Builds a dataset from arrays of samples and targets."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,8 +10,8 @@ from dlcore.data import streams
 from dlcore.data.dataset import Dataset
 from dlcore.data.images import resized
 from dlcore.data.notes import Notes
-from dlcore.data.preparation import MOST_CHANNELS, Preparation, is_image_shape
-from dlcore.data.streams import Stream
+from dlcore.data.preparation import MAX_CHANNELS, Preparation, is_image_shape
+from dlcore.data.streams import LazyArray
 from dlcore.data.targets import guess_task, numbers_as_names, with_labels
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
@@ -20,12 +20,12 @@ from dlcore.ops.rules import expect
 def _channels_first(x: np.ndarray) -> np.ndarray:
     if x.ndim == 3:
         return x[:, None]
-    is_last = x.ndim == 4 and x.shape[3] <= MOST_CHANNELS < x.shape[1]
+    is_last = x.ndim == 4 and x.shape[3] <= MAX_CHANNELS < x.shape[1]
     return x.transpose(0, 3, 1, 2) if is_last else x
 
 
-def _laid_out(x: np.ndarray, wanted: Preparation | None, where: str, notes: Notes) -> np.ndarray:
-    """Bytes in two or three dimensions are images. Channels come first."""
+def _to_samples(x: np.ndarray, wanted: Preparation | None, where: str, notes: Notes) -> np.ndarray:
+    """Returns `x` with samples first, and images as (N, C, H, W). uint8 (N, H, W) counts as images."""
     if x.dtype.kind not in "biuf" or not x.ndim or not x.size:
         raise FileError(f"expected samples of numbers in {where}, got {x.dtype} of shape {x.shape}")
     if wanted is not None:
@@ -39,8 +39,8 @@ def _laid_out(x: np.ndarray, wanted: Preparation | None, where: str, notes: Note
     return form
 
 
-def _converted(x: np.ndarray, where: str, first: np.ndarray | None = None) -> np.ndarray:
-    """Integers with one dimension a sample may be indices into an embedding, so they stay exact."""
+def _cast(x: np.ndarray, where: str, first: np.ndarray | None = None) -> np.ndarray:
+    """Casts inputs to float32. uint8 stays, and integers (N, D) become int64, as embedding indices."""
     dtype = (
         np.uint8 if x.dtype == np.uint8 else np.int64 if x.dtype.kind in "iu" and x.ndim == 2 else np.float32
     )
@@ -52,7 +52,7 @@ def _converted(x: np.ndarray, where: str, first: np.ndarray | None = None) -> np
     return x
 
 
-def _inputs(x: np.ndarray, wanted: Preparation | None, where: str) -> np.ndarray | Stream:
+def _inputs(x: np.ndarray, wanted: Preparation | None, where: str) -> np.ndarray | LazyArray:
     shape, is_image = x.shape[1:], x.dtype == np.uint8 and is_image_shape(x.shape[1:])
     if wanted is not None and wanted.kind == "table":
         raise FileError(
@@ -68,22 +68,22 @@ def _inputs(x: np.ndarray, wanted: Preparation | None, where: str) -> np.ndarray
     if wanted is not None and shape != wanted.input_shape:
         read: Any = partial(_resized_rows, x, wanted)
     elif streams.fits_in_memory(x.size * (1 if x.dtype == np.uint8 else 4)):
-        return _converted(x, where)
+        return _cast(x, where)
     else:
-        read = partial(_converted_rows, x, where)
+        read = partial(_cast_rows, x, where)
     sample = read(np.arange(1))
-    stream = Stream(read, np.arange(len(x)), sample.shape[1:], sample.dtype)
+    stream = LazyArray(read, np.arange(len(x)), sample.shape[1:], sample.dtype)
     return stream[:] if streams.fits_in_memory(len(x) * sample.nbytes) else stream
 
 
-def _converted_rows(x: np.ndarray, where: str, rows: np.ndarray) -> np.ndarray:
-    return _converted(x[rows], where, rows)
+def _cast_rows(x: np.ndarray, where: str, rows: np.ndarray) -> np.ndarray:
+    return _cast(x[rows], where, rows)
 
 
 def _resized_rows(x: np.ndarray, preparation: Preparation, rows: np.ndarray) -> np.ndarray:
     batch = np.empty((len(rows), *preparation.input_shape), np.uint8)
-    for place, row in enumerate(rows):
-        batch[place] = resized(x[row], preparation)
+    for index, row in enumerate(rows):
+        batch[index] = resized(x[row], preparation)
     return batch
 
 
@@ -131,24 +131,26 @@ def array_dataset(
     is_training: bool = False,
     resize: str | None = None,
 ) -> Dataset:
-    """`where` names the arrays. Images of another shape than `wanted`, or than `size`, are resized.
+    """Builds a dataset from arrays, and resizes images that differ from `wanted` or `size`.
+
+    `where` names the arrays in messages.
 
     Images that are to train a pretrained model take its channels, but are not enlarged to its size.
     """
     notes = Notes()
-    x = _laid_out(x, wanted, where, notes)
+    x = _to_samples(x, wanted, where, notes)
     is_image = x.dtype == np.uint8 and is_image_shape(x.shape[1:])
     expect(size is None or is_image, f"no size, since {where} holds no uint8 images", size)
     if wanted is None:
         wanted = size and Preparation("image", (x.shape[1], *size))
-    elif is_training and is_image and wanted.kind == "image" and not wanted.is_settled:
+    elif is_training and is_image and wanted.kind == "image" and not wanted.is_fitted:
         wanted = replace(wanted, input_shape=(wanted.input_shape[0], *(size or x.shape[2:])))
         wanted = wanted if size else replace(wanted, crop=1.0)
     else:
         expect(
             size in (None, wanted.input_shape[1:]), f"the shape {wanted.input_shape} that like brings", size
         )
-    if resize and wanted is not None and wanted.kind == "image" and not wanted.is_settled:
+    if resize and wanted is not None and wanted.kind == "image" and not wanted.is_fitted:
         wanted = replace(wanted, resize=resize)
     inputs = _inputs(x, wanted, where)
     preparation = wanted or replace(Dataset(inputs).preparation, origin=None)

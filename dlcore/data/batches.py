@@ -1,4 +1,4 @@
-"""Cutting batches from whatever the user calls data."""
+"""Gives arrays and datasets one interface, `Source`, from which batches are read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
@@ -18,7 +18,7 @@ type Indices = slice | np.ndarray
 
 
 class Source(ABC):
-    """Samples, each with `input_count` inputs followed by its targets."""
+    """An indexable set of samples, each with `input_count` inputs followed by its targets."""
 
     input_count: int
     target_is_tuple: bool
@@ -29,17 +29,17 @@ class Source(ABC):
 
     @abstractmethod
     def batch(self, indices: Indices) -> list[np.ndarray]:
-        """An array for each input, then for each target."""
+        """Returns the samples at `indices`: an array for each input, then one for each target."""
 
     def batches(self, indices: Iterable[Indices]) -> Generator[list[np.ndarray], None, None]:
-        """The `batch` for each of `indices`. Data on disk is read ahead, until the generator is closed."""
+        """Yields the `batch` for each of `indices`. Data on disk is prefetched until the generator closes."""
         return (self.batch(part) for part in indices)
 
     def inputs(self, indices: Indices) -> list[np.ndarray]:
         return self.batch(indices)[: self.input_count]
 
     def seeded(self, seed: int, epoch: int) -> "Source":
-        """The same samples, with this epoch's draws for a dataset that makes any."""
+        """Returns the same samples, with a dataset's random transforms seeded for this epoch."""
         return self
 
     @property
@@ -47,7 +47,7 @@ class Source(ABC):
         return None if self.origin is None else self.origin.preparation
 
     def fitted_preparation(self, indices: Indices = slice(None)) -> Preparation:
-        """`preparation`, fitted on these samples alone."""
+        """Returns `preparation`, fitted on the samples at `indices` alone."""
         return self.origin.fitted_preparation(indices)
 
     def encoded_as(self, preparation: Preparation) -> "Source":
@@ -55,15 +55,15 @@ class Source(ABC):
         return self if encoded is self.origin else encoded.as_source()
 
     def original_indices(self, indices: np.ndarray) -> np.ndarray:
-        """Where these samples are in the data that the user gave."""
+        """Maps indices of this source to indices of the data that the user gave."""
         return indices
 
     def first_target_at_hand(self) -> np.ndarray | None:
-        """`first_target`, if getting it needs no pass over the samples."""
+        """Returns `first_target` if that needs no pass over the samples, and otherwise None."""
         return None
 
     def first_target(self) -> np.ndarray:
-        """Every sample's first target."""
+        """Returns the first target of every sample."""
         parts = [
             self.batch(slice(start, start + 256))[self.input_count] for start in range(0, len(self), 256)
         ]
@@ -71,7 +71,7 @@ class Source(ABC):
 
 
 def as_parts(value: Any) -> list[Any]:
-    """The members of a tuple; anything else is one member."""
+    """Returns the members of a tuple as a list, and anything else as a list of one."""
     return list(value) if isinstance(value, tuple) else [value]
 
 
@@ -80,7 +80,7 @@ def _is_mapped(array: Any) -> bool:
 
 
 class Arrays(Source):
-    """Arrays or memory maps with samples along their first dimension. They are read afresh for each batch."""
+    """A source over arrays or memory maps, with samples along dimension 0. It makes no copy of them."""
 
     def __init__(self, x: Any, y: Any = ()) -> None:
         self.input_count, self.target_is_tuple = len(as_parts(x)), isinstance(y, tuple)
@@ -105,7 +105,7 @@ class Arrays(Source):
 
     def batches(self, indices: Iterable[Indices]) -> Generator[list[np.ndarray], None, None]:
         if any(_is_mapped(array) and not streams.fits_in_memory(array.nbytes) for array in self.arrays):
-            return streams.ahead(self.batch, indices, 2)
+            return streams.prefetch(self.batch, indices, 2)
         return super().batches(indices)
 
     def first_target(self) -> np.ndarray:
@@ -115,13 +115,13 @@ class Arrays(Source):
     first_target_at_hand = first_target
 
 
-class Samples(Source):
-    """Any object with `__len__`, and a `__getitem__` that gives `(x, y)`."""
+class DatasetSource(Source):
+    """A source over a map-style dataset: any object with `__len__`, and `__getitem__` giving `(x, y)`."""
 
     def __init__(self, dataset: Any) -> None:
         expect(len(dataset), "data with at least one sample", "none")
-        self.dataset, self._draws = dataset, (0, 0)
-        ((x, y),) = read_seeded(self._sample, [0], self._draws)
+        self.dataset, self._seed_key = dataset, (0, 0)
+        ((x, y),) = read_seeded(self._sample, [0], self._seed_key)
         self.input_count, self.target_is_tuple = len(as_parts(x)), isinstance(y, tuple)
 
     def __len__(self) -> int:
@@ -129,11 +129,11 @@ class Samples(Source):
 
     def seeded(self, seed: int, epoch: int) -> Source:
         other = copy(self)
-        other._draws = seed, epoch
+        other._seed_key = seed, epoch
         return other
 
     def _parts(self, index: int) -> list[np.ndarray]:
-        """Copied at once, since a dataset may hand out the same array each time."""
+        """Returns copies of a sample's arrays, since a dataset may reuse one buffer."""
         return [np.array(plain_array(part)) for side in self._sample(index) for part in as_parts(side)]
 
     def _sample(self, index: int) -> Sequence[Any]:
@@ -144,7 +144,7 @@ class Samples(Source):
 
     def batch(self, indices: Indices) -> list[np.ndarray]:
         listed = list(range(len(self))[indices]) if isinstance(indices, slice) else indices.tolist()
-        samples = read_seeded(self._parts, listed, self._draws)
+        samples = read_seeded(self._parts, listed, self._seed_key)
         first = [part.shape for part in samples[0]]
         for index, sample in zip(listed, samples, strict=True):
             shapes = [part.shape for part in sample]
@@ -156,7 +156,9 @@ class Samples(Source):
         return [np.stack(column) for column in zip(*samples, strict=True)]
 
 
-class Subset(Source):
+class SubsetSource(Source):
+    """The samples of another source at `indices`."""
+
     def __init__(self, source: Source, indices: np.ndarray) -> None:
         self.source, self.indices = source, indices
         self.input_count, self.target_is_tuple = source.input_count, source.target_is_tuple
@@ -178,17 +180,17 @@ class Subset(Source):
         return self.source.fitted_preparation(self.indices[indices])
 
     def encoded_as(self, preparation: Preparation) -> Source:
-        return Subset(self.source.encoded_as(preparation), self.indices)
+        return SubsetSource(self.source.encoded_as(preparation), self.indices)
 
     def seeded(self, seed: int, epoch: int) -> Source:
-        return Subset(self.source.seeded(seed, epoch), self.indices)
+        return SubsetSource(self.source.seeded(seed, epoch), self.indices)
 
     def original_indices(self, indices: np.ndarray) -> np.ndarray:
         return self.source.original_indices(self.indices[indices])
 
 
 def open_source(data: Any, labelled: bool = True) -> Source:
-    """A pair of arrays `(x, y)` or a dataset; or, if not `labelled`, the inputs alone."""
+    """Wraps a pair of arrays `(x, y)` or a dataset as a source. If not `labelled`, inputs alone do."""
     if hasattr(type(data), "as_source"):  # dlcore's own datasets
         expect(not labelled or data.targets is not None, "data with targets", "inputs alone")
         return data.as_source()
@@ -205,4 +207,7 @@ def open_source(data: Any, labelled: bool = True) -> Source:
         hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, str | dict)
     )
     expect(is_dataset and not is_array, "data as a pair of arrays (x, y), or a dataset", type(data).__name__)
-    return Samples(data)
+    return DatasetSource(data)
+
+
+Subset = SubsetSource

@@ -1,4 +1,4 @@
-"""Where downloads, unpacked archives and decoded photos are kept."""
+"""Caches unpacked archives and decoded photos on disk."""
 
 import hashlib
 import os
@@ -26,8 +26,8 @@ def _state(file: Path) -> object:
     return file, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-class Entry:
-    """A folder that is made from some files. It is made anew, in place of the old, when any has changed."""
+class CacheEntry:
+    """A cache folder derived from `files`. It is rebuilt when any of them changes."""
 
     def __init__(self, kind: str, purpose: Iterable[object], files: Iterable[Path]) -> None:
         self.path = cache_root() / kind / _digest(purpose) / _digest(_state(f.absolute()) for f in files)
@@ -46,14 +46,14 @@ class Entry:
             return False
 
     def fill(self, write: Callable[[Path], None]) -> None:
-        """The folder appears whole, or not at all."""
+        """Creates the folder atomically: `write` fills a temporary one, which is then renamed."""
         with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
             (draft := Path(scratch, "draft")).mkdir()
             write(draft)
             draft.rename(self.path)
 
     def locked(self) -> AbstractContextManager[object]:
-        """Lets one process make the folder while others wait."""
+        """Returns a file lock, so that one process builds the folder while others wait."""
         from filelock import FileLock
 
         self.path.parent.parent.mkdir(parents=True, exist_ok=True)

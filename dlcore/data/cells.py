@@ -1,4 +1,4 @@
-"""Numbers and dates as people write them. A spelling that could mean two things is not guessed at."""
+"""Parses numbers and dates as people write them. An ambiguous spelling is never guessed at."""
 
 import math
 import re
@@ -47,7 +47,7 @@ def is_no_number(text: str) -> bool:
 
 
 def number(text: str, point: str) -> float | None:
-    """With `point` as the decimal mark. A percentage is a fraction, and brackets mean a negative amount."""
+    """Parses a number whose decimal mark is `point`, or returns None. "5%" is 0.05, and "(5)" is -5."""
     match = _NUMBERS[point].fullmatch(" ".join(text.replace("\N{MINUS SIGN}", "-").split()))
     if match is None:
         return math.inf if text.lower().lstrip("+-") in ("inf", "infinity") else None
@@ -80,7 +80,7 @@ def split_unit(text: str) -> tuple[str, str]:
 
 
 def shared_unit(texts: list[str]) -> str:
-    """The unit that the cells agree on, or "" if there is none."""
+    """Returns the unit that the cells agree on, or "" if there is none."""
     counts = Counter(split_unit(text)[1] for text in texts)
     bare = counts.pop("", 0)
     unit, count = max(counts.items(), key=lambda item: item[1], default=("", 0))
@@ -147,7 +147,7 @@ def _day(order: str, version: int, text: str) -> datetime | None:
 
 
 def _date(order: str, version: int, text: str) -> float | None:
-    """Seconds since 1970 by the local clock, whose hour and weekday matter. Version 1 converts to UTC."""
+    """Parses a date into seconds since 1970 in its local time. Version 1 converts to UTC."""
     if len(text) > _LONGEST_CELL:
         return None
     if _ISO_DATE.fullmatch(text):
@@ -168,14 +168,14 @@ type Parser = Callable[[str], float | None]
 
 
 def parsers(kind: str, unit: str = "", version: int = VERSION) -> dict[str, Parser]:
-    """The two ways in which a column of numbers, or of dates, may be meant, by the name of the format."""
+    """Returns the two parsers for numbers, or for dates, by the name of their format."""
     if kind == "number":
         return {point: partial(_quantity, point, unit, version) for point in _NUMBERS}
     return {order: partial(_date, order, version) for order in _DAYS}
 
 
 def infer_format(kind: str, texts: Iterable[str]) -> str | None:
-    """The format of the first cell that can be read in just one."""
+    """Returns the format of the first cell that parses in only one of the two."""
     ways = parsers(kind)
     for text in texts:
         if len(possible := [name for name, read in ways.items() if read(text) is not None]) == 1:

@@ -1,4 +1,4 @@
-"""CIFAR-10's binary batches: for each image, a label and then three planes of 32x32 bytes."""
+"""Reads CIFAR-10's binary batches: for each image, a label and then three planes of 32x32 bytes."""
 
 from pathlib import Path
 

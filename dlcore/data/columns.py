@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dlcore.data import cells
-from dlcore.data.grid import Grid
+from dlcore.data.grid import RawTable
 from dlcore.data.notes import counted, some
 from dlcore.data.preparation import Column
 from dlcore.data.targets import numbers_as_names
 from dlcore.errors import FileError
 
-_STRAY_SHARE, _FEW_WORDS, _FEW_NUMBERS, _CELLS_TRIED, _DATES_TRIED = 0.05, 3, 10, 1000, 20
-_MOST_SAVED_WORDS = 1000
+_MAX_UNPARSED_FRACTION, _FEW_WORDS, _FEW_NUMBERS, _CELLS_TRIED, _DATES_TRIED = 0.05, 3, 10, 1000, 20
+_MAX_SAVED_WORDS = 1000
 _LARGEST_NUMBER = 1e37  # Differences must fit in float32.
 _ADVICE = {
     "number": "Write numbers with a decimal point and with no mark between thousands, separated by commas",
@@ -50,49 +50,50 @@ class Values(NamedTuple):
 class ColumnReader:
     """Reads the columns of `grid`. `saved_formats` are those of the training file, if this is another."""
 
-    def __init__(self, grid: Grid, version: int, saved_formats: set[str | None]) -> None:
+    def __init__(self, grid: RawTable, version: int, saved_formats: set[str | None]) -> None:
         self.grid, self.notes, self.version, self._saved_formats = grid, grid.notes, version, saved_formats
         self.had_semicolons = True  # whether the training file had them as its delimiter
         self._file_format = cache(self._find_file_format)
 
-    def where(self, place: int) -> str:
-        return f"the column {self.grid.names[place]!r} of {self.grid.path}"
+    def where(self, index: int) -> str:
+        return f"the column {self.grid.names[index]!r} of {self.grid.path}"
 
-    def cell(self, place: int, row: int) -> str:
-        return f"{self.grid.cells(place)[row]!r:.60} on line {self.grid.lines[row]}"
+    def cell(self, index: int, row: int) -> str:
+        return f"{self.grid.cells(index)[row]!r:.60} on line {self.grid.lines[row]}"
 
-    def new_values(self, place: int, is_input: bool = True, usual: str | None = None) -> Values:
-        """The column as the kind that most of its cells are. `usual` is its format in training."""
-        name, finds_codes = self.grid.names[place], is_input and self.version > 1
-        values = self._plain_numbers(place, Column(name, format=usual))
+    def infer_values(self, index: int, is_input: bool = True, usual: str | None = None) -> Values:
+        """Parses a column as the kind that most of its cells are. `usual` is its format in training."""
+        name, finds_codes = self.grid.names[index], is_input and self.version > 1
+        values = self._plain_numbers(index, Column(name, format=usual))
         if values is None:
-            strings = self.grid.cells(place)
+            strings = self.grid.cells(index)
             counts = Counter(strings)
             filled = [cell for cell in counts if not cells.is_no_number(cell)]
             if finds_codes and _are_codes(filled):
-                return self.categories(place)
+                return self.categories(index)
             unit = cells.shared_unit(_sample(filled, _CELLS_TRIED)) if self.version > 1 else ""
-            values = self._parse(place, Column(name, format=usual, unit=unit), strings, counts, False)
-            values = values or self._parse(place, Column(name, "date"), strings, counts, False)
+            values = self._parse(index, Column(name, format=usual, unit=unit), strings, counts, False)
+            values = values or self._parse(index, Column(name, "date"), strings, counts, False)
         if values is None:
-            return self.categories(place)
+            return self.categories(index)
         if finds_codes and values.kind == "number" and _are_compact_dates(values.array):
-            return self.known_values(place, Column(name, "date", format="unknown"))
+            return self.read_as(index, Column(name, "date", format="unknown"))
         return values
 
-    def known_values(self, place: int, column: Column) -> Values:
-        """The column, read as the training data's `column` was."""
+    def read_as(self, index: int, column: Column) -> Values:
+        """Parses a column in the way that the training data's `column` was parsed."""
         if column.kind == "category":
-            return self.categories(place, column)
-        values = self._plain_numbers(place, column) if column.kind == "number" else None
+            return self.categories(index, column)
+        values = self._plain_numbers(index, column) if column.kind == "number" else None
         if values is None:
-            strings = self.grid.cells(place)
-            values = self._parse(place, column, strings, Counter(strings), True)
+            strings = self.grid.cells(index)
+            values = self._parse(index, column, strings, Counter(strings), True)
         assert values is not None  # A kind that is required is read or refused.
         return values
 
-    def categories(self, place: int, known: Column | None = None, keeps_na: bool = False) -> Values:
-        strings = self.grid.cells(place)
+    def categories(self, index: int, known: Column | None = None, keeps_na: bool = False) -> Values:
+        """Reads a column as categories. `known` is the training data's column, if there is one."""
+        strings = self.grid.cells(index)
         no_text = cells.NO_TEXT - {"NA"} if keeps_na else cells.NO_TEXT
         names = {cell: "" if cell in no_text else " ".join(cell.split()) for cell in set(strings)}
         numbers = {cell: int(found[1]) for cell in names if (found := _DIGITS.fullmatch(cell))}
@@ -102,46 +103,46 @@ class ColumnReader:
             }
             names |= {c: codes.get(n, c) for c, n in numbers.items() if c not in known.categories}
         is_digits = self.version > 1 and numbers and len(numbers) == sum(map(bool, names.values()))
-        column = Column(self.grid.names[place], "category", ("",), format="digits" if is_digits else None)
+        column = Column(self.grid.names[index], "category", ("",), format="digits" if is_digits else None)
         return Values(known or column, np.array(list(map(names.__getitem__, strings)), object))
 
-    def class_names(self, place: int, known: tuple[str, ...]) -> Values:
-        """As categories, but 1 and 1.0 are one class, and NA is a class among other codes, such as EU."""
-        column, names = self.categories(place, keeps_na=True)
+    def class_names(self, index: int, known: tuple[str, ...]) -> Values:
+        """Reads a column as class names: 1 and 1.0 are one class, and NA beside EU is a class."""
+        column, names = self.categories(index, keeps_na=True)
         others = set(names) - {"", "NA"}
         is_code = others & _REGIONS or all(re.fullmatch("[A-Z]{2}", name) for name in others)
         if not ("NA" in known if known else self.version > 1 and others and is_code):
             names[names == "NA"] = ""
         present = names != ""
         if all(map(cells.looks_numeric, distinct := set(names[present]))):
-            numbers = self.known_values(place, Column(column.name)).array[present]
+            numbers = self.read_as(index, Column(column.name)).array[present]
             if not any(re.match(r"0\d", name) for name in distinct) and (abs(numbers) < 2**53).all():
                 names[present] = numbers_as_names(numbers)
         return Values(column, names)
 
-    def _plain_numbers(self, place: int, column: Column) -> Values | None:
+    def _plain_numbers(self, index: int, column: Column) -> Values | None:
         """Fast path: uses DuckDB's float64 column when the decimal mark is a point."""
-        if (array := self.grid.numbers(place)) is None or self._default_format(column) != ".":
+        if (array := self.grid.numbers(index)) is None or self._default_format(column) != ".":
             return None
         is_shown = self._file_format("number") == "." or (array != np.floor(array))[~np.isnan(array)].any()
-        return self._checked(place, self._in_format(column, "." if is_shown else None), array)
+        return self._checked(index, self._in_format(column, "." if is_shown else None), array)
 
     def _find_file_format(self, kind: str) -> str | None:
-        """How the file's first rows write numbers or dates: a format, "both", `_PROBABLY_POINT` or None."""
+        """Returns the format that the first rows show for `kind`, "both", `_PROBABLY_POINT` or None."""
 
-        def telling(place: int) -> Iterator[str]:
-            column = (row[place] for row in self.grid.head if place < len(row))
+        def telling(index: int) -> Iterator[str]:
+            column = (row[index] for row in self.grid.head if index < len(row))
             return filter(_MAY_TELL[kind].search, column)
 
-        places = range(min(len(self.grid.names), _CELLS_TRIED))
-        found = {cells.infer_format(kind, telling(place)) for place in places} - {None}
+        indices = range(min(len(self.grid.names), _CELLS_TRIED))
+        found = {cells.infer_format(kind, telling(index)) for index in indices} - {None}
         if kind == "number" and not found:
-            has_commas = any(re.fullmatch(r"\W*\d+,\d+\W*", c) for place in places for c in telling(place))
+            has_commas = any(re.fullmatch(r"\W*\d+,\d+\W*", c) for index in indices for c in telling(index))
             return None if has_commas or self.grid.delimiter == ";" else _PROBABLY_POINT
         return found.pop() if len(found) == 1 else "both" if found else None
 
     def _default_format(self, column: Column) -> str | None:
-        """The format for cells that could be in either: the training file's, unless this shows another."""
+        """Returns the format for ambiguous cells: the training file's, unless this one shows another."""
         shown, formats = self._file_format(column.kind), cells.parsers(column.kind)
         if column.format == "." and shown is None and self.grid.delimiter == ";" and not self.had_semicolons:
             return None  # It was saved again in a country with decimal commas, where 1,250 is no thousand.
@@ -153,75 +154,75 @@ class ColumnReader:
         return replace(column, format=found or "unknown") if self.version > 1 else column
 
     def _parse(
-        self, place: int, column: Column, strings: list[str], counts: Counter[str], is_required: bool
+        self, index: int, column: Column, strings: list[str], counts: Counter[str], is_required: bool
     ) -> Values | None:
         """Returns None if the cells are not of `column`'s kind, unless that kind `is_required`."""
         kind, missing = column.kind, set(column.missing)
         filled = [cell for cell in counts if not cells.is_no_number(cell) and cell not in missing]
-        ways = cells.parsers(kind, column.unit, 1 if is_required and not column.format else self.version)
+        parsers = cells.parsers(kind, column.unit, 1 if is_required and not column.format else self.version)
         tried = _sample(filled, _DATES_TRIED if kind == "date" else _CELLS_TRIED)
-        if filled and not is_required and all(read(c) is None for c in tried for read in ways.values()):
+        if filled and not is_required and all(read(c) is None for c in tried for read in parsers.values()):
             return None
-        read_as = {name: [read(cell) for cell in filled] for name, read in ways.items()}
-        words = [c for c, *found in zip(filled, *read_as.values(), strict=True) if found == [None, None]]
-        strays, total = sum(counts[word] for word in words), sum(counts[cell] for cell in filled)
-        is_rare = strays <= max(1, _STRAY_SHARE * total) and (strays < total or not total)
+        parsed_as = {name: [read(cell) for cell in filled] for name, read in parsers.items()}
+        words = [c for c, *found in zip(filled, *parsed_as.values(), strict=True) if found == [None, None]]
+        unparsed, total = sum(counts[word] for word in words), sum(counts[cell] for cell in filled)
+        is_rare = unparsed <= max(1, _MAX_UNPARSED_FRACTION * total) and (unparsed < total or not total)
         is_gap = len(words) <= _FEW_WORDS and len(filled) - len(words) > _FEW_NUMBERS
         if not (is_rare or is_gap):
-            if is_required and strays > max(1, total / 2):
-                example = self.cell(place, strings.index(words[0]))
-                raise FileError(f"expected {kind}s in {self.where(place)}, got {example}")
+            if is_required and unparsed > max(1, total / 2):
+                example = self.cell(index, strings.index(words[0]))
+                raise FileError(f"expected {kind}s in {self.where(index)}, got {example}")
             if not is_required:
-                if 2 * strays < total:
+                if 2 * unparsed < total:
                     self.notes.warn(
-                        f"Read {self.where(place)} as text: beside {kind}s it has {some(words, 3)}."
+                        f"Read {self.where(index)} as text: beside {kind}s it has {some(words, 3)}."
                     )
                 return None
-        chosen = self._choose_format(place, column, filled, read_as)
+        chosen = self._choose_format(index, column, filled, parsed_as)
         if words:
             self.notes.warn(
-                f"Took {counted(strays, 'cell')} with no {kind} in {self.where(place)} as missing, "
-                f"such as {self.cell(place, strings.index(words[0]))}."
+                f"Took {counted(unparsed, 'cell')} with no {kind} in {self.where(index)} as missing, "
+                f"such as {self.cell(index, strings.index(words[0]))}."
             )
         if self.version > 1:
-            column = replace(column, missing=tuple(sorted(words)[:_MOST_SAVED_WORDS]))
-        found = dict(zip(filled, read_as[chosen or next(iter(ways))], strict=True))
+            column = replace(column, missing=tuple(sorted(words)[:_MAX_SAVED_WORDS]))
+        found = dict(zip(filled, parsed_as[chosen or next(iter(parsers))], strict=True))
         if kind == "number" and self.version > 1 and (column.format or not is_required):
-            column = self._with_percent_checked(place, column, found, is_required)
+            column = self._with_percent_checked(index, column, found, is_required)
         array = np.array(list(map(found.get, strings)), np.float64)  # None becomes NaN.
-        return self._checked(place, self._in_format(column, chosen), array)
+        return self._checked(index, self._in_format(column, chosen), array)
 
     def _with_percent_checked(
-        self, place: int, column: Column, found: dict[str, float | None], is_known: bool
+        self, index: int, column: Column, found: dict[str, float | None], is_known: bool
     ) -> Column:
-        """45% is 0.45, so it cannot stand among plain numbers such as 45."""
+        """Marks a column of percentages, and raises if 45%, which is 0.45, stands among numbers like 45."""
         if (percent := next((cell for cell in found if "%" in cell and found[cell]), None)) is None:
             return column
         plain = [abs(x) for cell, x in found.items() if x and "%" not in cell]
         usual = abs(column.fill) * (not column.is_percent) if is_known else np.median(plain or 0)
         if usual > 1:
-            cell = self.cell(place, self.grid.cells(place).index(percent))
+            cell = self.cell(index, self.grid.cells(index).index(percent))
             raise FileError(
-                f"in {self.where(place)}, {cell} has a "
+                f"in {self.where(index)}, {cell} has a "
                 f"percent sign, unlike {'the training data' if is_known else 'other cells'}: write all alike"
             )
         return column if is_known else replace(column, is_percent=True)
 
     def _choose_format(
-        self, place: int, column: Column, filled: list[str], read_as: dict[str, list]
+        self, index: int, column: Column, filled: list[str], parsed_as: dict[str, list]
     ) -> str | None:
-        """The format that the cells show, or else the default. None if both give the same values."""
+        """Returns the format that the cells show, or the default; None if both give the same values."""
 
         def at(cell: str) -> str:
-            return self.cell(place, self.grid.cells(place).index(cell))
+            return self.cell(index, self.grid.cells(index).index(cell))
 
-        kind, (first, second) = column.kind, read_as
-        differing = [row for row in zip(filled, *read_as.values(), strict=True) if row[1] != row[2]]
+        kind, (first, second) = column.kind, parsed_as
+        differing = [row for row in zip(filled, *parsed_as.values(), strict=True) if row[1] != row[2]]
         only_first = next((cell for cell, _, other in differing if other is None), None)
         only_second = next((cell for cell, other, _ in differing if other is None), None)
         if only_first and only_second:
             raise FileError(
-                f"{self.where(place)} writes {kind}s in two ways: {at(only_first)} and {at(only_second)}. "
+                f"{self.where(index)} writes {kind}s in two ways: {at(only_first)} and {at(only_second)}. "
                 f"{_ADVICE[kind]}"
             )
         ambiguous = [cell for cell, one, other in differing if None not in (one, other)]
@@ -229,26 +230,26 @@ class ColumnReader:
         # One typing error, such as 1.200.500, must not multiply all the other cells by 1000.
         if only_second and is_lone and kind == "number" and self.grid.delimiter == "," and self.version > 1:
             raise FileError(
-                f"in {self.where(place)}, {at(ambiguous[0])} is ambiguous: {at(only_second)} alone suggests "
+                f"in {self.where(index)}, {at(ambiguous[0])} is ambiguous: {at(only_second)} alone suggests "
                 f"a decimal comma. {_ADVICE[kind]}"
             )
         if only_first or only_second:
             return first if only_first else second
         if not differing:
-            return shown if (shown := self._file_format(kind)) in read_as else None
+            return shown if (shown := self._file_format(kind)) in parsed_as else None
         if default := self._default_format(column):
             return default
         cell, one, other = differing[0]
         meanings = f"{one:g} or {other:g}" if kind == "number" else "day first or month first"
         raise FileError(
-            f"in {self.where(place)}, {at(cell)} is ambiguous: it may be {meanings}. {_ADVICE[kind]}"
+            f"in {self.where(index)}, {at(cell)} is ambiguous: it may be {meanings}. {_ADVICE[kind]}"
         )
 
-    def _checked(self, place: int, column: Column, array: np.ndarray) -> Values:
+    def _checked(self, index: int, column: Column, array: np.ndarray) -> Values:
         if (too_large := np.flatnonzero(abs(array) > _LARGEST_NUMBER)).size:
             raise FileError(
-                f"expected numbers up to {_LARGEST_NUMBER:g} in {self.where(place)}, "
-                f"got {self.cell(place, too_large[0])}. Empty the cell to have it filled in"
+                f"expected numbers up to {_LARGEST_NUMBER:g} in {self.where(index)}, "
+                f"got {self.cell(index, too_large[0])}. Empty the cell to have it filled in"
             )
         return Values(column, array)
 

@@ -1,4 +1,4 @@
-"""Samples, with their names and the way in which they were prepared."""
+"""The dataset that the readers return: samples, their names, and their preprocessing."""
 
 import operator
 from collections.abc import Generator, Iterable, Sequence
@@ -15,22 +15,29 @@ from dlcore.data.groups import find_groups
 from dlcore.data.notes import Notes
 from dlcore.data.preparation import Preparation, is_image_shape
 from dlcore.data.splits import split_indices
-from dlcore.data.streams import Stream, ahead
+from dlcore.data.streams import LazyArray, prefetch
 from dlcore.ops import random
 from dlcore.ops.rules import expect
 
-_MOST_BYTES_AHEAD, _MOST_ARRAY_COLUMNS = 2**29, 100
+_MAX_BYTES_AHEAD, _MAX_ARRAY_COLUMNS = 2**29, 100
 
 
 class Dataset:
-    """Inputs `x` and targets `y`, with samples along the first dimension. `classes` names the labels.
+    """A map-style dataset over arrays, with samples along the first dimension.
 
-    Readers give the rest. A sample's name is `prefix` and then its entry in `places`. `checksums` are those
-    of the files that the samples were decoded from, which are the same on any machine. `ids` has each
-    sample's cell in the columns that identify it.
+    Args:
+        x: The inputs.
+        y: The targets, if there are any.
+        classes: The name of each label. Without them, the task is regression.
+        groups: A value for each sample, such as its patient. A split keeps equal values on one side.
 
-    `groups` has a value for each sample, such as its patient, and no split parts samples with equal ones.
-    With `finds_groups`, they are worked out from the IDs and from copies when they are first needed.
+    The readers fill in the other arguments:
+        preparation: How the raw data became `x` and `y`.
+        prefix, places: A sample's name is `prefix` followed by its entry in `places`.
+        checksums: Those of the files that the samples were decoded from.
+        notes: Messages for the user about the data.
+        ids: Each sample's cell in the ID columns.
+        finds_groups: Whether to infer `groups` from IDs and duplicates, when they are first needed.
     """
 
     def __init__(
@@ -48,9 +55,9 @@ class Dataset:
         ids: dict[str, np.ndarray] | None = None,
         finds_groups: bool = False,
     ) -> None:
-        self.inputs: np.ndarray | Stream = x
+        self.inputs: np.ndarray | LazyArray = x
         self.targets: Any = y
-        if not isinstance(x, Stream):
+        if not isinstance(x, LazyArray):
             self.inputs, self.targets, *_ = *Arrays(x, () if y is None else y).arrays, None
         if preparation is None:
             shape, classes = self.inputs.shape[1:], tuple(map(str, classes))
@@ -73,7 +80,7 @@ class Dataset:
 
     @cached_property
     def names(self) -> list[str]:
-        """Each sample's file, or its place in one."""
+        """Each sample's name: its file, or its line or index in one."""
         return [f"{self._prefix}{place}" for place in self._places.tolist()]
 
     @property
@@ -84,9 +91,9 @@ class Dataset:
         return self._groups
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Each input column by its name, if the samples are the rows of a table."""
+        """Returns each input column by name, or nothing if the samples are not the rows of a table."""
         is_table = isinstance(self.inputs, np.ndarray) and self.inputs.ndim == 2
-        if not is_table or self.inputs.shape[1] > _MOST_ARRAY_COLUMNS:
+        if not is_table or self.inputs.shape[1] > _MAX_ARRAY_COLUMNS:
             return {}
         return {f"input {place}": column for place, column in enumerate(np.asarray(self.inputs).T)}
 
@@ -94,21 +101,26 @@ class Dataset:
         return len(self.inputs)
 
     def __getitem__(self, index: int) -> Any:
-        """`(x, y)`, or `x` alone where there are no targets. `x` is a copy, which the caller may change."""
+        """Returns `(x, y)`, or `x` alone without targets. `x` is a copy, which the caller may change."""
         x = self.inputs[np.array([operator.index(index)])][0]
         return x if self.targets is None else (x, self.targets[index])
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """All inputs and all targets, not copied. Data that is too large for memory has no such arrays."""
+        """Returns all inputs and all targets, without a copy. Raises for data streamed from disk."""
         expect(
-            not isinstance(self.inputs, Stream), "data that fits in memory", "data that is streamed from disk"
+            not isinstance(self.inputs, LazyArray),
+            "data that fits in memory",
+            "data that is streamed from disk",
         )
         return np.asarray(self.inputs), self.targets
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
+        """Returns a dataset of the samples at `indices`."""
         indices, part = np.asarray(indices), copy(self)
         vars(part).pop("names", None)
-        part.inputs = self.inputs.subset(indices) if isinstance(self.inputs, Stream) else self.inputs[indices]
+        part.inputs = (
+            self.inputs.subset(indices) if isinstance(self.inputs, LazyArray) else self.inputs[indices]
+        )
         optional = self.targets, self.checksums, self._groups
         part.targets, part.checksums, part._groups = (a if a is None else a[indices] for a in optional)
         part.ids = {name: column[indices] for name, column in self.ids.items()}
@@ -116,9 +128,11 @@ class Dataset:
         return part
 
     def split(self, fraction: float, seed: int | None = None) -> tuple[Self, Self]:
-        """The rest, and then a random `fraction` of each class. Both are prepared from the rest alone.
+        """Returns a stratified random split, `(training, held_out)`, both prepared from `training` alone.
 
-        A group is never parted. `seed` defaults to `dlcore.manual_seed`'s.
+        Args:
+            fraction: The part of each class to hold out. A group is never divided.
+            seed: Defaults to that of `dlcore.manual_seed`.
         """
         expect(self.targets is not None, "data with targets to split", "inputs alone")
         seed = random.initial_seed() if seed is None else random.checked_seed(seed)
@@ -127,16 +141,16 @@ class Dataset:
         return fitted.subset(kept), fitted.subset(held)
 
     def fitted_preparation(self, indices: Indices) -> Preparation:
-        """The preparation, had only these samples been read."""
+        """Returns the preparation, fitted on the samples at `indices` alone."""
         return self.preparation
 
     def encoded_as(self, preparation: Preparation) -> Self:
-        """The same samples, with the inputs that another part of the same data was given."""
+        """Returns the same samples, encoded with the preparation of another part of the same data."""
         return self
 
     def as_source(self) -> Source:
-        if isinstance(self.inputs, Stream):
-            source: Source = _Streamed(self.inputs, self.targets)
+        if isinstance(self.inputs, LazyArray):
+            source: Source = _LazySource(self.inputs, self.targets)
         else:
             source = Arrays(self.inputs, () if self.targets is None else self.targets)
         source.origin = self
@@ -147,10 +161,10 @@ class Dataset:
         return f"Dataset({len(self)} samples of shape {self.inputs.shape[1:]}{classes})"
 
 
-class _Streamed(Source):
+class _LazySource(Source):
     input_count, target_is_tuple = 1, False
 
-    def __init__(self, stream: Stream, targets: np.ndarray | None) -> None:
+    def __init__(self, stream: LazyArray, targets: np.ndarray | None) -> None:
         self.stream, self.targets = stream, targets
 
     def __len__(self) -> int:
@@ -163,12 +177,12 @@ class _Streamed(Source):
         indices = list(indices)
         samples = len(self.stream.rows[indices[0]]) if indices else 1
         batch_bytes = samples * prod(self.stream.sample_shape) * self.stream.dtype.itemsize
-        return ahead(
-            self.batch, indices, max(1, min(get_num_threads() + 1, _MOST_BYTES_AHEAD // batch_bytes))
+        return prefetch(
+            self.batch, indices, max(1, min(get_num_threads() + 1, _MAX_BYTES_AHEAD // batch_bytes))
         )
 
     def first_target(self) -> np.ndarray:
-        assert self.targets is not None  # `open_source` has seen to it.
+        assert self.targets is not None  # `open_source` has checked.
         return self.targets
 
     first_target_at_hand = first_target

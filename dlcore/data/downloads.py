@@ -1,4 +1,4 @@
-"""Well-known datasets: where they are published, and fetching them once."""
+"""Downloads well-known datasets into the cache."""
 
 import gzip
 import hashlib
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dlcore.backends.cache import cache_root
 from dlcore.errors import FileError
 
-_SECONDS_TO_WAIT, _MOST_BYTES = 20, 2**28
+_SECONDS_TO_WAIT, _MAX_BYTES = 20, 2**28
 
 
 class File(NamedTuple):
@@ -92,7 +92,7 @@ PUBLISHED = {
 
 
 def fetch(name: str) -> Path:
-    """The folder with the dataset's files, each of which has passed its checksum."""
+    """Downloads a dataset unless it is cached, verifies its checksums, and returns its folder."""
     folder, (mirrors, files) = cache_root() / "datasets" / name, PUBLISHED[name]
     for file in files:
         if _is_in_place(folder, file):
@@ -123,15 +123,14 @@ def _is_in_place(folder: Path, file: File) -> bool:
                     return True
         with gzip.open(path) if path.exists() else open(path.with_suffix(""), "rb") as unpacked:
             return (
-                hashlib.md5(unpacked.read(_MOST_BYTES), usedforsecurity=False).hexdigest()
-                == file.unpacked_md5
+                hashlib.md5(unpacked.read(_MAX_BYTES), usedforsecurity=False).hexdigest() == file.unpacked_md5
             )
     except (OSError, EOFError, zlib.error):
         return False
 
 
 def _download(mirror: str, file: File, folder: Path) -> str:
-    """What went wrong, or nothing. pooch moves the file into place only once it has its checksum."""
+    """Downloads and verifies one file. Returns what went wrong, or "" on success."""
     import pooch
     import requests
 
@@ -154,7 +153,7 @@ def _download(mirror: str, file: File, folder: Path) -> str:
 
 
 class _Progress:
-    """What pooch expects of a progress bar. It also ends a download that would fill the disk."""
+    """A progress bar for pooch, which also stops a download that grows too large."""
 
     def __init__(self, name: str) -> None:
         self.name, self.total, self._received = name, 0, 0
@@ -169,7 +168,7 @@ class _Progress:
             )
         self._bar.update(min(count, self.total - self._bar.n) if self.total else count)
         self._received += count
-        if self._received > _MOST_BYTES:
+        if self._received > _MAX_BYTES:
             raise ValueError(self.name)
 
     def reset(self) -> None:

@@ -1,4 +1,4 @@
-"""Turns a table's columns into a model's inputs, and the dataset that keeps both."""
+"""Encodes a table's columns as a model's inputs: imputation, clipping, one-hot and calendar features."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from dlcore.backends.host_memory import host_bytes_free
 from dlcore.data.batches import Indices
 from dlcore.data.dataset import Dataset
 from dlcore.data.preparation import DATE_PARTS, Column, Preparation
-from dlcore.data.targets import in_class_order, number_text, places_among
+from dlcore.data.targets import in_class_order, indices_of, number_text
 from dlcore.errors import FileError
 
-MOST_CATEGORIES = 1000
-_FEWEST_MARKED_GAPS = 5  # Fewer could not teach what a gap means.
+MAX_CATEGORIES = 1000
+_MIN_MARKED_GAPS = 5  # Fewer could not teach what a gap means.
 # In interquartile ranges beyond the quartiles: a column that reaches the first is linear up to the second.
 _OUTLIER_IQRS, _FENCE = 20, 1.5
 _MARGIN = 0.25  # of the training range, by which new values may lie outside it
@@ -25,14 +25,14 @@ _DAY = 86400
 
 
 def with_extra_inputs(column: Column, array: np.ndarray) -> Column:
-    """Adds the calendar parts that vary, and a mark for gaps.
+    """Adds the calendar features that vary, and a missing-value indicator.
 
     They are chosen on all rows, so that no split changes the input's width.
     """
     if column.kind == "category":
         return column
     is_missing = np.isnan(array)
-    column = replace(column, marks_missing=bool(is_missing.sum() >= _FEWEST_MARKED_GAPS))
+    column = replace(column, marks_missing=bool(is_missing.sum() >= _MIN_MARKED_GAPS))
     if column.kind != "date" or is_missing.all():
         return column
     seconds = np.unique(array[~is_missing])
@@ -59,7 +59,7 @@ def fit_column(column: Column, array: np.ndarray, width: int | None = None) -> C
     """
     if column.kind == "category":
         counts = Counter(array.tolist())
-        common = sorted(counts, key=lambda name: (-counts[name], name))[: width or MOST_CATEGORIES]
+        common = sorted(counts, key=lambda name: (-counts[name], name))[: width or MAX_CATEGORIES]
         spare = [None] * ((width or len(common)) - len(common))
         return replace(column, categories=(*in_class_order(common), *spare))
     ordered = np.sort(array)
@@ -85,7 +85,7 @@ def fit_column(column: Column, array: np.ndarray, width: int | None = None) -> C
 
 
 def _calendar(part: str, seconds: np.ndarray) -> np.ndarray:
-    """A part of each date: an index from 0, or for "season" and "time" the fraction of a year or a day."""
+    """Returns a calendar feature: an index from 0, or the fraction of a year ("season") or day ("time")."""
     days = np.floor(seconds / _DAY).astype(np.int64)
     if part in ("month", "day"):
         months = days.astype("datetime64[D]").astype("datetime64[M]")
@@ -139,7 +139,7 @@ def encode(columns: Sequence[Column], arrays: Sequence[np.ndarray]) -> np.ndarra
     x, start = np.zeros(shape, np.float32), 0
     for column, array in zip(columns, arrays, strict=True):
         if column.categories:
-            places = places_among(column.categories, array.tolist())
+            places = indices_of(column.categories, array.tolist())
             x[places >= 0, start + places[places >= 0]] = 1
         else:
             for place, values in enumerate(_numeric_inputs(column, array), start):
@@ -149,37 +149,37 @@ def encode(columns: Sequence[Column], arrays: Sequence[np.ndarray]) -> np.ndarra
 
 
 def outside_bounds(column: Column, array: np.ndarray) -> np.ndarray:
-    """The rows whose value is clipped."""
+    """Returns the rows whose value is clipped."""
     low, high = column.bounds or (0, 0)
     return np.flatnonzero((array < low) | (array > high)) if column.bounds else np.arange(0)
 
 
-class Table(Dataset):
-    """A dataset that keeps each column's values, so that any part of it can be prepared from that part alone.
+class TableDataset(Dataset):
+    """A dataset that keeps its raw columns, so that the encoding can be fitted again on any subset.
 
-    One that is not `is_own` was prepared from other data, and stays so.
+    `can_refit` is false where the encoding was fitted on other data, and must stay as it is.
     """
 
     def __init__(
-        self, arrays: list[np.ndarray], y: Any, preparation: Preparation, is_own: bool, **description: Any
+        self, arrays: list[np.ndarray], y: Any, preparation: Preparation, can_refit: bool, **description: Any
     ) -> None:
         super().__init__(encode(preparation.columns, arrays), y, preparation=preparation, **description)
-        self._arrays, self._is_own = arrays, is_own
+        self._arrays, self._can_refit = arrays, can_refit
 
     def columns(self) -> dict[str, np.ndarray]:
         return dict(zip((column.name for column in self.preparation.columns), self._arrays, strict=True))
 
     def row(self, index: int) -> dict[str, str]:
-        """The text of each input column, before any filling in."""
+        """Returns a row's input columns as text, before imputation."""
         pairs = zip(self.preparation.columns, self._arrays, strict=True)
         return {column.name: as_text(column, array[index]) for column, array in pairs}
 
     def cautions(self) -> dict[int, str]:
-        """A note for each row with a value unlike any in training, which makes its answer less certain."""
+        """Returns a warning for each row that has a value unlike any in training."""
         found: dict[int, list[str]] = {}
         for column, array in zip(self.preparation.columns, self._arrays, strict=True):
             if column.categories:
-                rows = np.flatnonzero(places_among(column.categories, array.tolist()) < 0)
+                rows = np.flatnonzero(indices_of(column.categories, array.tolist()) < 0)
             else:
                 rows = outside_bounds(column, array)
             problem = (
@@ -203,11 +203,11 @@ class Table(Dataset):
 
     def split(self, fraction: float, seed: int | None = None) -> tuple[Self, Self]:
         kept, held = super().split(fraction, seed)
-        held._is_own = False
+        held._can_refit = False
         return kept, held
 
     def fitted_preparation(self, indices: Indices) -> Preparation:
-        if not self._is_own:
+        if not self._can_refit:
             return self.preparation
         columns = [
             fit_column(column, array[indices], column.width)

@@ -1,4 +1,4 @@
-"""Folders as people and their systems leave them."""
+"""Lists folders, without the hidden files that operating systems leave in them."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ def is_system_entry(name: str) -> bool:
 
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The folders and the files in it, by name. A broken link counts as a file, and a pipe as neither."""
+    """Returns a folder's subfolders and files, sorted. A broken link is a file, and a pipe is neither."""
     try:
         with os.scandir(folder) as listing:
             found = sorted((e for e in listing if not is_system_entry(e.name)), key=lambda e: e.name)
@@ -25,7 +25,7 @@ def entries(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def files_under(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
-    """At any depth. Links are followed, to each folder once."""
+    """Yields the files at any depth. Links are followed, to each folder once."""
     seen = {folder.resolve().parent} if seen is None else seen
     if (real := folder.resolve()) not in seen:
         seen.add(real)
@@ -36,7 +36,7 @@ def files_under(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
 
 
 def suffix(path: Path) -> str:
-    """In lower case, and looking through `.gz`."""
+    """Returns the lower-case suffix, ignoring a final `.gz`."""
     return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
 
 

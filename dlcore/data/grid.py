@@ -1,4 +1,4 @@
-"""Splits a table's text into a header and columns of cells. No line is dropped or repaired without a word."""
+"""Splits a table's text into a header and columns of cells. Every dropped line is reported."""
 
 import csv
 import re
@@ -21,7 +21,7 @@ from dlcore.data.sniffing import (
     sniff_header,
 )
 from dlcore.data.table_files import PARQUET_SUFFIXES, expect_room
-from dlcore.data.targets import loosely
+from dlcore.data.targets import fold_name
 
 _HEAD_ROWS, _HEAD_CELLS, _CHARACTERS_COMPARED = 1000, 2**16, 1000
 _BLOCK, _FETCHED_CELLS = 2**18, 2**18
@@ -30,8 +30,8 @@ _PLAIN_NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)? *")
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 
 
-class Grid:
-    """A table's cells, by column, for as long as the DuckDB connection `db` is open.
+class RawTable:
+    """A table's unparsed cells, by column. It is valid while the DuckDB connection `db` is open.
 
     `expected` are names that the header is likely to have. `names` are the columns' names, `lines` is each
     row's line in the file, and `head` has the first rows.
@@ -46,7 +46,7 @@ class Grid:
     ) -> None:
         self.path, self._db, self.notes = path, db, Notes()
         self._texts: dict[int, np.ndarray] = {}
-        wanted = {loosely(name) for name in expected if not cells.looks_numeric(name)}
+        wanted = {fold_name(name) for name in expected if not cells.looks_numeric(name)}
         if " " in text:  # DuckDB allows no space at a line's end, and only one before a quote.
             text = re.sub(r'(?<! ) +(?=\n)|(?<! ) +(?= ")', "", text)
         self.delimiter = "," if suffix(path) in PARQUET_SUFFIXES else sniff_delimiter(text, wanted)
@@ -72,8 +72,8 @@ class Grid:
             width -= 1
         self._header = [cell.strip() for cell in first[:width]]
         self.names = [
-            (" ".join(cell.split()) if self.has_header else "") or f"column {place}"
-            for place, cell in enumerate(self._header, 1)
+            (" ".join(cell.split()) if self.has_header else "") or f"column {index}"
+            for index, cell in enumerate(self._header, 1)
         ]
         self.head = [list(map(str.strip, row)) for *_, row in head[top + self.has_header :]]
         for line, _, row in head[top:]:  # Collecting a fault for each line of a large file would be slow.
@@ -84,25 +84,25 @@ class Grid:
         if self.has_header:
             self.drop_rows(self._repeated_headers(), "a repeated header")
 
-    def numbers(self, place: int) -> np.ndarray | None:
-        """The column as float64, if every cell is empty (NaN) or a plain number with a decimal point."""
-        column = self._columns[place]
+    def numbers(self, index: int) -> np.ndarray | None:
+        """Returns a column as float64 if every cell is empty (NaN) or a plain number, and otherwise None."""
+        column = self._columns[index]
         return None if column.dtype == object or np.isinf(column).any() else column
 
-    def cells(self, place: int) -> list[str]:
-        """The column as text."""
-        column = self._columns[place]
+    def cells(self, index: int) -> list[str]:
+        """Returns a column as text."""
+        column = self._columns[index]
         if column.dtype != object:
-            if place not in self._texts:  # Its neighbours come too, since a query of a wide table is slow.
+            if index not in self._texts:  # Its neighbours come too, since a query of a wide table is slow.
                 self._db.execute(f"create temp table if not exists body as from {self._source}")
-                places = range(len(self.names))[place : place + max(1, _FETCHED_CELLS // len(column))]
-                found = self._fetch([f"coalesce(c{each}, '')" for each in places], "body")
-                self._texts = dict(zip(places, found, strict=True))
-            column = self._texts[place][self._kept]
+                indices = range(len(self.names))[index : index + max(1, _FETCHED_CELLS // len(column))]
+                found = self._fetch([f"coalesce(c{each}, '')" for each in indices], "body")
+                self._texts = dict(zip(indices, found, strict=True))
+            column = self._texts[index][self._kept]
         return list(map(str.strip, column))
 
     def blank_rows(self) -> np.ndarray:
-        """The rows that have separators and nothing else."""
+        """Returns the rows that have separators and nothing else."""
         rows = np.arange(len(self.lines))
         for column in self._columns:
             part = column[rows]
@@ -112,16 +112,16 @@ class Grid:
         return rows
 
     def total_row(self) -> tuple[int, int, str] | None:
-        """The row, column and word, if the last row has a word such as "Total" and then numbers."""
+        """Returns the row, column and word if the last row is a summary: "Total" and then numbers, say."""
         row = np.delete(np.arange(len(self.lines)), self.blank_rows())[-1:]
         texts = [
-            self.cells(place)[row[0]] if column[row[0]] == np.inf else str(column[row[0]]).strip()
-            for place, column in enumerate(self._columns if row.size else ())
+            self.cells(index)[row[0]] if column[row[0]] == np.inf else str(column[row[0]]).strip()
+            for index, column in enumerate(self._columns if row.size else ())
         ]
-        filled = [place for place, text in enumerate(texts) if text not in ("", "nan")]
+        filled = [index for index, text in enumerate(texts) if text not in ("", "nan")]
         if len(filled) < 2 or not _SUMMARY.fullmatch(texts[filled[0]]):
             return None
-        is_total = all(cells.looks_numeric(texts[place]) for place in filled[1:])
+        is_total = all(cells.looks_numeric(texts[index]) for index in filled[1:])
         return (int(row[0]), filled[0], texts[filled[0]]) if is_total else None
 
     def drop_rows(self, rows: Any, reason: str | None) -> None:
@@ -147,12 +147,12 @@ class Grid:
         self.notes.warn(f"Left out line {some(lines)} of {self.path}, as {reason}.")
 
     def _fetch(self, expressions: list[str], source: str) -> list[np.ndarray]:
-        named = ", ".join(f"{expression} as e{place}" for place, expression in enumerate(expressions))
+        named = ", ".join(f"{expression} as e{index}" for index, expression in enumerate(expressions))
         return list(self._db.sql(f"select {named} from {source}").fetchnumpy().values())
 
     def _scan(self, file: Path, decimals: Collection[str]) -> str:
-        """SQL that reads the body, with the columns `decimals` as numbers and the others as text."""
-        names = [f"c{place}" for place in range(len(self.names))]
+        """Returns SQL that reads the body, with the columns `decimals` as numbers and the rest as text."""
+        names = [f"c{index}" for index in range(len(self.names))]
         columns = {name: "double" if name in decimals else "varchar" for name in names}
         quoted_file = str(file).replace("'", "''")
         # Threads share out the buffers. DuckDB loses rows unless one is a multiple of the longest line.
@@ -172,7 +172,7 @@ class Grid:
                 line_count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
         expect_room(line_count, width)
         rows = [row for row in self.head[:ROWS_SEARCHED] if len(row) >= width]
-        samples = {f"c{place}": [row[place] for row in rows] for place in range(width)}
+        samples = {f"c{index}": [row[index] for row in rows] for index in range(width)}
         has_underscores = text.find("_", start) >= 0
         expressions = {name: _expression(name, sample, has_underscores) for name, sample in samples.items()}
         self._source = self._scan(file, ())
@@ -193,7 +193,7 @@ class Grid:
         self._expect_rows()
 
     def _irregular_lines(self, body: str, skipped: int) -> np.ndarray:
-        """Each row's line in a body with empty lines, cells of several lines, remarks or faults."""
+        """Returns each row's line in a body with empty lines, multi-line cells, comments or errors."""
         lines, width = body.split("\n")[:-1], len(self.names)
         if max(map(len, lines)) > LONGEST_LINE:
             raise Unreadable(f"a line is longer than the limit of {LONGEST_LINE:,} characters")
@@ -206,21 +206,21 @@ class Grid:
             [n for n, line in enumerate(lines) if line[:_CHARACTERS_COMPARED] in rejected] if rejected else []
         )
         starts = np.setdiff1d([n for n, line in enumerate(lines) if line or width == 1], odd).astype(int)
-        remarks = []
+        comments = []
         for n in odd:
             if rejected[lines[n][:_CHARACTERS_COMPARED]]:
                 raise Unreadable(f"a quoted cell that starts on line {skipped + n + 1} does not end properly")
             row = next(csv.reader([lines[n]], delimiter=self.delimiter))
             is_footnote = len(row) == 1 and (not starts.size or n > starts[-1])
             if is_footnote or (len(row) < width and lines[n].lstrip('"').startswith("#")):
-                remarks.append(skipped + n + 1)
+                comments.append(skipped + n + 1)
             elif filled_cells(row):
                 raise self._ragged(skipped + n + 1, row)
-        if remarks:
-            self._left_out(remarks, "a remark")
+        if comments:
+            self._left_out(comments, "a remark")
         spans = np.ones(len(self._kept), int)
         if len(starts) > len(spans) > 0:
-            row_text = f"concat_ws(',', {', '.join(f'c{place}' for place in range(width))})"
+            row_text = f"concat_ws(',', {', '.join(f'c{index}' for index in range(width))})"
             line_end = r"\n" if width == 1 else r"\n+"
             spans += self._fetch([f"len(regexp_extract_all({row_text}, '{line_end}'))"], self._source)[0]
         if spans.sum() != len(starts):
@@ -229,11 +229,11 @@ class Grid:
 
     def _repeated_headers(self) -> np.ndarray:
         rows = np.arange(len(self.lines))
-        for place, name in enumerate(self._header):
-            if not rows.size or (name and not cells.looks_numeric(name) and self.numbers(place) is not None):
+        for index, name in enumerate(self._header):
+            if not rows.size or (name and not cells.looks_numeric(name) and self.numbers(index) is not None):
                 return rows[:0]
             if name:
-                rows = rows[np.array(self.cells(place), object)[rows] == name]
+                rows = rows[np.array(self.cells(index), object)[rows] == name]
         return rows
 
 
@@ -247,7 +247,7 @@ def _are_decimals(sample: list[str]) -> bool:
 
 
 def _expression(column: str, sample: list[str], has_underscores: bool) -> str:
-    """SQL for a column as numbers if its first cells are, and otherwise as text.
+    """Returns SQL that reads a column as numbers if its first cells are, and otherwise as text.
 
     Infinity marks a cell that needs a closer look: no number at all, a code such as 007, or 1_2.
     """

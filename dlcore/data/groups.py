@@ -1,4 +1,4 @@
-"""Finds the samples that must stay on one side of a split: copies, and the rows of one person or thing.
+"""Prevents leakage across a split, by grouping duplicates and the rows of one person or thing.
 
 Otherwise a model can score well by recognising a held-out sample, with nothing learned that carries over.
 A key is an integer for each sample, and samples with equal keys belong together.
@@ -15,20 +15,20 @@ import numpy as np
 from dlcore.data.near_copies import near_copies, similar_arrays, similar_photos
 from dlcore.data.notes import Notes, some
 
-FEWEST_LEVELS = 20  # With fewer different values a column is a category, and rows repeat by nature.
+MIN_LEVELS = 20  # With fewer different values a column is a category, and rows repeat by nature.
 _UNAVOIDABLE = "may be on both sides of the split, which could not be made otherwise."
 _CHANCE_OF_REPEATS = 1e-3
 _SIGNIFICANCE = 4.0  # standard errors, since hundreds of keys are tried
 _ID_AGREEMENT, _DECIDING_AGREEMENT = 0.75, 0.9
-_MOST_COLUMNS_COMBINED, _MOST_COMBINATIONS, _MOST_SMOOTH_KEYS, _ROWS_COMPARED = 40, 300, 10, 20_000
-_CHANCE_OF_A_COPY, _LARGEST_SHARE, _BLOCK_BYTES = 0.05, 0.5, 2**24
+_MAX_COLUMNS_COMBINED, _MAX_COMBINATIONS, _MAX_SMOOTH_KEYS, _ROWS_COMPARED = 40, 300, 10, 20_000
+_CHANCE_OF_A_COPY, _MAX_GROUP_FRACTION, _BLOCK_BYTES = 0.05, 0.5, 2**24
 
 
 def factorize(values: np.ndarray, are_missing_equal: bool = True) -> np.ndarray:
     """Returns an integer code for each value, counting from 0 in sorted order."""
     if values.dtype == object:
-        places = {value: place for place, value in enumerate(sorted(set(values)))}
-        codes = np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+        indices = {value: index for index, value in enumerate(sorted(set(values)))}
+        codes = np.fromiter(map(indices.__getitem__, values), np.int64, len(values))
     else:
         codes = np.unique(values, return_inverse=True)[1]
     if not are_missing_equal:
@@ -38,7 +38,7 @@ def factorize(values: np.ndarray, are_missing_equal: bool = True) -> np.ndarray:
 
 
 def _hashed(codes: np.ndarray, salt: int = 0) -> np.ndarray:
-    """SplitMix64. A sum of these over some columns is a key for their combination."""
+    """Hashes codes with SplitMix64. The sum of several columns' hashes is a key for their combination."""
     x = (codes.astype(np.uint64) + np.uint64((salt << 32) + 1)) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
@@ -62,7 +62,7 @@ class Agreement:
         return float(1 - (a != b if self._are_classes else (a - b) ** 2).mean() / self._chance)
 
     def within(self, key: np.ndarray) -> float:
-        """The agreement of rows with equal keys, or 0 if chance could explain it."""
+        """Returns the agreement of rows with equal keys, or 0 if chance could explain it."""
         rows, thinning = self._shuffled, -(-len(key) // _ROWS_COMPARED)
         if thinning > 1 and (key.dtype == np.uint64 or key.max() > _ROWS_COMPARED // 10):
             rows = rows[key[rows] % thinning == 0]  # Some keys, each with all of its rows.
@@ -74,7 +74,7 @@ class Agreement:
         return agreement if agreement > _SIGNIFICANCE * self.standard_error(len(pairs)) else 0.0
 
     def standard_error(self, pairs: int) -> float:
-        """The standard error of the agreement of `pairs` independent pairs."""
+        """Returns the standard error of the agreement of `pairs` independent pairs."""
         chance = min(self._chance_to_differ, 0.5)
         return float(np.sqrt((1 - chance) / chance / pairs))
 
@@ -87,14 +87,14 @@ def _entity_key(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray], ag
     """
     count = len(next(iter(codes.values())))
     names = [name for name, column in codes.items() if 0 < column.max() < 0.9 * count]
-    hashes = {name: _hashed(codes[name], salt) for salt, name in enumerate(names[:_MOST_COLUMNS_COMBINED])}
+    hashes = {name: _hashed(codes[name], salt) for salt, name in enumerate(names[:_MAX_COLUMNS_COMBINED])}
 
     def candidates() -> Iterator[tuple[Sequence[str], np.ndarray]]:
         yield from (([name], codes[name]) for name in names)
         small = (chosen for size in (2, 3) for chosen in combinations(hashes, size))
         # All but one: a visit's number, or its date, differs between the rows of a patient.
         large = (*combinations(hashes, len(hashes) - 1), tuple(hashes)) if len(hashes) > 3 else ()
-        for chosen in (*islice(small, _MOST_COMBINATIONS), *large):
+        for chosen in (*islice(small, _MAX_COMBINATIONS), *large):
             yield chosen, reduce(np.add, (hashes[name] for name in chosen))
 
     smooth = 0
@@ -104,20 +104,20 @@ def _entity_key(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray], ag
         _, firsts, sizes = np.unique(key, return_index=True, return_counts=True)
         # A single column of text has been judged by the reader, which knows its name.
         is_category = len(chosen) == 1 and columns[chosen[0]].dtype == object
-        if not is_category and (sizes > 1).sum() >= FEWEST_LEVELS:
+        if not is_category and (sizes > 1).sum() >= MIN_LEVELS:
             levels = [codes[name][firsts] for name in chosen]
             orders = (firsts[np.lexsort(levels[n:] + levels[:n])] for n in range(min(len(levels), 3)))
             by_chance = min(3 * agreement.standard_error(len(firsts)), 0.7 * within)
             if all(agreement.of_pairs(o[1:], o[:-1]) < max(within / 2, by_chance) for o in orders):
                 return chosen, key
         smooth += 1
-        if smooth == _MOST_SMOOTH_KEYS or (len(chosen) == 1 and within >= _DECIDING_AGREEMENT):
+        if smooth == _MAX_SMOOTH_KEYS or (len(chosen) == 1 and within >= _DECIDING_AGREEMENT):
             break  # Real inputs explain the target.
     return None
 
 
 def _copied_rows(codes: dict[str, np.ndarray]) -> np.ndarray:
-    """A key that joins equal rows, unless chance would make them equal, as in a few columns of categories."""
+    """Returns a key that groups duplicate rows, unless chance explains them, as with a few categories."""
     _, firsts, key = np.unique(
         sum(_hashed(column, salt) for salt, column in enumerate(codes.values())),
         return_index=True,
@@ -134,15 +134,15 @@ def _copied_rows(codes: dict[str, np.ndarray]) -> np.ndarray:
     repeats, log_factorials = np.bincount(key) - 1, np.cumsum(np.log(np.arange(len(key)).clip(1)))
     log_chance = repeats * np.log(rate.clip(1e-300)) - log_factorials[repeats]
     is_chance = (expected > _CHANCE_OF_A_COPY) & ((rate > 1) | (log_chance > np.log(_CHANCE_OF_REPEATS)))
-    is_natural = is_chance[key] | (len(firsts) < FEWEST_LEVELS)
+    is_natural = is_chance[key] | (len(firsts) < MIN_LEVELS)
     return np.where(is_natural, len(firsts) + np.arange(len(key)), key)
 
 
 def _jittered_rows(columns: dict[str, np.ndarray], codes: dict[str, np.ndarray]) -> np.ndarray | None:
-    """A key that joins rows whose measurements are nearly equal."""
+    """Returns a key that groups rows whose measurements are nearly equal."""
     count = len(next(iter(codes.values())))
     measured = [columns[n] for n, c in codes.items() if columns[n].dtype != object and c.max() > count / 4]
-    if len(measured) < 3 or not FEWEST_LEVELS < count <= _ROWS_COMPARED:
+    if len(measured) < 3 or not MIN_LEVELS < count <= _ROWS_COMPARED:
         return None
     x = np.column_stack(measured).astype(np.float64)
     return merge_components(
@@ -173,7 +173,7 @@ def _blocks(parts: Sequence[Any]) -> Iterator[np.ndarray]:
 
 
 def _keys(parts: Sequence[Any], notes: Notes) -> Iterator[tuple[str, np.ndarray]]:
-    """Each reason to keep samples together, with its key."""
+    """Yields each reason to keep samples together, with its key."""
     for name in parts[0].preparation.groups:
         if all(name in part.ids for part in parts):
             ids = np.concatenate([part.ids[name] for part in parts])
@@ -194,7 +194,7 @@ def _keys(parts: Sequence[Any], notes: Notes) -> Iterator[tuple[str, np.ndarray]
         class_sizes = np.bincount(targets[firsts])[targets[firsts]]
     if parts[0].preparation.kind == "image":  # Photos are also saved again, and resized.
         key = merge_components(distinct, *similar_photos(partial(_blocks, parts), firsts, class_sizes))[key]
-    elif len(firsts) > FEWEST_LEVELS:
+    elif len(firsts) > MIN_LEVELS:
         # Samples with few degrees of freedom have close neighbours by chance, as a table's rows do.
         near = merge_components(distinct, *similar_arrays(_blocks(parts), firsts, class_sizes))[key]
         is_common = len(np.unique(near)) < 0.75 * len(firsts)
@@ -222,7 +222,7 @@ def find_groups(parts: Sequence[Any], notes: Notes) -> np.ndarray:
         merged = merge_components(groups, samples, firsts[codes])
         # Users and films, say, link nearly all ratings to each other.
         largest = max(
-            _LARGEST_SHARE * len(key), int(np.bincount(codes).max()), int(np.bincount(groups).max())
+            _MAX_GROUP_FRACTION * len(key), int(np.bincount(codes).max()), int(np.bincount(groups).max())
         )
         if np.bincount(merged).max() > largest:
             notes.append(f"{what} {_UNAVOIDABLE}")

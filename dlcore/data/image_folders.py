@@ -21,7 +21,7 @@ from dlcore.data.table_files import TABLE_SUFFIXES
 from dlcore.data.targets import with_labels
 from dlcore.errors import FileError
 
-_USUAL_SIZE, _LONGEST_KEPT_SIDE, _FILES_MEASURED = (64, 64), 128, 200
+_DEFAULT_SIZE, _LONGEST_KEPT_SIDE, _FILES_MEASURED = (64, 64), 128, 200
 # Any other file may be a photo, so it is either read or reported.
 _NOT_PHOTOS = {
     *(".md", ".json", ".xml", ".yaml", ".yml", ".html", ".pdf", ".log", *TABLE_SUFFIXES),
@@ -71,12 +71,12 @@ def photo_preparation(
     version: int,
     notes: Notes,
 ) -> Preparation:
-    """How the photos are to be read: as the arguments say, and for the rest as suits the files."""
+    """Returns the preparation for photos: from the arguments, with defaults that suit the files."""
     if size is None and like is None:
         size = _default_size(files, notes)
     preparation = image_preparation(size, channels, like, resize)
     assert preparation is not None
-    if version > 1 and not preparation.is_settled and (pixel_range := _pixel_range(files)):
+    if version > 1 and not preparation.is_fitted and (pixel_range := _pixel_range(files)):
         notes.append("In images of more than 8 bits, {:g} is black and {:g} is white.".format(*pixel_range))
         preparation = replace(preparation, pixel_range=pixel_range)
     else:
@@ -157,8 +157,8 @@ def _default_size(files: Sequence[Path], notes: Notes) -> tuple[int, int]:
     sizes = {(image.height, image.width) for image in _opened(files[:: 1 + len(files) // _FILES_MEASURED])}
     if len(sizes) == 1 and max(size := sizes.pop()) <= _LONGEST_KEPT_SIDE:
         return size
-    notes.append("The images are resized to {}x{}. Give a size for another.".format(*_USUAL_SIZE))
-    return _USUAL_SIZE
+    notes.append("The images are resized to {}x{}. Give a size for another.".format(*_DEFAULT_SIZE))
+    return _DEFAULT_SIZE
 
 
 def _deep_images(files: Sequence[Path]) -> Iterator[tuple[Path, np.ndarray]]:
@@ -173,7 +173,7 @@ def _deep_images(files: Sequence[Path]) -> Iterator[tuple[Path, np.ndarray]]:
 
 
 def check_pixel_range(files: Sequence[Path], preparation: Preparation, notes: Notes) -> None:
-    """Warns of deep images that the training range turns nearly all black or white."""
+    """Warns of high-bit-depth images that the training range clips nearly all to black or white."""
     if not (levels := preparation.pixel_range):
         return
     if far := [file.name for file, x in _deep_images(files) if pixel_depth.is_far_outside(x, levels)]:
@@ -184,7 +184,7 @@ def check_pixel_range(files: Sequence[Path], preparation: Preparation, notes: No
 
 
 def _pixel_range(files: Sequence[Path]) -> tuple[float, ...]:
-    """The range that the deep images use, or () if there are none."""
+    """Returns the range of values that the high-bit-depth images use, or () if there are none."""
     sample = files[:: 1 + len(files) // _FILES_MEASURED]
     lossless = [file for file in sample if suffix(file) not in (".jpg", ".jpeg")]
     are_deep = [pixel_depth.is_high_bit_depth(image) for image in _opened(lossless)]

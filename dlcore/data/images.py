@@ -1,4 +1,4 @@
-"""Decoding one photo: upright, opaque, 8 bits a channel, and resized once."""
+"""Decodes one image: applies its EXIF orientation, removes transparency, and resizes it to uint8."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from dlcore.errors import FileError, MissingExtraError
 from dlcore.extras import require
 from dlcore.ops.rules import expect
 
-MOST_PIXELS = 2**27
+MAX_PIXELS = 2**27
 type Size = int | tuple[int, int]
 
 # Not every format of Pillow's: some start other programs, such as Ghostscript.
@@ -29,7 +29,7 @@ _DRAFT_MARGIN = 2
 
 @cache
 def formats() -> list[str]:
-    """The formats that can be read with the libraries that are installed."""
+    """Returns the image formats that the installed libraries can read."""
     from PIL import Image
 
     Image.init()
@@ -39,10 +39,10 @@ def formats() -> list[str]:
 
 
 def open_image(file: Path | IO[bytes]) -> Any:
-    """Reads the header alone."""
+    """Opens an image with Pillow, which reads only its header, and checks its size."""
     from PIL import Image
 
-    limit = f"it has more pixels than the limit of {MOST_PIXELS:,}"
+    limit = f"it has more pixels than the limit of {MAX_PIXELS:,}"
     try:
         image = Image.open(file, formats=formats())
     except Image.UnidentifiedImageError:
@@ -54,21 +54,21 @@ def open_image(file: Path | IO[bytes]) -> Any:
         raise Unreadable(limit) from None
     except Exception as error:
         raise _unreadable(error) from None
-    if image.width * image.height > MOST_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         image.close()
         raise Unreadable(limit)
     return image
 
 
 def _unreadable(error: Exception) -> Exception:
-    """Pillow's decoders raise errors of many kinds on damaged files."""
+    """Wraps whatever a Pillow decoder raised on a damaged file as `Unreadable`."""
     if isinstance(error, MemoryError | Unreadable):
         return error
     return Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
 
 def decode(file: Path | IO[bytes], channels: int, preparation: Preparation | None) -> np.ndarray:
-    """uint8 pixels (C, H, W), at the image's own size if there is no `preparation`."""
+    """Returns uint8 pixels (C, H, W), at the image's own size if there is no `preparation`."""
     from PIL import Image, ImageOps
 
     with open_image(file) as image:
@@ -82,25 +82,25 @@ def decode(file: Path | IO[bytes], channels: int, preparation: Preparation | Non
                 scale = _DRAFT_MARGIN * _scale(size, preparation)
                 image.draft(None, (max(1, int(image.width * scale)), max(1, int(image.height * scale))))
             ImageOps.exif_transpose(image, in_place=True)
-            plain = _in_mode(image, _MODES[channels])
-            return _as_array(plain if preparation is None else _fitted(plain, preparation))
+            plain = _convert(image, _MODES[channels])
+            return _as_array(plain if preparation is None else _resize(plain, preparation))
         except Exception as error:
             raise _unreadable(error) from None
 
 
 def resized(pixels: np.ndarray, preparation: Preparation) -> np.ndarray:
-    """An image that is already an array (C, H, W), as if it had been read from a file."""
+    """Converts and resizes an array (C, H, W) just as `decode` does a file."""
     from PIL import Image
 
     image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-    return _as_array(_fitted(_in_mode(image, _MODES[preparation.input_shape[0]]), preparation))
+    return _as_array(_resize(_convert(image, _MODES[preparation.input_shape[0]]), preparation))
 
 
 def _as_array(image: Any) -> np.ndarray:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def _in_mode(image: Any, mode: str) -> Any:
+def _convert(image: Any, mode: str) -> Any:
     from PIL import Image
 
     if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255.
@@ -120,7 +120,7 @@ def _scale(size: tuple[int, int], preparation: Preparation) -> float:
     return max(int(width / preparation.crop) / size[0], int(height / preparation.crop) / size[1])
 
 
-def _fitted(image: Any, preparation: Preparation) -> Any:
+def _resize(image: Any, preparation: Preparation) -> Any:
     """Resizes an image to the preparation's shape, by cropping, padding or stretching it."""
     from PIL import Image
 
@@ -153,7 +153,7 @@ def as_size(size: Any) -> tuple[int, int]:
 def image_preparation(
     size: Size | None, channels: int | None, like: Any, resize: str | None = None
 ) -> Preparation | None:
-    """What a reader's arguments ask for. None leaves the size open."""
+    """Returns the preparation that a reader's arguments ask for, or None if they give no size."""
     expect(channels in (None, 1, 3), "1 or 3 channels", repr(channels))
     given = resolve_like(like)
     if given is None:
@@ -162,9 +162,9 @@ def image_preparation(
         return None if shape is None else Preparation("image", shape, resize=resize or "crop")
     expect(given.kind == "image", f"{given.kind}s, like those that were learned from", "image files")
     asked = (channels or given.input_shape[0], *(given.input_shape[1:] if size is None else as_size(size)))
-    is_allowed = asked == given.input_shape or not given.is_settled
+    is_allowed = asked == given.input_shape or not given.is_fitted
     expect(is_allowed, f"the shape {given.input_shape} that like brings", asked)
-    is_allowed = resize in (None, given.resize) or not given.is_settled
+    is_allowed = resize in (None, given.resize) or not given.is_fitted
     expect(is_allowed, f"the resize {given.resize!r} that like brings", repr(resize))
     return replace(given, input_shape=asked, resize=resize or given.resize)
 
@@ -177,9 +177,14 @@ def read_image(
     resize: str | None = None,
     like: Any = None,
 ) -> np.ndarray:
-    """uint8 pixels (3, H, W), upright, with white behind what is transparent.
+    """Reads an image as uint8 (C, H, W), upright, with white behind what is transparent.
 
-    With `size`, or `like` a model or a dataset, it is resized as in `image_folder`.
+    Args:
+        path: The image file.
+        size: A side, or (H, W). By default, the image's own.
+        channels: 3, the default, or 1 for grey.
+        resize: How it gets that size: "crop" about its centre (the default), "pad" or "stretch".
+        like: A model or a dataset, which sets all of these.
     """
     preparation = image_preparation(size, channels, like, resize)
     channels = (channels or 3) if preparation is None else preparation.input_shape[0]

@@ -1,4 +1,4 @@
-"""Data with no targets, read as a model read its training data."""
+"""Reads data with no targets, preprocessed as a model's training data was."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,16 +13,15 @@ from dlcore.data import streams
 from dlcore.data.array_files import ARRAY_SUFFIXES, read_npy, read_npz, role_of
 from dlcore.data.arrays import array_dataset
 from dlcore.data.dataset import Dataset
-from dlcore.data.encoding import Table
+from dlcore.data.encoding import TableDataset
 from dlcore.data.folders import files_under, suffix
-from dlcore.data.idx import read_idx
-from dlcore.data.idx_folder import is_idx_name
+from dlcore.data.idx import is_idx_name, read_idx
 from dlcore.data.image_folders import check_pixel_range, may_be_photo
 from dlcore.data.images import image_preparation
 from dlcore.data.notes import Notes, some
 from dlcore.data.photos import failure_report, read_photos
 from dlcore.data.preparation import Preparation, resolve_like
-from dlcore.data.streams import Stream
+from dlcore.data.streams import LazyArray
 from dlcore.data.table_files import TABLE_SUFFIXES
 from dlcore.data.tables import read_table_inputs, table_preparation
 from dlcore.errors import FileError
@@ -32,9 +31,12 @@ type AnyPath = str | PathLike[str]
 
 
 def read_inputs(paths: AnyPath | Sequence[AnyPath], *, like: Any, encoding: str | None = None) -> Dataset:
-    """Reads images, folders of them, tables or arrays, for `like.predict`.
+    """Reads files as a dataset for `like.predict`. Its `names` and `ids` say which sample is which.
 
-    The dataset's `names` and `ids` say which sample is which. `encoding` is that of the tables.
+    Args:
+        paths: One or more images, folders of images, tables or array files.
+        like: The model or dataset whose preprocessing to apply.
+        encoding: That of the tables. It is detected if left out.
     """
     preparation = resolve_like(like)
     paths = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | PathLike) else paths)]
@@ -107,17 +109,17 @@ def _joined(parts: list[Dataset]) -> Dataset:
             for name in dict.fromkeys(name for part in parts for name in part.ids)
         },
     }
-    if tables := [part._arrays for part in parts if isinstance(part, Table)]:
-        return Table(
+    if tables := [part._arrays for part in parts if isinstance(part, TableDataset)]:
+        return TableDataset(
             list(map(np.concatenate, zip(*tables, strict=True))), None, preparation, False, **description
         )
     dtype = np.result_type(*(x.dtype for x in inputs))
-    stream = Stream(partial(_rows_of, inputs, dtype), np.arange(len(names)), shapes.pop(), dtype)
+    stream = LazyArray(partial(_rows_of, inputs, dtype), np.arange(len(names)), shapes.pop(), dtype)
     is_small = streams.fits_in_memory(len(names) * stream[:1].nbytes)
     return Dataset(stream[:] if is_small else stream, preparation=preparation, **description)
 
 
-def _rows_of(inputs: list[np.ndarray | Stream], dtype: np.dtype, rows: np.ndarray) -> np.ndarray:
+def _rows_of(inputs: list[np.ndarray | LazyArray], dtype: np.dtype, rows: np.ndarray) -> np.ndarray:
     batch, start = np.empty((len(rows), *inputs[0].shape[1:]), dtype), 0
     for x in inputs:
         if (inside := (rows >= start) & (rows < start + len(x))).any():

@@ -1,4 +1,4 @@
-"""Tells folders and files that are parts of a dataset, such as train/ and test/, from classes."""
+"""Recognises a dataset's folder layout: which folders are splits, such as train/, and which are classes."""
 
 import re
 from collections import Counter
@@ -42,14 +42,14 @@ def is_photo(path: Path) -> bool:
 
 
 def split_of(path: Path, version: int = VERSION) -> str | None:
-    """The part that a folder or a file is named as: "train", "prediction", or one of `HELD_OUT`."""
+    """Returns the split that a name stands for: "train", "prediction", one of `HELD_OUT`, or None."""
     name = path.name if path.is_dir() else "test" if suffix(path) == ".test" else stem(path)
     match = (_ANY_NAME if version > 1 else _PLAIN_NAME).fullmatch(name)
     return match and next(split for split, text in match.groupdict().items() if text)
 
 
 def by_split(paths: Iterable[Path], version: int) -> dict[str, Path]:
-    """The training part and the held-out parts among `paths`. test/ is preferred to test2/."""
+    """Maps the training and held-out splits to their paths. test/ is preferred to test2/."""
     found: dict[str, list[Path]] = {}
     for path in paths:
         if (split := split_of(path, version)) in ("train", *HELD_OUT):
@@ -71,7 +71,7 @@ def unwrapped(folder: Path) -> Path:
 
 
 def split_folders(folder: Path, version: int) -> dict[str, Path]:
-    """The parts of a folder of photos. It has none if "train" is one class among others."""
+    """Maps each split of a folder of photos to its path. It is empty if "train" is just a class."""
     inner = entries(folder)[0]
     found = by_split(inner, version)
     if version > 1:
@@ -79,8 +79,8 @@ def split_folders(folder: Path, version: int) -> dict[str, Path]:
     if "train" not in found:
         return {}
     train_folders = len(entries(found["train"])[0])
-    has_company = version > 1 and ((len(found) > 1 and train_folders) or all(map(split_of, inner)))
-    return found if has_company or len(found) == len(inner) or train_folders > 1 else {}
+    has_other_splits = version > 1 and ((len(found) > 1 and train_folders) or all(map(split_of, inner)))
+    return found if has_other_splits or len(found) == len(inner) or train_folders > 1 else {}
 
 
 def _photo_folders(folder: Path) -> list[Path]:

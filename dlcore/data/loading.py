@@ -1,4 +1,4 @@
-"""Data by name or by path: which reader it needs, and its parts."""
+"""Loads data by name or by path: picks the reader, and finds the training and test splits."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,14 +16,15 @@ from dlcore.data.arrays import array_dataset
 from dlcore.data.cifar import holds_cifar, read_cifar
 from dlcore.data.dataset import Dataset
 from dlcore.data.downloads import PUBLISHED, fetch
-from dlcore.data.idx_folder import holds_idx, is_idx_name, read_idx_folder
+from dlcore.data.idx import holds_idx, is_idx_name, read_idx_folder
 from dlcore.data.image_folders import image_folder, may_be_photo
 from dlcore.data.images import Size, as_size
 from dlcore.data.label_tables import NoPhotosNamed, contradicts_folders, labelled_photos
 from dlcore.data.notes import Notes, some
 from dlcore.data.preparation import TASKS, VERSION, Preparation, resolve_like
 from dlcore.data.table_files import DATA_SUFFIXES, TABLE_SUFFIXES
-from dlcore.data.tables import Name, NoTargets, read_table
+from dlcore.data.table_reader import Name, NoTargets
+from dlcore.data.tables import read_table
 from dlcore.errors import FileError
 from dlcore.ops.rules import expect
 
@@ -44,7 +45,9 @@ _FOR_TABLES = ("columns", "ignore", "categories")
 _FOR_LABELS = ("target", "group", "encoding", "labels")
 
 
-class _Request(NamedTuple):
+class _LoadOptions(NamedTuple):
+    """The keyword arguments of `load`."""
+
     target: Name | None
     task: str | None
     size: Size | None
@@ -93,7 +96,7 @@ def load(
     `target`. The other arguments are those of `read_table` and `image_folder`.
     """
     options = target, task, size, columns, ignore, categories, group, encoding, resize, labels, like, version
-    request, given = _Request(*options), resolve_like(like)
+    request, given = _LoadOptions(*options), resolve_like(like)
     expect(task in (*TASKS, None), f"one of {TASKS} as task", repr(task))
     if given is not None and given.task is not None:
         expect(task in (None, given.task), f"the task {given.task} of like", task)
@@ -103,7 +106,9 @@ def load(
     folder = Path(__file__).with_name("fashion_mini") if name_or_path == FASHION_MINI else fetch(name_or_path)
     if name_or_path == "cifar10":
         return _load_path(folder / PUBLISHED[name_or_path].files[0].name, request)
-    return _adapted(read_idx_folder(folder, _FASHION_CLASSES if "fashion" in name_or_path else None), request)
+    return _resized_parts(
+        read_idx_folder(folder, _FASHION_CLASSES if "fashion" in name_or_path else None), request
+    )
 
 
 def kind_of_data(name_or_path: str) -> str:
@@ -127,7 +132,7 @@ def _expect_exists(path: Path) -> None:
         raise FileError(f"expected one of {', '.join(NAMES)}, or a file or folder, but {path} does not exist")
 
 
-def _load_path(path: Path, request: _Request) -> Parts:
+def _load_path(path: Path, request: _LoadOptions) -> Parts:
     _expect_exists(path)
     if path.is_dir():
         return _load_folder(path, request)
@@ -142,7 +147,7 @@ def _load_path(path: Path, request: _Request) -> Parts:
     return _load_tables({"train": path}, request)
 
 
-def _load_folder(folder: Path, request: _Request) -> Parts:
+def _load_folder(folder: Path, request: _LoadOptions) -> Parts:
     inner, files = folders.entries(folder)
     tables = [file for file in files if folders.suffix(file) in DATA_SUFFIXES]
     if request.version < 2:
@@ -157,10 +162,10 @@ def _load_folder(folder: Path, request: _Request) -> Parts:
         return _load_labelled(folder, splits | {"train": table}, request, part)
     if holds_cifar(folder):
         request.check_for_images()
-        return _adapted(read_cifar(folder), request)
+        return _resized_parts(read_cifar(folder), request)
     if holds_idx(folder):
         request.check_for_images()
-        return _finding_groups(_adapted(read_idx_folder(folder), request), request)
+        return _finding_groups(_resized_parts(read_idx_folder(folder), request), request)
     for table in _label_tables(folder, tables, request) if request.version > 1 else ():
         with suppress(NoPhotosNamed):
             return _load_labelled(folder, _table_splits(tables) | {"train": table}, request)
@@ -186,12 +191,12 @@ def _load_folder(folder: Path, request: _Request) -> Parts:
 
 
 def _table_splits(tables: list[Path], version: int = VERSION) -> dict[str, Path]:
-    """The only table that is named as no part, as adult.data beside adult.test, is the training part."""
+    """Maps splits to tables. A lone table named as no split, as adult.data is, is the training one."""
     unnamed = [table for table in tables if layouts.split_of(table, version) is None]
     return ({"train": unnamed[0]} if len(unnamed) == 1 else {}) | layouts.by_split(tables, version)
 
 
-def _label_tables(folder: Path, tables: list[Path], request: _Request) -> list[Path]:
+def _label_tables(folder: Path, tables: list[Path], request: _LoadOptions) -> list[Path]:
     """Returns the tables that may label the training photos, the likeliest first.
 
     Class folders come before a table, unless a target is asked for or the table's labels contradict them.
@@ -238,7 +243,7 @@ def _first_labelled(splits: dict[str, Path], read: Callable[[str], Dataset], not
     return None
 
 
-def _load_images(folder: Path, splits: dict[str, Path], request: _Request) -> Parts:
+def _load_images(folder: Path, splits: dict[str, Path], request: _LoadOptions) -> Parts:
     request.check_for_images()
     options: Any = {"resize": request.resize, "like": request.like, "version": request.version}
     train = image_folder(splits["train"], request.size, **options)
@@ -253,7 +258,7 @@ def _load_images(folder: Path, splits: dict[str, Path], request: _Request) -> Pa
 
 
 def _load_labelled(
-    folder: Path, tables: dict[str, Path], request: _Request, part: str | None = "train"
+    folder: Path, tables: dict[str, Path], request: _LoadOptions, part: str | None = "train"
 ) -> Parts:
     """Reads photos with their tables. The names in `tables["train"]` are sought in `part` first."""
     parts = layouts.by_split(folders.entries(folder)[0], request.version)
@@ -268,7 +273,7 @@ def _load_labelled(
     return train, _first_labelled(tables, read, train.notes)
 
 
-def _load_tables(splits: dict[str, Path], request: _Request) -> Parts:
+def _load_tables(splits: dict[str, Path], request: _LoadOptions) -> Parts:
     request.refuse("a table", "size", "labels")
     shared: Any = {"encoding": request.encoding, "version": request.version}
     options: Any = {name: getattr(request, name) for name in ("task", "group", "like", *_FOR_TABLES)}
@@ -278,7 +283,7 @@ def _load_tables(splits: dict[str, Path], request: _Request) -> Parts:
     )
 
 
-def _load_array_file(path: Path, request: _Request) -> Parts:
+def _load_array_file(path: Path, request: _LoadOptions) -> Parts:
     if folders.suffix(path) == ".npz":
         return _load_arrays(path, read_npz(path), request)
     if role_of(path.stem) is None:
@@ -286,8 +291,8 @@ def _load_array_file(path: Path, request: _Request) -> Parts:
     return _load_npy_files(path.parent, request, path)
 
 
-def _load_npy_files(folder: Path, request: _Request, only: Path | None = None) -> Parts:
-    """With `only`, a file of the test part stands for that part alone."""
+def _load_npy_files(folder: Path, request: _LoadOptions, only: Path | None = None) -> Parts:
+    """Loads a folder of NPY files. If `only` is a held-out split's file, that split alone is read."""
     files = {file.stem: file for file in folders.entries(folder)[1] if file.suffix.lower() == ".npy"}
     roles = {name: role for name in files if (role := role_of(name))}
     if only is not None and (split := roles[only.stem][0]) != "train":
@@ -297,7 +302,7 @@ def _load_npy_files(folder: Path, request: _Request, only: Path | None = None) -
     return _load_arrays(only or folder, arrays, request)
 
 
-def _load_arrays(path: Path, arrays: dict[str, np.ndarray], request: _Request) -> Parts:
+def _load_arrays(path: Path, arrays: dict[str, np.ndarray], request: _LoadOptions) -> Parts:
     request.refuse("arrays", *_FOR_LABELS, *_FOR_TABLES)
     splits: dict[str, dict[str, np.ndarray]] = {}
     for name, array in arrays.items():
@@ -320,18 +325,18 @@ def _load_arrays(path: Path, arrays: dict[str, np.ndarray], request: _Request) -
     return _finding_groups((train, test), request)
 
 
-def _finding_groups(parts: Parts, request: _Request) -> Parts:
+def _finding_groups(parts: Parts, request: _LoadOptions) -> Parts:
     for part in filter(None, parts):
         part.finds_groups = request.version > 1
     return parts
 
 
-def _size(request: _Request) -> tuple[int, int] | None:
+def _size(request: _LoadOptions) -> tuple[int, int] | None:
     return None if request.size is None else as_size(request.size)
 
 
-def _adapted(parts: Parts, request: _Request) -> Parts:
-    """Images that came as arrays, in the size and the classes that were asked for."""
+def _resized_parts(parts: Parts, request: _LoadOptions) -> Parts:
+    """Converts image datasets that came as arrays to the size and the classes that were asked for."""
     given, size = resolve_like(request.like), _size(request)
     if given is None and size is None:
         return parts
@@ -343,7 +348,7 @@ def _adapted(parts: Parts, request: _Request) -> Parts:
         )
 
     own = parts[0].preparation
-    if given is None or not given.is_settled:  # The labels keep their order.
+    if given is None or not given.is_fitted:  # The labels keep their order.
         inputs = given or Preparation(own.kind, own.input_shape)
         given = replace(inputs, task=own.task, classes=own.classes, origin=None)
     train = again(parts[0], given, "train", size)

@@ -1,4 +1,4 @@
-"""Keeps a model from being given data that was encoded in another way than it learned from."""
+"""Checks that data was preprocessed in the same way as the data that a model was trained on."""
 
 from typing import Any
 
@@ -14,14 +14,14 @@ _NEW_TARGETS = (
 
 
 def for_model(model: Any, source: Source, labelled: bool = True) -> Source:
-    """The samples as this model reads them. Without `labelled`, their targets do not matter."""
+    """Returns `source` encoded as the model expects, or raises. Targets are checked if `labelled`."""
     if source.preparation is None:
         return source
     return _matched(source, preparation_of(model), labelled, "the model", "model")
 
 
 def for_fit(model: Any, training: Source, held_out: Source | None) -> tuple[Source, Source | None]:
-    """Both parts in one preparation, which the model then has: its own, or one fitted on `training`."""
+    """Encodes both splits with the model's preparation, or fits one on `training` and attaches it."""
     own = preparation_of(model)
     if training.preparation is not None:
         training = for_model(model, training) if own else training.encoded_as(training.fitted_preparation())

@@ -10,7 +10,7 @@ _THUMBNAIL_SIDE, _COLOUR_SIDE, _FINE_SIDE = 8, 2, 32
 _PROJECTED_FEATURES, _PAIRS_AT_ONCE = 64, 4096
 # Between the thumbnails of copies: the most in grey levels, and the mean as a share of their contrast.
 _LARGEST_DIFFERENCE, _SHARE_OF_CONTRAST = 10, 0.3
-_MOST_DEVIATIONS = 6  # of one pixel's difference; noise and compression stay below it, an object does not
+_MAX_SIGMAS = 6  # of one pixel's difference; noise and compression stay below it, an object does not
 type Pairs = tuple[np.ndarray, np.ndarray]
 
 
@@ -43,7 +43,7 @@ def near_copies(vectors: np.ndarray, neighbours: int = _NEIGHBOURS, most: Any = 
     return first, second
 
 
-def _shrunk(images: np.ndarray, side: int) -> np.ndarray:
+def _downsample(images: np.ndarray, side: int) -> np.ndarray:
     """Resizes the last two dimensions with a triangle filter, and flattens each sample."""
 
     def weights(length: int) -> np.ndarray:
@@ -60,9 +60,9 @@ def similar_arrays(blocks: Iterable[np.ndarray], chosen: np.ndarray, class_sizes
     for block in blocks:
         x = block.reshape(len(block), -1)
         if projection is None:
-            deviations = x.std(0, np.float64)[:, None]
+            stds = x.std(0, np.float64)[:, None]
             projection = np.random.default_rng(0).standard_normal((x.shape[1], _PROJECTED_FEATURES))
-            projection /= np.where(deviations > 0, deviations, 1)
+            projection /= np.where(stds > 0, stds, 1)
         projected.append(x @ projection)
     return _within_classes(np.concatenate(projected)[chosen], class_sizes)
 
@@ -81,7 +81,7 @@ def similar_photos(
     `blocks()` yields uint8 (N, C, H, W), and `class_sizes` has the size of each chosen photo's class.
     """
     thumbnails = np.concatenate(
-        [np.hstack([_shrunk(_luma(x), _THUMBNAIL_SIDE), _shrunk(x, _COLOUR_SIDE)]) for x in blocks()]
+        [np.hstack([_downsample(_luma(x), _THUMBNAIL_SIDE), _downsample(x, _COLOUR_SIDE)]) for x in blocks()]
     )[chosen]
     first, second = _within_classes(thumbnails, class_sizes)
     if not len(first):
@@ -94,7 +94,7 @@ def similar_photos(
         is_alike = (coarse.max(1) <= _LARGEST_DIFFERENCE) & (coarse.mean(1) < _SHARE_OF_CONTRAST * contrast)
         # A small object in front of a fixed camera vanishes in a thumbnail.
         detail = abs(fine[rows.searchsorted(chosen[a])] - fine[rows.searchsorted(chosen[b])])
-        noise = _MOST_DEVIATIONS * np.sqrt((detail**2).mean(1))
+        noise = _MAX_SIGMAS * np.sqrt((detail**2).mean(1))
         verdicts.append(is_alike & (detail.max(1) <= np.maximum(noise, _LARGEST_DIFFERENCE)))
     is_copy = np.concatenate(verdicts)
     return first[is_copy], second[is_copy]
@@ -105,7 +105,7 @@ def _fine_luma(blocks: Iterable[np.ndarray], rows: np.ndarray) -> np.ndarray:
     found, start = [], 0
     for x in blocks:
         if len(inside := rows[(rows >= start) & (rows < start + len(x))] - start):
-            found.append(_shrunk(_luma(x[inside]), min(_FINE_SIDE, max(x.shape[2:]))).astype(np.float32))
+            found.append(_downsample(_luma(x[inside]), min(_FINE_SIDE, max(x.shape[2:]))).astype(np.float32))
         start += len(x)
     return np.concatenate(found)
 

@@ -1,4 +1,4 @@
-"""Decoding many photos: once into memory, else once into a cache on disk, else batch by batch."""
+"""Decodes many photos: into memory if they fit, else into a cache on disk, else batch by batch."""
 
 import json
 import os
@@ -15,11 +15,11 @@ import numpy as np
 
 from dlcore.backends.threads import get_num_threads
 from dlcore.data import streams
-from dlcore.data.cache import Entry
+from dlcore.data.cache import CacheEntry
 from dlcore.data.images import decode, formats
 from dlcore.data.notes import Unreadable, counted
 from dlcore.data.preparation import Preparation
-from dlcore.data.streams import Stream
+from dlcore.data.streams import LazyArray
 from dlcore.errors import FileError
 
 _FILES_IN_A_TASK = 16
@@ -29,9 +29,9 @@ _UINT8 = np.dtype(np.uint8)
 
 
 class Photos(NamedTuple):
-    """`pixels` and `checksums` are those of the files that could be read, whose places are `kept`."""
+    """Decoded photos. `pixels` and `checksums` cover the readable files, whose indices are `kept`."""
 
-    pixels: np.ndarray | Stream
+    pixels: np.ndarray | LazyArray
     checksums: np.ndarray
     kept: np.ndarray
     failures: dict[Path, str]
@@ -44,28 +44,28 @@ def failure_report(failures: dict[Path, str]) -> str:
 
 
 def read_photos(files: Sequence[Path], preparation: Preparation) -> Photos:
-    """Every file is decoded now, so that those which cannot be are known before any training."""
+    """Decodes every file at once, so that unreadable ones are found before training starts."""
     shape = preparation.input_shape
     size = len(files) * prod(shape)
     if streams.fits_in_memory(size):
         pixels = np.empty((len(files), *shape), np.uint8)
-        places = iter(range(len(files)))
-        outcomes = _decode_all(files, preparation, lambda image: pixels.__setitem__(next(places), image))
+        indices = iter(range(len(files)))
+        outcomes = _decode_all(files, preparation, lambda image: pixels.__setitem__(next(indices), image))
         return _photos(files, outcomes, lambda kept: pixels[: len(kept)])
     with suppress(OSError):  # A cache that cannot be written is done without.
         if cached := _through_cache(files, preparation, size):
             return cached
     outcomes = _decode_all(files, replace(preparation, input_shape=(shape[0], 1, 1)), lambda _: None)
     read = partial(_decode_batch, files, preparation)
-    return _photos(files, outcomes, lambda kept: Stream(read, kept, shape, _UINT8))
+    return _photos(files, outcomes, lambda kept: LazyArray(read, kept, shape, _UINT8))
 
 
 def _photos(
-    files: Sequence[Path], outcomes: list[int | str], pixels: Callable[[np.ndarray], np.ndarray | Stream]
+    files: Sequence[Path], outcomes: list[int | str], pixels: Callable[[np.ndarray], np.ndarray | LazyArray]
 ) -> Photos:
     failures = {file: why for file, why in zip(files, outcomes, strict=True) if isinstance(why, str)}
     kept = np.flatnonzero([isinstance(outcome, int) for outcome in outcomes])
-    return Photos(pixels(kept), np.array([outcomes[place] for place in kept], np.uint32), kept, failures)
+    return Photos(pixels(kept), np.array([outcomes[index] for index in kept], np.uint32), kept, failures)
 
 
 def _through_cache(files: Sequence[Path], preparation: Preparation, size: int) -> Photos | None:
@@ -78,13 +78,13 @@ def _through_cache(files: Sequence[Path], preparation: Preparation, size: int) -
             os.fsync(file.fileno())
         (folder / "outcomes.json").write_text(json.dumps(outcomes))
 
-    def mapped(kept: np.ndarray) -> Stream:
+    def mapped(kept: np.ndarray) -> LazyArray:
         pixels = np.memmap(entry.path / "pixels", np.uint8, "r", shape=(len(kept), *shape))
-        return Stream(partial(np.take, np.asarray(pixels), axis=0), np.arange(len(kept)), shape, _UINT8)
+        return LazyArray(partial(np.take, np.asarray(pixels), axis=0), np.arange(len(kept)), shape, _UINT8)
 
     shape, home = preparation.input_shape, os.path.commonpath([file.absolute() for file in files])
     way = shape, preparation.interpolation, preparation.crop, preparation.resize, preparation.pixel_range
-    entry = Entry("photos", (home, way, pillow, formats(), _DECODER_VERSION), files)
+    entry = CacheEntry("photos", (home, way, pillow, formats(), _DECODER_VERSION), files)
     with entry.locked():
         if not entry.path.is_dir():
             if not entry.make_room(size):
@@ -99,14 +99,14 @@ def _through_cache(files: Sequence[Path], preparation: Preparation, size: int) -
 def _decode_all(
     files: Sequence[Path], preparation: Preparation, keep: Callable[[np.ndarray], object]
 ) -> list[int | str]:
-    """Hands each image to `keep`, in order. Gives each file's checksum, or the reason why it has no image."""
+    """Passes each image to `keep`, in order. Returns each file's checksum, or why it is unreadable."""
     from tqdm import tqdm
 
     def task(start: int) -> list[tuple[np.ndarray | None, int | str]]:
         return [_attempt(file, preparation) for file in files[start : start + _FILES_IN_A_TASK]]
 
     outcomes = []
-    tasks = streams.ahead(task, range(0, len(files), _FILES_IN_A_TASK), 2 * get_num_threads())
+    tasks = streams.prefetch(task, range(0, len(files), _FILES_IN_A_TASK), 2 * get_num_threads())
     bar = tqdm(total=len(files), desc="decoding", unit="image", leave=False, delay=1, disable=None)
     with closing(tasks), bar:
         for results in tasks:
@@ -139,9 +139,9 @@ def _checksum(path: Path) -> int:
 
 def _decode_batch(files: Sequence[Path], preparation: Preparation, rows: np.ndarray) -> np.ndarray:
     batch = np.empty((len(rows), *preparation.input_shape), np.uint8)
-    for place, row in enumerate(rows.tolist()):
+    for index, row in enumerate(rows.tolist()):
         try:
-            batch[place] = decode(files[row], preparation.input_shape[0], preparation)
+            batch[index] = decode(files[row], preparation.input_shape[0], preparation)
         except Unreadable as reason:
             raise FileError(f"the image {files[row]} can no longer be read: {reason}") from None
     return batch

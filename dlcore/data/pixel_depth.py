@@ -1,4 +1,4 @@
-"""Brings images of more than 8 bits a channel down to bytes, without losing the range that they use."""
+"""Converts images of more than 8 bits a channel to uint8, scaled to the range that they use."""
 
 import sys
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import numpy as np
 
 from dlcore.data.notes import Unreadable
 
-_HOT_PIXEL_SHARE, _HEADROOM = 0.001, 4
+_HOT_PIXEL_FRACTION, _HEADROOM = 0.001, 4
 _BITS_PER_SAMPLE, _PLANAR_CONFIGURATION = 258, 284  # TIFF tags
 
 
@@ -30,7 +30,7 @@ def is_high_bit_depth(image: Any) -> bool:
 
 
 def deep_values(image: Any) -> np.ndarray:
-    """The values (H, W) or (H, W, 3) of an image that `is_high_bit_depth`.
+    """Returns the raw values, (H, W) or (H, W, 3), of an image that `is_high_bit_depth`.
 
     Fully transparent pixels are infinite, so that they become white and are no part of any range.
     """
@@ -74,11 +74,11 @@ def _levels(values: np.ndarray) -> tuple[float, ...]:
         low, high = float(inner.min()), float(inner.max())
         reach = _HEADROOM * (high - low) or np.inf
         values = values.clip(low if least < low - reach else least, high if most > high + reach else most)
-    return least, *np.quantile(values, (_HOT_PIXEL_SHARE, 1 - _HOT_PIXEL_SHARE), method="nearest"), most
+    return least, *np.quantile(values, (_HOT_PIXEL_FRACTION, 1 - _HOT_PIXEL_FRACTION), method="nearest"), most
 
 
 def range_of(images: Iterable[np.ndarray]) -> tuple[float, ...]:
-    """The range that the images use. Hot, dead and no-data pixels do not stretch it."""
+    """Returns the range of values that the images use, ignoring hot, dead and no-data pixels."""
     finite = (values[np.isfinite(values)] for values in images)
     found = np.array([_levels(values) for values in finite if values.size], float)
     if not len(found):

@@ -1,4 +1,4 @@
-"""How raw data becomes a model's inputs and targets, as plain data that is saved with the model."""
+"""Describes preprocessing, from raw data to a model's inputs and targets. It is saved with the model."""
 
 import hashlib
 import math
@@ -10,7 +10,7 @@ from dlcore.ops.rules import expect
 
 KINDS, TASKS = ("image", "table", "array"), ("classify", "regress")
 INTERPOLATIONS, RESIZES = ("bilinear", "bicubic"), ("crop", "pad", "stretch")
-MOST_CHANNELS, LONGEST_SIDE = 4, 4096
+MAX_CHANNELS, LONGEST_SIDE = 4, 4096
 # The rules by which readers choose columns, folders and groups. A run keeps to the version that began it.
 VERSION = 2
 # The inputs that each part of a date gives.
@@ -23,7 +23,7 @@ _FORMATS = {
 
 
 def _optional(default: Any) -> Any:
-    """A field that is saved only when it is set.
+    """Declares a dataclass field that is saved only when it differs from its default.
 
     A file without it means what it always meant, and a dlcore that lacks it refuses a file that needs it.
     """
@@ -55,7 +55,7 @@ def _as_range(owner: Any, name: str) -> None:
 
 @dataclass(frozen=True)
 class Column:
-    """How a table's column is read, and which inputs it gives.
+    """Describes how a table's column is parsed, and which inputs it gives.
 
     A number or a date (in seconds) is read in `format`, without its `unit`. Where it is empty or one of the
     words in `missing`, it becomes `fill`. It is clipped to `bounds`, grows only logarithmically outside
@@ -104,7 +104,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Preparation:
-    """`input_shape` is one sample's. With no `task`, it says only how to read inputs.
+    """Describes how raw data is preprocessed into a model's inputs and targets.
+
+    `kind` is "image", "table" or "array", and `input_shape` is the shape of one sample. `task` is "classify",
+    with its `classes`, or "regress". With no `task`, only the inputs are described.
 
     With `resize` "crop", a photo is scaled until the share `crop` of it covers the input, which is then cut
     from its centre. "pad" and "stretch" keep all of it. `pixel_range` is black and white in photos of more
@@ -162,20 +165,21 @@ class Preparation:
         if self.kind == "image":
             expect(
                 is_image_shape(shape),
-                f"images (C, H, W) with up to {MOST_CHANNELS} channels and sides up to {LONGEST_SIDE}",
+                f"images (C, H, W) with up to {MAX_CHANNELS} channels and sides up to {LONGEST_SIDE}",
                 shape,
             )
 
     @property
-    def is_settled(self) -> bool:
-        """False for what pretrained weights bring, and before a new head has learned its targets."""
+    def is_fitted(self) -> bool:
+        """Whether it was fitted on data with targets. That of pretrained weights, or a new head, was not."""
         return self.origin is not None and self.task is not None
 
     def inputs_only(self) -> "Preparation":
-        """The same way of reading inputs, for other classes or another target."""
+        """Returns a copy without the task and the targets, for learning other ones."""
         return replace(self, task=None, target=None, classes=(), target_format=None)
 
     def as_origin(self) -> "Preparation":
+        """Returns a copy whose `origin` is a hash of its own fields."""
         return replace(self, origin=hashlib.sha256(repr(self).encode()).hexdigest()[:16])
 
     def to_json(self) -> dict[str, Any]:
@@ -191,12 +195,15 @@ class Preparation:
 
 def is_image_shape(shape: tuple[int, ...]) -> bool:
     return (
-        len(shape) == 3 and shape[0] <= MOST_CHANNELS and math.prod(shape) > 0 and max(shape) <= LONGEST_SIDE
+        len(shape) == 3 and shape[0] <= MAX_CHANNELS and math.prod(shape) > 0 and max(shape) <= LONGEST_SIDE
     )
 
 
 class PreparationSlot:
-    """`model.preparation`. The classes belong to the model's last parameter, so a new head has none yet."""
+    """The descriptor behind `model.preparation`.
+
+    The targets are tied to the model's last parameter, so replacing the head leaves only the inputs.
+    """
 
     def __get__(self, model: Any, owner: type) -> Any:
         if model is None:
@@ -220,18 +227,19 @@ def _head(model: Any) -> Any:
 
 
 def preparation_of(holder: Any) -> Preparation | None:
-    """That of a model or a dataset."""
+    """Returns the preparation of a model or a dataset, or None."""
     found = holder if isinstance(holder, Preparation) else getattr(holder, "preparation", None)
     return found if isinstance(found, Preparation) else None
 
 
 def attach(model: Any, preparation: Preparation | None) -> None:
+    """Sets `model.preparation`, unless the user's model has something else under that name."""
     if isinstance(getattr(model, "preparation", None), Preparation | None):
         model.preparation = preparation
 
 
 def resolve_like(like: Any) -> Preparation | None:
-    """What a reader's `like=` stands for. A model that was trained on plain arrays has no preparation."""
+    """Returns the preparation behind a reader's `like=`. A model trained on plain arrays has none."""
     is_valid = like is None or preparation_of(like) is not None or hasattr(like, "named_parameters")
     expect(is_valid, "a model, a dataset or a preparation as like", type(like).__name__)
     return preparation_of(like)

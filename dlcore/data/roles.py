@@ -1,4 +1,4 @@
-"""Decides what a table's column is for: an input, an ID, or the target under another name."""
+"""Decides whether a table's column is an input, an ID, or a leak of the target."""
 
 import re
 from functools import cache
@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dlcore.data.columns import Values
-from dlcore.data.groups import FEWEST_LEVELS, Agreement, factorize
-from dlcore.data.targets import loosely
+from dlcore.data.groups import MIN_LEVELS, Agreement, factorize
+from dlcore.data.targets import fold_name
 
 _ROW_ID = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|guid|key|no|nr|index|idx|row|number|#)\.?|id[\W_].*|unnamed: \d+)|.*[a-z](Id|ID)"
@@ -29,13 +29,15 @@ _CATEGORY = re.compile(
     r"|.*(城市|地区|省份|邮编|产品|商品|品牌|类别)"
 )
 _POSTCODE = re.compile(r"(.* )?(zip|zip ?code|post ?code|postal code|plz)|邮编")
-_ROWS_TRIED, _ROWS_COMPARED, _FEWEST_ROWS = 1000, 10_000, 20
+_ROWS_TRIED, _ROWS_COMPARED, _MIN_ROWS = 1000, 10_000, 20
 _NUMBERS_ROWS = "it numbers the rows, like an ID"
 
 
 class Role(NamedTuple):
-    """A column's role. `reason` is why it is dropped, `is_group` says that it groups rows in a split, and
-    `doubt` is a warning to show if it is kept.
+    """A column's role.
+
+    `reason` is why it is dropped, `is_group` says that it groups rows in a split, and `doubt` is a warning to
+    show if it is kept.
     """
 
     reason: str | None = None
@@ -111,7 +113,7 @@ def unique_role(values: Values, is_unnamed: bool) -> Role:
         return Role(_NUMBERS_ROWS, True)
     is_ordered = count > 9 and ((steps > 0).all() or (steps < 0).all())
     has_one_length = count > 49 and len(str(int(distinct[0]))) == len(str(int(distinct[-1])))
-    is_suspect = (loosely(name).endswith("id") and is_named) or is_ordered or has_one_length
+    is_suspect = (fold_name(name).endswith("id") and is_named) or is_ordered or has_one_length
     return Role(doubt="may be an ID: if it is, ignore it" if is_suspect else None)
 
 
@@ -130,10 +132,10 @@ def repeating_role(values: Values, agreement: Agreement) -> Role:
     within, is_sparse = agreement.within(codes), levels >= 50 and sizes.sum() <= 10 * levels
     is_decisive = within >= (0.5 if is_sparse else 0.9)
     if is_entity:
-        is_id = levels >= FEWEST_LEVELS and not is_category
-        is_id = is_id or (is_decisive and levels >= (FEWEST_LEVELS if is_category else 6))
+        is_id = levels >= MIN_LEVELS and not is_category
+        is_id = is_id or (is_decisive and levels >= (MIN_LEVELS if is_category else 6))
     else:
-        is_id = is_decisive and levels >= FEWEST_LEVELS and not is_category
+        is_id = is_decisive and levels >= MIN_LEVELS and not is_category
     if is_id and sizes.max() > 1:
         return Role(f"it is an ID with {levels:,} values that repeat", True, True, agreement=within)
     if is_id:
@@ -149,7 +151,7 @@ def repeats_target(values: Values, target: Values) -> bool:
     if classes == 1 or (classes and len(np.unique(head)) > 2 * classes + 1):
         return False
     rows = np.flatnonzero(values.notna())
-    if len(rows) < max(_FEWEST_ROWS, 0.8 * len(values.array)):
+    if len(rows) < max(_MIN_ROWS, 0.8 * len(values.array)):
         return False
     if not classes:
         return _is_same_quantity(values, target, rows[:: 1 + len(rows) // _ROWS_COMPARED])

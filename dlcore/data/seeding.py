@@ -1,4 +1,4 @@
-"""Makes the draws in a user's `__getitem__` a function of the sample, whatever was read before it."""
+"""Seeds the random numbers in a user's `__getitem__` by sample, whatever the order of reading."""
 
 import hashlib
 import random as python_random

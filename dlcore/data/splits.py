@@ -1,4 +1,4 @@
-"""Seeded splits and batch orders. They are computed on the host, so every device sees the same ones."""
+"""Computes seeded splits and batch boundaries, on the host, so that every device sees the same ones."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from dlcore.ops.rules import expect
 def split_indices(
     targets: np.ndarray, fraction: float, seed: int, groups: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the samples that stay and those held out. With class labels, each class gives up its share.
+    """Returns the training and the held-out indices. The split is stratified if `targets` are labels.
 
     Samples with equal `groups` stay together, so the held-out part is then only near `fraction`.
     """
@@ -25,15 +25,15 @@ def split_indices(
     if targets.size == count:
         labels = targets.reshape(count)[firsts[order]]
         if labels.dtype.kind != "f" or np.isin(labels, (0, 1)).all():
-            order = order[_by_share_of_class(labels, sizes[order])]
+            order = order[_stratified_order(labels, sizes[order])]
     order = order[np.argsort(sizes[order] > 2 * held, kind="stable")]  # A huge group is never held out.
     taken = 1 + np.argmin(abs(np.cumsum(sizes[order[:-1]]) - held))
     is_held = np.isin(members, order[:taken])
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
-def _by_share_of_class(labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """An order of groups in which any prefix holds each class in proportion. One of each class comes last."""
+def _stratified_order(labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Orders groups so that any prefix has each class in proportion. One of each class comes last."""
     classes = np.unique(labels, return_inverse=True)[1]
     totals, by_class = np.bincount(classes, sizes), np.argsort(classes, kind="stable")
     ends = np.empty(len(labels))  # the samples of a group's class, up to and with that group
@@ -43,7 +43,7 @@ def _by_share_of_class(labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def batch_bounds(count: int, batch_size: int, join_lone_sample: bool) -> list[tuple[int, int]]:
-    """Where each batch starts and stops. The last may be short; one lone sample may join the batch before."""
+    """Returns each batch's start and stop. A last batch of one sample may join the batch before it."""
     starts = list(range(0, count, batch_size))
     if join_lone_sample and len(starts) > 1 and batch_size > 1 and count - starts[-1] == 1:
         starts.pop()

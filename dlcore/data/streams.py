@@ -1,4 +1,4 @@
-"""Samples that stay on disk, and reading them ahead of their use."""
+"""Reads samples lazily from disk, and prefetches them in threads."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -12,14 +12,14 @@ from dlcore.backends.threads import get_num_threads
 
 
 def fits_in_memory(size: int) -> bool:
-    """A quarter of what is free, which leaves room for a split's copy and for training."""
+    """Returns whether `size` bytes fit in a quarter of the free memory, which leaves room to train."""
     return size < 2**24 or size <= host_bytes_free() // 4
 
 
-def ahead[Item, Result](
+def prefetch[Item, Result](
     read: Callable[[Item], Result], items: Iterable[Item], depth: int
 ) -> Generator[Result, None, None]:
-    """`read` of each item, in order. Threads work on up to `depth` of those that come next."""
+    """Yields `read(item)` for each item, in order, while threads read up to `depth` items ahead."""
     pool = ThreadPoolExecutor(min(depth, get_num_threads()), "dlcore-reader")
     pending: deque[Future[Result]] = deque()
     try:
@@ -34,8 +34,8 @@ def ahead[Item, Result](
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
-    """Some `rows` of data that is too large for memory. `read` gives an array for an array of rows."""
+class LazyArray:
+    """An array too large for memory, whose `rows` are loaded on indexing by `read(row indices)`."""
 
     read: Callable[[np.ndarray], np.ndarray]
     rows: np.ndarray
@@ -52,5 +52,5 @@ class Stream:
     def __getitem__(self, indices: slice | np.ndarray) -> np.ndarray:
         return self.read(self.rows[indices])
 
-    def subset(self, indices: np.ndarray) -> "Stream":
+    def subset(self, indices: np.ndarray) -> "LazyArray":
         return replace(self, rows=self.rows[indices])

@@ -22,7 +22,7 @@ from dlcore.backends.host_memory import host_bytes_free
 from dlcore.backends.threads import get_num_threads
 from dlcore.data.folders import suffix
 from dlcore.data.notes import Notes, Unreadable, some
-from dlcore.data.targets import loosely
+from dlcore.data.targets import fold_name
 from dlcore.errors import FileError
 from dlcore.extras import require
 
@@ -30,7 +30,7 @@ SPREADSHEET_SUFFIXES, PARQUET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods"), (".
 # A folder is searched for these. A README.txt beside the data is no table.
 DATA_SUFFIXES = (".csv", ".tsv", ".data", ".test", *SPREADSHEET_SUFFIXES, *PARQUET_SUFFIXES)
 TABLE_SUFFIXES = (*DATA_SUFFIXES, ".tab", ".txt", ".dat")
-MOST_BYTES = 2**32
+MAX_BYTES = 2**32
 _BYTES_FOR_A_CELL = 48  # as text, as a number and as an input
 _TOP_ROWS = 20
 _UNICODE = ("utf_8", "utf_16")
@@ -42,7 +42,7 @@ _LIKE_THOUSANDS = r"^(-?\d{1,3}\.\d{3})$"
 
 @cache
 def _database() -> Any:
-    """An empty database. It is kept, since opening one takes as long as reading a small table."""
+    """Returns an empty DuckDB database. It is cached: opening one costs as much as a small table."""
     import duckdb
 
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
@@ -87,15 +87,15 @@ def read_text(
     scratch: Path,
     expected: Collection[str],
     encoding: str | None,
-    usual_encoding: str | None,
+    training_encoding: str | None,
     notes: Notes,
 ) -> tuple[str, str | None]:
     """Returns the table as text with "\\n" line ends, and the file's encoding unless that is Unicode.
 
-    `expected` are names that the header is likely to have. `encoding` is the user's choice. `usual_encoding`
-    is that of the training file: a few rows would be too little to detect it from.
+    `expected` are names that the header is likely to have. `encoding` is the user's choice.
+    `training_encoding` is that of the training file: a few rows would be too little to detect it from.
     """
-    most = min(MOST_BYTES, host_bytes_free() // 8)
+    most = min(MAX_BYTES, host_bytes_free() // 8)
     with open(path, "rb") as file:
         is_gzip, size = file.peek().startswith(b"\x1f\x8b"), os.fstat(file.fileno()).st_size
         stream, wanted = (gzip.GzipFile(fileobj=file), most) if is_gzip else (file, size or most)
@@ -107,7 +107,7 @@ def read_text(
     elif suffix(path) in PARQUET_SUFFIXES:
         text, encoding = _parquet(content, db, scratch), None
     else:
-        text, encoding = _decoded(content, encoding, usual_encoding, path, notes)
+        text, encoding = _decoded(content, encoding, training_encoding, path, notes)
     if "\0" in text:
         raise Unreadable("it holds NUL bytes, so it is no text, or needs an encoding such as utf-16-le")
     if "\r" in text:
@@ -144,12 +144,12 @@ def _decoded(
 
 
 def _spreadsheet(content: bytes, most: int, expected: Collection[str], path: Path, notes: Notes) -> str:
-    """The first of the sheets that have the most `expected` names in their top rows."""
+    """Returns, as CSV, the first sheet that has the most `expected` names in its top rows."""
     calamine = require("python_calamine", "excel", "Reading a spreadsheet")
 
     def names_found(sheet: Any) -> int:
-        top = {loosely(str(cell)) for row in sheet.to_python(nrows=_TOP_ROWS) for cell in row}
-        return len(top.intersection(map(loosely, expected)))
+        top = {fold_name(str(cell)) for row in sheet.to_python(nrows=_TOP_ROWS) for cell in row}
+        return len(top.intersection(map(fold_name, expected)))
 
     if content.startswith(b"PK"):
         _expect_small_sheets(zipfile.ZipFile(io.BytesIO(content)), most)
@@ -171,7 +171,7 @@ def _spreadsheet(content: bytes, most: int, expected: Collection[str], path: Pat
 
 
 def _expect_small_sheets(archive: zipfile.ZipFile, most: int) -> None:
-    """calamine allocates the whole rectangle round a sheet's cells, and aborts the process if it cannot."""
+    """Raises for a huge sheet: calamine allocates its whole bounding box, and aborts if it cannot."""
     if sum(member.file_size for member in archive.infolist()) > most:
         raise Unreadable(f"it unpacks to more than {most:,} bytes, the limit with the memory that is free")
     for name in archive.namelist():

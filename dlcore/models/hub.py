@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, through its own client and cache."""
+"""Downloads files from the Hugging Face hub, through its own client and cache."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ WEIGHTS, CONFIG = "model.safetensors", "config.json"
 
 
 def fetch(name: str, file: str) -> Path | None:
-    """The file in the cache, or None if the model has none. `name` is `owner/name[@revision]`."""
+    """Returns a model's file in the cache, or None if it has none. `name` is `owner/name[@revision]`."""
     hub = require("huggingface_hub", "hub", f"Fetching {name}")
     from huggingface_hub import errors
 

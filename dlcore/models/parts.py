@@ -1,4 +1,4 @@
-"""What several networks share."""
+"""Building blocks and argument checks that several networks share."""
 
 from collections.abc import Sequence
 

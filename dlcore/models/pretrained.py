@@ -1,4 +1,4 @@
-"""Weights that were trained elsewhere: finding them, and how their input was prepared."""
+"""Finds and loads pretrained weights, with the preprocessing that they were trained with."""
 
 import json
 from collections.abc import Mapping
@@ -34,18 +34,20 @@ _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
 class Weights(NamedTuple):
+    """A pretrained `state_dict`, where it came from, and its preprocessing."""
+
     source: str
     arrays: dict[str, np.ndarray]  # under torchvision's keys, with `standardize.mean` and `standardize.std`
     preparation: Preparation
 
     @property
     def num_classes(self) -> int | None:
-        """None for a backbone that was saved without its head."""
+        """The head's number of outputs, or None for a backbone that was saved without one."""
         return len(np.atleast_1d(self.arrays["fc.weight"])) if "fc.weight" in self.arrays else None
 
 
 def find_weights(model: str, pretrained: Pretrained) -> Weights:
-    """The weights that `pretrained=` stands for: the default ones, a hub name, a file or a folder."""
+    """Reads the weights that `pretrained=` names: the default ones, a hub name, a file or a folder."""
     expected = "True, a name on the Hugging Face hub, or a safetensors file"
     is_valid = pretrained is True or (isinstance(pretrained, str | PathLike) and pretrained != "")
     check(model, "pretrained", pretrained, is_valid, expected)
@@ -66,7 +68,7 @@ def find_weights(model: str, pretrained: Pretrained) -> Weights:
 
 
 def _is_hub_name(source: str) -> bool:
-    """A mistyped path must not be sent to the hub."""
+    """Returns whether `source` names a model on the hub. A mistyped path must not be sent there."""
     path = Path(source)
     is_shaped = source.count("/") == 1 and source[0].isalnum() and source[-1] != "/"
     return is_shaped and path.suffix not in (".safetensors", *_PICKLES) and not path.exists()
@@ -114,7 +116,7 @@ def _read_weights(source: str, path: Path, config: Mapping[str, Any]) -> Weights
 
 
 def _unwrapped(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without the prefix that `DataParallel` gives to the keys, or `Sequential(Standardize(), network)`."""
+    """Strips the prefix that `DataParallel`, or `Sequential(Standardize(), network)`, gives the keys."""
     prefixes = [key.removesuffix(_KNOWN_KEY) for key in arrays if key.endswith(_KNOWN_KEY)]
     found = f"{len(prefixes)} networks" if prefixes else f"keys such as {min(arrays, default='')!r:.80}"
     expect(len(prefixes) == 1, f"one network with torchvision's keys, such as {_KNOWN_KEY!r}", found)
@@ -137,7 +139,7 @@ def _imagenet_classes() -> list[str]:
 
 
 def with_weights(name: str, network: nn.Sequential, weights: Weights, shape: list[int]) -> nn.Sequential:
-    """The network behind the weights' own `Standardize`. A head of another size stays as it was drawn."""
+    """Loads `weights`, and puts their `Standardize` first. A head of another size stays random."""
     model = type(network)({"standardize": nn.Standardize(), **dict(network.named_children())})
     arrays, preparation, head = dict(weights.arrays), weights.preparation, network[-1]
     if weights.num_classes != head.out_features:
@@ -156,7 +158,7 @@ def with_weights(name: str, network: nn.Sequential, weights: Weights, shape: lis
 
 
 def _for_grey(filters: np.ndarray, mean: np.ndarray, std: np.ndarray) -> dict[str, np.ndarray]:
-    """The first layer sees a grey image as three equal channels, but for the small gaps between the means."""
+    """Folds an RGB first layer into one channel. It is exact but for the gaps between the three means."""
     return {
         "conv1.weight": (filters * (std.mean() / std)[:, None, None]).sum(1, keepdims=True),
         "standardize.mean": mean.mean(keepdims=True),

@@ -12,7 +12,13 @@ from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual, ResNet
 def resnet9(
     num_classes: int = 10, input_shape: Sequence[int] = (3, 32, 32), *, width: int = 64
 ) -> nn.Sequential:
-    """Eight 3x3 convolutions, from `width` to 8 times that, with two skips and a global max pool."""
+    """Builds ResNet-9: eight 3x3 convolutions, two residual blocks and a global max pool.
+
+    Args:
+        num_classes: The number of outputs.
+        input_shape: One image's (C, H, W), with sides of at least 8.
+        width: The first layer's channels. The last has 8 times as many.
+    """
 
     def residual(width: int) -> Residual:
         return Residual(*conv_norm_relu(width, width), *conv_norm_relu(width, width))
@@ -34,11 +40,14 @@ def resnet18(
     *,
     pretrained: Pretrained = False,
 ) -> nn.Sequential:
-    """ResNet-18 (He et al., 2015), with torchvision's keys and initial variances. Its head is `fc`.
+    """Builds ResNet-18 (He et al., 2015), with torchvision's keys and initial variances. Its head is `fc`.
 
-    `pretrained` is True for ImageNet weights, a name on the Hugging Face hub, or a safetensors file or its
-    folder. The model then takes pixels from 0 to 255, and another `num_classes` gives it a new head. The
-    sizes default to those of the weights, or else to 1000 and (3, 224, 224).
+    Args:
+        num_classes: The number of outputs: by default that of the weights, or 1000. With pretrained weights,
+            another number gives a new head.
+        input_shape: One image's (C, H, W): by default that of the weights, or (3, 224, 224).
+        pretrained: True for ImageNet weights, a name on the Hugging Face hub, or a safetensors file or its
+            folder. The model then takes pixels from 0 to 255.
     """
     return _resnet("resnet18", BasicBlock, (2, 2, 2, 2), num_classes, input_shape, pretrained)
 
@@ -49,7 +58,7 @@ def resnet50(
     *,
     pretrained: Pretrained = False,
 ) -> nn.Sequential:
-    """ResNet-50, with its strides in the 3x3 convolutions as in torchvision. See `resnet18` for the rest."""
+    """Builds ResNet-50, strided in its 3x3 convolutions as in torchvision. Arguments are `resnet18`'s."""
     return _resnet("resnet50", Bottleneck, (3, 4, 6, 3), num_classes, input_shape, pretrained)
 
 

@@ -17,7 +17,15 @@ def mlp(
     batch_norm: bool = True,
     dropout: float = 0.2,
 ) -> nn.Sequential:
-    """Hidden layers of the listed widths, with batch norm and dropout. Samples may have any shape."""
+    """Builds a multilayer perceptron with ReLU.
+
+    Args:
+        num_classes: The number of outputs.
+        input_shape: The shape of one sample, which is flattened.
+        hidden: The width of each hidden layer.
+        batch_norm: Whether each hidden layer has batch norm.
+        dropout: The dropout probability after each hidden layer.
+    """
 
     def block(inputs: int, outputs: int) -> list[nn.Module]:
         norm = [nn.BatchNorm1d(outputs)] if batch_norm else []
@@ -30,7 +38,12 @@ def mlp(
 
 
 def lenet(num_classes: int = 10, input_shape: Sequence[int] = (1, 28, 28)) -> nn.Sequential:
-    """LeNet-5, with ReLU and max pooling."""
+    """Builds LeNet-5, with ReLU and max pooling.
+
+    Args:
+        num_classes: The number of outputs.
+        input_shape: One image's (C, H, W), with sides of at least 12.
+    """
     channels, *sides = image_shape("lenet", input_shape, smallest_side=12)
     return nn.Sequential(
         *(nn.Conv2d(channels, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
@@ -43,7 +56,12 @@ def lenet(num_classes: int = 10, input_shape: Sequence[int] = (1, 28, 28)) -> nn
 
 
 def cnn(num_classes: int = 10, input_shape: Sequence[int] = (1, 28, 28)) -> nn.Sequential:
-    """Four 3x3 convolutions with batch norm, and one hidden layer. It suits small images."""
+    """Builds a network for small images: four 3x3 convolutions with batch norm, and one hidden layer.
+
+    Args:
+        num_classes: The number of outputs.
+        input_shape: One image's (C, H, W), with sides of at least 4.
+    """
     channels, height, width = image_shape("cnn", input_shape, smallest_side=4)
     return nn.Sequential(
         *(*conv_norm_relu(channels, 32), *conv_norm_relu(32, 32), nn.MaxPool2d(2)),

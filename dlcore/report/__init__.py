@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a run."""
+"""Writes one self-contained HTML page about a run."""
 
 from dlcore.report.page import REPORT_FILE, write_report
 

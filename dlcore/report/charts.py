@@ -29,7 +29,7 @@ _STYLE = {
     "grid.color": "#e8ebef",
     "legend.frameon": False,
 }
-_LONGEST_LABEL, _MOST_POINTS = 36, 1500
+_LONGEST_LABEL, _MAX_POINTS = 36, 1500
 
 
 def matplotlib(module: str) -> Any:
@@ -62,14 +62,14 @@ def _label(name: str) -> str:
 
 
 def _plain_log_labels(axis: Any) -> None:
-    """The usual ones are set as mathematics, which is off."""
+    """Labels a log axis with plain numbers. The default labels need mathtext, which is off."""
     ticker = matplotlib("ticker")
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def curves(title: str, lines: Mapping[str, Sequence[float]], final: tuple[str, float] | None) -> Html:
-    """A line for each part of the data, and a dot for a part that was scored only at the end."""
+    """Plots a learning curve for each split, and a dot for a split that was scored only at the end."""
     with _chart(title) as chart:
         axes, epochs = chart.axes, np.arange(max(map(len, lines.values()))) + 1
         for (name, values), colour in zip(lines.items(), (BLUE, ORANGE), strict=False):
@@ -102,7 +102,7 @@ def histogram(title: str, values: np.ndarray, what: str, counted: str) -> Html:
 
 def scatter(title: str, actual: np.ndarray, predicted: np.ndarray) -> Html:
     with _chart(title) as chart:
-        step = -(-len(actual) // _MOST_POINTS)
+        step = -(-len(actual) // _MAX_POINTS)
         ends = [min(actual.min(), predicted.min()), max(actual.max(), predicted.max())]
         chart.axes.plot(ends, ends, color=GREY, lw=1)
         chart.axes.plot(actual[::step], predicted[::step], "o", color=BLUE, ms=3.5, mew=0, alpha=0.55)
@@ -120,7 +120,7 @@ def bars(title: str, names: Sequence[str], values: Sequence[float]) -> Html:
 
 
 def flow(names: Sequence[str], lines: Mapping[str, Sequence[float | None]]) -> Html:
-    """Sizes, on a logarithmic scale, for each layer from the input to the output."""
+    """Plots norms on a logarithmic scale, for each layer from the input to the output."""
     with _chart("Norms, layer by layer", (9.6, 3.4)) as chart:
         axes = chart.axes
         for (name, values), colour in zip(lines.items(), (BLUE, ORANGE), strict=False):

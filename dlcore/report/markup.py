@@ -1,4 +1,4 @@
-"""HTML in which text is escaped unless it is marked as HTML, so that no name can become markup."""
+"""Builds HTML. Text is escaped unless it is marked as `Html`, so that no name can become markup."""
 
 import base64
 import html
@@ -20,7 +20,7 @@ def join(parts: Iterable[Any]) -> Html:
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Html:
-    """An element. `kind` gives its class."""
+    """Builds an element. `kind` gives its CSS class."""
     pairs = "".join(
         f' {"class" if key == "kind" else key}="{html.escape(printable(value))}"'
         for key, value in attributes.items()
@@ -39,7 +39,7 @@ def _cell(value: Any) -> Html:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Html:
-    """Numbers, and the heads of their columns, go to the right."""
+    """Builds a table, with numeric columns aligned to the right."""
     rows = list(rows)
     are_numbers = [isinstance(value, float | int | None) for value in rows[0]] if rows else []
     heads = (
@@ -56,7 +56,7 @@ def embedded(content: bytes, media_type: str, alt: str, **attributes: Any) -> Ht
 
 
 def picture(pixels: np.ndarray, alt: str) -> Html:
-    """Bytes of shape (1 or 3, H, W)."""
+    """Embeds uint8 pixels (1 or 3, H, W) as a PNG image."""
     from PIL import Image
 
     image, file = Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1)), io.BytesIO()

@@ -1,11 +1,11 @@
-"""Which sections a run gets, and the page round them."""
+"""Chooses a run's sections, and assembles the page."""
 
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
 from dlcore.errors import Error, MissingExtraError, UsageError
-from dlcore.report import charts, insides, results
+from dlcore.report import charts, diagnostics, results
 from dlcore.report.markup import Html, tag
 from dlcore.storage.atomic import write_atomically
 from dlcore.storage.outputs import expect_replaceable, marked
@@ -25,31 +25,31 @@ def _left_out(what: str, reason: object) -> Html:
     return tag("p", f"This page lacks {what}: {reason}", kind="note")
 
 
-def _facts(run: SavedRun) -> dict[str, object]:
-    facts: dict[str, object] = {}
+def _details(run: SavedRun) -> dict[str, object]:
+    details: dict[str, object] = {}
     if (settings := run.settings) is not None:
-        facts |= {"Model": Path(settings.model).name, "Data": Path(settings.data).name}
+        details |= {"Model": Path(settings.model).name, "Data": Path(settings.data).name}
         if settings.pretrained:
             origin = "ImageNet" if settings.pretrained is True else Path(settings.pretrained).name
-            facts["Pretrained"] = origin + (", frozen" if settings.freeze else "")
-        facts |= {"Batch size": settings.batch_size, "Peak rate": f"{settings.lr:g}"}
-        facts |= {
+            details["Pretrained"] = origin + (", frozen" if settings.freeze else "")
+        details |= {"Batch size": settings.batch_size, "Peak rate": f"{settings.lr:g}"}
+        details |= {
             "Weight decay": f"{settings.weight_decay or 0:.3g}",
             "Label smoothing": settings.label_smoothing,
         }
-        facts |= {"Augmentation": settings.augment, "Precision": settings.precision, "Seed": settings.seed}
+        details |= {"Augmentation": settings.augment, "Precision": settings.precision, "Seed": settings.seed}
     if run.history:
-        facts["Epochs"] = len(run.history)
-        facts["Time in epochs"] = f"{sum(row.get('seconds', 0) for row in run.history):,.1f} s"
+        details["Epochs"] = len(run.history)
+        details["Time in epochs"] = f"{sum(row.get('seconds', 0) for row in run.history):,.1f} s"
     if run.file.exists():
-        facts["Parameters"] = f"{sum(parameter.numel() for parameter in run.model.parameters()):,}"
+        details["Parameters"] = f"{sum(parameter.numel() for parameter in run.model.parameters()):,}"
         if run.model.preparation is not None:
-            facts["Input shape"] = " x ".join(map(str, run.input_shape()))
-    return facts
+            details["Input shape"] = " x ".join(map(str, run.input_shape()))
+    return details
 
 
 def _score(run: SavedRun, data: str | PathLike[str] | None) -> Scored | None:
-    """Data that was named must be readable. The run's own may have moved, which leaves the saved scores."""
+    """Scores the run, or returns None if its own data has moved. Data that the user named must load."""
     try:
         return run.score(data, only_unseen=True)
     except (Error, OSError) as error:
@@ -60,7 +60,7 @@ def _score(run: SavedRun, data: str | PathLike[str] | None) -> Scored | None:
 
 
 def _data_notes(run: SavedRun, scored: Scored | None, data: str | PathLike[str] | None) -> Html | None:
-    """What the readers left out or changed, in training and now."""
+    """Returns the section on what the readers left out or changed, in training and now."""
     notes = list(run.settings.notes) if run.settings else []
     is_own = scored is not None and run.scores is not None and digest(scored.data) == run.scores.get("digest")
     if scored is not None and not (is_own and notes):
@@ -87,11 +87,13 @@ def _sections(run: SavedRun, data: str | PathLike[str] | None) -> Iterator[Html 
     elif scored:
         yield results.regression_fit(scored)
     yield results.worst_mistakes(scored) if scored else None
-    yield insides.importance(model, scored.data) if scored else None
-    yield insides.first_layer(model)
+    yield diagnostics.importance(model, scored.data) if scored else None
+    yield diagnostics.first_layer(model)
     if scored:
         try:
-            yield insides.gradients(model, scored.data, run.settings.label_smoothing if run.settings else 0.0)
+            yield diagnostics.gradients(
+                model, scored.data, run.settings.label_smoothing if run.settings else 0.0
+            )
         except UsageError as error:  # A script's model may need a loss of its own.
             yield _left_out("the gradient flow", error)
 
@@ -101,9 +103,12 @@ def write_report(
     path: str | PathLike[str] | None = None,
     data: str | PathLike[str] | None = None,
 ) -> Path:
-    """Writes the page, by default as report.html beside the model, and returns its path.
+    """Writes a run's HTML report, and returns its path.
 
-    It scores what the run held out. `data` is the same data in a new place, or other data to score.
+    Args:
+        run: A run's folder, a model's file, or a `SavedRun`.
+        path: The file to write. By default, report.html beside the model.
+        data: The run's data in a new place, or other data to score. By default, what the run held out.
     """
     run = run if isinstance(run, SavedRun) else SavedRun(run)
     charts.matplotlib("figure")  # If it is missing, that is said before the long part.
@@ -111,7 +116,7 @@ def write_report(
     expect_replaceable(page, marked("report", _GENERATOR.encode()))
     title = run.file.name if run.folder is None else run.folder.resolve().name
     sections = [part for part in _sections(run, data) if part is not None]
-    facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(run).items())
+    details = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _details(run).items())
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -121,6 +126,6 @@ def write_report(
         tag("title", f"{title}: dlcore report"),
         tag("style", Html(Path(__file__).with_name("style.css").read_text(encoding="utf-8"))),
     )
-    body = tag("body", tag("h1", title), *sections[:1], tag("dl", *facts), *sections[1:])
+    body = tag("body", tag("h1", title), *sections[:1], tag("dl", *details), *sections[1:])
     write_atomically(page, f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n".encode())
     return page

@@ -1,19 +1,19 @@
-"""The sections on how well the model does."""
+"""The report's sections on results: scores, learning curves, confusions and the worst mistakes."""
 
 from math import nan
 from pathlib import PurePath
 
 import numpy as np
 
-from dlcore.data.encoding import Table
+from dlcore.data.encoding import TableDataset
 from dlcore.report import charts
 from dlcore.report.markup import Html, join, picture, section, table, tag
 from dlcore.text import number
 from dlcore.workflow.runs import Scored
-from dlcore.workflow.scores import Scores, baseline_words, errors_of, headlines
+from dlcore.workflow.scores import Scores, baseline_words, headlines, sample_losses
 
-_MOST_LABELLED_CLASSES, _MOST_LISTED_CLASSES = 25, 30
-_MOST_PICTURES, _MOST_ROWS, _MOST_COLUMNS = 24, 15, 40
+_MAX_LABELLED_CLASSES, _MAX_LISTED_CLASSES = 25, 30
+_MAX_PICTURES, _MAX_ROWS, _MAX_COLUMNS = 24, 15, 40
 _CURVES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "RMSE"}
 
 
@@ -44,7 +44,7 @@ def learning_curves(history: list[dict[str, float]], final: Scores | None) -> Ht
 
 
 def _labelled_matrix(classes: list[str], counts: np.ndarray, shares: np.ndarray) -> Html:
-    """Mistakes have a scale of their own, or a good model's would all be white."""
+    """Draws a confusion matrix. Errors have their own colour scale, or a good model's would be white."""
     worst = max(np.max(shares - np.diag(np.diag(shares))), 0.1)
 
     def cell(actual: int, predicted: int) -> Html:
@@ -70,7 +70,7 @@ def confusion(scores: Scores) -> Html:
         caption = "Each row is an actual class, and each column a predicted one."
         counts = np.array(scores["confusion_matrix"])
         shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-        is_small = len(classes) <= _MOST_LABELLED_CLASSES
+        is_small = len(classes) <= _MAX_LABELLED_CLASSES
         views.append(_labelled_matrix(classes, counts, shares) if is_small else charts.heat_map(shares))
     if len(classes) > 3 and scores["most_confused"]:
         pairs = [(row["actual"], row["predicted"], row["samples"]) for row in scores["most_confused"]]
@@ -81,13 +81,13 @@ def confusion(scores: Scores) -> Html:
 def each_class(scores: Scores) -> Html:
     rows, views = scores["per_class"], []
     caption = "Precision is the share of a class's answers that are right; recall, of its samples found."
-    if len(rows) > _MOST_LISTED_CLASSES:
+    if len(rows) > _MAX_LISTED_CLASSES:
         present = sorted((row for row in rows if row["samples"]), key=lambda row: row["f1"])
         recalls = np.array([row["recall"] for row in present])
         views.append(
             charts.histogram(f"Recall of all {len(present):,} classes", recalls, "recall", "classes")
         )
-        rows = present[:_MOST_ROWS]
+        rows = present[:_MAX_ROWS]
         caption += f" The table has the {len(rows)} weakest."
     keys = "class", "samples", "precision", "recall", "f1"
     listed = table([key.capitalize() for key in keys], ([row[key] for key in keys] for row in rows))
@@ -107,15 +107,15 @@ def regression_fit(scored: Scored) -> Html:
 
 
 def as_bytes(values: np.ndarray) -> np.ndarray:
-    """(C, H, W) of any numbers, stretched to fill the range of a byte. Odd channel counts show their mean."""
+    """Stretches values (C, H, W) to fill uint8. Unless there are 1 or 3 channels, it takes their mean."""
     if values.dtype == np.uint8 and len(values) in (1, 3):
         return values
     values = values.astype(np.float64) if len(values) in (1, 3) else values.mean(0, keepdims=True)
     return np.round((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8)
 
 
-def _verdicts(scored: Scored, index: int) -> tuple[str, str]:
-    """The truth, and what the model said."""
+def _actual_and_predicted(scored: Scored, index: int) -> tuple[str, str]:
+    """Returns a sample's target and prediction as text."""
     data, outputs, _ = scored
     if data.preparation.task == "classify":
         guess = outputs[index].argmax()
@@ -127,12 +127,12 @@ def _verdicts(scored: Scored, index: int) -> tuple[str, str]:
 
 
 def _short_name(scored: Scored, index: int) -> str:
-    """With no folders, since the page may be passed on."""
+    """Returns a sample's name without its folders, since the page may be shared."""
     return PurePath(scored.data.names[index]).name
 
 
 def _as_figure(scored: Scored, index: int) -> Html:
-    name, (actual, predicted) = _short_name(scored, index), _verdicts(scored, index)
+    name, (actual, predicted) = _short_name(scored, index), _actual_and_predicted(scored, index)
     words = (
         tag("b", actual),
         tag("span", f"said {predicted}", kind="wrong"),
@@ -145,26 +145,29 @@ def _as_figure(scored: Scored, index: int) -> Html:
 
 def _inputs(scored: Scored, index: int) -> dict[str, str]:
     data = scored.data
-    if isinstance(data, Table):
+    if isinstance(data, TableDataset):
         cells = {
             name: text or "" for name, text in data.row(index).items() if name != data.preparation.target
         }
-        return dict(list(cells.items())[:_MOST_COLUMNS])
-    return {str(place): f"{value:g}" for place, value in enumerate(np.ravel(data[index][0])[:_MOST_COLUMNS])}
+        return dict(list(cells.items())[:_MAX_COLUMNS])
+    return {str(place): f"{value:g}" for place, value in enumerate(np.ravel(data[index][0])[:_MAX_COLUMNS])}
 
 
 def worst_mistakes(scored: Scored) -> Html:
     data, outputs, _ = scored
-    order, caption = np.argsort(-errors_of(outputs, data), kind="stable"), "The largest errors first."
+    order, caption = np.argsort(-sample_losses(outputs, data), kind="stable"), "The largest errors first."
     if data.preparation.task == "classify":
         order = order[outputs.argmax(1)[order] != data.targets[order]]
         caption = f"Of {len(order):,} in all, those where the model gave the true class the least chance."
     if not len(order):
         return section("Worst mistakes", f"There are none: all {len(data):,} samples are right.")
     if len(data.preparation.input_shape) == 3:
-        figures = join(_as_figure(scored, index) for index in order[:_MOST_PICTURES].tolist())
+        figures = join(_as_figure(scored, index) for index in order[:_MAX_PICTURES].tolist())
         return section("Worst mistakes", caption, tag("div", figures, kind="gallery"))
-    worst = order[:_MOST_ROWS].tolist()
-    rows = [[_short_name(scored, i), *_verdicts(scored, i), *_inputs(scored, i).values()] for i in worst]
+    worst = order[:_MAX_ROWS].tolist()
+    rows = [
+        [_short_name(scored, i), *_actual_and_predicted(scored, i), *_inputs(scored, i).values()]
+        for i in worst
+    ]
     listed = table(["Sample", "Actual", "Predicted", *_inputs(scored, worst[0])], rows)
     return section("Worst mistakes", caption, tag("div", listed, kind="rows"))

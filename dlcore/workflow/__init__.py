@@ -1,4 +1,4 @@
-"""From a user's files to a trained model and its answers: what the commands do, as functions."""
+"""The commands as functions: train, resume, evaluate and predict, straight from a user's files."""
 
 from dlcore.workflow.predictions import Predictions, predict
 from dlcore.workflow.runs import SavedRun

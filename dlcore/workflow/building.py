@@ -1,4 +1,4 @@
-"""The model and the trainer that a run's settings describe."""
+"""Builds the model and the trainer that a run's settings describe."""
 
 import inspect
 from typing import Any
@@ -23,7 +23,7 @@ _SOFTPLUS_BETA = 4.0
 
 
 class ScaledMSELoss(nn.MSELoss):
-    """The mean squared error in units of each target's deviation, so that one recipe suits any unit."""
+    """The mean squared error of standardised targets, so that one recipe suits any unit."""
 
     std: Tensor
 
@@ -35,8 +35,8 @@ class ScaledMSELoss(nn.MSELoss):
         return super().forward(input / self.std, target.reshape(input.shape) / self.std)
 
 
-def sizes(preparation: Preparation, targets: int = 1) -> dict[str, Any]:
-    """What a model's function is offered. For regression, `num_classes` is the number of targets."""
+def model_arguments(preparation: Preparation, targets: int = 1) -> dict[str, Any]:
+    """Returns the arguments for a model's function. In regression, `num_classes` counts the targets."""
     return {"num_classes": len(preparation.classes) or targets, "input_shape": tuple(preparation.input_shape)}
 
 
@@ -44,8 +44,8 @@ def last_layer(model: nn.Module) -> nn.Module:
     return last_layer(model[-1]) if type(model) is nn.Sequential and len(model) else model
 
 
-def wrapped(network: nn.Module, inputs: nn.Standardize, scale: list[nn.Module]) -> nn.Module:
-    """The network with `inputs` before it and `scale` after it, unless it has such layers of its own."""
+def with_scaling(network: nn.Module, inputs: nn.Standardize, scale: list[nn.Module]) -> nn.Module:
+    """Puts `inputs` before the network and `scale` after it, unless it has such layers of its own."""
     has_own = any(isinstance(module, nn.Standardize) for module in network.modules())
     before = [] if has_own else [inputs]
     after = [] if isinstance(last_layer(network), nn.Unstandardize) else scale
@@ -53,7 +53,7 @@ def wrapped(network: nn.Module, inputs: nn.Standardize, scale: list[nn.Module]) 
 
 
 def input_scale(data: Dataset) -> nn.Standardize:
-    """A table's inputs of 0 and 1 are only centred. Scaled, a rare category would drown all the others."""
+    """Returns the input standardisation. One-hot inputs are only centred, or a rare one would dominate."""
     layer = nn.Standardize()
     if data.preparation.kind == "table":
         fit_statistics(layer, open_source(data))
@@ -63,7 +63,7 @@ def input_scale(data: Dataset) -> nn.Standardize:
 
 
 def output_layers(mean: np.ndarray, std: np.ndarray, is_non_negative: bool) -> list[nn.Module]:
-    """The layers that bring a regression's outputs to the targets' units.
+    """Returns the layers that bring a regression's outputs to the targets' units.
 
     A softplus keeps answers from being negative. Unlike a ReLU, it passes a gradient to those near 0.
     """
@@ -82,7 +82,7 @@ def target_scale(data: Dataset, version: int) -> list[nn.Module]:
 
 
 def class_weights(data: Dataset) -> np.ndarray:
-    """The weight of each class that makes all classes count alike, with a mean of 1 over the samples."""
+    """Returns inverse-frequency class weights, with a mean of 1 over the samples."""
     counts = np.maximum(np.bincount(data.targets, minlength=len(data.classes)), 1)
     return (len(data) / len(counts) / counts).astype(np.float32)
 
@@ -96,22 +96,22 @@ def expect_pretrained(source: ModelSource) -> None:
 def build_model(
     source: ModelSource, settings: Settings, data: Dataset, is_resumed: bool = False
 ) -> nn.Module:
-    """The whole model, from raw inputs to logits or to the targets' units."""
+    """Builds the whole model, from raw inputs to logits or to the targets' units."""
     scale = target_scale(data, settings.version)
-    offered = sizes(data.preparation, data.targets[0].size)
+    arguments = model_arguments(data.preparation, data.targets[0].size)
     if not settings.pretrained:
-        network = source.build(offered, **(settings.options if source.file is None else {}))
+        network = source.build(arguments, **(settings.options if source.file is None else {}))
     elif is_resumed:  # The checkpoint has the weights, which this machine may have no way to fetch.
-        network = ResNet({"standardize": nn.Standardize(), **dict(source.build(offered).named_children())})
+        network = ResNet({"standardize": nn.Standardize(), **dict(source.build(arguments).named_children())})
     else:
-        network = source.build(offered, pretrained=settings.pretrained)
+        network = source.build(arguments, pretrained=settings.pretrained)
         network.preparation = None  # That of the weights' own data, which `data` now replaces.
     if settings.freeze:
         heads = [module for module in network.modules() if list(module.parameters(recurse=False))]
         network.freeze()
         for head in heads[-1:]:
             head.unfreeze()
-    return wrapped(network, input_scale(data), scale)
+    return with_scaling(network, input_scale(data), scale)
 
 
 def build_loss(

@@ -6,11 +6,11 @@ import numpy as np
 
 from dlcore import nn
 from dlcore.data.dataset import Dataset
-from dlcore.workflow.scores import batch_size_for, errors_of, interpreted
+from dlcore.workflow.scores import batch_size_for, postprocess, sample_losses
 
-_MOST_ROWS, _FEWEST_ROWS, _MOST_REPEATS = 2000, 50, 5
-_MOST_CELLS = 2**30  # of all the shuffled inputs together
-MOST_COLUMNS = 1000
+_MAX_ROWS, _MIN_ROWS, _MAX_REPEATS = 2000, 50, 5
+_MAX_CELLS = 2**30  # of all the shuffled inputs together
+MAX_COLUMNS = 1000
 
 
 class Importance(NamedTuple):
@@ -26,13 +26,15 @@ def permutation_importance(model: nn.Module, data: Dataset) -> list[Importance]:
     (width,), columns = data.preparation.input_shape, data.preparation.columns
     names = [column.name for column in columns] or [f"input {place}" for place in range(width)]
     stops = np.cumsum([column.width for column in columns] or [1] * width)
-    budget, rng = max(_FEWEST_ROWS, _MOST_CELLS // (width * len(names))), np.random.default_rng(0)
-    data = data.subset(np.sort(rng.permutation(len(data))[: min(budget, _MOST_ROWS)]))
-    x, repeats = np.array(data.inputs[:]), int(np.clip(budget // len(data), 1, _MOST_REPEATS))
+    budget, rng = max(_MIN_ROWS, _MAX_CELLS // (width * len(names))), np.random.default_rng(0)
+    data = data.subset(np.sort(rng.permutation(len(data))[: min(budget, _MAX_ROWS)]))
+    x, repeats = np.array(data.inputs[:]), int(np.clip(budget // len(data), 1, _MAX_REPEATS))
     orders = [rng.permutation(len(x)) for _ in range(repeats)]
 
     def errors() -> np.ndarray:
-        return errors_of(interpreted(nn.Module.predict(model, x, batch_size_for(data)), model, data), data)
+        return sample_losses(
+            postprocess(nn.Module.predict(model, x, batch_size_for(data)), model, data), data
+        )
 
     usual, found = errors(), []
     for name, start, stop in zip(names, [0, *stops], stops, strict=False):

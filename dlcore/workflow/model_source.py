@@ -1,4 +1,4 @@
-"""The MODEL argument: a built-in name, or `file.py:function`."""
+"""Resolves the MODEL argument: a built-in name, or `file.py:function`."""
 
 import importlib.util
 import inspect
@@ -14,6 +14,8 @@ from dlcore.errors import Error, FileError, UsageError
 
 
 class ModelSource:
+    """The function that builds a model. `file` is None for a built-in one."""
+
     def __init__(self, argument: str) -> None:
         file, _, self.name = argument.rpartition(":")
         self.file = Path(file).expanduser().resolve() if file else None
@@ -24,16 +26,18 @@ class ModelSource:
         if self.file is not None and not self.file.is_file():
             raise FileError(f"the model's file {file} does not exist")
 
-    def build(self, offered: dict[str, Any], **options: Any) -> nn.Module:
-        """Calls the function with `options`, and with those of the `offered` arguments that it takes."""
+    def build(self, arguments: dict[str, Any], **options: Any) -> nn.Module:
+        """Calls the function with `options`, and with those of `arguments` that it takes."""
         function = models.BY_NAME[self.name] if self.file is None else _import(self.file, self.name)
         signature = inspect.signature(function)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        given = {name: value for name, value in offered.items() if takes_any or name in signature.parameters}
+        given = {
+            name: value for name, value in arguments.items() if takes_any or name in signature.parameters
+        }
         try:
             signature.bind(**given, **options)
         except TypeError as error:
-            known = " and ".join(offered) or "its defaults, as the saved model describes no data"
+            known = " and ".join(arguments) or "its defaults, as the saved model describes no data"
             raise UsageError(f"{self.name} can be given only {known}: {error}") from None
         model = function(**given, **options)
         if not isinstance(model, nn.Module):

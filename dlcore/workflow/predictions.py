@@ -1,4 +1,4 @@
-"""A model's answers for new files."""
+"""Predicts from files, and formats the results."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from dlcore import nn
-from dlcore.data.encoding import Table
+from dlcore.data.encoding import TableDataset
 from dlcore.storage.spreadsheet import write_csv
 from dlcore.workflow.reading import read_inputs
 from dlcore.workflow.scores import outputs_of
 
-_MOST_LISTED, _LIKELIEST = 100, 5
+_MAX_LISTED, _LIKELIEST = 100, 5
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A row of `values` for each name: the probability of each of `classes`, or else the model's outputs.
+    """A model's predictions. `values` has a row for each of `names`: class probabilities, or raw outputs.
 
     `ids` has each sample's cell in a table's ID columns. `cautions` has a note for each row, by its index,
     with a value unlike those in training.
@@ -34,18 +34,18 @@ class Predictions:
     cautions: dict[int, str] = field(default_factory=dict)
 
     def likeliest(self, count: int) -> Iterator[list[tuple[str, float]]]:
-        """For each sample, so many classes with their probabilities, the likeliest first."""
+        """Yields each sample's top `count` classes with their probabilities, the likeliest first."""
         order = np.argsort(-self.values, 1, kind="stable")[:, :count]
         for places, chances in zip(order.tolist(), np.take_along_axis(self.values, order, 1), strict=True):
             yield list(zip([self.classes[place] for place in places], chances.tolist(), strict=True))
 
     def records(self) -> list[dict[str, Any]]:
-        """Plain data. Of more than 100 classes, only each sample's likeliest five are listed."""
+        """Returns a JSON-ready dict for each sample. Of more than 100 classes, it lists the top five."""
         records: list[dict[str, Any]] = [{"name": name} for name in self.names]
         for row, record in enumerate(records if self.ids else ()):
             record["ids"] = {name: cells[row] for name, cells in self.ids.items()}
         if self.classes:
-            ranked = self.likeliest(len(self.classes) if len(self.classes) <= _MOST_LISTED else _LIKELIEST)
+            ranked = self.likeliest(len(self.classes) if len(self.classes) <= _MAX_LISTED else _LIKELIEST)
             for record, best in zip(records, ranked, strict=True):
                 record |= {"class": best[0][0], "probability": best[0][1], "probabilities": dict(best)}
         else:
@@ -56,7 +56,7 @@ class Predictions:
         return records
 
     def labelled(self, header: list[str], rows: Iterable[Iterable[Any]]) -> list[list[Any]]:
-        """A table of answers, header first, between each sample's name and IDs and its note."""
+        """Returns a table, header first, with each row between its sample's name and IDs and its note."""
         notes = ["note"] if self.cautions else []
         ids = [f"{name} (input)" if name in ("name", *header, *notes) else name for name in self.ids]
         samples = enumerate(zip(self.names, *self.ids.values(), rows, strict=True))
@@ -71,10 +71,10 @@ class Predictions:
         return [name] if width == 1 else [f"{name} {place}" for place in range(width)]
 
     def write_csv(self, path: str | PathLike[str]) -> None:
-        """A row for each sample. Up to 100 classes each get a column with their probability."""
+        """Writes a row for each sample. Up to 100 classes each get a column with their probability."""
         rows: Iterable[Iterable[Any]]
         if self.classes:
-            listed = self.classes if len(self.classes) <= _MOST_LISTED else []
+            listed = self.classes if len(self.classes) <= _MAX_LISTED else []
             header = ["class", "probability", *(f"p({name})" for name in listed)]
             pairs = zip(self.likeliest(1), self.values[:, : len(listed)].round(6).tolist(), strict=True)
             rows = ([name, round(chance, 6), *others] for ((name, chance),), others in pairs)
@@ -92,11 +92,17 @@ def predict(
     *,
     encoding: str | None = None,
 ) -> Predictions:
-    """Reads images, folders of them, tables or arrays just as the training data was read, and predicts."""
+    """Reads files with the training data's preprocessing, and returns the model's predictions.
+
+    Args:
+        model: A trained model.
+        files: One or more images, folders of images, tables or array files.
+        encoding: That of the tables. It is detected if left out.
+    """
     data = read_inputs(files, model, encoding)
     outputs, preparation = outputs_of(model, data), data.preparation
     classes = list(data.classes) if preparation.task == "classify" else []
     values = np.exp(outputs) if classes else outputs
     ids = {name: cells.tolist() for name, cells in data.ids.items()}
-    cautions = data.cautions() if isinstance(data, Table) else {}
+    cautions = data.cautions() if isinstance(data, TableDataset) else {}
     return Predictions(list(data.names), values, classes, preparation.target, list(data.notes), ids, cautions)

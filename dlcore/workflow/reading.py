@@ -1,4 +1,4 @@
-"""A run's data: the part to train on, and the part to score."""
+"""Reads a run's data, and splits it into a part to train on and a part to score."""
 
 import base64
 import hashlib
@@ -26,10 +26,12 @@ from dlcore.nn.module import Module
 from dlcore.train.progress import announce
 from dlcore.workflow.run_folder import Settings
 
-_FEWEST_TEST_SAMPLES = 10
+_MIN_TEST_SAMPLES = 10
 
 
 class Parts(NamedTuple):
+    """A run's training and held-out data."""
+
     training: Dataset
     held_out: Dataset
     split: str  # "test" if the data came with that part, and "validation" if it was cut from the rest
@@ -37,23 +39,23 @@ class Parts(NamedTuple):
     notes: tuple[str, ...] = ()  # on how the data was divided
 
 
-def lasting_name(data: str | PathLike[str]) -> str:
-    """One that finds the data from any working folder."""
+def absolute_name(data: str | PathLike[str]) -> str:
+    """Returns a dataset's built-in name, or its absolute path."""
     if data == "":
         raise UsageError("expected the name or the path of data, got an empty one")
     return str(data) if data in readers.NAMES else str(Path(data).expanduser().resolve())
 
 
-def lasting_labels(labels: str | PathLike[str], data: str | PathLike[str]) -> str:
-    """The table's path. One inside the data's folder stays relative to it, so that both can move."""
-    table, folder = Path(labels).expanduser(), Path(lasting_name(data))
+def labels_path(labels: str | PathLike[str], data: str | PathLike[str]) -> str:
+    """Returns the label table's path: relative if it is inside the data's folder, so both can move."""
+    table, folder = Path(labels).expanduser(), Path(absolute_name(data))
     if not table.exists():
         return str(labels)
     table = table.resolve()
     return str(table.relative_to(folder) if table.is_relative_to(folder) else table)
 
 
-def tell(notes: Iterable[str]) -> None:
+def announce_notes(notes: Iterable[str]) -> None:
     for note in dict.fromkeys(notes):
         announce(f"note: {note}")
 
@@ -63,9 +65,9 @@ def notes_of(*parts: Dataset | None) -> list[str]:
 
 
 def without_folders(notes: Iterable[str], *paths: str | PathLike[str] | None) -> list[str]:
-    """The notes without the folders that hold `paths` or an unpacked archive, for a page to pass on."""
+    """Strips local folders from the notes, so that a report can be shared."""
     parents = {
-        parent for x in paths if x for parent in (Path(lasting_name(x)).parent, Path(x).expanduser().parent)
+        parent for x in paths if x for parent in (Path(absolute_name(x)).parent, Path(x).expanduser().parent)
     }
     folders = [re.escape(f"{parent}{os.sep}") for parent in parents if parent.name]
     unpacked = re.escape(str(cache_root())) + r"(?:[/\\]\w+){3}[/\\]?"
@@ -79,16 +81,16 @@ def quiet_load(data: str, **options: Any) -> tuple[Dataset, Dataset | None]:
 
 
 def load(data: str, **options: Any) -> tuple[Dataset, Dataset | None]:
-    """`dlcore.data.load`, with all of the reader's notes in place of its warnings."""
+    """Calls `dlcore.data.load`, and prints the readers' notes in place of their warnings."""
     parts = quiet_load(data, **options)
-    tell(notes_of(*parts))
+    announce_notes(notes_of(*parts))
     return parts
 
 
 def read_inputs(files: Any, model: Module, encoding: str | None) -> Dataset:
     with warnings.catch_warnings(action="ignore", category=readers.DataWarning):
         data = readers.read_inputs(files, like=model, encoding=encoding)
-    tell(data.notes)
+    announce_notes(data.notes)
     return data
 
 
@@ -107,14 +109,14 @@ def read(settings: Settings) -> tuple[Dataset, Dataset | None]:
 
 
 def divide(whole: Dataset, test: Dataset | None, settings: Settings) -> Parts:
-    """Returns the part to train on, and the part to score, which has nothing from the first."""
+    """Splits data into training and held-out parts, and drops test samples that leak from training."""
     notes, count = list[str](), 0
     if test is not None:
         is_seen = seen_in_training(whole, test, notes)
         if not (count := int(is_seen.sum())):
             return Parts(whole, test, "test", 0, tuple(notes))
         notes.append(seen_note(count, len(test)))
-        if len(test) - count >= min(_FEWEST_TEST_SAMPLES, count):
+        if len(test) - count >= min(_MIN_TEST_SAMPLES, count):
             return Parts(whole, test.subset(np.flatnonzero(~is_seen)), "test", count, tuple(notes))
         notes.append("Too few test samples remain, so a part of the training data is held out and scored.")
     known = len(whole.notes)
@@ -130,12 +132,12 @@ def seen_note(count: int, total: int) -> str:
 
 
 def row_checksums(data: Dataset) -> np.ndarray:
-    """A CRC-32 of each row's inputs, as uint32."""
+    """Returns a CRC-32 of each row's inputs, as uint32."""
     return np.array([zlib.crc32(row.tobytes()) for row in data.arrays()[0]], "<u4")
 
 
 def training_checksums(training: Dataset) -> str:
-    """A table's `row_checksums` in Base64, which find its rows again after its file has changed.
+    """Returns a table's `row_checksums` in Base64, to find its rows again after its file changes.
 
     It is empty where rows repeat by nature, since an equal row is then no copy.
     """
@@ -147,5 +149,5 @@ def training_checksums(training: Dataset) -> str:
 
 
 def digest(data: Dataset) -> str:
-    """Recognises a run's held-out part, wherever its files have moved."""
+    """Returns a hash of the data's content, which identifies it wherever its files have moved."""
     return hashlib.sha256(repr(fingerprint(open_source(data))).encode()).hexdigest()[:16]

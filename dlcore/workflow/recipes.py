@@ -1,4 +1,4 @@
-"""How to train, unless the user says otherwise: by model, by kind of data, and by how much there is."""
+"""Chooses default hyperparameters from the model, the kind of data and its size."""
 
 from dataclasses import dataclass, field, replace
 from math import ceil, log2, sqrt
@@ -9,7 +9,7 @@ from dlcore.data.dataset import Dataset
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """AdamW under a one-cycle schedule. The defaults are those for small images, such as Fashion-MNIST."""
+    """Hyperparameters for AdamW under a one-cycle schedule. The defaults suit small images."""
 
     epochs: int = 5
     batch_size: int = 128
@@ -51,8 +51,8 @@ _STEPS = {
     REGRESSION: (600, 12_000),
 }
 _LARGEST_SMALL_SIDE = 32
-_LEAST_EPOCHS, _MOST_EPOCHS = 5, 80
-_LEAST_BATCHES, _LEAST_BATCH_SIZE = 12, 16
+_MIN_EPOCHS, _MAX_EPOCHS = 5, 80
+_MIN_BATCHES, _MIN_BATCH_SIZE = 12, 16
 
 
 def kind_of(data: Dataset, is_pretrained: bool = False, is_frozen: bool = False) -> str:
@@ -68,22 +68,23 @@ def default_model(kind: str) -> str:
     return {IMAGES: "cnn", PHOTOS: "cnn", TABLE: "mlp", REGRESSION: "mlp"}.get(kind, "resnet18")
 
 
-def held_out_share(samples: int) -> float:
-    """For data with no test split. A tenth of a few hundred samples would say too little."""
+def held_out_fraction(samples: int) -> float:
+    """Returns the fraction to validate on. A tenth of a few hundred samples would say too little."""
     return 0.2 if samples < 2000 else 0.1
 
 
 def choose(model: str, kind: str, samples: int) -> Recipe:
+    """Returns the recipe for a model and a kind of data, with a batch size and epochs to suit `samples`."""
     recipe = RECIPES.get((model, kind)) or RECIPES[None, kind]
-    fitting = 2 ** int(log2(max(samples / _LEAST_BATCHES, _LEAST_BATCH_SIZE)))
+    fitting = 2 ** int(log2(max(samples / _MIN_BATCHES, _MIN_BATCH_SIZE)))
     batch_size = min(recipe.batch_size, fitting)
     batches, (fewest, most) = ceil(samples / batch_size), _STEPS.get(kind, (0, None))
-    epochs = max(recipe.epochs, min(ceil(fewest / batches), _MOST_EPOCHS))
+    epochs = max(recipe.epochs, min(ceil(fewest / batches), _MAX_EPOCHS))
     if most is not None:
-        epochs = min(epochs, max(most // batches, _LEAST_EPOCHS))
+        epochs = min(epochs, max(most // batches, _MIN_EPOCHS))
     return replace(recipe, epochs=epochs, batch_size=batch_size)
 
 
-def usual_decay(samples: int) -> float:
-    """Where the search for a table's weight decay starts. The fewer the rows, the more it takes."""
+def initial_decay(samples: int) -> float:
+    """Returns the weight decay at which a table's search starts. Fewer rows get more."""
     return min(3.0, 60 / sqrt(samples))

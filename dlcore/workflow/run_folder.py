@@ -1,4 +1,4 @@
-"""The folder of a run that `train` began, with the settings and the scores that it keeps there."""
+"""Creates a run's folder, and reads and writes its settings and scores."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ _REQUIRED_KEYS = {SETTINGS_FILE: {"model", "data", "held_out"}, SCORES_FILE: {"b
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Recipe):
-    """All that it takes to train the same run again, with every default spelt out."""
+    """Everything needed to repeat a run, with every default spelt out. It is saved as run.json."""
 
     model: str
     data: str
@@ -127,7 +127,7 @@ def _fresh_folder(name: str) -> Path:
 
 
 def _claim(out: Path | None, name: str, settings: Settings) -> tuple[Path, bool]:
-    """The folder, and whether it is new."""
+    """Takes a folder for a new run, and returns it and whether it was created."""
     is_new = out is None or not out.exists()
     folder = out or _fresh_folder(name)
     with locked(folder) as run_dir:

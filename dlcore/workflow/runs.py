@@ -1,4 +1,4 @@
-"""A run that is on disk."""
+"""Opens a saved run, and scores it."""
 
 import base64
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from dlcore.errors import Error, FileError, UsageError
 from dlcore.storage import container, load, read_preparation
 from dlcore.storage.run_dir import MODEL_FILE, RunDir
 from dlcore.workflow import reading
-from dlcore.workflow.building import output_layers, sizes, wrapped
+from dlcore.workflow.building import model_arguments, output_layers, with_scaling
 from dlcore.workflow.model_source import ModelSource
 from dlcore.workflow.run_folder import (
     SCORES_FILE,
@@ -27,7 +27,7 @@ from dlcore.workflow.run_folder import (
     read_settings,
     resume_command,
 )
-from dlcore.workflow.scores import Scores, outputs_of, score, trivial_answer
+from dlcore.workflow.scores import Scores, baseline_answer, outputs_of, score
 
 
 class Scored(NamedTuple):
@@ -37,7 +37,12 @@ class Scored(NamedTuple):
 
 
 class SavedRun:
-    """A run's folder, or a model's file alone. `code` is the `file.py:function` of a model of your own."""
+    """A run on disk, whose model, settings, scores and history are loaded on first use.
+
+    Args:
+        path: A run's folder, or a model's file alone.
+        code: The `file.py:function` that builds a model of your own.
+    """
 
     def __init__(self, path: str | PathLike[str], code: str | None = None) -> None:
         path = Path(path).expanduser()
@@ -53,12 +58,12 @@ class SavedRun:
 
     @cached_property
     def settings(self) -> Settings | None:
-        """None for a run that a script began."""
+        """The run's settings, or None for a run that a script began."""
         return read_settings(self.file.parent) if self._has(SETTINGS_FILE) else None
 
     @cached_property
     def scores(self) -> Scores | None:
-        """Those that `train` gave at its end."""
+        """The scores that `train` saved at its end, or None."""
         return read_json(self.file.with_name(SCORES_FILE)) if self._has(SCORES_FILE) else None
 
     @cached_property
@@ -89,12 +94,12 @@ class SavedRun:
         preparation = read_preparation(self.file)
         is_regression = preparation is not None and preparation.task == "regress"
         targets = _target_count(arrays) if is_regression else 1
-        network = self.source.build({} if preparation is None else sizes(preparation, targets))
+        network = self.source.build({} if preparation is None else model_arguments(preparation, targets))
         if network.state_dict().keys() != arrays.keys() and arrays.keys() & {"0.mean", "1.mean"}:
             # A second Unstandardize, two layers after the first, follows the softplus.
             is_non_negative = any({f"{n}.std", f"{n + 2}.std"} <= arrays.keys() for n in (1, 2))
             scale = output_layers(np.zeros(targets), np.ones(targets), is_non_negative)
-            network = wrapped(network, nn.Standardize(), scale if is_regression else [])
+            network = with_scaling(network, nn.Standardize(), scale if is_regression else [])
         return load(self.file, into=network)
 
     def input_shape(self) -> tuple[int, ...]:
@@ -109,15 +114,15 @@ class SavedRun:
             raise UsageError(f"{self.file} does not say what data it was trained on: add --data")
         return self.settings.data
 
-    def _own_part(self, whole: Dataset, test: Dataset | None) -> reading.Parts | None:
-        """The run's parts of this data, if this is the data that it was trained on."""
+    def _original_split(self, whole: Dataset, test: Dataset | None) -> reading.Parts | None:
+        """Returns the run's split of this data, or None if the run was trained on other data."""
         if self.settings is None or self.scores is None or (test is None and len(whole) < 2):
             return None
         parts = reading.divide(whole, test, self.settings)
         return parts if reading.digest(parts.held_out) == self.scores.get("digest") else None
 
     def reader_options(self, place: str, **given: Any) -> dict[str, Any]:
-        """The arguments of `load` for the data in `place`: those `given`, or else the run's own."""
+        """Returns the arguments of `load` for the data in `place`: those `given`, or the run's own."""
         options = {"like": self.model} | {name: value for name, value in given.items() if value is not None}
         if (settings := self.settings) is None:
             return options
@@ -130,7 +135,7 @@ class SavedRun:
         return options | {"version": settings.version}
 
     def _training_part(self) -> Dataset | None:
-        """What the run was trained on, if that is still where it was."""
+        """Returns the run's training data, or None if it has moved or changed."""
         if (
             self.settings is None
             or self.settings.version < 2
@@ -138,12 +143,12 @@ class SavedRun:
         ):
             return None
         with suppress(Error, OSError):
-            own = self._own_part(*reading.quiet_load(place, **self.reader_options(place)))
+            own = self._original_split(*reading.quiet_load(place, **self.reader_options(place)))
             return own and own.training
         return None
 
     def _seen_in_training(self, data: Dataset) -> np.ndarray | None:
-        """Whether the training part has each sample, or None if that can no longer be known."""
+        """Returns whether each sample is in the training data, or None if that cannot be known."""
         if (training := self._training_part()) is not None:
             return seen_in_training(training, data)
         if checksums := (self.scores or {}).get("training_rows"):
@@ -163,11 +168,11 @@ class SavedRun:
         Samples that the training data also has are left out, unless `data` is just that. With `only_unseen`,
         the run's own data is cut as it was in training, wherever it is now.
         """
-        model, place = self.model, self.trained_on() if data is None else reading.lasting_name(data)
+        model, place = self.model, self.trained_on() if data is None else reading.absolute_name(data)
         whole, test = reading.load(place, **self.reader_options(place, labels=labels, encoding=encoding))
         part, split = (whole, "all") if test is None else (test, "test")
         notes, remarks, seen = list(part.notes), [], 0
-        if (own := self._own_part(whole, test)) is None and data is None:
+        if (own := self._original_split(whole, test)) is None and data is None:
             raise FileError("the run's data is no longer what it was trained on: name data with --data")
         if own is not None and (data is None or only_unseen or test is not None):
             part, split, seen, remarks = own.held_out, own.split, own.seen, list(own.notes)
@@ -186,8 +191,8 @@ class SavedRun:
             remarks.append(
                 "The model was trained on an earlier state of this data, so the scores may flatter it."
             )
-        reading.tell(remarks)
-        answer: Any = self.scores["baseline"]["always"] if self.scores else trivial_answer(whole)
+        reading.announce_notes(remarks)
+        answer: Any = self.scores["baseline"]["always"] if self.scores else baseline_answer(whole)
         outputs, smoothing = outputs_of(model, part), self.settings.label_smoothing if self.settings else 0.0
         scores = score(model, outputs, part, answer, smoothing)
         return Scored(
@@ -196,5 +201,5 @@ class SavedRun:
 
 
 def _target_count(arrays: dict[str, np.ndarray]) -> int:
-    """The width of the `Unstandardize` that `train` put last, or 1."""
+    """Returns the width of the `Unstandardize` that `train` put last, or 1."""
     return next((arrays[key].size for key in ("2.mean", "1.mean") if key in arrays), 1)

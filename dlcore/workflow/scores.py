@@ -1,4 +1,4 @@
-"""How good a model is, beside a model that has learned nothing."""
+"""Scores a model against a constant baseline: the commonest class, or the mean."""
 
 from contextlib import closing
 from math import isfinite, prod, sqrt
@@ -22,25 +22,25 @@ _HEADLINES = {
     "mae": "MAE",
     "r2": "R2",
 }
-_MOST_MATRIX_CLASSES, _MOST_CONFUSIONS = 100, 20
-_BATCH_ELEMENTS, _BATCHES_A_STRETCH = 2**21, 8
+_MAX_MATRIX_CLASSES, _MAX_CONFUSIONS = 100, 20
+_BATCH_ELEMENTS, _BATCHES_PER_CHUNK = 2**21, 8
 _FEW_SAMPLES = 50
 _TINY = np.finfo(np.float32).tiny
 
 
 def batch_size_for(data: Dataset) -> int:
-    """Large photos go in small batches, which bounds the memory of their activations."""
+    """Returns a batch size for prediction, smaller for large samples to bound the activations' memory."""
     shape = data.preparation.input_shape
     return int(np.clip(_BATCH_ELEMENTS // prod(shape), 1, 2048 if len(shape) == 1 else 256))
 
 
 def predict_all(model: nn.Module, data: Dataset) -> np.ndarray:
-    """`model.predict`, with progress."""
+    """Calls `model.predict` on a dataset, with a progress bar."""
     size = batch_size_for(data)
-    stretch, parts = size * _BATCHES_A_STRETCH, []
+    chunk, parts = size * _BATCHES_PER_CHUNK, []
     with closing(Meter("predicting", len(data), "sample")) as meter:
-        for start in range(0, len(data), stretch):
-            indices = np.arange(start, min(start + stretch, len(data)))
+        for start in range(0, len(data), chunk):
+            indices = np.arange(start, min(start + chunk, len(data)))
             parts.append(nn.Module.predict(model, data.subset(indices), size))
             if not isinstance(parts[-1], np.ndarray):
                 raise UsageError(f"expected a model with one output, got {len(parts[-1])}")
@@ -49,11 +49,11 @@ def predict_all(model: nn.Module, data: Dataset) -> np.ndarray:
 
 
 def outputs_of(model: nn.Module, data: Dataset) -> np.ndarray:
-    return interpreted(predict_all(model, data), model, data)
+    return postprocess(predict_all(model, data), model, data)
 
 
-def interpreted(raw: np.ndarray, model: nn.Module, data: Dataset) -> np.ndarray:
-    """A row for each sample, in float64: a classifier's log-probabilities, or else the raw outputs."""
+def postprocess(raw: np.ndarray, model: nn.Module, data: Dataset) -> np.ndarray:
+    """Returns a float64 row for each sample: a classifier's log-probabilities, or the raw outputs."""
     outputs = raw.reshape(len(data), -1).astype(np.float64)
     if not (is_finite := np.isfinite(outputs).all(1)).all():
         raise UsageError(f"the model's output is not finite for {data.names[int(is_finite.argmin())]}")
@@ -61,7 +61,7 @@ def interpreted(raw: np.ndarray, model: nn.Module, data: Dataset) -> np.ndarray:
         return outputs
     classes, last = len(data.classes), last_layer(model)
     are_probabilities = isinstance(last, nn.Softmax | nn.Sigmoid)
-    if outputs.shape[1] == 1 and classes == 2:  # One output speaks for the second class.
+    if outputs.shape[1] == 1 and classes == 2:  # A single output is that of the positive class.
         outputs = np.hstack([1 - outputs if are_probabilities else np.zeros_like(outputs), outputs])
     if outputs.shape[1] != classes:
         raise UsageError(f"expected an output for each of {classes} classes, got {outputs.shape[1]}")
@@ -76,22 +76,22 @@ def _targets(data: Dataset, outputs: np.ndarray) -> np.ndarray:
     return targets
 
 
-def errors_of(outputs: np.ndarray, data: Dataset) -> np.ndarray:
-    """How wrong the model is on each sample: the cross-entropy, or the squared error."""
+def sample_losses(outputs: np.ndarray, data: Dataset) -> np.ndarray:
+    """Returns each sample's cross-entropy, or its squared error."""
     if data.preparation.task == "classify":
         return -outputs[np.arange(len(data)), data.targets]
     return ((outputs - _targets(data, outputs)) ** 2).mean(1)
 
 
-def trivial_answer(data: Dataset) -> str | list[float]:
-    """The best that can be said without a look at the inputs: the commonest class, or each target's mean."""
+def baseline_answer(data: Dataset) -> str | list[float]:
+    """Returns the best constant prediction: the commonest class, or each target's mean."""
     if data.preparation.task == "classify":
         return data.classes[np.bincount(data.targets).argmax()]
     return data.targets.reshape(len(data), -1).mean(0).tolist()
 
 
 def headlines(scores: Scores) -> list[tuple[str, str, str]]:
-    """The name of each main score, with the model's figure and the baseline's."""
+    """Returns each main metric's name, with the model's figure and the baseline's as text."""
 
     def shown(key: str, value: float | None) -> str:
         return number(value) if value is None or key in ("rmse", "mae") else f"{value:z.4f}"
@@ -161,11 +161,13 @@ def _ratio(part: float, whole: float) -> float | None:
 
 def _class_scores(outputs: np.ndarray, data: Dataset, answer: Any, label_smoothing: float) -> Scores:
     # Counts of pairs, since the whole matrix of many thousand classes would not fit in memory.
-    classes, labels, guesses = list(data.classes), data.targets, outputs.argmax(1)
-    count, is_right = len(classes), guesses == labels
-    actual, guessed, right = (np.bincount(x, minlength=count) for x in (labels, guesses, labels[is_right]))
-    pairs, times = np.unique((labels * count + guesses)[~is_right], return_counts=True)
-    losses = (1 - label_smoothing) * errors_of(outputs, data) - label_smoothing * outputs.mean(1)
+    classes, labels, predictions = list(data.classes), data.targets, outputs.argmax(1)
+    count, is_right = len(classes), predictions == labels
+    actual, guessed, right = (
+        np.bincount(x, minlength=count) for x in (labels, predictions, labels[is_right])
+    )
+    pairs, times = np.unique((labels * count + predictions)[~is_right], return_counts=True)
+    losses = (1 - label_smoothing) * sample_losses(outputs, data) - label_smoothing * outputs.mean(1)
     scores: Scores = {
         "accuracy": float(is_right.mean()),
         "loss": float(losses.mean()),
@@ -190,9 +192,9 @@ def _class_scores(outputs: np.ndarray, data: Dataset, answer: Any, label_smoothi
             "predicted": classes[pairs[i] % count],
             "samples": int(times[i]),
         }
-        for i in np.argsort(-times, kind="stable")[:_MOST_CONFUSIONS]
+        for i in np.argsort(-times, kind="stable")[:_MAX_CONFUSIONS]
     ]
-    if count <= _MOST_MATRIX_CLASSES:
+    if count <= _MAX_MATRIX_CLASSES:
         matrix = np.diag(right)
         matrix.flat[pairs] = times
         scores["confusion_matrix"] = matrix.tolist()
@@ -202,9 +204,9 @@ def _class_scores(outputs: np.ndarray, data: Dataset, answer: Any, label_smoothi
 def _regression_scores(outputs: np.ndarray, data: Dataset, answer: Any, model: nn.Module) -> Scores:
     targets, last = _targets(data, outputs), last_layer(model)
 
-    def figures(guesses: np.ndarray) -> Scores:
+    def figures(predictions: np.ndarray) -> Scores:
         found = {"rmse": metrics.RMSE(), "mae": metrics.MAE(), "r2": metrics.R2()}
-        values = {name: float(metric(guesses, targets)) for name, metric in found.items()}
+        values = {name: float(metric(predictions, targets)) for name, metric in found.items()}
         return {name: value if isfinite(value) else None for name, value in values.items()}
 
     unit = last.std.numpy() if isinstance(last, nn.Unstandardize) else 1.0
@@ -228,8 +230,13 @@ def score(
 
 
 def evaluate(model: nn.Module, data: Dataset, training: Dataset | None = None) -> Scores:
-    """The scores on `data`, overall and for each class, as plain data. A figure that is undefined is None.
+    """Returns a model's scores, overall and for each class, as a JSON-ready dict. Undefined ones are None.
 
-    The baseline always gives the commonest class, or the mean, of `training`, or else of `data` itself.
+    Args:
+        model: A trained model.
+        data: The dataset to score.
+        training: The data whose commonest class, or mean, the baseline predicts. By default, `data`.
     """
-    return score(model, outputs_of(model, data), data, trivial_answer(data if training is None else training))
+    return score(
+        model, outputs_of(model, data), data, baseline_answer(data if training is None else training)
+    )

@@ -1,4 +1,4 @@
-"""Training from files: this reads the data, picks the recipe, claims the folder, fits, and scores."""
+"""Trains from files: reads the data, picks the recipe, creates the run's folder, fits and scores."""
 
 import shlex
 import time
@@ -35,13 +35,13 @@ from dlcore.workflow.run_folder import (
     write_json,
     write_settings,
 )
-from dlcore.workflow.scores import Scores, outputs_of, predict_all, score, trivial_answer
+from dlcore.workflow.scores import Scores, baseline_answer, outputs_of, predict_all, score
 from dlcore.workflow.tuning import tuned_decay
 
 type History = list[dict[str, float]]
 # Features are found in one pass that has no checkpoints, so this bounds the work that a crash can lose.
-_MOST_KEPT_FEATURES = 20_000
-_MOST_NAMED_CLASSES = 8
+_MAX_KEPT_FEATURES = 20_000
+_MAX_NAMED_CLASSES = 8
 
 
 def train(
@@ -71,12 +71,13 @@ def train(
     device: str | None = None,
     out: str | PathLike[str] | None = None,
 ) -> Scores:
-    """`dlcore train`: returns the scores on the held-out part, with `run_dir` and `history`.
+    """Trains a model as `dlcore train` does, and returns its held-out scores with `run_dir` and `history`.
 
-    Whatever is left out suits the data. It calls `manual_seed(seed)`.
+    Each argument is the command's option of that name, and defaults to what suits the data. `pretrained` may
+    also be a file or a hub name, as `--weights` is. It calls `manual_seed(seed)`.
     """
     began = time.perf_counter()
-    parse_augment(augment or "none")  # A slip there shows before the data is read.
+    parse_augment(augment or "none")  # A mistake there shows before the data is read.
     if out == "":
         raise UsageError("expected a folder for --out, got an empty name")
     source = ModelSource(model or recipes.default_model(recipes.FINE_TUNING)) if model or pretrained else None
@@ -84,7 +85,7 @@ def train(
         raise UsageError("--freeze would keep random weights as they are: add --pretrained")
     settings = Settings(
         model=model or "",
-        data=reading.lasting_name(data),
+        data=reading.absolute_name(data),
         target=target,
         task=task,
         size=size,
@@ -97,7 +98,7 @@ def train(
         group=group,
         encoding=encoding,
         resize=resize or (None if pretrained else "stretch"),  # Only pretrained weights expect a centre crop.
-        labels=None if labels is None else reading.lasting_labels(labels, data),
+        labels=None if labels is None else reading.labels_path(labels, data),
         version=VERSION,
     )
     with ranks.together(), default_device(device):
@@ -111,10 +112,10 @@ def train(
         settings = replace(
             settings,
             model=model or recipes.default_model(kind),
-            held_out=recipes.held_out_share(len(whole)),
+            held_out=recipes.held_out_fraction(len(whole)),
         )
         source, parts = source or ModelSource(settings.model), reading.divide(whole, test, settings)
-        reading.tell(parts.notes)
+        reading.announce_notes(parts.notes)
         notes = reading.without_folders([*reading.notes_of(whole, test), *parts.notes], data, labels)
         settings = replace(settings, notes=list(dict.fromkeys(notes)))
         _describe(whole, balance)
@@ -138,7 +139,15 @@ def resume(
     batch_size: int | None = None,
     device: str | None = None,
 ) -> Scores:
-    """`dlcore resume`: finishes a run of `train`, and returns what that would have."""
+    """Finishes an interrupted run as `dlcore resume` does, and returns what `train` would have.
+
+    Args:
+        folder: The run's folder.
+        data: Where the same data is now, if it has moved.
+        model: The `file.py:function` of a model of your own.
+        batch_size: Another batch size, with which the resume is not exact.
+        device: The device to go on with.
+    """
     began, folder = time.perf_counter(), Path(folder).expanduser()
     settings = ranks.on_first(lambda: read_settings(folder))
     ranks.on_first(lambda: expect_own_json(folder / SCORES_FILE))
@@ -147,7 +156,7 @@ def resume(
         raise UsageError(f"this run needs your code: pass --model file.py:function (it was {settings.model})")
     source = ModelSource(model or settings.model)
     if data is not None:
-        settings = replace(settings, data=reading.lasting_name(data))
+        settings = replace(settings, data=reading.absolute_name(data))
     if batch_size is None and not ranks.on_first(RunDir(folder).last_call):
         batch_size = settings.batch_size
     if ranks.on_first((folder / MODEL_FILE).exists):  # It has finished, and is only scored again.
@@ -169,14 +178,14 @@ def _with_weights(settings: Settings, source: ModelSource, origin: bool | str) -
 
 
 def _describe(whole: Dataset, balance: bool) -> None:
-    """Says what is to be learned, and refuses a task that is none."""
+    """Prints the task, and raises if there is nothing to learn."""
     preparation, classes = whole.preparation, whole.classes
     subject = f" {preparation.target!r}" if preparation.target else ""
     if preparation.task == "classify":
         if len(classes) < 2:
             raise UsageError(f"expected at least two classes to tell apart, got only {classes[0]!r}")
-        names = ", ".join(map(printable, classes[:_MOST_NAMED_CLASSES]))
-        more = ", ..." if len(classes) > _MOST_NAMED_CLASSES else ""
+        names = ", ".join(map(printable, classes[:_MAX_NAMED_CLASSES]))
+        more = ", ..." if len(classes) > _MAX_NAMED_CLASSES else ""
         line = f"task: classify{subject} into {len(classes):,} classes ({names}{more})"
     elif balance:
         raise UsageError("--balance weights classes, but the task is to regress")
@@ -188,7 +197,7 @@ def _describe(whole: Dataset, balance: bool) -> None:
 def _finish(
     source: ModelSource, settings: Settings, parts: Parts, folder: Path, batch_size: int | None, began: float
 ) -> Scores:
-    """Trains from the folder's last checkpoint, if any. With no `batch_size`, that one's holds."""
+    """Trains from the folder's last checkpoint, if any, whose batch size is the default. Then scores."""
     device, training = get_backend().name, parts.training
     with source.explaining_errors():
         try:
@@ -199,8 +208,8 @@ def _finish(
             manual_seed(settings.seed)
             model = build_model(source, settings, training, ranks.on_first(RunDir(folder).holds_a_run))
             keeps_features = _can_keep_features(settings, parts)
-            company = "" if keeps_features or ranks.count() == 1 else f", on {ranks.count()} ranks"
-            announce(f"training {source.name} on {_amount(training)}, on the device {device}{company}")
+            on_ranks = "" if keeps_features or ranks.count() == 1 else f", on {ranks.count()} ranks"
+            announce(f"training {source.name} on {_amount(training)}, on the device {device}{on_ranks}")
             if keeps_features:
                 history = ranks.on_first(lambda: _fit_head(model, settings, parts, folder, batch_size))
             else:
@@ -211,12 +220,12 @@ def _finish(
             raise
         scores = ranks.on_first(lambda: _final_scores(model, settings, parts, folder))
     write_settings(folder, settings)  # The data may have moved.
-    facts = {"model": source.name, "seconds": time.perf_counter() - began, "device": device}
-    return scores | facts | {"notes": settings.notes, "run_dir": str(folder), "history": history}
+    details = {"model": source.name, "seconds": time.perf_counter() - began, "device": device}
+    return scores | details | {"notes": settings.notes, "run_dir": str(folder), "history": history}
 
 
 def _final_scores(model: nn.Module, settings: Settings, parts: Parts, folder: Path) -> Scores:
-    outputs, answer = outputs_of(model, parts.held_out), trivial_answer(parts.training)
+    outputs, answer = outputs_of(model, parts.held_out), baseline_answer(parts.training)
     scores = score(model, outputs, parts.held_out, answer, settings.label_smoothing)
     scores |= {"split": parts.split, "seen_in_training": parts.seen}
     known = {
@@ -249,13 +258,13 @@ def _fit(model: nn.Module, settings: Settings, parts: Parts, folder: Path, batch
 
 def _can_keep_features(settings: Settings, parts: Parts) -> bool:
     is_fixed = bool(settings.pretrained) and settings.freeze and not parse_augment(settings.augment)
-    return is_fixed and len(parts.training) <= _MOST_KEPT_FEATURES
+    return is_fixed and len(parts.training) <= _MAX_KEPT_FEATURES
 
 
 def _fit_head(
     model: nn.Module, settings: Settings, parts: Parts, folder: Path, batch_size: int | None
 ) -> History:
-    """A frozen network gives each photo the same features in every epoch, so it runs only once."""
+    """Trains only the head, on features that the frozen backbone computes once."""
     with locked(folder) as run_dir:
         if (folder / MODEL_FILE).exists():
             announce(f"this fit has already finished in {folder}")

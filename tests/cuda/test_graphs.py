@@ -141,7 +141,7 @@ def test_graphs_that_do_not_last_are_captured_ever_more_rarely(recorder):
 
 
 def test_the_number_of_graphs_is_bounded(recorder, monkeypatch):
-    monkeypatch.setattr(arena, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(arena, "MAX_GRAPHS", 2)
     trainer = new_trainer()
     for size in (8, 7, 6, 5):
         steps(trainer, 4, size)

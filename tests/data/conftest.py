@@ -1,7 +1,7 @@
 import pytest
 
 from dlcore.data import streams
-from dlcore.data.cache import Entry
+from dlcore.data.cache import CacheEntry
 
 
 @pytest.fixture
@@ -17,10 +17,10 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def keep_in(cache, monkeypatch):
     """Leaves room for data only in "memory", in the "cache", or in neither ("files")."""
-    make_room = Entry.make_room
+    make_room = CacheEntry.make_room
 
     def limit(place):
         monkeypatch.setattr(streams, "fits_in_memory", lambda _: place == "memory")
-        monkeypatch.setattr(Entry, "make_room", make_room if place != "files" else lambda *_: False)
+        monkeypatch.setattr(CacheEntry, "make_room", make_room if place != "files" else lambda *_: False)
 
     return limit

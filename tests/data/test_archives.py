@@ -61,7 +61,7 @@ def test_limits(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(archives, "_ALWAYS_ALLOWED_BYTES", 1000)
     with pytest.raises(FileError, match="past the limit of 200 times its size"):
         dl.data.load(zip_of(tmp_path, "zeros", bytes(4 << 20)))
-    monkeypatch.setattr(archives, "MOST_MEMBERS", 0)
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 0)
     with pytest.raises(FileError, match="more members than the limit"):
         dl.data.load(tar_of(tmp_path, "a"))
     assert not [path for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock"]
@@ -147,7 +147,7 @@ def test_oversized_headers_are_refused_unread(tmp_path, kind):
 
 def test_many_long_headers_count_as_content_and_are_not_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(archives, "_ALWAYS_ALLOWED_BYTES", HUGE // 2)
-    monkeypatch.setattr(archives, "MOST_EXPANSION", 10)
+    monkeypatch.setattr(archives, "MAX_EXPANSION", 10)
     member = with_data(tarfile.GNUTYPE_LONGNAME, b"a" * 60_000) + header(tarfile.DIRTYPE)
     message, peak = refusal_and_peak_memory(tmp_path, member * 280)
     assert "times its size" in message and peak < HUGE // 8

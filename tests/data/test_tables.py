@@ -181,7 +181,7 @@ def test_columns_are_matched_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a," * sniffing.MOST_COLUMNS + "sold\n", "more columns than the limit"),
+        ("a," * sniffing.MAX_COLUMNS + "sold\n", "more columns than the limit"),
         ("a,sold\n" + "1" * (sniffing.LONGEST_LINE + 1), "longer than the limit"),
     ],
     ids=["columns", "line"],

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dlcore.data import fingerprint as fingerprints
-from dlcore.data.batches import Arrays, Samples
+from dlcore.data.batches import Arrays, DatasetSource
 from dlcore.data.fingerprint import fingerprint
 
 
@@ -30,5 +30,9 @@ def test_a_users_dataset_is_sampled_from_its_first_sample_to_its_last():
             return np.full(3, self.last if index == len(self) - 1 else index), 0
 
     data = Endless(0)
-    assert fingerprint(Samples(data)) == fingerprint(Samples(Endless(0))) != fingerprint(Samples(Endless(1)))
+    assert (
+        fingerprint(DatasetSource(data))
+        == fingerprint(DatasetSource(Endless(0)))
+        != fingerprint(DatasetSource(Endless(1)))
+    )
     assert data.reads < 300

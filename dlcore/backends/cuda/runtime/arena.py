@@ -1,4 +1,4 @@
-"""The one block of scratch memory that all of a device's programs share."""
+"""Manages the one block of scratch memory that all of a device's programs share."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -11,11 +11,11 @@ from dlcore.ir.dtypes import UINT8
 
 ALIGNMENT = 256  # As cudaMalloc gives: cuBLAS chooses its kernels by alignment.
 _GROWTH_BYTES = 1 << 20
-MOST_GRAPHS = 64
+MAX_GRAPHS = 64
 
 
 class Layout:
-    """Where a program's scratch arrays lie in the arena, in bytes."""
+    """The byte offset in the arena of each of a program's scratch arrays."""
 
     def __init__(self, offsets: dict[Slot, int], nbytes: int) -> None:
         self.offsets, self.nbytes = dict(offsets), nbytes
@@ -30,14 +30,14 @@ class Layout:
         return offset
 
     def span(self, start: int) -> Slot:
-        """The bytes from `start` to the end, as one more slot."""
+        """Returns a new slot that aliases the bytes from `start` to the end."""
         slot = Slot(self.nbytes - start, UINT8)
         self.offsets[slot] = start
         return slot
 
 
 class Arena:
-    """Programs run one after another, so all can use it. It also holds the graphs that point into it."""
+    """A device's scratch memory, shared because programs run in turn, and the graphs that point into it."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -50,7 +50,7 @@ class Arena:
         return 0 if self._memory is None else self._memory.size
 
     def arrays(self, layout: Layout) -> dict[Slot, Array]:
-        """The layout's arrays. They stay the same until a larger layout makes the arena grow."""
+        """Returns the layout's arrays. They stay the same until a larger layout makes the arena grow."""
         if layout not in self._carved:
             if layout.offsets and (self._memory is None or self._memory.size < layout.nbytes):
                 self.release()  # First, so that the old and the new arena need not fit together.
@@ -69,6 +69,6 @@ class Arena:
 
     def keep_graph(self, owner: Hashable, graph: Any) -> None:
         self.graphs.pop(owner, None)
-        if len(self.graphs) >= MOST_GRAPHS:
+        if len(self.graphs) >= MAX_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
         self.graphs[owner] = graph

@@ -1,4 +1,4 @@
-"""Matrix products through cuBLAS's C interface. CuPy's own wrapper cannot be captured in a CUDA graph."""
+"""Calls GEMM through cuBLAS's C interface. CuPy's own wrapper cannot be captured in a CUDA graph."""
 
 from ctypes import POINTER, byref, c_float, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
@@ -61,13 +61,13 @@ class Cublas:
         return version.value // 10000, version.value // 100 % 100, version.value % 100
 
     def gemm(self, gemm: Gemm, a: int, b: int, c: int) -> None:
-        """Given the arrays' addresses. cuBLAS is column-major, so it is asked for `c.T = b.T @ a.T`."""
+        """Queues a GEMM on device addresses. cuBLAS is column-major, so it computes `c.T = b.T @ a.T`."""
         stacked, has_narrow_factors = gemm.stack > 1, gemm.precision == "bfloat16"
 
         def located(address: int, matrix: Matrix, is_narrow: bool) -> tuple[int, ...]:
             kind, itemsize = (_REAL_16BF, 2) if is_narrow else (_REAL_32F, 4)
-            place = (address + matrix.offset * itemsize, kind, matrix.row_stride)
-            return (*place, matrix.stack_stride) if stacked else place
+            index = (address + matrix.offset * itemsize, kind, matrix.row_stride)
+            return (*index, matrix.stack_stride) if stacked else index
 
         self._call(
             "cublasGemmStridedBatchedEx" if stacked else "cublasGemmEx",

@@ -1,4 +1,4 @@
-"""The seam between the CUDA backend and the hardware: memory, copies, launches and matrix products."""
+"""The interface between the CUDA backend and the hardware: memory, copies, launches and GEMMs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,41 +16,41 @@ Array = Any
 
 
 class Device(ABC):
-    """Work runs in the order it was queued. Only `read` and `synchronize` wait for it."""
+    """A GPU with one stream. Work runs in queue order, and only `read` and `synchronize` wait for it."""
 
     index: int
 
     @abstractmethod
     def current(self) -> AbstractContextManager[None]:
-        """The other methods are called inside this, by one thread at a time. Failures are `DeviceError`s."""
+        """Makes this the current device, for one thread at a time. Other methods are called inside it."""
 
     @abstractmethod
     def allocate(self, size: int, dtype: str) -> Array:
-        """An array of garbage, or a `AllocationError`. It may be dropped while queued work still uses it."""
+        """Returns an uninitialised array, or raises `AllocationError`. Queued work may outlive it."""
 
     @abstractmethod
     def bytes_free(self) -> int:
-        """How much more `allocate` can give."""
+        """Returns how many more bytes `allocate` can give."""
 
     @abstractmethod
     def release_unused(self) -> None:
-        """Gives back the memory that is held only to be used again."""
+        """Frees the memory that the allocator has cached."""
 
     @abstractmethod
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        """Where the arrays start."""
+        """Returns each array's device pointer."""
 
     @abstractmethod
     def carve(self, memory: Array, offset: int, size: int, dtype: str) -> Array:
-        """An array of garbage that starts `offset` bytes into `memory`."""
+        """Returns a view of `size` elements that starts `offset` bytes into `memory`."""
 
     @abstractmethod
     def write(self, target: Array, source: np.ndarray) -> None:
-        """Queues a copy of a flat array like `target`. The caller may change `source` at once."""
+        """Queues a host-to-device copy of a flat array. The caller may change `source` at once."""
 
     @abstractmethod
     def send(self, target: Array, offsets: Sequence[int], pieces: Sequence[np.ndarray]) -> None:
-        """Like `write`, for contiguous arrays at these offsets in `target`'s bytes. The rest is garbage.
+        """Queues one upload of contiguous arrays to byte `offsets` in `target`, whose rest is undefined.
 
         The copy may run beside earlier work, and takes `bytes_to_send` for that.
         """
@@ -64,11 +64,11 @@ class Device(ABC):
 
     @abstractmethod
     def scramble(self, target: Array) -> None:
-        """Queues setting every bit, which makes floats NaN."""
+        """Queues a memset to 0xFF, which makes floats NaN."""
 
     @abstractmethod
     def read(self, source: Array) -> np.ndarray:
-        """A copy of the array on the host."""
+        """Waits for the stream, and returns a copy of the array on the host."""
 
     @abstractmethod
     def launch(self, kernel: Kernel, extent: int | Grid, arguments: Sequence[Any]) -> None:
@@ -76,15 +76,15 @@ class Device(ABC):
 
     @abstractmethod
     def gemm(self, gemm: Gemm, a: Array, b: Array, c: Array) -> None:
-        """Queues matrix products."""
+        """Queues a batched GEMM."""
 
     @abstractmethod
     def all_reduce(self, array: Array) -> None:
-        """Queues replacing floats with their sum over all ranks. Each rank asks for these in one order."""
+        """Queues an in-place sum of floats over all ranks, which must call this in the same order."""
 
     @abstractmethod
     def capture(self, calls: Sequence[Callable[[], None]]) -> Any:
-        """A graph of the launches and products that `calls` would queue, or a `DeviceError`. None is run.
+        """Captures what `calls` queue as a CUDA graph, without running it, or raises `DeviceError`.
 
         Each kernel must have been launched before. The graph keeps no array alive.
         """
@@ -99,8 +99,8 @@ class Device(ABC):
 
     @abstractmethod
     def capability(self) -> tuple[int, int]:
-        """The compute capability. It may be asked for outside `current`."""
+        """Returns the compute capability. It may be called outside `current`."""
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
-        """The hardware and library versions."""
+        """Returns the hardware's name and the libraries' versions."""

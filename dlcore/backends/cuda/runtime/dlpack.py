@@ -1,4 +1,4 @@
-"""Copies to and from other libraries' arrays on a GPU. Both are complete when they return."""
+"""Copies arrays to and from other libraries on a GPU, through DLPack. Both directions synchronise."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +12,10 @@ from dlcore.ir.graph import Spec, check_size
 
 
 def lend(device: Device, buffer: Array, spec: Spec) -> Any:
-    """Outside CuPy's pool, which would give the memory to our stream while the other's might still read it.
+    """Returns a copy of a buffer for another library.
 
-    Freeing it waits for every stream.
+    It is allocated outside CuPy's pool, which would reuse the memory on our stream while another stream might
+    still read it. Freeing it waits for every stream.
     """
     memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(spec.nbytes), 0)
     device.copy(cupy.ndarray((spec.size,), spec.dtype, memory), buffer)
@@ -24,6 +25,7 @@ def lend(device: Device, buffer: Array, spec: Spec) -> Any:
 
 
 def take(device: Device, foreign: Any, dtype_for: Callable[[np.dtype], str]) -> tuple[Array, Spec]:
+    """Copies another library's array into a new buffer, and returns that with its spec."""
     source = cupy.from_dlpack(foreign)  # It makes the current stream, which is ours, wait for the producer's.
     spec = Spec(source.shape, dtype_for(source.dtype))
     check_size(spec.shape)

@@ -1,4 +1,4 @@
-"""Compares each tensor-core kernel with the general path, the first time that it is to run on a machine."""
+"""Verifies each tensor-core kernel against im2col and cuBLAS, before its first use on a machine."""
 
 import hashlib
 import os
@@ -26,10 +26,10 @@ from dlcore.ir.windows import ConvDim, ConvShape
 # Several tiles, and several splits of the weights' gradient.
 _PIXELS = 1024
 # Of the general path's im2col matrix, which the layer itself may have no room for.
-_MOST_ELEMENTS = 1 << 21
+_MAX_ELEMENTS = 1 << 21
 # The general path rounds each tap's sum over the filters to bfloat16, which holds integers up to 256. A sum
 # of this many random signs has a standard deviation of 21.
-_MOST_SIGNS = 1024
+_MAX_SIGNS = 1024
 
 
 def _general(how: Algorithm) -> Algorithm:
@@ -37,8 +37,8 @@ def _general(how: Algorithm) -> Algorithm:
 
 
 def _small(conv: ConvShape) -> ConvShape:
-    """The same layer on a few small images. Their sizes are arguments, so it has the same kernel."""
-    pixels = min(_PIXELS, ceil_div(_MOST_ELEMENTS, prod(conv.weight[1:])))
+    """Shrinks a convolution to a few small images. Sizes are arguments, so the kernel is the same."""
+    pixels = min(_PIXELS, ceil_div(_MAX_ELEMENTS, prod(conv.weight[1:])))
     rows = _shortened(conv.rows, 1 + isqrt(pixels // 2))
     columns = _shortened(conv.columns, ceil_div(pixels, 2 * rows.out))
     return conv._replace(batch=1 + ceil_div(pixels, rows.out * columns.out), rows=rows, columns=columns)
@@ -50,14 +50,14 @@ def _shortened(axis: ConvDim, outputs: int) -> ConvDim:
 
 
 def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
-    """Runs both on a small batch of -1, 0 and 1, whose sums are exact in any order."""
+    """Compares a kernel with im2col on a small batch of -1, 0 and 1, whose sums are exact in any order."""
     conv = _small(how.op.conv)
     how = replace(how, op=replace(how.op, conv=conv))
     inputs = [Value(Spec(shape, FLOAT32)) for shape in how.op.operand_shapes]
     operands = [build.cast(x, BFLOAT16) for x in inputs]
     outputs = [algorithm.applied(*operands) for algorithm in (how, _general(how))]
 
-    rng, share = np.random.default_rng(0), min(1, _MOST_SIGNS / conv.out_channels)
+    rng, share = np.random.default_rng(0), min(1, _MAX_SIGNS / conv.out_channels)
     signs = [rng.integers(-1, 2, x.size) * (rng.random(x.size) < share) for x in inputs]
     buffers = [backend.upload(array.astype(FLOAT32)) for array in signs]
     widened = [build.cast(y, FLOAT32) for y in outputs]
@@ -72,7 +72,7 @@ def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
 
 
 class Verdicts:
-    """Which kernels this GPU and CUDA version get right. It is remembered in the user's cache folder."""
+    """Records which kernels this GPU and CUDA version get right, in the user's cache folder."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -80,7 +80,7 @@ class Verdicts:
         self._has_warned = False
 
     def vetted(self, how: Algorithm) -> Algorithm:
-        """The algorithm itself, or the general path if its kernel gives other results on this machine."""
+        """Returns the algorithm itself, or im2col if its kernel gives wrong results on this machine."""
         if not isinstance(how, ByImplicitGemm):
             return how
         kernel = kernel_of(how)
@@ -105,7 +105,7 @@ class Verdicts:
         return repr((self._backend.describe(), driver_version()))
 
     def _verdict(self, how: ByImplicitGemm, kernel: Kernel) -> bool:
-        """A file's name is the verdict, so none is ever half written."""
+        """Looks up or tests a kernel. The verdict is a file's name, so none is ever half written."""
         digest = hashlib.sha256((self._machine + kernel.entry).encode()).hexdigest()[:32]
         paths = {
             v: cache_root() / "cuda-verdicts" / f"{digest}.{'right' if v else 'wrong'}" for v in (False, True)

@@ -1,4 +1,4 @@
-"""The seam on a real GPU. Only this module, `libraries`, `uploads` and `exchange` import CuPy."""
+"""Implements `Device` on a real GPU, with CuPy."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ def _elementwise_declaration(parameter: Parameter) -> str:
 
 @cache
 def cupy_kernel(kernel: Kernel) -> Any:
-    """The `ElementwiseKernel` or `RawKernel`. CuPy compiles it at its first launch, and caches it on disk."""
+    """Returns the `ElementwiseKernel` or `RawKernel`. CuPy compiles it at its first launch."""
     options = libraries.include_options()
     if kernel.cooperative:
         return cupy.RawKernel(
@@ -47,7 +47,7 @@ def cupy_kernel(kernel: Kernel) -> Any:
 
 
 class Gpu(Device):
-    """All work goes on one stream. CuPy's pool reuses memory within a stream, so early frees are safe."""
+    """A GPU driven through CuPy, on one stream. CuPy's pool is stream-ordered, so early frees are safe."""
 
     def __init__(self, index: int) -> None:
         self.index = index

@@ -1,7 +1,7 @@
-"""Replaying a program as a CUDA graph, which freezes every address and scalar that its launches were given.
+"""Captures and replays CUDA graphs, which freeze every address and scalar that their launches were given.
 
-Numbers and the batch are sent to fixed places before each replay, and outputs are copied out after it. Other
-inputs, such as weights, are frozen where they lie, so a replay first looks whether they still lie there.
+Scalars and the batch are copied to static buffers before each replay, and outputs are copied out after it.
+Other inputs, such as weights, are captured in place, so a replay first checks their addresses.
 """
 
 import weakref
@@ -27,7 +27,7 @@ _SPARE_OUTPUTS = 3
 
 
 class CapturePolicy:
-    """Decides when to capture: once the same inputs, usually none, have moved in several runs in a row."""
+    """Decides when to capture: once the same inputs, usually none, change address in several runs."""
 
     def __init__(self) -> None:
         self._addresses: list[int] | None = None
@@ -42,13 +42,13 @@ class CapturePolicy:
         if self._replays == _REPLAYS_TO_PAY:
             self._wait = _RUNS_BEFORE_CAPTURE
 
-    def note_plain_run(self, addresses: list[int]) -> list[int] | None:
-        """The places of the inputs that keep moving, if it is time to capture."""
+    def note_eager_run(self, addresses: list[int]) -> list[int] | None:
+        """Notes a run with no graph. If it is time to capture, returns the indices of the moving inputs."""
         before, self._addresses = self._addresses, addresses
         if before is None:
             self._streak = 0
             return None
-        moving = [place for place, address in enumerate(addresses) if address != before[place]]
+        moving = [index for index, address in enumerate(addresses) if address != before[index]]
         self._streak = self._streak + 1 if moving == self._moving else 1
         self._moving = moving
         if self._streak < self._wait:
@@ -60,31 +60,33 @@ class CapturePolicy:
         self._wait = float("inf")
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
+    """A call that queues part of a program, and whether a graph can capture it."""
+
     queue: Callable[[], None]
     can_capture: bool
 
 
-class Transit(NamedTuple):
-    """An input that has a new buffer in each run, and the fixed place that it is copied to."""
+class MovingInput(NamedTuple):
+    """An input that has a new buffer in each run, and the static buffer that it is copied to."""
 
-    place: int
+    position: int
     array: Array
     is_written: bool
 
 
 class _Output:
-    """Copies a result out of the arena, into memory that it takes back once the user has let go of it."""
+    """Provides the buffers that a graph's output is copied to, and reuses those that the user has dropped."""
 
     def __init__(self, slot: Slot, source: Array) -> None:
         self.slot, self.source = slot, source
         self._lent: deque[tuple[Array, weakref.ref[Array]]] = deque(maxlen=_SPARE_OUTPUTS)
 
     def reserve(self, device: Device) -> Array:
-        for place, (_, borrower) in enumerate(self._lent):
+        for index, (_, borrower) in enumerate(self._lent):
             if borrower() is None:
-                memory = self._lent[place][0]
-                del self._lent[place]
+                memory = self._lent[index][0]
+                del self._lent[index]
                 break
         else:
             memory = device.allocate(self.slot.nbytes, UINT8)
@@ -94,54 +96,63 @@ class _Output:
 
 
 class Graph:
-    """It keeps no input alive: `fits` compares addresses, which are all that the launches know."""
+    """A captured program. It keeps no input alive: `fits` checks that their addresses are unchanged."""
 
     def __init__(
         self,
         device: Device,
         addresses: list[int],
         send: Callable[[bytes, list[Part]], None],
-        transits: list[Transit],
+        moving_inputs: list[MovingInput],
         outputs: dict[Slot, Array],
     ) -> None:
-        self._device, self._addresses, self._send, self._transits = device, addresses, send, transits
+        self._device, self._addresses, self._send, self._moving_inputs = (
+            device,
+            addresses,
+            send,
+            moving_inputs,
+        )
         self._outputs = [_Output(slot, array) for slot, array in outputs.items()]
-        self._pieces: list[Piece] = []
+        self._segments: list[Segment] = []
 
     def fits(self, addresses: list[int]) -> bool:
-        for transit in self._transits:
-            self._addresses[transit.place] = addresses[transit.place]
+        for moving in self._moving_inputs:
+            self._addresses[moving.position] = addresses[moving.position]
         return addresses == self._addresses
 
-    def run(self, scalars: bytes, batch: list[Part], held: Sequence[Array]) -> list[Array]:
+    def run(self, scalars: bytes, batch: list[Part], resident: Sequence[Array]) -> list[Array]:
         results = [output.reserve(self._device) for output in self._outputs]
-        self._queue(self._pieces, scalars, batch, held)
+        self._queue(self._segments, scalars, batch, resident)
         for result, output in zip(results, self._outputs, strict=True):
             self._device.copy(result, output.source)
         return results
 
-    def _queue(self, pieces: list[Piece], scalars: bytes, batch: list[Part], held: Sequence[Array]) -> None:
+    def _queue(
+        self, segments: list[Segment], scalars: bytes, batch: list[Part], resident: Sequence[Array]
+    ) -> None:
         self._send(scalars, batch)
-        for place, array, _ in self._transits:
-            self._device.copy(array, held[place])
-        for queue, _ in pieces:
+        for index, array, _ in self._moving_inputs:
+            self._device.copy(array, resident[index])
+        for queue, _ in segments:
             queue()
-        for place, array, is_written in self._transits:
+        for index, array, is_written in self._moving_inputs:
             if is_written:
-                self._device.copy(held[place], array)
+                self._device.copy(resident[index], array)
 
-    def capture(self, plain: list[Piece], given: tuple[Any, ...], state: list[Array], scratch: Array) -> None:
-        """Captures `plain`, and tries both on what `run` will be `given`. Neither trial leaves a trace.
+    def capture(
+        self, plain: list[Segment], given: tuple[Any, ...], state: list[Array], scratch: Array
+    ) -> None:
+        """Captures the eager segments `plain`, and verifies the graph against them, with no side effects.
 
         Raises a `DeviceError` unless the `state` and the outputs agree bit for bit.
         """
         device = self._device
         before = [device.read(array) for array in state]
 
-        def outcome(pieces: list[Piece]) -> list[int]:
+        def outcome(segments: list[Segment]) -> list[int]:
             try:
                 device.scramble(scratch)  # A launch that the graph lacks must not find its result there.
-                self._queue([piece for piece in pieces if piece.can_capture], *given)
+                self._queue([segment for segment in segments if segment.can_capture], *given)
                 results = [*state, *(output.source for output in self._outputs)]
                 return [zlib.crc32(device.read(array).data) for array in results]
             finally:
@@ -149,11 +160,11 @@ class Graph:
                     device.write(array, contents)
 
         expected = outcome(plain)
-        for can_capture, pieces in groupby(plain, lambda piece: piece.can_capture):
+        for can_capture, segments in groupby(plain, lambda segment: segment.can_capture):
             if can_capture:
-                graph = device.capture([piece.queue for piece in pieces])
-                self._pieces.append(Piece(partial(device.replay, graph), True))
+                graph = device.capture([segment.queue for segment in segments])
+                self._segments.append(Segment(partial(device.replay, graph), True))
             else:
-                self._pieces += pieces
-        if outcome(self._pieces) != expected:
+                self._segments += segments
+        if outcome(self._segments) != expected:
             raise DeviceError("its first replay did not give what plain launches give")

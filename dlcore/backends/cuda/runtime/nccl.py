@@ -1,4 +1,4 @@
-"""Sums between the ranks' GPUs, through CuPy's NCCL. MPI only introduces the ranks to each other."""
+"""Implements all-reduce between GPUs with CuPy's NCCL. MPI only sets up the communicator."""
 
 import platform
 import warnings
@@ -38,7 +38,7 @@ class Nccl:
             self._communicator = library.NcclCommunicator(len(gpus), name, ranks.rank())
 
     def all_reduce(self, address: int, count: int) -> None:
-        """Queues replacing `count` floats with their sum over the ranks."""
+        """Queues an in-place sum of `count` floats over the ranks."""
         kind, operation = self._library.NCCL_FLOAT32, self._library.NCCL_SUM
         with self._explained():
             self._communicator.allReduce(address, address, count, kind, operation, self._stream)

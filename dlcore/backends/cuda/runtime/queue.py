@@ -1,4 +1,4 @@
-"""The way to a device: one thread at a time, with data that stays there giving way if memory is short."""
+"""Serialises access to a device, and frees cached data when it runs out of memory."""
 
 import os
 import threading
@@ -17,6 +17,8 @@ from dlcore.errors import DeviceError, UsageError
 
 
 class Queue:
+    """A device with its lock, its arena, and the datasets (`tables`) that are cached on it."""
+
     def __init__(self, name: str, device: Device) -> None:
         self.name, self.device, self.arena = name, device, Arena(device)
         self.tables: WeakSet[Table] = WeakSet()
@@ -25,7 +27,7 @@ class Queue:
         self._is_running = self._has_lost_graph = False
 
     def run[Result](self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Keeps other threads out meanwhile. `work` must change nothing before it has all its memory."""
+        """Calls `work` under the lock, and again if memory ran out, so it must allocate before it writes."""
         # Before the lock, which another thread may have held at the fork.
         if os.getpid() != self._process:
             raise DeviceError(
@@ -38,11 +40,11 @@ class Queue:
             try:
                 self._is_running = True
                 with self.device.current():
-                    return self._making_room(work, arguments)
+                    return self._retry_after_freeing(work, arguments)
             finally:
                 self._is_running = False
 
-    def _making_room[Result](self, work: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    def _retry_after_freeing[Result](self, work: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
         try:
             return work(*arguments)
         except AllocationError:

@@ -1,4 +1,4 @@
-"""How a run's numbers and batch reach fixed places in the arena: in one copy, and by gathering rows."""
+"""Stages a run's scalars and batch in the arena: one upload, then a gather from datasets on the device."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,12 +18,12 @@ Part = np.ndarray | Rows
 
 
 def word_of(table: Table) -> str:
-    """The widest type that a row is a whole number of. Rows are kept and gathered as such words."""
+    """Returns the widest dtype that divides a row's bytes. Rows are stored and gathered in that dtype."""
     return next(dtype for dtype in (INT64, INT32, UINT8) if table.row_bytes % ITEMSIZE[dtype] == 0)
 
 
 def split_batch(inputs: Sequence[Any]) -> tuple[list[Part], Sequence[Array]]:
-    """The borrowed inputs, which come first, and the rest. Rows that left the device come from the host."""
+    """Splits inputs into the batch, which comes first, and device arrays. Evicted rows become host arrays."""
     batch: list[Part] = []
     for part in inputs:
         if type(part) is Rows:
@@ -36,14 +36,14 @@ def split_batch(inputs: Sequence[Any]) -> tuple[list[Part], Sequence[Array]]:
 
 
 class InputStaging:
-    """Adds to a layout the block that the host sends: the numbers, then each array or its rows' indices.
+    """Adds the uploaded block to a layout: the scalars, then each array or the indices of its rows.
 
     `steps` gather the rows, from the slots in `tables`.
     """
 
     def __init__(self, layout: Layout, scalars: list[Slot], inputs: list[Slot], batch: list[Part]) -> None:
         start = layout.append(Slot(len(scalars) * NUMBER_BYTES, UINT8)) if scalars else layout.nbytes
-        layout.offsets |= {slot: start + place * NUMBER_BYTES for place, slot in enumerate(scalars)}
+        layout.offsets |= {slot: start + index * NUMBER_BYTES for index, slot in enumerate(scalars)}
         parts = list(zip(inputs, batch, strict=False))
         sent = [Slot(len(part), INT64) if isinstance(part, Rows) else slot for slot, part in parts]
         self._offsets = [0, *(layout.append(slot) - start for slot in sent)]

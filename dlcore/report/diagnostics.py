@@ -1,4 +1,4 @@
-"""The sections on what the model has learned, and how its gradients flow."""
+"""The report's sections on the model itself: feature importance, first-layer filters and gradient flow."""
 
 from math import prod
 
@@ -12,42 +12,42 @@ from dlcore.report import charts
 from dlcore.report.markup import Html, picture, section, table, tag
 from dlcore.train.gradient_flow import gradient_flow
 from dlcore.workflow.building import build_loss
-from dlcore.workflow.importance import MOST_COLUMNS, permutation_importance
+from dlcore.workflow.importance import MAX_COLUMNS, permutation_importance
 from dlcore.workflow.scores import batch_size_for
 
-_MOST_FILTERS, _MOST_INPUTS, _MOST_SAMPLES = 64, 20, 64
-_LEAST_SHARE = 0.005  # of the greatest importance, below which a bar could not be seen
+_MAX_FILTERS, _MAX_INPUTS, _MAX_SAMPLES = 64, 20, 64
+_MIN_SHARE = 0.005  # of the greatest importance, below which a bar could not be seen
 
 
 def _as_picture(weights: np.ndarray) -> np.ndarray:
-    """Zero is mid-grey, and each filter has its own scale."""
+    """Scales one filter to uint8, with zero as mid-grey."""
     weights = weights if len(weights) in (1, 3) else weights.mean(0, keepdims=True)
     return np.round(127.5 + 127.5 * weights / (np.abs(weights).max() or 1)).astype(np.uint8)
 
 
 def _filters(name: str, weights: np.ndarray) -> Html:
-    shown = [picture(_as_picture(each), f"filter {n}") for n, each in enumerate(weights[:_MOST_FILTERS])]
+    shown = [picture(_as_picture(each), f"filter {n}") for n, each in enumerate(weights[:_MAX_FILTERS])]
     caption = f"{len(shown)} of the {len(weights):,} in layer {name}. Grey is zero, and light is positive."
     return section("First-layer filters", caption, tag("div", *shown, kind="filters"))
 
 
 def importance(model: nn.Module, data: Dataset) -> Html | None:
-    """The columns that the model relies on, for a table or for flat arrays."""
+    """Returns the section on permutation importance, for a table or for flat arrays."""
     shape = data.preparation.input_shape
-    if len(shape) != 1 or (len(data.preparation.columns) or shape[0]) > MOST_COLUMNS:
+    if len(shape) != 1 or (len(data.preparation.columns) or shape[0]) > MAX_COLUMNS:
         return None
     found = permutation_importance(model, data)
-    clear = [each for each in found if each.rise > max(2 * each.standard_error, _LEAST_SHARE * found[0].rise)]
+    clear = [each for each in found if each.rise > max(2 * each.standard_error, _MIN_SHARE * found[0].rise)]
     loss = "cross-entropy" if data.classes else "squared error"
     caption = (
         f"How much the {loss} on the scored rows rises when one column is shuffled. It shows what the model "
         "uses, and is no proof of a cause."
     )
     if rest := [each.column for each in found if each not in clear]:
-        caption += f" These make no clear difference: {some(rest, _MOST_INPUTS)}."
+        caption += f" These make no clear difference: {some(rest, _MAX_INPUTS)}."
     names, rises = (
-        [each.column for each in clear[:_MOST_INPUTS]],
-        [each.rise for each in clear[:_MOST_INPUTS]],
+        [each.column for each in clear[:_MAX_INPUTS]],
+        [each.rise for each in clear[:_MAX_INPUTS]],
     )
     return section(
         "Columns that matter", caption, *([charts.bars(f"Rise in {loss}", names, rises)] if clear else [])
@@ -55,7 +55,7 @@ def importance(model: nn.Module, data: Dataset) -> Html | None:
 
 
 def first_layer(model: nn.Module) -> Html | None:
-    """The first layer's filters, as pictures."""
+    """Returns the section that shows the first layer's filters as pictures."""
     layers = ((n, m) for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear))
     name, layer = next(layers, ("", None))
     if layer is None:
@@ -70,7 +70,7 @@ def first_layer(model: nn.Module) -> Html | None:
 
 
 def gradients(model: nn.Module, data: Dataset, label_smoothing: float) -> Html:
-    count = min(len(data), _MOST_SAMPLES, max(batch_size_for(data), 2))
+    count = min(len(data), _MAX_SAMPLES, max(batch_size_for(data), 2))
     x, y = open_source(data).batch(np.linspace(0, len(data) - 1, count).astype(np.int64))
     loss = build_loss(model, data.preparation.task, label_smoothing)
     layers = gradient_flow(model, loss, x, y).layers
