@@ -10,7 +10,7 @@ from dlcore.backends.host_memory import host_bytes_free
 from dlcore.backends.memory import peak_live_bytes
 from dlcore.backends.rows import Table
 from dlcore.errors import OutOfMemoryError
-from dlcore.ir.graph import Primitive, Program, Spec
+from dlcore.ir.graph import Op, Primitive, Program, Spec
 from dlcore.ir.layout import Shape
 
 # Flat memory on a device. Only the backend that made one looks inside it.
@@ -113,6 +113,14 @@ class Backend(ABC):
 
     def implements(self, primitive: Primitive) -> bool:
         """Whether it has a kernel for a primitive. If not, it gets the decomposition, if there is one."""
+        return False
+
+    def backend_for(self, program: Program) -> "Backend":
+        """Returns the backend that computes `program`: this one, or another that works on its buffers."""
+        return self
+
+    def takes_narrow(self, op: Op) -> bool:
+        """Returns whether a kernel computes `op` on its narrow floats. If not, it is given float32."""
         return False
 
     def lower(self, program: Program, inference: bool) -> Program:

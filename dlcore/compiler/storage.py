@@ -12,12 +12,23 @@ from dlcore.backends import get_backend
 from dlcore.backends.base import Backend, Buffer, Executable
 from dlcore.errors import DeviceError, UsageError
 from dlcore.ir import build
-from dlcore.ir.dtypes import FLOAT64, TENSOR_DTYPES
+from dlcore.ir.dtypes import BFLOAT16, FLOAT64, TENSOR_DTYPES
 from dlcore.ir.graph import Program, Spec, Value, check_size
 from dlcore.ir.layout import from_memory, memory_order
 
 next_version = itertools.count().__next__
-DTYPE_NAMES = {np.dtype(name): name for name in TENSOR_DTYPES}
+
+
+class _DtypeNames(dict[np.dtype, str]):
+    """Maps a tensor's NumPy dtype to its name. NumPy starts without bfloat16, so that is added late."""
+
+    def __missing__(self, dtype: np.dtype) -> str:
+        if dtype.name != "bfloat16":
+            raise KeyError(dtype)
+        return self.setdefault(dtype, BFLOAT16)
+
+
+DTYPE_NAMES = _DtypeNames({np.dtype(name): name for name in TENSOR_DTYPES if name != "bfloat16"})
 
 
 class Recorder(Protocol):
@@ -105,7 +116,7 @@ class Storage:
 def check_dtype(backend: Backend, dtype: str) -> None:
     if dtype == FLOAT64 and not backend.has_float64:
         raise DeviceError(
-            f'expected float32 on the device "{backend.name}": only "numpy" computes in float64'
+            f'the device "{backend.name}" has no float64: convert with .float(), or compute on "cpu"'
         )
 
 

@@ -1,7 +1,8 @@
 """Pointwise formulas: small Python functions, traced into steps that any backend can run or print.
 
 A step's arguments all have one type (apart from the condition of `where`), because tracing inserts
-the casts. Fusing two formulas is calling one on the results of the other.
+the casts. The only steps on a narrow float are casts to and from float32, where its arithmetic is done.
+Fusing two formulas is calling one on the results of the other.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, of_number, promote
+from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, NARROW_FLOATS, compute_dtype, of_number, promote
 
 # Every backend implements these, and "input", "constant", "cast" and "where".
 ARITHMETIC = ("add", "sub", "mul", "neg", "abs")  # floats and integers; integers wrap round
@@ -35,7 +36,11 @@ class Expr:
         self.op, self.dtype, self.args, self.value = op, dtype, args, value
 
     def to(self, dtype: str) -> Expr:
-        return self if dtype == self.dtype else Expr("cast", dtype, (self,))
+        if dtype == self.dtype:
+            return self
+        if FLOAT32 not in (dtype, self.dtype) and (dtype in NARROW_FLOATS or self.dtype in NARROW_FLOATS):
+            return self.to(FLOAT32).to(dtype)
+        return Expr("cast", dtype, (self,))
 
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch on its arguments: use where(condition, a, b)")
@@ -106,7 +111,7 @@ type Operand = Expr | float
 
 def constant(number: float, dtype: str) -> Expr:
     kind = float if dtype in FLOATS else bool if dtype == BOOL else int
-    return Expr("constant", dtype, value=kind(number))
+    return Expr("constant", compute_dtype(dtype), value=kind(number)).to(dtype)
 
 
 def _common_type(operands: Sequence[Operand]) -> str:
@@ -120,16 +125,18 @@ def _converted(operands: Sequence[Operand], dtype: str) -> tuple[Expr, ...]:
 
 def _step(op: str, *operands: Operand) -> Expr:
     dtype = BOOL if op in LOGIC else _common_type(operands)
-    if op in REAL:
-        dtype = promote(dtype, FLOAT32)
-    if op in ARITHMETIC and dtype == BOOL:
-        return _step(op, *_converted(operands, FLOAT32)).to(BOOL)
+    if op in REAL and dtype not in FLOATS:
+        dtype = FLOAT32
+    if dtype in NARROW_FLOATS or (op in ARITHMETIC and dtype == BOOL):
+        result = _step(op, *_converted(operands, FLOAT32))
+        return result if op in COMPARISONS else result.to(dtype)
     return Expr(op, BOOL if op in COMPARISONS else dtype, _converted(operands, dtype))
 
 
 def where(condition: Expr, a: Operand, b: Operand) -> Expr:
     dtype = _common_type((a, b))
-    return Expr("where", dtype, (condition.to(BOOL), *_converted((a, b), dtype)))
+    wide = compute_dtype(dtype)
+    return Expr("where", wide, (condition.to(BOOL), *_converted((a, b), wide))).to(dtype)
 
 
 def sqrt(x: Expr) -> Expr:

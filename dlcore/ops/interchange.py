@@ -11,8 +11,10 @@ import numpy as np
 from dlcore.backends import get_backend
 from dlcore.compiler.storage import Storage
 from dlcore.errors import Error, UsageError
+from dlcore.ir.dtypes import BFLOAT16, numpy_dtype, stored_as
 from dlcore.ir.graph import Spec
 from dlcore.ir.layout import from_memory
+from dlcore.ops.capsules import Bfloat16AsBits, labelled, numpy_from_dlpack
 from dlcore.ops.conversion import as_array, check_unmasked
 from dlcore.ops.core import Device, TensorCore, apply, choose_backend, from_array
 from dlcore.ops.rules import expect, shapes
@@ -36,15 +38,15 @@ class Interchange(TensorCore):
         """A copy that belongs to the consumer, in the tensor's shape and with its strides."""
         if copy is False:
             raise BufferError("a dlcore tensor never shares its memory: allow a copy")
-        storage, own = self._storage, self.__dlpack_device__()
+        storage, own, dtype = self._storage, self.__dlpack_device__(), self.dtype.name
         wanted = own if dl_device is None else tuple(dl_device)
         if wanted == _HOST:
-            flat = storage.backend.download(storage.ready(), storage.spec)
-            return from_memory(flat, self.shape).__dlpack__(max_version=max_version)
+            flat = storage.backend.download(storage.ready(), storage.spec).view(stored_as(dtype))
+            return labelled(from_memory(flat, self.shape).__dlpack__(max_version=max_version), dtype)
         if wanted != own:
             raise BufferError(f"a tensor on {self.device} cannot go to DLPack's device {wanted}: use to()")
         lent = storage.backend.lend(storage.ready(), storage.spec)
-        return lent.__dlpack__(stream=_NO_STREAM, max_version=max_version)
+        return labelled(lent.__dlpack__(stream=_NO_STREAM, max_version=max_version), dtype)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -52,6 +54,8 @@ class Interchange(TensorCore):
         storage = self._storage
         if storage.backend.gpu_index is None:
             raise AttributeError(f'a tensor on "{self.device}" has no CUDA array interface: use to("cuda")')
+        if storage.spec.dtype == BFLOAT16:
+            raise AttributeError("the CUDA array interface has no bfloat16: use DLPack")
         if not hasattr(self, "_lent"):
             self._lent = storage.version, storage.backend.lend(storage.ready(), storage.spec)
         version, lent = self._lent
@@ -81,8 +85,8 @@ def from_dlpack(ext_tensor: Any, *, device: Device = None) -> Any:
     kind, index = ext_tensor.__dlpack_device__()
     try:
         if kind in (_CUDA, _CUDA_MANAGED):
-            return _from_gpu(ext_tensor, f"cuda:{index}").to(device)
-        array = np.from_dlpack(ext_tensor)
+            return _from_gpu(Bfloat16AsBits(ext_tensor), f"cuda:{index}").to(device)
+        array = numpy_from_dlpack(ext_tensor)
     except (BufferError, RuntimeError) as error:
         if isinstance(error, Error):
             raise
@@ -90,8 +94,11 @@ def from_dlpack(ext_tensor: Any, *, device: Device = None) -> Any:
     return from_array(as_array(array), choose_backend(device))
 
 
-def _from_gpu(array: Any, device: str) -> Any:
+def _from_gpu(source: Bfloat16AsBits, device: str) -> Any:
+    def dtype_for(found: np.dtype) -> str:
+        return as_array(np.empty(0, numpy_dtype(BFLOAT16) if source.is_bfloat16 else found)).dtype.name
+
     backend = get_backend(device)
-    buffer, spec = backend.take(array, lambda dtype: as_array(np.empty(0, dtype)).dtype.name)
+    buffer, spec = backend.take(source, dtype_for)
     flat = TensorCore.plain_type(Storage(backend, Spec((spec.size,), spec.dtype), buffer))
     return apply(shapes.batch_input, (flat,), spec)

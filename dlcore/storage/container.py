@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.errors import DamagedFileError, FileError
+from dlcore.ir.dtypes import BFLOAT16, numpy_dtype
 from dlcore.storage.atomic import write_atomically
 from dlcore.storage.migration import migrate_model
 
@@ -26,7 +27,7 @@ def _checksum(arrays: Mapping[str, np.ndarray], description: Any) -> str:
     layout = [(key, arrays[key].dtype.name, arrays[key].shape) for key in keys]
     digest = hashlib.sha256(_as_json([description, layout]).encode())
     for key in keys:
-        digest.update(arrays[key].data)
+        digest.update(arrays[key].reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -79,10 +80,12 @@ def check_format(path: Path, version: int) -> None:
 
 
 def _read_array(path: Path, file: Any, key: str) -> np.ndarray:
+    found = file.get_slice(key)
+    if found.get_dtype() == "BF16":
+        numpy_dtype(BFLOAT16)  # safetensors asks NumPy for it by name.
     try:
         return file.get_tensor(key)
-    except (TypeError, AttributeError, ValueError):  # bfloat16, float8, or too many dimensions
-        found = file.get_slice(key)
+    except (TypeError, AttributeError, ValueError):  # float8, or too many dimensions
         raise FileError(
             f"cannot read '{key}' in {path}: NumPy has no {found.get_dtype()} array of shape "
             f"{tuple(found.get_shape())}. Save the weights as float32"

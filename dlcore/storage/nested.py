@@ -7,8 +7,13 @@ from typing import Any
 import numpy as np
 
 from dlcore.errors import UsageError
+from dlcore.ir.dtypes import is_float
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
+
+
+def _is_numeric(array: np.ndarray | np.generic) -> bool:
+    return array.dtype.kind in "biu" or is_float(array)
 
 
 def flatten(state: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], Any]:
@@ -18,9 +23,9 @@ def flatten(state: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], Any]:
     def encode(value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
             return {"$tensor": encode(value.numpy(), path)}
-        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        if isinstance(value, np.generic) and _is_numeric(value):
             return {"$scalar": encode(np.asarray(value), path)}
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        if isinstance(value, np.ndarray) and _is_numeric(value):
             key = path if path not in arrays else f"{path}#{len(arrays)}"
             arrays[key] = value
             return {"$array": key}

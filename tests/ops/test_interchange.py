@@ -89,7 +89,7 @@ def test_what_cannot_be_done_says_so():
     for source, message in [
         ([1.0], "expected an array with __dlpack__"),
         (torch.ones(2, requires_grad=True), "detach"),
-        (torch.ones(2, dtype=torch.bfloat16), "cannot take this Tensor|got dtype bfloat16"),
+        (torch.ones(2).to(torch.float8_e4m3fn), "cannot take this Tensor|got dtype float8"),
         (np.ones(2, complex), "real numbers"),
     ]:
         with pytest.raises(UsageError, match=message):

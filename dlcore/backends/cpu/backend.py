@@ -1,6 +1,7 @@
-"""The backend's face: memory, and the way from a program to an executable."""
+"""The CPU backend: allocates buffers, and turns a program into an executable."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from dlcore.backends.cpu.runtime.pool import Pool
 from dlcore.backends.cpu.runtime.schedule import Stage, schedule
 from dlcore.backends.threads import get_num_threads
 from dlcore.ir import layout
+from dlcore.ir.dtypes import FLOAT64
 from dlcore.ir.graph import Primitive, Program, Spec, Value, View
 from dlcore.ir.primitives import AllReduce
 
@@ -50,7 +52,17 @@ class CpuBackend(Backend):
         return buffer.array.view(spec.dtype).flatten()
 
     def host_array(self, buffer: Buffer, spec: Spec) -> np.ndarray:
-        return buffer.array.view(spec.dtype)
+        return buffer.array.view(spec.dtype).reshape(-1)
+
+    def backend_for(self, program: Program) -> Backend:
+        values = (value for op in program.ops for value in (*op.inputs, *op.outputs))
+        return self._reference if any(value.dtype == FLOAT64 for value in values) else self
+
+    @cached_property
+    def _reference(self) -> Backend:
+        from dlcore.backends.cpu.float64 import ReferenceOnCpu
+
+        return ReferenceOnCpu(self)
 
     def implements(self, primitive: Primitive) -> bool:
         return is_registered(jobs_for, primitive)
@@ -67,6 +79,8 @@ class CpuBackend(Backend):
         )
 
     def bind(self, program: Program) -> Executable:
+        if (other := self.backend_for(program)) is not self:
+            return other.bind(program)
         program = repeat_cheap_ops(program)
         in_place = {new: target for target, new in program.writes.items()}
 

@@ -10,14 +10,21 @@ from dlcore.compiler.op_graph import Check
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir import formula as f
-from dlcore.ir.dtypes import BOOL, FLOATS, INT64, INTEGERS, TENSOR_DTYPES, promote
+from dlcore.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOATS,
+    INT64,
+    INTEGERS,
+    NARROW_FLOATS,
+    TENSOR_DTYPES,
+    category,
+    compute_dtype,
+    promote,
+)
 from dlcore.ir.formula import Expr, where
 from dlcore.ir.graph import Value
 from dlcore.ops.rules import PythonScalar, Result, expect, special
-
-
-def _category(dtype: str) -> int:
-    return 2 if dtype in FLOATS else int(dtype != BOOL)
 
 
 def _common_type(operands: tuple[Value, ...]) -> str:
@@ -28,7 +35,7 @@ def _common_type(operands: tuple[Value, ...]) -> str:
     """
     priorities = [2 if isinstance(x, PythonScalar) else int(not x.shape) for x in operands]
     groups = [[x.dtype for x, own in zip(operands, priorities, strict=True) if own == p] for p in range(3)]
-    return max((promote(BOOL, *dtypes) for dtypes in groups), key=_category)
+    return max((promote(BOOL, *dtypes) for dtypes in groups), key=category)
 
 
 def _is_identity(result: Value, operand: Value) -> bool:
@@ -62,10 +69,14 @@ class PointwiseRule:
         dtype = _common_type(operands)
 
         def typed(*exprs: Expr) -> Expr:
-            result = self.value(*exprs)
-            if _category(result.dtype) > _category(dtype):  # As in uint8 / 256, all is computed in floats.
+            result = self.value(*(x.to(compute_dtype(x.dtype)) for x in exprs))
+            if category(result.dtype) > category(dtype):  # As in uint8 / 256, all is computed in floats.
                 return result
-            return self.value(*(x if promote(x.dtype, dtype) == dtype else x.to(dtype) for x in exprs))
+            exprs = tuple(x if promote(x.dtype, dtype) == dtype else x.to(dtype) for x in exprs)
+            if dtype not in NARROW_FLOATS:
+                return self.value(*exprs)
+            result = self.value(*(x if x.dtype == BOOL else x.to(dtype).to(FLOAT32) for x in exprs))
+            return result.to(dtype) if result.dtype in FLOATS else result
 
         output = build.elementwise(typed, *operands)
 
@@ -265,10 +276,6 @@ remainder = _division(
 
 def cast(x: Value, dtype: str) -> Result:
     return Result(build.cast(x, dtype), lambda grad: [grad])
-
-
-def detach(x: Value) -> Result:
-    return Result(x)
 
 
 def zeros_like(x: Value) -> Result:

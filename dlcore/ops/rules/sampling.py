@@ -3,7 +3,7 @@
 from math import pi, prod
 
 from dlcore.context import context
-from dlcore.ir import build
+from dlcore.ir import build, casts
 from dlcore.ir import formula as f
 from dlcore.ir.graph import Value, check_size
 from dlcore.ir.layout import Shape
@@ -28,9 +28,16 @@ def uniform(seed: Value, step: Value, ordinal: Value, like: Value, middle: Value
     expect_floats(tensor=like)
     # For a range centred on zero this rounds once, so it is the same with or without a fused multiply-add.
     draws = draw(like.shape, seed, step, ordinal)
-    return Result(
-        build.elementwise(lambda u, middle, width: (u - 0.5) * width + middle, draws, middle, width)
-    )
+    narrow = like.producer.inputs[0].dtype if like.producer and casts.is_widening(like.producer) else None
+
+    def scaled(u: f.Expr, middle: f.Expr, width: f.Expr) -> f.Expr:
+        x = (u - 0.5) * width + middle
+        if narrow is None:
+            return x
+        # As in PyTorch, a draw that rounds up to the end of the range goes to its start.
+        return f.where(x.to(narrow) == (middle + width / 2).to(narrow), middle - width / 2, x)
+
+    return Result(build.elementwise(scaled, draws, middle, width))
 
 
 def normal(seed: Value, step: Value, ordinal: Value, like: Value, mean: Value, std: Value) -> Result:
