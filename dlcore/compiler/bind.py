@@ -5,8 +5,10 @@ from functools import partial
 
 from dlcore.backends.base import REENTERED, Backend, Buffer, Executable
 from dlcore.compiler.cache_size import table_bytes
+from dlcore.compiler.passes.decompose import decompose
 from dlcore.compiler.passes.fold import FoldedConstants
 from dlcore.compiler.passes.fuse import fuse
+from dlcore.compiler.passes.layout import assign_layouts
 from dlcore.compiler.storage import Storage, check_dtype
 from dlcore.context import context
 from dlcore.errors import UsageError
@@ -27,7 +29,8 @@ class Compiled:
 
     def __init__(self, program: Program, backend: Backend, invariant: Collection[Value] = ()) -> None:
         self.recorded, self.invariant = program, invariant
-        program = backend.lower(program, inference=bool(invariant))
+        program = decompose(program, backend.implements)
+        program = backend.lower(assign_layouts(program), inference=bool(invariant))
         self.nbytes, self.table_bytes = _BYTES_PER_OP * (len(program.ops) + 1), table_bytes(program)
         self.kept = None
         if invariant:

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from dlcore.nn.activation import ReLU
 from dlcore.nn.containers import Flatten, Sequential
+from dlcore.nn.convolution import Conv2d
 from dlcore.nn.layer import Layer
-from dlcore.nn.linear import Conv2d
 from dlcore.nn.module import Module
 from dlcore.nn.normalization import BatchNorm2d
 from dlcore.ops.tensor import Tensor

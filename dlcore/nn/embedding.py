@@ -2,15 +2,41 @@
 
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from dlcore.nn import init
 from dlcore.nn.arguments import check, is_number
 from dlcore.nn.layer import Layer, count, satisfying
 from dlcore.nn.parameter import Parameter
-from dlcore.nn.sequence_functions import check_embedding, embedding
-from dlcore.ops.core import Device
+from dlcore.ops.core import Device, apply
 from dlcore.ops.functions import as_tensor, zeros
 from dlcore.ops.grad_mode import no_grad
+from dlcore.ops.rules import embedding as lookup
 from dlcore.ops.tensor import Tensor
+
+
+def check_embedding(
+    owner: str, padding_idx: Any, max_norm: Any, scale_grad_by_freq: bool, sparse: bool
+) -> None:
+    is_index = isinstance(padding_idx, int | np.integer | None) and not isinstance(padding_idx, bool)
+    check(owner, "padding_idx", padding_idx, is_index, "an integer or None")
+    check(owner, "max_norm", max_norm, max_norm is None, "None, since renormalising is not supported")
+    check(owner, "scale_grad_by_freq", scale_grad_by_freq, not scale_grad_by_freq, "False")
+    check(owner, "sparse", sparse, not sparse, "False, since gradients are dense")
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The row of `weight` for each index. Row `padding_idx` gets no gradient."""
+    check_embedding("embedding", padding_idx, max_norm, scale_grad_by_freq, sparse)
+    return apply(lookup.embedding, (input, weight), (padding_idx,))
 
 
 def _lookup_option(owner: str, name: str, value: Any) -> Any:
