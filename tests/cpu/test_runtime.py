@@ -40,15 +40,15 @@ def test_an_array_that_ends_with_its_page_is_copied_and_not_borrowed():
     borrow = get_backend("cpu").borrow
     assert isinstance(borrow(memory[: page_end - SLACK]), buffers.Borrowed)
     for end in (page_end - SLACK + 1, page_end):
-        assert isinstance(borrow(memory[:end]), buffers.Memory)
+        assert isinstance(borrow(memory[:end]), buffers.HostBuffer)
 
 
 def test_idle_memory_is_reused_and_then_released(monkeypatch):
-    address = buffers.Memory(123_456).address
-    assert buffers.Memory(123_456).address == address
-    monkeypatch.setattr(buffers, "_IDLE_LIMIT", 100_000)
-    kept = buffers.Memory(654_321)
-    assert not any(buffers._idle.values())
+    address = buffers.HostBuffer(123_456).address
+    assert buffers.HostBuffer(123_456).address == address
+    monkeypatch.setattr(buffers, "_MAX_FREE_BYTES", 100_000)
+    kept = buffers.HostBuffer(654_321)
+    assert not any(buffers._free_lists.values())
     assert kept.address % buffers.ALIGNMENT == 0
 
 

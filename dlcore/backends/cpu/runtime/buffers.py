@@ -1,4 +1,4 @@
-"""Aligned memory, recycled: fresh pages cost more to touch than most kernels cost to run."""
+"""A caching allocator for aligned host memory. Page faults on fresh memory cost more than most kernels."""
 
 from collections import defaultdict
 from ctypes import addressof, c_char
@@ -11,11 +11,11 @@ from dlcore.errors import DeviceError
 
 ALIGNMENT = 64
 _PAGE = 4096
-_IDLE_LIMIT = 2**29  # Past this many idle bytes, a request that none of them fits releases them all.
+_MAX_FREE_BYTES = 2**29  # Past this many free bytes, a request that none of them fits releases them all.
 
 type Block = tuple[np.ndarray, int]  # bytes, and their address
 
-_idle: dict[int, list[Block]] = defaultdict(list)
+_free_lists: dict[int, list[Block]] = defaultdict(list)
 
 
 def new_block(nbytes: int) -> Block:
@@ -27,35 +27,38 @@ def new_block(nbytes: int) -> Block:
     return raw[skip : skip + nbytes], raw.ctypes.data + skip
 
 
-class Memory:
-    """A buffer. When nothing refers to it any more, its block waits for the next one of the same size."""
+class HostBuffer:
+    """An aligned buffer. Once nothing refers to it, its block goes on the free list for its size."""
 
-    __slots__ = ("address", "array", "home")
+    __slots__ = ("address", "array", "free_list")
 
     def __init__(self, nbytes: int) -> None:
-        self.home: Any = None
-        home = _idle[nbytes]
+        self.free_list: Any = None
+        free_list = _free_lists[nbytes]
         try:
-            self.array, self.address = home.pop()
+            self.array, self.address = free_list.pop()
         except IndexError:
             _release_if_wasteful()
             self.array, self.address = new_block(nbytes)
-        self.home = home
+        self.free_list = free_list
 
     def __del__(self) -> None:
-        if self.home is not None:
-            self.home.append((self.array, self.address))
+        if self.free_list is not None:
+            self.free_list.append((self.array, self.address))
 
 
 def _release_if_wasteful() -> None:
-    if len(_idle) > 1024 or sum(size * len(blocks) for size, blocks in list(_idle.items())) > _IDLE_LIMIT:
-        for blocks in list(_idle.values()):
+    if (
+        len(_free_lists) > 1024
+        or sum(size * len(blocks) for size, blocks in list(_free_lists.items())) > _MAX_FREE_BYTES
+    ):
+        for blocks in list(_free_lists.values()):
             blocks.clear()
-        _idle.clear()
+        _free_lists.clear()
 
 
 class Borrowed:
-    """Someone else's array as a buffer."""
+    """A buffer that wraps a caller's NumPy array, with no copy."""
 
     __slots__ = ("address", "array")
 
@@ -67,5 +70,8 @@ class Borrowed:
             self.address = array.ctypes.data
 
     def has_slack(self) -> bool:
-        """Whether it is aligned, and the page that it ends in goes on far enough."""
+        """Returns whether it is aligned, and a vector load past its end stays within its last page."""
         return self.array.flags.aligned and 0 < (self.address + self.array.nbytes) % _PAGE <= _PAGE - SLACK
+
+
+Memory = HostBuffer

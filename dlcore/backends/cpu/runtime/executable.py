@@ -1,4 +1,4 @@
-"""Lays a schedule out in memory, and writes the tables that the driver follows."""
+"""Plans a schedule's memory, and writes the tables that the native driver follows."""
 
 import ctypes
 from collections import defaultdict
@@ -9,8 +9,8 @@ import numpy as np
 
 from dlcore.backends.cpu.lowering.jobs import CACHED_BYTES, Kernel, PiecesOf, Ref, Scratch
 from dlcore.backends.cpu.runtime import library
-from dlcore.backends.cpu.runtime.buffers import ALIGNMENT, Memory
-from dlcore.backends.cpu.runtime.pool import Pool
+from dlcore.backends.cpu.runtime.buffers import ALIGNMENT, HostBuffer
+from dlcore.backends.cpu.runtime.pool import ThreadPool
 from dlcore.backends.cpu.runtime.schedule import Stage
 from dlcore.backends.cpu.runtime.tables import (
     ARENA_BASE,
@@ -20,7 +20,7 @@ from dlcore.backends.cpu.runtime.tables import (
     SCRATCH_BASE,
     ZERO_BASE,
     CallRow,
-    Run,
+    FrameHeader,
     StageRow,
     Word,
 )
@@ -29,29 +29,29 @@ from dlcore.backends.memory import NUMBER_BYTES, Lifetime, NumberPacker, ceil_di
 from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import Program, Value
 
-_HEAD = len(Run._fields)
+_HEADER_WORDS = len(FrameHeader._fields)
 
 
 class CpuExecutable:
-    """A whole program behind one native call."""
+    """A whole program that runs in one native call."""
 
     def __init__(
-        self, program: Program, stages: list[Stage], pool: Pool, exchanged: Sequence[Value] = ()
+        self, program: Program, stages: list[Stage], pool: ThreadPool, reduced: Sequence[Value] = ()
     ) -> None:
-        """`exchanged` are the values whose places the host will need."""
+        """`reduced` are the values that MPI will sum, and whose locations the host therefore needs."""
         self.pool, self.stages = pool, stages
         self.output_bytes = [value.spec.nbytes for value in program.outputs]
         self.is_parallel = any(stage.pieces > 1 for stage in stages)
-        outside = [*program.inputs, *program.outputs]
-        self._frame = (ctypes.c_int64 * (_HEAD + len(outside) + len(program.scalars) + 16))()
-        self._pack = NumberPacker(program.scalars, _HEAD + len(outside)).pack_into
+        external = [*program.inputs, *program.outputs]
+        self._frame = (ctypes.c_int64 * (_HEADER_WORDS + len(external) + len(program.scalars) + 16))()
+        self._pack = NumberPacker(program.scalars, _HEADER_WORDS + len(external)).pack_into
         self.frame_address = ctypes.addressof(self._frame)
 
-        places = {value: Word(_HEAD + position, 0, 0) for position, value in enumerate(outside)}
-        for position, number in enumerate(program.scalars, _HEAD + len(outside)):
-            places[number] = Word(FRAME_BASE, position * NUMBER_BYTES, 0)
-        layout = _Layout(stages, places)
-        self.exchanged = [layout.places[value] for value in exchanged]
+        locations = {value: Word(_HEADER_WORDS + position, 0, 0) for position, value in enumerate(external)}
+        for position, number in enumerate(program.scalars, _HEADER_WORDS + len(external)):
+            locations[number] = Word(FRAME_BASE, position * NUMBER_BYTES, 0)
+        layout = _MemoryPlan(stages, locations)
+        self.reduced = [layout.locations[value] for value in reduced]
         self.arena_bytes, self.scratch_bytes = layout.arena_bytes, layout.scratch_bytes
         self.padded_bytes = [round_up(n + SLACK, ALIGNMENT) for n in (self.arena_bytes, self.scratch_bytes)]
         self._tables: list[np.ndarray] = []
@@ -61,15 +61,15 @@ class CpuExecutable:
 
     @property
     def table_bytes(self) -> int:
-        """Mostly offset tables: a direct convolution has an entry for each output pixel."""
+        """The size of its tables. Most is in offset tables, which have an entry for each output pixel."""
         return sum({id(table): table.nbytes for table in self._tables}.values())
 
-    def __call__(self, inputs: Sequence[Any], scalars: Sequence[float]) -> list[Memory]:
-        outputs = list(map(Memory, self.output_bytes))
+    def __call__(self, inputs: Sequence[Any], scalars: Sequence[float]) -> list[HostBuffer]:
+        outputs = list(map(HostBuffer, self.output_bytes))
         addresses = [buffer.address for buffer in (*inputs, *outputs)]
         pool = self.pool
         with pool.lock:
-            self._pack(self._frame, *pool.head_for(self), *addresses, *scalars)
+            self._pack(self._frame, *pool.frame_header(self), *addresses, *scalars)
             self._run()
         return outputs
 
@@ -80,12 +80,12 @@ class CpuExecutable:
         self._tables.append(np.ascontiguousarray(rows))
         return self._tables[-1].ctypes.data
 
-    def _word(self, argument: Any, layout: "_Layout", functions: dict[Kernel, int]) -> Word:
+    def _word(self, argument: Any, layout: "_MemoryPlan", functions: dict[Kernel, int]) -> Word:
         if isinstance(argument, np.ndarray):
             return Word(ZERO_BASE, self._keep(argument), 0)
         return layout.word(functions[argument] if isinstance(argument, Kernel) else argument)
 
-    def _stage_row(self, stage: Stage, layout: "_Layout", functions: dict[Kernel, int]) -> StageRow:
+    def _stage_row(self, stage: Stage, layout: "_MemoryPlan", functions: dict[Kernel, int]) -> StageRow:
         calls = []
         for job in stage.jobs:
             words = [self._word(word, layout, functions) for word in job.words]
@@ -99,11 +99,11 @@ class CpuExecutable:
         return StageRow(self._keep(calls), len(calls), *sizes, self._keep(streams), len(streams))
 
 
-class _Layout:
-    """Where each buffer lies: outside, in the arena, or in the scratch memory of the thread that uses it."""
+class _MemoryPlan:
+    """Locates each buffer: in the caller's memory, in the arena, or in a thread's scratch memory."""
 
-    def __init__(self, stages: list[Stage], outside: dict[Value, Word]) -> None:
-        self.places: dict[Any, Word] = dict(outside)
+    def __init__(self, stages: list[Stage], external: dict[Value, Word]) -> None:
+        self.locations: dict[Any, Word] = dict(external)
         self.pieces: dict[Value, int] = {}
         uses: dict[Value, list[tuple[int, int, Ref]]] = defaultdict(list)
         for number, stage in enumerate(stages):
@@ -111,41 +111,46 @@ class _Layout:
                 for ref in job.refs:
                     if ref.writes:
                         self.pieces[ref.value] = stage.pieces
-                    if ref.value not in outside:
+                    if ref.value not in external:
                         uses[ref.value].append((number, position, ref))
 
         shared: dict[Value, Lifetime] = {}
         private: list[dict[Any, Lifetime]] = [_scratch_lifetimes(stage) for stage in stages]
         strides: dict[Any, int] = defaultdict(int)
-        for value, ((first, born, _), *_) in uses.items():
-            (last, dies, _), stage = uses[value][-1], stages[first]
+        for value, ((first, first_job, _), *_) in uses.items():
+            (last, last_job, _), stage = uses[value][-1], stages[first]
             if first == last and stage.is_chain and all(ref.by_sample for _, _, ref in uses[value]):
                 strides[value] = value.spec.nbytes // stage.items
-                private[first][value] = Lifetime(strides[value] * stage.round, born, dies)
+                private[first][value] = Lifetime(strides[value] * stage.round, first_job, last_job)
             else:
                 shared[value] = Lifetime(value.spec.nbytes, first, last)
 
         offsets, self.arena_bytes = plan_arena(shared, ALIGNMENT)
-        self.places |= {value: Word(ARENA_BASE, offset, 0) for value, offset in offsets.items()}
+        self.locations |= {value: Word(ARENA_BASE, offset, 0) for value, offset in offsets.items()}
         self.scratch_bytes = 0
         for lifetimes in private:
             offsets, size = plan_arena(lifetimes, ALIGNMENT)
-            self.places |= {key: Word(SCRATCH_BASE, offset, strides[key]) for key, offset in offsets.items()}
+            self.locations |= {
+                key: Word(SCRATCH_BASE, offset, strides[key]) for key, offset in offsets.items()
+            }
             self.scratch_bytes = max(self.scratch_bytes, size)
 
     def streams(self, stage: Stage) -> list[Word]:
+        """Returns the shared buffers that a chain walks through, whose next samples are prefetched."""
         values = dict.fromkeys(ref.value for job in stage.jobs for ref in job.refs if ref.by_sample)
-        shared = [value for value in values if self.places[value].base != SCRATCH_BASE]
-        streams = [self.places[value]._replace(stride=value.spec.nbytes // stage.items) for value in shared]
+        shared = [value for value in values if self.locations[value].base != SCRATCH_BASE]
+        streams = [
+            self.locations[value]._replace(stride=value.spec.nbytes // stage.items) for value in shared
+        ]
         # More than this would push out of the cache what the present round still needs.
         return streams if stage.round * sum(word.stride for word in streams) <= CACHED_BYTES else []
 
     def word(self, argument: Any) -> Word:
         if isinstance(argument, Ref):
-            base, offset, stride = self.places[argument.value]
+            base, offset, stride = self.locations[argument.value]
             return Word(base, offset + argument.offset * ITEMSIZE[argument.value.dtype], stride)
         if isinstance(argument, Scratch):
-            return self.places[argument]
+            return self.locations[argument]
         return Word(ZERO_BASE, self.pieces[argument.value] if isinstance(argument, PiecesOf) else argument, 0)
 
 

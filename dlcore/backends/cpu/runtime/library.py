@@ -1,4 +1,4 @@
-"""Machine code for kernels: from memory, else from the user's cache folder, else from Numba.
+"""Loads each kernel's machine code: from memory, else from the user's cache folder, else from Numba.
 
 Numba's own cache cannot hold kernels that are made from formulas, and loading from it means importing
 Numba, which takes longer than all the rest of starting up.
@@ -31,7 +31,7 @@ _lock = threading.Lock()
 
 
 def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
-    """Each kernel's entry point."""
+    """Returns each kernel's entry point, and compiles those that are not cached."""
     wanted = list(dict.fromkeys(kernels))
     with _lock:
         symbols = {
@@ -68,7 +68,7 @@ def _engine() -> llvm.ExecutionEngine:
 
 @cache
 def cache_folder() -> Path:
-    """One folder for each processor, and each version of Numba, llvmlite and the kernels' sources."""
+    """Returns the cache folder for this processor, Numba, llvmlite and the kernels' sources."""
     processor = target.TRIPLE, target.NAME, target.FEATURES, target.LANES, target.TILES
     digest = hashlib.sha256(repr((processor, llvmlite.__version__)).encode())
     # Importing Numba for its version, or even importlib.metadata, would slow every start.
@@ -82,7 +82,7 @@ def cache_folder() -> Path:
 
 
 def _read(path: Path) -> bytes | None:
-    """A damaged file counts as missing, since running it would crash."""
+    """Returns cached code, or None if the file is missing or fails its checksum."""
     try:
         stored = path.read_bytes()
     except OSError:

@@ -1,4 +1,4 @@
-"""The threads that run programs, and the working memory that all programs share.
+"""The thread pool that runs programs, and the arena that all programs share.
 
 Numba's own threading layers would do less well here: one dies in a forked child, and another aborts when
 two threads call it and takes longer to wake than a small step takes to run.
@@ -26,7 +26,7 @@ def _yield_function() -> int:
     return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
 
 
-class Pool:
+class ThreadPool:
     """Runs one program at a time, under `lock`. Idle workers spin for a moment, then sleep."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Pool:
     def _reset(self) -> None:
         self.lock = threading.Lock()
         self._threads = 1
-        self._alarms: list[threading.Lock] = []
+        self._wakeups: list[threading.Lock] = []
         self._control = (ctypes.c_int64 * CONTROL_WORDS)()
         self._control[YIELD] = _yield_function()
         self._control_address = ctypes.addressof(self._control)
@@ -50,8 +50,8 @@ class Pool:
     def nbytes(self) -> int:
         return len(self._memory)
 
-    def head_for(self, program: Any) -> tuple[int, ...]:
-        """The fields of a program's `Run`, with enough memory behind it."""
+    def frame_header(self, program: Any) -> tuple[int, ...]:
+        """Returns the fields of a program's `FrameHeader`, and grows the arena to fit the program."""
         threads = self._threads = get_num_threads() if program.is_parallel else 1
         stage_count, (scratch, stride) = len(program.stages), program.padded_bytes
         counters = scratch + threads * stride
@@ -64,22 +64,25 @@ class Pool:
         return stages, stage_count, threads, arena + counters, arena + scratch, stride, 0, arena, frame
 
     def run(self, frame: int) -> None:
-        if self._threads > 1 and (self._control[ASLEEP] or len(self._alarms) < self._threads - 1):
+        if self._threads > 1 and (self._control[ASLEEP] or len(self._wakeups) < self._threads - 1):
             self._wake()
         self._drive(self._result_address, self._result_address, self._control_address, frame, 0)
 
     def _wake(self) -> None:
         self._control[ASLEEP] = 0
-        for alarm in self._alarms[: self._threads - 1]:
-            if alarm.locked():
-                alarm.release()
-        for number in range(len(self._alarms) + 1, self._threads):
-            self._alarms.append(threading.Lock())
-            arguments = number, self._alarms[-1], self._control
+        for wakeup in self._wakeups[: self._threads - 1]:
+            if wakeup.locked():
+                wakeup.release()
+        for number in range(len(self._wakeups) + 1, self._threads):
+            self._wakeups.append(threading.Lock())
+            arguments = number, self._wakeups[-1], self._control
             threading.Thread(target=self._serve, args=arguments, name=f"dlcore-{number}", daemon=True).start()
 
-    def _serve(self, number: int, alarm: threading.Lock, control: Any) -> None:
+    def _serve(self, number: int, wakeup: threading.Lock, control: Any) -> None:
         result = (ctypes.c_int64 * 2)()
         while True:
-            alarm.acquire()
+            wakeup.acquire()
             self._drive(result, result, control, 0, number)
+
+
+Pool = ThreadPool

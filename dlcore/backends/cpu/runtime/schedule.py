@@ -1,4 +1,4 @@
-"""Groups jobs into stages. Threads share the pieces of a stage, and wait for each other at its end.
+"""Groups jobs into stages. Threads share the pieces of a stage, and meet at a barrier at its end.
 
 Jobs that go sample by sample form chains: a thread takes a few samples through all of them while the data
 is in its cache, and what only the chain reads never leaves that cache. This is how bias, normalisation,
@@ -19,7 +19,7 @@ _ROUND_BYTES = 2**16  # Small samples go several at a time.
 
 @dataclass
 class Stage:
-    """Each piece takes its share of the `items`, `round` at a time, through all the jobs."""
+    """Jobs between two barriers. Their `items` are cut into `pieces`, each run `round` items at a time."""
 
     jobs: list[Job]
     items: int
@@ -29,13 +29,14 @@ class Stage:
 
 
 def _pieces(jobs: list[Job], rounds: int) -> int:
+    """Returns how many pieces to cut a stage into. It depends on shapes alone, never on the threads."""
     worthwhile = int(sum(job.cycles for job in jobs) / PIECE_CYCLES)
     most = max(1, min(rounds, worthwhile, *(job.max_pieces for job in jobs)))
-    # An even share for any usual number of threads.
+    # An even split for any usual number of threads.
     return most if most == rounds and (most > 8 or most % 2 == 0) else 1 << (most.bit_length() - 1)
 
 
-def _alone(job: Job) -> Stage:
+def _single_stage(job: Job) -> Stage:
     pieces = _pieces([job], ceil_div(job.units, job.grain))
     return Stage([job], job.units, job.grain, pieces) if pieces > 1 else Stage([job], 1, 1, 1)
 
@@ -45,14 +46,14 @@ def _sample_bytes(jobs: list[Job]) -> int:
     return max(1, max(sizes, default=0) // jobs[0].samples)
 
 
-def _least_round(jobs: list[Job]) -> int:
+def _min_round(jobs: list[Job]) -> int:
     return max(ceil_div(job.grain * job.samples, job.units) for job in jobs)
 
 
 def _overflows(chain: list[Job], job: Job) -> bool:
-    """Whether together they would take large samples in the long rounds that only small ones need."""
-    apart = max(_least_round(jobs) * _sample_bytes(jobs) for jobs in (chain, [job]))
-    return _least_round([*chain, job]) * _sample_bytes([*chain, job]) > max(CACHED_BYTES, 1.5 * apart)
+    """Returns whether adding `job` to the chain would make a round's data outgrow the cache."""
+    apart = max(_min_round(jobs) * _sample_bytes(jobs) for jobs in (chain, [job]))
+    return _min_round([*chain, job]) * _sample_bytes([*chain, job]) > max(CACHED_BYTES, 1.5 * apart)
 
 
 def _can_chain(job: Job, batch: int) -> bool:
@@ -60,7 +61,7 @@ def _can_chain(job: Job, batch: int) -> bool:
 
 
 def _batch_size(jobs: list[Job]) -> int:
-    """The number of samples behind most of the work. To a pointwise job, weights look like samples too."""
+    """Infers the batch size as that of most of the work, since weights can look like samples too."""
     work: Counter[int] = Counter()
     for job in jobs:
         work[job.samples] += int(job.cycles) if job.samples else 0
@@ -68,8 +69,8 @@ def _batch_size(jobs: list[Job]) -> int:
 
 
 @dataclass
-class _Group:
-    """Jobs in order, with what they touch."""
+class _JobGroup:
+    """A list of jobs, with their reads and writes of each value."""
 
     jobs: list[Job] = field(default_factory=list)
     touched: dict[Value, list[Ref]] = field(default_factory=dict)
@@ -80,7 +81,7 @@ class _Group:
             self.touched.setdefault(ref.value, []).append(ref)
 
     def conflicts(self, job: Job) -> list[tuple[Ref, Ref]]:
-        """The pairs of accesses that fix the order between this group and `job`."""
+        """Returns the data dependencies between this group and `job`, as pairs of accesses."""
         pairs = ((ref, other) for ref in job.refs for other in self.touched.get(ref.value, ()))
         return [(ref, other) for ref, other in pairs if ref.writes or other.writes]
 
@@ -90,7 +91,7 @@ def schedule(jobs: list[Job]) -> list[Stage]:
     waiting, batch = list(reversed(jobs)), _batch_size(jobs)
     while waiting:
         job = waiting.pop()
-        for stage in _grow_chain(job, waiting) if _can_chain(job, batch) else [_alone(job)]:
+        for stage in _grow_chain(job, waiting) if _can_chain(job, batch) else [_single_stage(job)]:
             if stages and stage.items == stages[-1].items == 1:  # No one waits between two serial stages.
                 stages[-1].jobs += stage.jobs
             else:
@@ -99,8 +100,8 @@ def schedule(jobs: list[Job]) -> list[Stage]:
 
 
 def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
-    """Takes jobs that can follow `head` sample by sample. Other jobs on the way move before or after."""
-    chain, before, after = _Group(), list[Job](), _Group()
+    """Fuses the jobs that can follow `head` sample by sample. Those between move before or after."""
+    chain, before, after = _JobGroup(), list[Job](), _JobGroup()
     chain.add(head)
     while waiting and len(chain.jobs) < _MAX_CHAIN:
         job = waiting[-1]
@@ -120,23 +121,23 @@ def _grow_chain(head: Job, waiting: list[Job]) -> list[Stage]:
             before.append(job)
         waiting.pop()
     waiting += reversed(after.jobs)
-    stages = [_alone(job) for job in before]
+    stages = [_single_stage(job) for job in before]
     if len(chain.jobs) == 1:
-        return [*stages, _alone(head)]
-    round = max(_least_round(chain.jobs), min(_ROUND_BYTES // _sample_bytes(chain.jobs), head.samples // 8))
+        return [*stages, _single_stage(head)]
+    round = max(_min_round(chain.jobs), min(_ROUND_BYTES // _sample_bytes(chain.jobs), head.samples // 8))
     pieces = _pieces(chain.jobs, ceil_div(head.samples, round))
     return [*stages, Stage(chain.jobs, head.samples, round, pieces, is_chain=True)]
 
 
-def _rereads(job: Job, chain: _Group) -> bool:
-    """Whether `job` is so light that it gains from finding all its samples in the cache."""
+def _rereads(job: Job, chain: _JobGroup) -> bool:
+    """Returns whether `job` is elementwise and reads only samples that the chain has in the cache."""
     samples = [ref.value for ref in job.refs if ref.by_sample and not ref.writes]
     return job.name.startswith("pointwise.") and bool(samples) and all(x in chain.touched for x in samples)
 
 
-def _feeds_chain(job: Job, waiting: list[Job], chain: _Group) -> bool:
-    """Whether one of the next jobs needs both `job` and the chain, as a weight gradient needs padding."""
-    made = _Group()
+def _feeds_chain(job: Job, waiting: list[Job], chain: _JobGroup) -> bool:
+    """Returns whether a later job needs both `job` and the chain, as a weight gradient needs padding."""
+    made = _JobGroup()
     made.add(job)
     for later in reversed(waiting[-6:-1]):
         if made.conflicts(later):

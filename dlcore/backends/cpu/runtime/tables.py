@@ -1,4 +1,4 @@
-"""The tables through which the native driver runs a program. Every entry is an int64."""
+"""Defines the tables through which the native driver runs a program. Every entry is an int64."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ MAX_STREAMS = 16
 MAX_WORDS = 256  # in one call's arguments
 
 
-class Run(NamedTuple):
-    """The head of a program's frame. The frame goes on with the bases that `Word`s refer to."""
+class FrameHeader(NamedTuple):
+    """The start of a program's frame. The rest holds the base addresses that `Word`s refer to."""
 
     stages: Ints
     stage_count: int
@@ -25,11 +25,13 @@ class Run(NamedTuple):
 
 
 SCRATCH_BASE, ZERO_BASE, ARENA_BASE, FRAME_BASE = map(
-    Run._fields.index, ("scratch", "zero", "arena", "frame")
+    FrameHeader._fields.index, ("scratch", "zero", "arena", "frame")
 )
 
 
 class StageRow(NamedTuple):
+    """One `Stage`, as the driver reads it."""
+
     calls: Ints
     call_count: int
     items: int
@@ -42,6 +44,8 @@ class StageRow(NamedTuple):
 
 
 class CallRow(NamedTuple):
+    """One job of a stage: its kernel's address, and its arguments."""
+
     function: int
     words: Ints
     word_count: int
@@ -59,6 +63,8 @@ class Word(NamedTuple):
     stride: int
 
 
-# Places in the pool's control block.
+# Offsets in the pool's control block.
 OPEN, FRAME, INSIDE, ASLEEP, YIELD, SERIAL = (LINE * place for place in range(6))
 CONTROL_WORDS = 6 * LINE
+
+Run = FrameHeader
