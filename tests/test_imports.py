@@ -1,7 +1,10 @@
 """Imports point down the table of packages in docs/architecture.md, form no cycle, and have no effects."""
 
 import ast
+import os
 import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -14,7 +17,7 @@ ORDER = [
     name for row in re.findall(r"^\| (`.*?) \|", _TABLE, re.MULTILINE) for name in re.findall(r"`(\w+)`", row)
 ]
 # Files of their own package still import these in a circle.
-KNOWN_CYCLES = "dlcore.backends.cuda", "dlcore.nn.module", "dlcore.train.trainer", "dlcore.train.callbacks"
+KNOWN_CYCLES = "dlcore.nn.module", "dlcore.train.trainer", "dlcore.train.callbacks"
 
 
 def imported(path):
@@ -43,6 +46,13 @@ def test_imports_point_down():
     assert upward == []
 
 
+def test_nn_imports_no_reader():
+    """It needs only what `predict` takes and what `preparation` holds."""
+    names = {name for path in SOURCES if package_of(path) == "nn" for name in imported(path)}
+    used = {name.split(".")[2] for name in names if name.startswith("dlcore.data.")}
+    assert used <= {"batches", "matching", "preparation"}
+
+
 def test_files_form_no_cycle():
     """Imports inside functions and under `TYPE_CHECKING` count too."""
     files = {
@@ -66,3 +76,47 @@ def test_files_form_no_cycle():
 def test_a_library_is_imported_in_one_place(library, home):
     users = [path for path in SOURCES if any(name.split(".")[0] == library for name in imported(path))]
     assert bool(users) == bool(home) and all(path.is_relative_to(ROOT / "dlcore" / home) for path in users)
+
+
+# Prints what importing dlcore changes. Libraries that it imports may register exit and fork handlers.
+EFFECTS = """
+import atexit, gc, logging, os, random, signal, sys, threading, warnings
+import numpy as np
+
+def state():
+    return {
+        "environment": dict(os.environ),
+        "warnings": (list(warnings.filters), warnings.showwarning),
+        "signals": [signal.getsignal(number) for number in signal.valid_signals()],
+        "hooks": (sys.excepthook, threading.excepthook, sys.gettrace(), sys.getprofile(), list(gc.callbacks)),
+        "streams": (sys.stdout, sys.stderr, list(logging.root.handlers)),
+        "import system": (list(sys.path), list(sys.meta_path)),
+        "threads": threading.enumerate(),
+        "generators": (random.getstate(), np.random.get_state()[1].tobytes()),
+        "numpy": (np.geterr(), np.get_printoptions()),
+        "files": (os.getcwd(), os.listdir()),
+        "libraries": {"mpi4py", "numba", "llvmlite", "cupy", "duckdb", "torch"} & set(sys.modules),
+    }
+
+def spy(module, name):
+    def report(*arguments, **options):
+        if sys._getframe(1).f_globals["__name__"].startswith("dlcore"):
+            print(name)
+    setattr(module, name, report)
+
+spy(atexit, "register"), spy(os, "register_at_fork")
+before = state()
+import dlcore, dlcore.cli, dlcore.workflow
+print(*(name for name, value in state().items() if value != before[name]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "effects"), [({}, []), ({"PMI_RANK": "1", "PMI_SIZE": "2"}, ["register"])]
+)
+def test_importing_changes_nothing(launcher, effects, tmp_path):
+    """A rank has one exit handler, since its job would hang if it ended without joining."""
+    folders = dict.fromkeys(("HOME", "DLCORE_CACHE_DIR", "TMPDIR"), str(tmp_path))
+    variables = os.environ | launcher | folders | {"PYTHONPATH": str(ROOT)}
+    output = subprocess.check_output([sys.executable, "-c", EFFECTS], cwd=tmp_path, env=variables, text=True)
+    assert output.split() == effects
