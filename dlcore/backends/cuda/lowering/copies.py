@@ -1,15 +1,15 @@
-"""Strided copies, gathering rows and adding them back."""
+"""Strided copies, and gathering rows."""
 
 from math import gcd, prod
 
 from dlcore.backends.cuda.kernel import load_kernel
 from dlcore.backends.cuda.lowering.interleaving import interleave, is_interleaving
-from dlcore.backends.cuda.lowering.plan import Plan, Slot
+from dlcore.backends.cuda.lowering.plan import Plan
 from dlcore.backends.cuda.lowering.pointwise import fill_with_zeros
 from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.backends.cuda.lowering.sweeps import is_large
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import BOOL, INT32, ITEMSIZE
+from dlcore.ir.dtypes import ITEMSIZE
 from dlcore.ir.graph import MAX_ELEMENTS, Op, Value
 
 _WIDEST_LOAD = 16  # bytes
@@ -60,14 +60,3 @@ def _gather(primitive: p.Gather, plan: Plan, op: Op) -> None:
     (table, index), (picked,) = op.inputs, op.outputs
     kernel, (rows, width) = load_kernel("gather.cu", "gather_rows", table.dtype), table.shape
     plan.task(kernel, picked.size, table=table, index=index, rows=rows, width=width, picked=picked)
-
-
-@schedule.register
-def _scatter_add(primitive: p.ScatterAdd, plan: Plan, op: Op) -> None:
-    (addends, index), (table,) = op.inputs, op.outputs
-    rows, width = table.shape
-    chains = {"index": index, "next": Slot(index.size, INT32), "is_head": Slot(index.size, BOOL)}
-    fill_with_zeros(plan, table)
-    plan.launch(load_kernel("gather.cu", "link_repeats"), index.size, count=index.size, **chains)
-    kernel = load_kernel("gather.cu", "add_chains", table.dtype)
-    plan.launch(kernel, addends.size, addends=addends, rows=rows, width=width, table=table, **chains)

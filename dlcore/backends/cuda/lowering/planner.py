@@ -7,6 +7,7 @@ from dlcore.backends.cuda.lowering import (
     gemm,  # noqa: F401
     im2col,  # noqa: F401
     implicit_gemm,  # noqa: F401
+    indexing,  # noqa: F401
     pointwise,  # noqa: F401
     pooling,  # noqa: F401
     random,  # noqa: F401
