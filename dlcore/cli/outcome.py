@@ -9,6 +9,3 @@ class CommandResult(NamedTuple):
     report: dict[str, Any]
     text: str
     status: int = 0
-
-
-Outcome = CommandResult

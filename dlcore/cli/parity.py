@@ -13,7 +13,7 @@ from dlcore import nn
 from dlcore.backends import default_device, get_backend
 from dlcore.backends.base import Backend
 from dlcore.cli.arguments import count
-from dlcore.cli.outcome import Outcome
+from dlcore.cli.outcome import CommandResult
 from dlcore.data.batches import open_source
 from dlcore.data.loading import FASHION_MINI
 from dlcore.errors import FileError, UsageError
@@ -137,15 +137,15 @@ def _reports(
     return reports
 
 
-def _outcome(reports: dict[str, Report], notes: list[str]) -> Outcome:
+def _outcome(reports: dict[str, Report], notes: list[str]) -> CommandResult:
     failed = [f"{name}: {report.verdict()}" for name, report in reports.items() if not report.passed]
     tables = [f"{name}\n{report}\n" for name, report in reports.items()]
     models = {name: report.as_json() for name, report in reports.items()}
     text = "\n".join([*tables, *notes, *(failed or ["passed"])])
-    return Outcome({"passed": not failed, "models": models}, text, status=1 if failed else 0)
+    return CommandResult({"passed": not failed, "models": models}, text, status=1 if failed else 0)
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     subjects, backends = _subjects(arguments.target, arguments.model), _backends(arguments)
     if arguments.against:
         record = _record_to_compare(arguments.against, subjects)

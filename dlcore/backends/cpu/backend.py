@@ -18,10 +18,10 @@ from dlcore.backends.cpu.lowering import (
 from dlcore.backends.cpu.lowering.jobs import Job, jobs_for
 from dlcore.backends.cpu.lowering.rewrites import lower, repeat_cheap_ops
 from dlcore.backends.cpu.runtime import library
-from dlcore.backends.cpu.runtime.buffers import Borrowed, Memory
-from dlcore.backends.cpu.runtime.collectives import ExchangingExecutable
+from dlcore.backends.cpu.runtime.buffers import Borrowed, HostBuffer
+from dlcore.backends.cpu.runtime.collectives import DistributedExecutable
 from dlcore.backends.cpu.runtime.executable import CpuExecutable
-from dlcore.backends.cpu.runtime.pool import Pool
+from dlcore.backends.cpu.runtime.pool import ThreadPool
 from dlcore.backends.cpu.runtime.schedule import Stage, schedule
 from dlcore.backends.threads import get_num_threads
 from dlcore.ir import layout
@@ -37,10 +37,10 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self) -> None:
-        self.pool = Pool()
+        self.pool = ThreadPool()
 
     def upload(self, array: np.ndarray) -> Buffer:
-        memory = Memory(array.nbytes)
+        memory = HostBuffer(array.nbytes)
         memory.array[:] = array.reshape(-1).view(np.uint8)
         return memory
 
@@ -92,7 +92,7 @@ class CpuBackend(Backend):
 
         jobs: list[Job] = []
         stages: list[Stage] = []
-        exchanges: dict[int, Value] = {}
+        all_reduces: dict[int, Value] = {}
         for op in program.ops:
             if not isinstance(op.primitive, View) and any(value.size for value in op.outputs):
                 jobs += [
@@ -102,10 +102,10 @@ class CpuBackend(Backend):
                 ]
                 if isinstance(op.primitive, AllReduce):
                     stages, jobs = stages + schedule(jobs), []
-                    exchanges[len(stages)] = op.outputs[0]
+                    all_reduces[len(stages)] = op.outputs[0]
         stages += schedule(jobs)
-        if exchanges:
-            return ExchangingExecutable(program, stages, self.pool, exchanges)
+        if all_reduces:
+            return DistributedExecutable(program, stages, self.pool, all_reduces)
         return CpuExecutable(program, stages, self.pool)
 
     def bytes_needed(self, program: Program, executable: CpuExecutable) -> int:

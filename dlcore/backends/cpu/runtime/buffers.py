@@ -72,6 +72,3 @@ class Borrowed:
     def has_slack(self) -> bool:
         """Returns whether it is aligned, and a vector load past its end stays within its last page."""
         return self.array.flags.aligned and 0 < (self.address + self.array.nbytes) % _PAGE <= _PAGE - SLACK
-
-
-Memory = HostBuffer

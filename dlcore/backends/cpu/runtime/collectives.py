@@ -48,6 +48,3 @@ class DistributedExecutable(CpuExecutable):
             stop - start,
         )
         super()._run()
-
-
-ExchangingExecutable = DistributedExecutable

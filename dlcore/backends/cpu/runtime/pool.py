@@ -83,6 +83,3 @@ class ThreadPool:
         while True:
             wakeup.acquire()
             self._drive(result, result, control, 0, number)
-
-
-Pool = ThreadPool
