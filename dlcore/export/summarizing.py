@@ -10,7 +10,7 @@ import numpy as np
 from dlcore.compiler.op_graph import OpGraph
 from dlcore.compiler.storage import Scalar, Storage
 from dlcore.export.dry_run import DryTape, Samples, tensors_in
-from dlcore.ir.graph import Op
+from dlcore.ir.graph import Op, Value, ops_behind
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Conv, MatMul
 from dlcore.ir.recurrent import Lstm
@@ -68,7 +68,8 @@ def _flops(op: Op) -> int:
     if isinstance(primitive, Lstm):
         x, input_weight, hidden_weight = op.inputs[:3]
         return 2 * prod(x.shape[:2]) * (input_weight.size + hidden_weight.size)
-    return 0
+    outputs = primitive.decompose(*(Value(x.spec) for x in op.inputs))
+    return sum(map(_flops, ops_behind(outputs or ())))
 
 
 class _CountingTape(DryTape):

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from dlcore.errors import GradientError
+from dlcore.ir import build
+from dlcore.ir.derivatives import Grads, vjp
 from dlcore.ir.dtypes import INT64
-from dlcore.ir.graph import Primitive, Spec, Value
+from dlcore.ir.formula import where
+from dlcore.ir.graph import Op, Primitive, Spec, Value
+from dlcore.ir.primitives import Gather
 
 type ScatterKind = Literal["set", "add", "multiply"]
 
@@ -23,6 +28,24 @@ class Scatter(Primitive):
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [inputs[0].spec]
+
+
+@vjp.register
+def _scatter(primitive: Scatter, op: Op, grad: Value) -> Grads:
+    """As in PyTorch, a row that a later one overwrites still gets the gradient of its place."""
+    if primitive.kind == "multiply":
+        raise GradientError('a scatter with reduce="multiply" has no derivative: detach() its inputs')
+    _, source, index = op.inputs
+    batch, rows, width = grad.shape
+    places = build.elementwise(
+        lambda i, table, rows: where((i >= 0) & (i < rows), table * rows + i, -1),
+        *(index, build.positions(index.shape, 0), build.scalar(rows, INT64)),
+    )
+    picked = Gather()(build.reshape(grad, (batch * rows, width)), build.reshape(places, (index.size,)))
+    kept = (
+        grad if primitive.kind == "add" else primitive(grad, build.full(source.shape, 0, grad.dtype), index)
+    )
+    return [kept, build.reshape(picked, source.shape)]
 
 
 @dataclass(frozen=True)

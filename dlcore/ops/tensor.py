@@ -6,7 +6,7 @@ import builtins
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,25 +15,22 @@ from dlcore.compiler.storage import Storage
 from dlcore.context import context
 from dlcore.errors import IndexingError, UnsupportedTypeError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
-from dlcore.ops import random, subscripts, views
+from dlcore.ops import cumulative, random, scatter, sorting, subscripts, views
 from dlcore.ops.aliasing import Aliasing
 from dlcore.ops.autograd import Transfer
 from dlcore.ops.conversion import as_scalar, check_range, dtype_name
 from dlcore.ops.core import StandIn, TensorCore, apply
 from dlcore.ops.interchange import Interchange
+from dlcore.ops.linalg import bmm, norm, tril, triu
 from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import Result, axis_of, expect, linalg, pointwise, reductions, sampling, shapes
+from dlcore.ops.sorting import ValuesAndIndices
 
 type Dims = int | tuple[int, ...] | list[int] | None
 
 
 # These powers cost far less as a root or as products.
 _CHEAP_POWERS = {0.5: pointwise.sqrt, 2: pointwise.square, 3: pointwise.cube, 4: pointwise.fourth_power}
-
-
-class Extremes(NamedTuple):
-    values: Tensor
-    indices: Tensor
 
 
 def whole_numbers(items: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -143,6 +140,15 @@ class Tensor(Aliasing, Interchange):
     round = _unary(pointwise.round_half_even)
     square, expm1, log1p = _unary(pointwise.square), _unary(pointwise.expm1), _unary(pointwise.log1p)
     maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
+
+    # These families have files of their own.
+    bmm, norm, tril, triu = bmm, norm, tril, triu
+    cumsum, cumprod, logcumsumexp = cumulative.cumsum, cumulative.cumprod, cumulative.logcumsumexp
+    sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
+    gather, take_along_dim, index_select = scatter.gather, scatter.take_along_dim, scatter.index_select
+    index_add, index_add_ = scatter.index_add, scatter.index_add_
+    scatter_add, scatter_add_ = scatter.scatter_add, scatter.scatter_add_
+    scatter, scatter_ = scatter.scatter, scatter.scatter_
 
     def __pow__(self, power: Any) -> Tensor:
         if type(power) is int and self.dtype.kind != "f":
@@ -275,14 +281,14 @@ class Tensor(Aliasing, Interchange):
             return self.maximum(dim)
         if dim is None:
             return apply(reductions.extreme, (self,), (None, keepdim, False, True))
-        return Extremes(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, False)))
+        return ValuesAndIndices(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, False)))
 
     def min(self, dim: builtins.int | Tensor | None = None, keepdim: builtins.bool = False) -> Any:
         if isinstance(dim, Tensor):
             return self.minimum(dim)
         if dim is None:
             return apply(reductions.extreme, (self,), (None, keepdim, True, True))
-        return Extremes(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, True)))
+        return ValuesAndIndices(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, True)))
 
     def argmax(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Tensor:
         return apply(reductions.place_of_extreme, (self,), (_dims(dim), keepdim, False))
@@ -382,6 +388,11 @@ class Tensor(Aliasing, Interchange):
     def chunk(self, chunks: builtins.int, dim: builtins.int = 0) -> tuple[Tensor, ...]:
         expect(chunks > 0, "at least one chunk", chunks)
         return self.split(-(-self.size(dim) // chunks) or [0] * chunks, dim)
+
+    def unbind(self, dim: builtins.int = 0) -> tuple[Tensor, ...]:
+        """Returns a view of each slice along a dimension, without that dimension."""
+        before = (slice(None),) * axis_of(dim, self.ndim)
+        return tuple(self[(*before, place)] for place in range(self.size(dim)))
 
     def flip(self, *listed: Any, dims: Sequence[builtins.int] = ()) -> Tensor:
         axes = [axis_of(dim, self.ndim) for dim in whole_numbers(listed or (dims,))]

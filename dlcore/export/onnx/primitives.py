@@ -4,15 +4,18 @@ from functools import singledispatch
 
 import numpy as np
 
+from dlcore.backends.base import is_registered
 from dlcore.errors import UsageError
 from dlcore.export.onnx.elementwise import translate_map
 from dlcore.export.onnx.nodes import Builder, Wire, constant
 from dlcore.export.onnx.pooling import translate_avg_pool, translate_max_pool
 from dlcore.ir import layout
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import FLOAT32, INT32, INT64
+from dlcore.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from dlcore.ir.graph import Op, Primitive, Value, View
+from dlcore.ir.indexing import Argsort, Scatter
 from dlcore.ir.recurrent import GATES, Lstm
+from dlcore.ir.scan import Scan
 
 _FAR = np.iinfo(np.int64).max
 
@@ -20,7 +23,14 @@ _FAR = np.iinfo(np.int64).max
 @singledispatch
 def translate(primitive: Primitive, op: Op, graph: Builder) -> None:
     """Puts the outputs of `op` into the graph."""
-    raise UsageError(f"cannot export {type(primitive).__name__} to ONNX: it belongs to training")
+    raise UsageError(
+        f"cannot export {type(primitive).__name__} to ONNX: it has no translation or decomposition"
+    )
+
+
+def has_translation(primitive: Primitive) -> bool:
+    """Whether `translate` takes a primitive. Any other is exported through its decomposition."""
+    return primitive.kind == "sum" if isinstance(primitive, Scan) else is_registered(translate, primitive)
 
 
 translate.register(p.Elementwise, translate_map)
@@ -66,7 +76,7 @@ def _slice(primitive: p.Slice, op: Op, graph: Builder) -> None:
 
 
 @translate.register
-def _unslice(primitive: p.Pad, op: Op, graph: Builder) -> None:
+def _pad(primitive: p.Pad, op: Op, graph: Builder) -> None:
     (x,) = op.inputs
     wire, before, after = graph.get(x), [0] * x.ndim, [0] * x.ndim
     for axis, (start, step, size) in enumerate(zip(primitive.starts, primitive.steps, x.shape, strict=True)):
@@ -85,15 +95,54 @@ def _concat(primitive: p.Concat, op: Op, graph: Builder) -> None:
     graph.put(op.outputs[0], graph.add("Concat", *op.inputs, axis=primitive.axis))
 
 
+def _or_spare_row(index: Value, rows: int, graph: Builder) -> Wire:
+    """Sends each index that is out of range to a row after the table's last."""
+    spare = constant(rows, INT64)
+    return graph.add(
+        "Where", graph.add("Less", index, constant(0, INT64)), spare, graph.add("Min", index, spare)
+    )
+
+
 @translate.register
 def _gather(primitive: p.Gather, op: Op, graph: Builder) -> None:
-    """An index out of range reads a row of zeros, which is put after the table."""
     table, index = op.inputs
-    rows = constant(table.shape[0], INT64)
-    in_range = graph.add(
-        "Where", graph.add("Less", index, constant(0, INT64)), rows, graph.add("Min", index, rows)
+    padded = graph.add("Pad", table, [0, 0, 1, 0])
+    graph.put(op.outputs[0], graph.add("Gather", padded, _or_spare_row(index, table.shape[0], graph)))
+
+
+@translate.register
+def _scatter(primitive: Scatter, op: Op, graph: Builder) -> None:
+    """ONNX leaves open which of equal indices is written last. ONNX Runtime's CPU kernel goes in order."""
+    tables, source, index = op.inputs
+    places = graph.add("Unsqueeze", _or_spare_row(index, tables.shape[1], graph), [2])
+    result = graph.add(
+        "ScatterElements",
+        *(graph.add("Pad", tables, [0, 1], None, [1]), graph.add("Expand", places, source.shape), source),
+        axis=1,
+        reduction={"set": "none", "add": "add", "multiply": "mul"}[primitive.kind],
     )
-    graph.put(op.outputs[0], graph.add("Gather", graph.add("Pad", table, [0, 0, 1, 0]), in_range))
+    graph.put(op.outputs[0], graph.add("Slice", result, [0], [-1], [1]))
+
+
+@translate.register
+def _argsort(primitive: Argsort, op: Op, graph: Builder) -> None:
+    """TopK is stable, but leaves NaN open. So infinity becomes the largest float64, and NaN infinity."""
+    (x,) = op.inputs
+    keys = graph.get(x)
+    if x.dtype != INT64:
+        wide = graph.cast(keys, FLOAT64)
+        finite = graph.add("Min", wide, constant(np.finfo(FLOAT64).max))
+        keys = graph.add("Where", graph.add("IsNaN", wide), constant(np.inf), finite)
+    top = graph.add("TopK", keys, [primitive.count], largest=int(primitive.descending))
+    top.node.outputs = 2
+    graph.put(op.outputs[0], Wire(top.node, 1))
+
+
+@translate.register
+def _scan(primitive: Scan, op: Op, graph: Builder) -> None:
+    graph.put(
+        op.outputs[0], graph.add("CumSum", *op.inputs, constant(1, INT64), reverse=int(primitive.reverse))
+    )
 
 
 @translate.register

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from dlcore.compiler.op_graph import Check
+from dlcore.compiler.passes.decompose import expand
 from dlcore.compiler.storage import RuntimeScalar, values_of
 from dlcore.errors import Error, UsageError
 from dlcore.export.dry_run import DryTape, tensors_in
 from dlcore.export.onnx.nodes import INPUT, WEIGHT, Builder, Node, Wire, constant
-from dlcore.export.onnx.primitives import translate
+from dlcore.export.onnx.primitives import has_translation, translate
 from dlcore.ir.dtypes import FLOAT32, INT64
 from dlcore.ir.formula import Formula
 from dlcore.ir.graph import Op, Program, Spec, Value, View, ops_behind
@@ -71,10 +72,11 @@ def translate_recording(tracer: StaticTape, output: Any) -> Translation:
     with np.errstate(over="ignore"):
         for value, number in zip(scalars, values_of(list(scalars.values())), strict=True):
             graph.put(value, constant(number, value.dtype))
+    ops: list[Op] = []
     for op in program.ops:
         graph.layer = layers.get(op, graph.layer)
         try:
-            translate(op.primitive, op, graph)
+            ops += _translate_or_decompose(op, graph)
         except Error as error:
             error.layer_path, error.layer = graph.layer
             raise
@@ -86,8 +88,8 @@ def translate_recording(tracer: StaticTape, output: Any) -> Translation:
         tracer.given[0].spec.shape[0],
         dict(zip(tensors, wires, strict=True)),
         [value.spec for value in results],
-        [*(value.spec for value in inputs), *(value.spec for op in program.ops for value in op.outputs)],
-        [*weights, *filter(None, map(_work, program.ops))],
+        [*(value.spec for value in inputs), *(value.spec for op in ops for value in op.outputs)],
+        [*weights, *filter(None, map(_work, ops))],
         [n for value, n in scalars.items() if graph.uses(value) and not isinstance(n, RuntimeScalar)],
         {
             tracer.given.index(inputs[x])
@@ -95,6 +97,17 @@ def translate_recording(tracer: StaticTape, output: Any) -> Translation:
             if inputs.get(x) in tracer.given
         },
     )
+
+
+def _translate_or_decompose(op: Op, graph: Builder) -> list[Op]:
+    """Puts the outputs of `op` into the graph. Returns the ops that were translated for it."""
+    outputs = expand(op.primitive, op.inputs, has_translation) or op.outputs
+    parts = ops_behind(outputs, [*op.inputs, *(value.root for value in op.inputs)])
+    for part in parts:
+        translate(part.primitive, part, graph)
+    for value, computed in zip(op.outputs, outputs, strict=True):
+        graph.put(value, *graph.find(computed))
+    return parts
 
 
 def _checked_as_integers(checks: list[Check]) -> Iterator[Value]:

@@ -46,10 +46,29 @@ def check_on_host(index: np.ndarray, axis: int, size: int) -> None:
         raise IndexingError(out_of_range(axis, size).format(bad.max()))
 
 
-def _check_on_device(index: Value, axis: int, size: int) -> Check:
+def check_on_device(index: Value, axis: int, size: int, from_end: bool = True) -> Check:
+    """Checks the indices into an axis. Negative ones pass if they may count `from_end`."""
     _expect_integers(index.dtype)
-    is_bad = build.elementwise(lambda i, size: (i < -size) | (i >= size), index, build.scalar(size, INT64))
+    low, high = build.scalar(-size if from_end else 0, INT64), build.scalar(size, INT64)
+    is_bad = build.elementwise(lambda i, low, high: (i < low) | (i >= high), index, low, high)
     return range_check(index, is_bad, IndexingError, out_of_range(axis, size))
+
+
+def around(shape: Shape, axis: int) -> Shape:
+    """Merges the axes on each side of one, into the shape (outer, along, inner)."""
+    return prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
+
+
+def gather_along(x: Value, axis: int, index: Value) -> Value:
+    """Picks elements along an axis. `index` is int64, and has the sizes of `x` in the other axes."""
+    _, _, inner = lines = around(index.shape, axis)
+    places = build.elementwise(
+        lambda i, line, column, size, inner: (line * size + i) * inner + column,
+        *(build.reshape(index, lines), build.positions(lines, 0), build.positions(lines, 2)),
+        *(build.scalar(x.shape[axis], INT64), build.scalar(inner, INT64)),
+    )
+    picked = Gather()(build.reshape(x, (x.size, 1)), build.reshape(places, (index.size,)))
+    return build.reshape(picked, index.shape)
 
 
 def take_slice(x: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Result:
@@ -92,7 +111,7 @@ def put_slice(x: Value, value: Value, starts: Shape, steps: Shape, sizes: Shape,
 def put_at(x: Value, value: Value, index: Value, axis: int) -> Result:
     """`x` with `value`, which has its dtype and lacks `axis`, at one index along that axis."""
     size, sizes = x.shape[axis], reduced(x.shape, (axis,))
-    check = _check_on_device(index, axis, size)
+    check = check_on_device(index, axis, size)
     inside = build.elementwise(
         lambda place, i, size: (place == i) | (place - size == i),
         build.positions(x.shape, axis),
@@ -115,7 +134,7 @@ def take(x: Value, *arguments: Any) -> Result:
     picked = build.broadcast_shape(*(index.shape for index in indices))
     row, checks = build.full(picked, 0, INT64), []
     for axis, index in zip(axes, indices, strict=True):
-        checks.append(_check_on_device(index, axis, x.shape[axis]))
+        checks.append(check_on_device(index, axis, x.shape[axis]))
         row = build.elementwise(_next_digit, row, index, build.scalar(x.shape[axis], INT64))
     row = build.reshape(row, (row.size,))
 

@@ -13,7 +13,7 @@ from dlcore.ops.rules import Result, axis_of, expect, expect_floats
 type Dims = int | Shape | None
 
 
-def _axes(x: Value, dims: Dims) -> Shape:
+def axes_of(x: Value, dims: Dims) -> Shape:
     if dims is None or dims == ():
         return tuple(range(x.ndim))
     axes = tuple(axis_of(dim, x.ndim) for dim in (dims if isinstance(dims, tuple) else (dims,)))
@@ -32,7 +32,7 @@ def _expect_elements(x: Value, axes: Shape) -> None:
 
 
 def total(x: Value, dims: Dims, keepdim: bool) -> Result:
-    axes = _axes(x, dims)
+    axes = axes_of(x, dims)
     sums = build.reduce("sum", x, axes)
     return Result(
         _without(sums, axes, keepdim), lambda grad: [build.expand(build.reshape(grad, sums.shape), x.shape)]
@@ -41,7 +41,7 @@ def total(x: Value, dims: Dims, keepdim: bool) -> Result:
 
 def mean(x: Value, dims: Dims, keepdim: bool) -> Result:
     expect_floats(input=x)
-    axes = _axes(x, dims)
+    axes = axes_of(x, dims)
     count = build.scalar(prod(x.shape[axis] for axis in axes), x.dtype)
     means = build.elementwise(lambda total, n: total / n, build.reduce("sum", x, axes), count)
     return Result(
@@ -75,7 +75,7 @@ def extreme(x: Value, dims: Dims, keepdim: bool, smallest: bool, nans_tie: bool 
 
     If there are NaNs, the gradient is NaN, as in `amax`, or with `nans_tie` they share it, as in `max`.
     """
-    axes = _axes(x, dims)
+    axes = axes_of(x, dims)
     best = _extreme(x, axes, smallest)
 
     def backward(grad: Value) -> list[Value]:

@@ -37,6 +37,11 @@ def _repeats_an_index(sample: Sample) -> bool:
     return places.unique().numel() < places.numel()
 
 
+def _leaves_ties_open(sample: Sample) -> bool:
+    """Without `stable`, PyTorch does not say in which order equal elements come."""
+    return not sample.kwargs.get("stable") and sample.args[0].unique().numel() < sample.args[0].numel()
+
+
 # Other results, each in "Deliberate differences" of docs/from-pytorch.md.
 DIFFERENCES = [
     Departure("silu|gelu|softsign", r"not \[nan\], at \[array\(\[(\s*-?inf,?)+\]"),
@@ -46,6 +51,10 @@ DIFFERENCES = [
     Departure("batch_norm", r"^argument 1 has \[nan\], not \[-?inf\]", _is_not_finite),
     Departure("__setitem__", r"^gradient \d has \[0\.\]", _repeats_an_index),
     Departure("binary_cross_entropy_with_logits", r"^output 0 has \[-?inf\], not \[nan\]", _is_not_finite),
+    Departure("argsort", r"^output 0 has", _leaves_ties_open),
+    Departure("sort|topk", r"^output 1 has", _leaves_ties_open),
+    Departure("cumprod", r"^gradient 0 has .*, not \[.*nan\]", _is_not_finite),
+    Departure("scaled_dot_product_attention", r"^gradient \d has \[nan\]", _is_not_finite),
 ]
 
 # Calls that PyTorch refuses, and that have one plain meaning. The pattern is for PyTorch's error.
@@ -63,7 +72,7 @@ EXTENSIONS = [
 
 # What dlcore does not support. The pattern is for its own error.
 REFUSALS = [
-    Departure("cat", "keyword argument 'out'"),
+    Departure("cat|gather|index_select", "keyword argument 'out'"),
     Departure("div_?", "keyword argument 'rounding_mode'"),
     Departure("round", "keyword argument 'decimals'"),
     Departure("(log_)?softmax", "keyword argument 'dtype'"),
@@ -71,11 +80,14 @@ REFUSALS = [
     Departure("linspace", "a finite number", _is_not_finite),
     Departure("(log_)?softmax|max|min", "at least one dimension", _is_scalar),
     Departure(r"__i?(and|or)__|__invert__", "expected bool operands .* got u?int"),
-    Departure(r"mm|(__r?)?matmul(__)?|linear|(conv|avg_pool|max_pool)\dd", "a floating-point .*, got u?int"),
+    Departure(
+        r"b?mm|(__r?)?matmul(__)?|linear|(conv|avg_pool|max_pool)\dd", "a floating-point .*, got u?int"
+    ),
     Departure(r"(__[ir]?)?pow(__)?", "integer powers of at most 63"),
     Departure("arange", "whole numbers for a range of u?int"),
     Departure("linspace", r"that u?int\d+ can hold", _has_extreme_integer),
-    Departure("full", "that uint8 can hold, .* got -"),
+    Departure("norm", "got 'nuc'"),
+    Departure("full|index_add_?", "that uint8 can hold, .* got -"),
     Departure("avg_pool2d", "divisor_override .* got -"),
     Departure("batch_norm", r"momentum .* got -|got shape \(0,\)"),
     Departure("(group|layer)_norm", "eps .* got -"),

@@ -110,7 +110,7 @@ def _close(got: np.ndarray, expected: np.ndarray, scale: float) -> np.ndarray:
 
 def _is_random(name: str, sample: Sample) -> bool:
     is_fixed = sample.kwargs.get("training") is False or sample.kwargs.get("p") in (0, 1)
-    return any(word in name for word in _RANDOM) and not is_fixed
+    return (any(word in name for word in _RANDOM) and not is_fixed) or bool(sample.kwargs.get("dropout_p"))
 
 
 def _difference(name: str, sample: Sample, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
