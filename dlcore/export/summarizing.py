@@ -93,7 +93,7 @@ class _CountingTape(DryTape):
         return super().append(op_graph, inputs, scalars)
 
     def _note(self, module: Module, output: Any) -> Any:
-        shapes = [tensor.shape for tensor in tensors_in(output).values()]
+        shapes = [tuple(tensor.shape) for tensor in tensors_in(output).values()]
         self.returns.append((module, shapes, self._flops.pop(module, 0)))
         return output
 

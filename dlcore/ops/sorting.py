@@ -1,38 +1,37 @@
 """Sorts along one dimension. Every sort is stable, and NaN is above every number."""
 
-from __future__ import annotations
-
 from numbers import Integral
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from dlcore.ir import build
 from dlcore.ir.dtypes import FLOATS, INT64
 from dlcore.ir.graph import Value
 from dlcore.ir.indexing import Argsort
-from dlcore.ops.core import apply
+from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.rules import Result, axis_of, expect
 from dlcore.ops.rules.indexing import around, gather_along
 
-if TYPE_CHECKING:
-    from dlcore.ops.tensor import Tensor
-
 
 class ValuesAndIndices(NamedTuple):
-    values: Tensor
-    indices: Tensor
+    values: Any
+    indices: Any
 
 
-def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> ValuesAndIndices:
+def sort(
+    input: TensorCore, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> ValuesAndIndices:
     """Returns the values sorted along `dim`, and the index that each had. The sort is always stable."""
     return ValuesAndIndices(*apply(_sort, (input,), (dim, bool(descending), None)))
 
 
-def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+def argsort(input: TensorCore, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
     """Returns the indices that `sort` gives."""
     return apply(_argsort, (input,), (dim, bool(descending), None))
 
 
-def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
+def topk(
+    input: TensorCore, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> ValuesAndIndices:
     """Returns the `k` largest or smallest values along `dim`, always sorted, and their indices.
 
     Of equal values, the one with the lower index comes first.

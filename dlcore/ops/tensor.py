@@ -15,7 +15,7 @@ from dlcore.compiler.storage import Storage
 from dlcore.context import context
 from dlcore.errors import IndexingError, UnsupportedTypeError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
-from dlcore.ops import cumulative, random, scatter, sorting, subscripts, views
+from dlcore.ops import attributes, cumulative, random, scatter, sorting, subscripts, views
 from dlcore.ops.aliasing import Aliasing
 from dlcore.ops.autograd import Transfer
 from dlcore.ops.conversion import as_scalar, check_range, dtype_name
@@ -89,7 +89,7 @@ def _count(flags: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return flags if _dims(dim) == () else flags.sum(dim, keepdim)
 
 
-def _scaled(other: Any, alpha: Any, dtype: np.dtype) -> Any:
+def _scaled(other: Any, alpha: Any, dtype: Any) -> Any:
     """`other * alpha` for adding to a tensor of `dtype`. It is widened first, or uint8 would wrap round."""
     if alpha == 1:
         return other
@@ -499,6 +499,12 @@ class Tensor(Aliasing, Interchange):
     def float(self) -> Tensor:
         return self.to(dtype=FLOAT32)
 
+    def half(self) -> Tensor:
+        return self.to(dtype="float16")
+
+    def bfloat16(self) -> Tensor:
+        return self.to(dtype="bfloat16")
+
     def double(self) -> Tensor:
         return self.to(dtype=FLOAT64)
 
@@ -524,6 +530,6 @@ def device_and_dtype(device: Any, dtype: Any) -> tuple[Any, str | None]:
     """The arguments of `to`, whose first may be a dtype, or a tensor to take both from."""
     if isinstance(device, Tensor):
         device, dtype = device.device, device.dtype
-    elif isinstance(device, type | np.dtype):
+    elif isinstance(device, type | np.dtype | attributes.dtype):
         device, dtype = None, device
     return device, None if dtype is None else dtype_name(dtype)

@@ -75,6 +75,8 @@ def _for_torch(value: Any, floats: Any = torch.float32) -> Any:
 
 
 def _as_array(value: Any) -> np.ndarray:
+    if str(getattr(value, "dtype", "")).endswith("bfloat16"):  # PyTorch has no array for it.
+        return value.detach().float().numpy()
     return value.detach().numpy() if isinstance(value, torch.Tensor | dl.Tensor) else np.asarray(value)
 
 
