@@ -4,14 +4,15 @@ Floating inputs of one operation share a type. Any input or output may have no e
 reads or writes out of bounds, whatever the values, and no result depends on the order of threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
+from operator import mul, sub
 from typing import Literal, NamedTuple
 
 from dlcore.ir import layout
 from dlcore.ir.dtypes import FLOAT32, INT32, INT64
-from dlcore.ir.formula import Formula
+from dlcore.ir.formula import Expr, Formula, exp, log
 from dlcore.ir.graph import Primitive, Spec, Value
 from dlcore.ir.layout import Shape
 from dlcore.ir.windows import ConvShape, Windows
@@ -377,6 +378,11 @@ class Moments(Primitive):
         return [Spec(reduced(x.shape, (0, 2, 3)), x.dtype)] * 2
 
 
+def _apply(function: Callable[..., Expr], *inputs: Value) -> Value:
+    """Applies a formula over the first input's shape. `build` has the general form, and imports this file."""
+    return Elementwise(Formula.trace(function, [x.dtype for x in inputs]), inputs[0].shape)(*inputs)
+
+
 @dataclass(frozen=True)
 class Softmax(Primitive):
     """Softmax along an axis, or its logarithm: `(x - max) - log(sum(exp(x - max)))`, in that order."""
@@ -386,6 +392,17 @@ class Softmax(Primitive):
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [inputs[0].spec]
+
+    def decompose(self, *inputs: Value) -> Sequence[Value]:
+        (x,), axes = inputs, (self.axis,)
+        if not x.size:
+            return [x]
+        shifted = _apply(sub, x, Reduce("max", axes)(x))
+        powers = _apply(exp, shifted)
+        total = Reduce("sum", axes)(powers)
+        if self.log:
+            return [_apply(sub, shifted, _apply(log, total))]
+        return [_apply(mul, powers, _apply(lambda total: 1 / total, total))]
 
 
 @dataclass(frozen=True)
@@ -397,6 +414,14 @@ class SoftmaxGrad(Primitive):
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [inputs[0].spec]
+
+    def decompose(self, *inputs: Value) -> Sequence[Value]:
+        (grad, y), total = inputs, Reduce("sum", (self.axis,))
+        if not y.size:
+            return [grad]
+        if self.log:
+            return [_apply(lambda g, y, total: g - exp(y) * total, grad, y, total(grad))]
+        return [_apply(lambda g, y, total: y * (g - total), grad, y, total(_apply(mul, grad, y)))]
 
 
 @dataclass(frozen=True)

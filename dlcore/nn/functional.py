@@ -8,6 +8,7 @@ from dlcore.compiler.finite_check import StateName
 from dlcore.context import context
 from dlcore.nn.activation import *  # noqa: F403
 from dlcore.nn.arguments import check, conv_padding, fraction, non_negative, pair, whole
+from dlcore.nn.attention import scaled_dot_product_attention
 from dlcore.nn.dropout import dropout, dropout1d, dropout2d
 from dlcore.nn.encoding import one_hot, pad
 from dlcore.nn.loss_functions import (

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dlcore.backends import get_backend
+from dlcore.compiler.passes.decompose import decompose
 from dlcore.ir.graph import Program, Spec, Value
 from dlcore.ir.layout import from_memory, to_memory
 
@@ -44,7 +45,7 @@ def download(device: str, buffer, value: Value) -> np.ndarray:
 
 def bind(device: str, program: Program):
     backend = get_backend(device)
-    lowered = backend.lower(program, inference=False)
+    lowered = backend.lower(decompose(program, backend.implements), inference=False)
     return backend.bind(replace(lowered, outputs=[value.root for value in lowered.outputs]))
 
 

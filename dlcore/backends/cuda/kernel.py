@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from dlcore.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8
+from dlcore.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8
 
 C_TYPES = {
     BOOL: "bool",
@@ -17,6 +17,7 @@ C_TYPES = {
     INT32: "int",
     INT64: "long long",
     BFLOAT16: "unsigned short",
+    FLOAT16: "short",
     FLOAT32: "float",
     FLOAT64: "double",
 }

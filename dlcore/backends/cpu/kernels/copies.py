@@ -1,4 +1,4 @@
-"""Moving elements: strided copies, padding, gathering and scattering."""
+"""Moving elements: strided copies and padding."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,20 +9,18 @@ from dlcore.backends.cpu.kernels.building import inlined
 from dlcore.backends.cpu.kernels.vectors import (
     load,
     pointer_cast,
-    prefetch,
     reversed_lanes,
     splat,
-    stack_array,
     store,
     store_part,
     transpose,
 )
-from dlcore.backends.cpu.lowering.copies import Pad, Rows, Strided
+from dlcore.backends.cpu.lowering.copies import Pad, Strided
 from dlcore.backends.cpu.lowering.jobs import Span
 from dlcore.backends.cpu.lowering.space_to_depth import Runs
 from dlcore.backends.cpu.target import LANES
 
-_BY_SIZE = {1: types.uint8, 4: types.float32, 8: types.int64}
+_BY_SIZE = {1: types.uint8, 2: types.int16, 4: types.float32, 8: types.int64}
 
 
 @inlined
@@ -96,37 +94,3 @@ def move_runs(span: Span, job: Runs) -> None:
                 zero_run(target + job.target_runs[run], job.length)
             else:
                 copy_run(source + job.source_runs[run], target + job.target_runs[run], job.length)
-
-
-def gather(span: Span, job: Rows) -> None:
-    """A unit is one index. Rows are counted in bytes."""
-    for unit in range(span.first, span.last):
-        row, target = job.indices[unit], job.target + unit * job.width
-        if 0 <= row < job.rows:
-            for i in range(job.width):
-                target[i] = job.source[row * job.width + i]
-        else:
-            for i in range(job.width):
-                target[i] = 0
-
-
-_INDICES_AT_ONCE, _ROWS_AHEAD = 2048, 6
-_as_floats, _new_positions = pointer_cast(types.float32), stack_array(types.int64, _INDICES_AT_ONCE)
-
-
-def scatter_add(span: Span, job: Rows) -> None:
-    """A unit is one row of the result, so each piece reads all the indices and adds its own, in order."""
-    source, target = _as_floats(job.source), _as_floats(job.target)
-    zero_run(target + span.first * job.width, (span.last - span.first) * job.width)
-    own = _new_positions()
-    for first in range(0, job.rows, _INDICES_AT_ONCE):
-        count = 0
-        for position in range(first, min(first + _INDICES_AT_ONCE, job.rows)):
-            own[count] = position  # With no branch, which could not be predicted.
-            count += (span.first <= job.indices[position]) & (job.indices[position] < span.last)
-        for k in range(count):
-            addend, total = source + own[k] * job.width, target + job.indices[own[k]] * job.width
-            later = source + own[min(k + _ROWS_AHEAD, count - 1)] * job.width
-            for start in range(0, job.width, LANES):
-                prefetch(later + start)
-                store_part(total + start, load(total + start) + load(addend + start), job.width - start)

@@ -21,7 +21,7 @@ from dlcore.backends.cpu.kernels.vectors import (
     stack_array,
 )
 from dlcore.backends.cpu.lowering.jobs import Span
-from dlcore.backends.cpu.runtime.tables import (
+from dlcore.backends.cpu.tables import (
     ASLEEP,
     FRAME,
     INSIDE,
@@ -32,7 +32,7 @@ from dlcore.backends.cpu.runtime.tables import (
     SERIAL,
     YIELD,
     CallRow,
-    Run,
+    FrameHeader,
     StageRow,
     Word,
 )
@@ -43,7 +43,7 @@ _SPINS_BEFORE_SLEEP = 4096  # Most are yields, so this is a millisecond or two.
 _FLUSH_SUBNORMALS = 0x8040  # x86's FTZ and DAZ bits: some chips are many times slower on subnormals.
 
 _SPAN, _STAGE, _CALL, _WORD = (len(row._fields) for row in (Span, StageRow, CallRow, Word))
-read_run, read_stage, read_call, read_word = map(reader, (Run, StageRow, CallRow, Word))
+read_header, read_stage, read_call, read_word = map(reader, (FrameHeader, StageRow, CallRow, Word))
 new_words, as_words = stack_array(types.int64, _SPAN + MAX_WORDS), pointer_cast(types.int64)
 
 
@@ -113,7 +113,7 @@ def run_piece(frame: Any, stage: StageRow, piece: int, scratch: int) -> None:
 
 @compiled
 def run_stages(control: Any, frame: Any, thread: int) -> None:
-    run = read_run(frame)
+    run = read_header(frame)
     scratch = run.scratch + thread * run.scratch_stride
     float_mode = swap_float_mode(-1, _FLUSH_SUBNORMALS)
     for number in range(run.stage_count):
@@ -139,7 +139,7 @@ def run_stages(control: Any, frame: Any, thread: int) -> None:
 
 @inlined
 def lead(control: Any, frame: Any) -> None:
-    run = read_run(frame)
+    run = read_header(frame)
     for counter in range(run.stage_count * (run.threads + 1)):
         run.counters[counter * LINE] = 0
     if run.threads > 1:
@@ -162,7 +162,10 @@ def serve(control: Any, thread: int) -> None:
         serial = atomic_load(control + OPEN)
         if serial != 0 and serial != served:
             atomic_add(control + INSIDE, 1)
-            if atomic_load(control + OPEN) == serial and thread < read_run(as_words(control[FRAME])).threads:
+            if (
+                atomic_load(control + OPEN) == serial
+                and thread < read_header(as_words(control[FRAME])).threads
+            ):
                 run_stages(control, as_words(control[FRAME]), thread)
                 spins = 0
             atomic_add(control + INSIDE, -1)

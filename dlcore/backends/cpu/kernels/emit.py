@@ -7,13 +7,14 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from dlcore.backends.cpu.kernels import elementary
+from dlcore.backends.cpu.kernels import elementary, narrow_floats
 from dlcore.backends.cpu.target import HAS_MASKS, LANES
-from dlcore.ir.dtypes import BOOL, FLOAT32, INT32, INT64, ITEMSIZE, UINT8
+from dlcore.ir.dtypes import BOOL, FLOAT32, INT32, INT64, ITEMSIZE, NARROW_FLOATS, UINT8
 from dlcore.ir.formula import Formula
 
 I1, I8, I32, I64, F32 = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _IN_REGISTERS = {BOOL: I1, UINT8: I8, INT32: I32, INT64: I64, FLOAT32: F32}
+_IN_REGISTERS |= dict.fromkeys(NARROW_FLOATS, ir.IntType(16))
 _IN_MEMORY = _IN_REGISTERS | {BOOL: I8}
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTEGER_OPS = {
@@ -213,6 +214,10 @@ class Emitter:
 
     def cast(self, x: Any, source: str, dtype: str) -> Any:
         builder, kind, is_unsigned = self.builder, vector_type(dtype), source in (BOOL, UINT8)
+        if source in NARROW_FLOATS:
+            return narrow_floats.widened(builder, x, source)
+        if dtype in NARROW_FLOATS:
+            return narrow_floats.rounded(builder, x, dtype)
         if dtype == BOOL:
             return self.operation("ne", source, x, self.constant(0, source))
         if dtype == FLOAT32:

@@ -10,7 +10,7 @@ from numba import types
 
 from dlcore.backends.cpu.kernels.building import inlined, reader
 from dlcore.backends.cpu.kernels.vectors import address_of, pointer_cast, prefetch, stack_array
-from dlcore.backends.cpu.runtime.tables import MAX_STREAMS, StageRow, Word
+from dlcore.backends.cpu.tables import MAX_STREAMS, StageRow, Word
 
 LINE_BYTES = 64
 _WORK_PER_LINE = 4  # A line comes from memory in about the time of this many steps of a one-vector tile.

@@ -21,7 +21,7 @@ from dlcore.backends.cpu.kernels.vectors import (
 )
 from dlcore.backends.cpu.lowering.jobs import Span
 from dlcore.backends.cpu.lowering.pointwise import Access, Block, Draw, Loops
-from dlcore.backends.cpu.runtime.tables import MAX_WORDS
+from dlcore.backends.cpu.tables import MAX_WORDS
 from dlcore.backends.cpu.target import LANES
 from dlcore.ir import philox
 from dlcore.ir.dtypes import FLOAT32, INT32, INT64, ITEMSIZE

@@ -53,11 +53,11 @@ def _dtype(llvm_type: Any) -> str:
     return (
         FLOAT32
         if isinstance(llvm_type, ir.FloatType)
-        else {8: "uint8", 32: "int32", 64: "int64"}[llvm_type.width]
+        else {8: "uint8", 16: "float16", 32: "int32", 64: "int64"}[llvm_type.width]
     )
 
 
-@instruction(lambda pointer: Vector(pointer.dtype.name))
+@instruction(lambda pointer: Vector("float16" if pointer.dtype == types.int16 else pointer.dtype.name))
 def load(emit: Emitter, pointer: Any) -> Any:
     return emit.load(pointer, _dtype(pointer.type.pointee))
 

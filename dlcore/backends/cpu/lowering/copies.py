@@ -111,23 +111,3 @@ def padded(images: Value, rows: tuple[int, int], columns: tuple[int, int]) -> tu
         new_width,
         [Job("copies.pad", pad, units, 20 * units + 3 * result.size / LANES, samples=count)],
     )
-
-
-class Rows(NamedTuple):
-    source: Bytes
-    indices: Ints
-    target: Bytes
-    rows: int  # of the source
-    width: int
-
-
-@jobs_for.register
-def _gather(op: p.Gather, table: Value, index: Value, y: Value) -> list[Job]:
-    rows = Rows(reads(table), reads(index), writes(y), table.shape[0], table.shape[1] * ITEMSIZE[y.dtype])
-    return [Job("copies.gather", rows, index.size, 10 * index.size + y.spec.nbytes / 8)]
-
-
-@jobs_for.register
-def _scatter_add(op: p.ScatterAdd, x: Value, index: Value, y: Value) -> list[Job]:
-    rows = Rows(reads(x), reads(index), writes(y), *x.shape)
-    return [Job("copies.scatter_add", rows, op.rows, (x.size + y.size) / 4, max_pieces=min(16, x.shape[1]))]

@@ -12,7 +12,6 @@ from dlcore.backends.cpu.lowering.tiling import Tiling
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOAT32
-from dlcore.ir.formula import exp, log
 from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
 from dlcore.ir.recurrent import Lstm, Recurrence
 from dlcore.ir.rewrite import rewrite
@@ -65,9 +64,6 @@ def lower(program: Program, inference: bool) -> Program:
 
 def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | None:
     primitive, output = op.primitive, op.outputs[0]
-    if isinstance(primitive, p.Softmax | p.SoftmaxGrad):
-        decompose: Any = _softmax if isinstance(primitive, p.Softmax) else _softmax_grad
-        return [decompose(*inputs, (primitive.axis,), primitive.log) if output.size else inputs[0]]
     if not isinstance(primitive, p.MatMul | p.Conv | p.ConvInputGrad | p.ConvWeightGrad):
         return None
     a, b = inputs
@@ -137,26 +133,6 @@ def _widened(op: Any, wide: widening.Widened, how: Algorithm, a: Value, b: Value
 
 def _folded_cycles(folded: space_to_depth.Folded, tiling: Tiling) -> float:
     return (tiling.cycles + folded.cycles) * (_FOLDING_RISK if tiling.filter_floats > CACHED_FLOATS else 1)
-
-
-def _softmax(x: Value, axes: tuple[int], logarithm: bool) -> Value:
-    shifted = build.elementwise(lambda x, top: x - top, x, build.reduce("max", x, axes))
-    powers = build.elementwise(exp, shifted)
-    total = build.reduce("sum", powers, axes)
-    if logarithm:
-        return build.elementwise(lambda x, log_total: x - log_total, shifted, build.elementwise(log, total))
-    return build.elementwise(
-        lambda power, share: power * share, powers, build.elementwise(lambda total: 1 / total, total)
-    )
-
-
-def _softmax_grad(grad: Value, y: Value, axes: tuple[int], logarithm: bool) -> Value:
-    if logarithm:
-        return build.elementwise(
-            lambda g, y, total: g - exp(y) * total, grad, y, build.reduce("sum", grad, axes)
-        )
-    weighted = build.reduce("sum", build.elementwise(lambda g, y: g * y, grad, y), axes)
-    return build.elementwise(lambda g, y, weighted: y * (g - weighted), grad, y, weighted)
 
 
 def repeat_cheap_ops(program: Program) -> Program:

@@ -10,7 +10,7 @@ from dlcore.backends.cpu.lowering.jobs import Job, jobs_for
 from dlcore.backends.cpu.runtime.executable import CpuExecutable
 from dlcore.backends.cpu.runtime.pool import ThreadPool
 from dlcore.backends.cpu.runtime.schedule import Stage
-from dlcore.backends.cpu.runtime.tables import FrameHeader, StageRow
+from dlcore.backends.cpu.tables import FrameHeader, StageRow
 from dlcore.ir.graph import Program, Value
 from dlcore.ir.primitives import AllReduce, Region, Transfer
 

@@ -12,7 +12,7 @@ from dlcore.backends.cpu.runtime import library
 from dlcore.backends.cpu.runtime.buffers import ALIGNMENT, HostBuffer
 from dlcore.backends.cpu.runtime.pool import ThreadPool
 from dlcore.backends.cpu.runtime.schedule import Stage
-from dlcore.backends.cpu.runtime.tables import (
+from dlcore.backends.cpu.tables import (
     ARENA_BASE,
     FRAME_BASE,
     MAX_STREAMS,

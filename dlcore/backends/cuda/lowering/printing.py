@@ -10,7 +10,7 @@ from dlcore.backends.cuda.kernel import C_TYPES, Kernel, Parameter, expanded, fi
 from dlcore.backends.cuda.lowering.lines import fastest_axis
 from dlcore.backends.cuda.lowering.sweeps import Sweep
 from dlcore.ir import layout
-from dlcore.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT8
+from dlcore.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8
 from dlcore.ir.formula import COMPARISONS, Formula, Step
 from dlcore.ir.layout import Shape
 
@@ -33,7 +33,7 @@ _INTEGER_FORMS = _FORMS | {
 }  # fmt: skip
 
 # A GPU would clamp a float to the range of a byte. Other devices wrap round.
-_CASTS = {UINT8: "int({})", BFLOAT16: "rounded({})"}
+_CASTS = {UINT8: "int({})", BFLOAT16: "rounded({})", FLOAT16: "to_half({})"}
 
 # In registers, a bfloat16 number is the float of the same value.
 _REGISTER_TYPES = C_TYPES | {BFLOAT16: "float"}
@@ -128,7 +128,9 @@ def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dic
             return _literal(step.value, step.dtype)
         form = (forms if step.dtype == FLOAT32 else _INTEGER_FORMS)[step.op]
         args = step.args
-        if step.op == "cast" and not (step.dtype == BFLOAT16 and _fits_bfloat16(formula, *args)):
+        if step.op == "cast" and formula.steps[args[0]].dtype == FLOAT16:
+            form = "from_half({})"
+        elif step.op == "cast" and not (step.dtype == BFLOAT16 and _fits_bfloat16(formula, *args)):
             form = _CASTS.get(step.dtype, form)
         elif step.op in COMPARISONS:
             args = _compared(formula, step)
@@ -188,7 +190,7 @@ class Printed:
         self._parameters: list[Parameter] = []
         sizes = [Parameter(name, INT32, "scalar") for name in indexing.sizes]
         setup = self.declare(sizes, indexing.sizes)
-        self._functions: list[str] = []
+        self._functions = [expanded("half.cuh")] * any(step.dtype == FLOAT16 for step in formula.steps)
         # The arrays that are read at a new place for each neighbour in memory, and those that are not.
         self.varying: list[Any] = []
         self.others: list[Any] = []
