@@ -3,13 +3,14 @@
 import importlib as _importlib
 import typing as _typing
 
-import numpy as _np
-
 from dlcore import augment, callbacks, cuda, data, filters, metrics, models, nn, optim, ranks, utils
-from dlcore.backends import available_devices, device
+from dlcore.backends import available_devices
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.errors import Error
 from dlcore.export import export_onnx, summary
+from dlcore.ops.attributes import DTYPES as _DTYPES
+from dlcore.ops.attributes import Size, device, dtype
+from dlcore.ops.autocast import autocast
 from dlcore.ops.functions import (
     arange,
     as_tensor,
@@ -55,9 +56,11 @@ max, min, argmax, argmin = map(_function, (Tensor.max, Tensor.min, Tensor.argmax
 reshape, flatten, flip, chunk = map(_function, (Tensor.reshape, Tensor.flatten, Tensor.flip, Tensor.chunk))
 squeeze, unsqueeze = map(_function, (Tensor.squeeze, Tensor.unsqueeze))
 
-# NumPy's dtypes, under PyTorch's names.
-float32, float64, uint8, int32, int64 = map(_np.dtype, ("float32", "float64", "uint8", "int32", "int64"))
-float, double, long, bool = float32, float64, int64, _np.dtype("bool")
+bool, uint8, int32, int64 = (_DTYPES[name] for name in ("bool", "uint8", "int32", "int64"))
+float16, bfloat16, float32, float64 = (
+    _DTYPES[name] for name in ("float16", "bfloat16", "float32", "float64")
+)
+half, float, double, long = float16, float32, float64, int64
 
 
 def __getattr__(name: str) -> _typing.Any:
@@ -69,18 +72,21 @@ def __getattr__(name: str) -> _typing.Any:
 
 __all__ = [
     "Error",
+    "Size",
     "Tensor",
     "Trainer",
     "__version__",
     "arange",
     "as_tensor",
     "augment",
+    "autocast",
     "available_devices",
     "callbacks",
     "cat",
     "cuda",
     "data",
     "device",
+    "dtype",
     "enable_grad",
     "export_onnx",
     "filters",

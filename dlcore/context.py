@@ -16,6 +16,7 @@ class Context(threading.local):
     shard: Any = None  # this rank's `Shard` of the batch
     # In `predict` and `evaluate`: the modules that `forward` has put into training mode, by id.
     training_overrides: dict[int, Any] | None = None
+    autocast: tuple[Any, ...] | None = None  # under `autocast`: its `Policy` on the host and on GPUs
     origin = ""  # the path of the module on whose behalf IR operations are being made
     is_alone = False  # whether to act as if there were no other ranks
     is_quiet = False  # whether to hide progress

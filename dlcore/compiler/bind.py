@@ -5,10 +5,12 @@ from functools import partial
 
 from dlcore.backends.base import REENTERED, Backend, Buffer, Executable
 from dlcore.compiler.cache_size import table_bytes
+from dlcore.compiler.passes.autocast import autocast
 from dlcore.compiler.passes.decompose import decompose
 from dlcore.compiler.passes.fold import FoldedConstants
 from dlcore.compiler.passes.fuse import fuse
 from dlcore.compiler.passes.layout import assign_layouts
+from dlcore.compiler.passes.widen import widen
 from dlcore.compiler.storage import Storage, check_dtype
 from dlcore.context import context
 from dlcore.errors import UsageError
@@ -29,7 +31,8 @@ class Compiled:
 
     def __init__(self, program: Program, backend: Backend, invariant: Collection[Value] = ()) -> None:
         self.recorded, self.invariant = program, invariant
-        program = decompose(program, backend.implements)
+        backend = backend.backend_for(program)
+        program = widen(autocast(decompose(program, backend.implements), backend), backend)
         program = backend.lower(assign_layouts(program), inference=bool(invariant))
         self.nbytes, self.table_bytes = _BYTES_PER_OP * (len(program.ops) + 1), table_bytes(program)
         self.kept = None

@@ -12,6 +12,7 @@ from dlcore.compiler.footprint import too_large
 from dlcore.compiler.plan import Plan, PlanCache
 from dlcore.compiler.storage import DTYPE_NAMES, Scalar, Storage, next_version
 from dlcore.compiler.tracer import Holder, Run, Tracer
+from dlcore.context import context
 from dlcore.errors import OutOfMemoryError
 from dlcore.ir.graph import Spec, check_size
 
@@ -69,7 +70,7 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 
 
 def _signature(batch: Sequence[np.ndarray], key: Hashable) -> Hashable:
-    return key, *map(_shape_and_dtype, batch)
+    return key, context.autocast, *map(_shape_and_dtype, batch)
 
 
 def _with_advice(

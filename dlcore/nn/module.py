@@ -262,6 +262,12 @@ class Module:
     def float(self) -> Self:
         return self.to(dtype=np.float32)
 
+    def half(self) -> Self:
+        return self.to(dtype="float16")
+
+    def bfloat16(self) -> Self:
+        return self.to(dtype="bfloat16")
+
     def double(self) -> Self:
         return self.to(dtype=np.float64)
 

@@ -9,12 +9,11 @@ from __future__ import annotations
 import weakref
 from typing import Any, Self
 
-import numpy as np
-
 from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import Storage
 from dlcore.context import context
 from dlcore.errors import GradientError
+from dlcore.ir.dtypes import can_cast
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ops import views
@@ -170,7 +169,7 @@ class Aliasing(TensorCore):
         """Takes over the value and history of a fresh tensor, as a whole or where `chain` reads."""
         if not chain and new._held.spec != self._held.spec:
             expect(new.shape == self.shape, f"an in-place result of shape {self.shape}", new.shape)
-            fits = np.can_cast(new.dtype, self.dtype, "same_kind") or new.dtype.kind + self.dtype.kind == "iu"
+            fits = can_cast(new.dtype.name, self.dtype.name)
             expect(fits, f"an in-place result that fits {self.dtype}", new.dtype)
             new = self._like(new)
         storage, memory, tracked = new._held, self._memory, self

@@ -11,12 +11,14 @@ import numpy as np
 from dlcore.backends import get_backend
 from dlcore.backends.base import Backend
 from dlcore.compiler.replay import changes
-from dlcore.compiler.storage import DTYPE_NAMES, RuntimeScalar, Storage
+from dlcore.compiler.storage import RuntimeScalar, Storage
 from dlcore.compiler.tracer import call
 from dlcore.context import context
 from dlcore.errors import DeviceError, GradientError, UsageError
-from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64
-from dlcore.ops import autograd, conversion
+from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64, compute_dtype
+from dlcore.ops import attributes, autograd, conversion
+from dlcore.ops.attributes import DTYPES, Size, device_named
+from dlcore.ops.autocast import policy_on
 from dlcore.ops.autograd import Node
 from dlcore.ops.conversion import as_array, check_range
 from dlcore.ops.rules import Result, expect, linalg, pointwise, reductions
@@ -24,7 +26,6 @@ from dlcore.ops.tracing import trace
 
 type Device = str | Backend | None
 
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 # In PyTorch these give contiguous results. Those of other rules may follow the strides of their operands.
 _CONTIGUOUS_RULES = linalg.matmul, linalg.linear, reductions.softmax
 
@@ -76,20 +77,20 @@ class TensorCore:
         raise NotImplementedError
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._held.spec.shape
+    def shape(self) -> Size:
+        return Size(self._held.spec.shape)
 
     @property
     def ndim(self) -> int:
         return len(self._held.spec.shape)
 
     @property
-    def dtype(self) -> np.dtype:
-        return _DTYPES[self._held.spec.dtype]
+    def dtype(self) -> attributes.dtype:
+        return DTYPES[self._held.spec.dtype]
 
     @property
-    def device(self) -> str:
-        return self._held.backend.name
+    def device(self) -> attributes.device:
+        return device_named(self._held.backend.name)
 
     def numpy(self) -> np.ndarray:
         """A copy on the host, in logical order."""
@@ -112,7 +113,9 @@ class TensorCore:
         return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:
-        values = np.array2string(self.numpy(), separator=", ", prefix="tensor(", precision=4)
+        values = np.array2string(
+            np.asarray(self, compute_dtype(self.dtype.name)), separator=", ", prefix="tensor(", precision=4
+        )
         dtype = "" if self._held.spec.dtype in (FLOAT32, INT64) else f", dtype={self.dtype}"
         return (
             f"tensor({values}{dtype}, device={self.device!r}{', requires_grad=True' * self._requires_grad})"
@@ -250,7 +253,7 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
             return apply(rule, _from_numpy(operands), settings)
     if backend is None:
         backend = choose_backend(None)
-    traced = trace(rule, tuple(signature), settings, context.shard)
+    traced = trace(rule, tuple(signature), settings, context.shard, context.autocast and policy_on(backend))
     forward, results, backward, saved, differentiated, with_gradient, bounded = traced
     for place, dtype in bounded:
         if type(scalars[place]) is not RuntimeScalar:

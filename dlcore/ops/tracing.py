@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from dlcore.compiler.cache_size import rule_budget
 from dlcore.compiler.op_graph import OpGraph
 from dlcore.ir import build
+from dlcore.ir.casts import is_widening
 from dlcore.ir.derivatives import backpropagate
-from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, promote
+from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, compute_dtype, promote
 from dlcore.ir.graph import Op, Spec, Value, View
+from dlcore.ops.precision import trace_rule
 from dlcore.ops.rules import PythonScalar, Result, derived, expect
 
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
@@ -38,15 +40,19 @@ class Traced(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def trace(
-    rule: Callable[..., Result], signature: Signature, settings: tuple[Hashable, ...], shard: Hashable = None
+    rule: Callable[..., Result],
+    signature: Signature,
+    settings: tuple[Hashable, ...],
+    shard: Hashable = None,
+    autocast: Any = None,
 ) -> Traced:
-    """`shard` is the context's, which a rule may read."""
+    """`shard` is the context's, which a rule may read. `autocast` is the `Policy` in force, if any."""
     expect(signature[0] is not None, "a tensor as input", None)
     tensor_dtype = promote(BOOL, *(entry[0].dtype for entry in signature if isinstance(entry, tuple)))
     operands: list[Any] = [_operand(entry, tensor_dtype) for entry in signature]
     inputs = [value for value, entry in zip(operands, signature, strict=True) if isinstance(entry, tuple)]
     scalars = [value for value in operands if value is not None and value not in inputs]
-    result = rule(*operands, *settings)
+    result = trace_rule(rule, operands, settings, autocast)
     outputs = [result.output, *result.extras]
     forward = partial(Applied, rule, operands, settings, inputs, scalars)
     dtypes = [result.scalar_dtype or (INT64 if number.dtype == INT64 else None) for number in scalars]
@@ -87,7 +93,11 @@ def _operand(entry: Any, tensor_dtype: str) -> Value | None:
     if isinstance(entry, tuple):
         return Value(entry[0])
     if not isinstance(entry, str):
-        entry = tensor_dtype if tensor_dtype in FLOATS else {bool: BOOL, int: INT64, float: FLOAT32}[entry]
+        entry = (
+            compute_dtype(tensor_dtype)
+            if tensor_dtype in FLOATS
+            else {bool: BOOL, int: INT64, float: FLOAT32}[entry]
+        )
     return PythonScalar(Spec((), entry))
 
 
@@ -101,7 +111,7 @@ def _read_from_forward(grads: Sequence[Value], given: Sequence[Value], began: in
             continue
         seen.add(value)
         op = value.producer
-        if op is not None and (op.serial > began or isinstance(op.primitive, View)):
+        if op is not None and (op.serial > began or isinstance(op.primitive, View) or is_widening(op)):
             pending.extend(op.inputs)
         else:
             saved.append(value)
