@@ -208,6 +208,3 @@ def open_source(data: Any, labelled: bool = True) -> Source:
     )
     expect(is_dataset and not is_array, "data as a pair of arrays (x, y), or a dataset", type(data).__name__)
     return DatasetSource(data)
-
-
-Subset = SubsetSource

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.backends.rows import Rows, Table
-from dlcore.data.batches import Arrays, Indices, Source, Subset
+from dlcore.data.batches import Arrays, Indices, Source, SubsetSource
 from dlcore.nn.module import Module
 from dlcore.nn.runner import Runner
 
@@ -69,8 +69,8 @@ def kept_on_device(
                 resident.load()
 
     def kept(source: Source) -> Source:
-        if isinstance(source, Subset):
-            return Subset(kept(source.source), source.indices)
+        if isinstance(source, SubsetSource):
+            return SubsetSource(kept(source.source), source.indices)
         if not isinstance(source, Arrays):
             return source
         if source not in residents:

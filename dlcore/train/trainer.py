@@ -14,7 +14,7 @@ from dlcore.compiler.claims import with_claim
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import RuntimeScalar, Storage
 from dlcore.context import context
-from dlcore.data.batches import Arrays, Source, Subset, open_source
+from dlcore.data.batches import Arrays, Source, SubsetSource, open_source
 from dlcore.data.matching import for_fit, for_model
 from dlcore.data.preparation import attach, preparation_of
 from dlcore.data.splits import batch_bounds, split_indices
@@ -355,7 +355,7 @@ class Trainer:
             training, held_out = for_fit(self.model, *self._split(source, validation))
             fit_statistics(self.model, training)
             if held_out is not None and _sample_form(held_out) != _sample_form(training):
-                self._evaluate(Subset(held_out, np.arange(min(len(held_out), 2))), 2)
+                self._evaluate(SubsetSource(held_out, np.arange(min(len(held_out), 2))), 2)
             steps.screen_labels([part for part in (source, held_out) if part is not None])
             yield training, held_out
         except BaseException:
@@ -375,7 +375,7 @@ class Trainer:
             self._split_seed = self.seed if inherited is None else inherited
         groups = None if source.origin is None else source.origin.groups
         kept, held = split_indices(source.first_target(), validation, self._split_seed, groups)
-        return Subset(source, kept), Subset(source, held)
+        return SubsetSource(source, kept), SubsetSource(source, held)
 
 
 def _checked_validation(validation: Any) -> Source | float | None:
