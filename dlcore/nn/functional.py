@@ -2,14 +2,13 @@
 
 # ruff: noqa: F401  (the other families of functions are gathered here)
 
-from typing import Any
-
 from dlcore.compiler.finite_check import StateName
 from dlcore.context import context
 from dlcore.nn.activation import *  # noqa: F403
-from dlcore.nn.arguments import check, conv_padding, fraction, non_negative, pair, whole
+from dlcore.nn.arguments import check, fraction, non_negative
 from dlcore.nn.attention import scaled_dot_product_attention
 from dlcore.nn.dropout import dropout, dropout1d, dropout2d
+from dlcore.nn.embedding import embedding
 from dlcore.nn.encoding import one_hot, pad
 from dlcore.nn.loss_functions import (
     binary_cross_entropy,
@@ -23,99 +22,32 @@ from dlcore.nn.loss_functions import (
     smooth_l1_loss,
 )
 from dlcore.nn.sample_norms import group_norm, layer_norm
-from dlcore.nn.sequence_functions import (
+from dlcore.nn.spatial_functions import (
     adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
     adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
     avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
     conv1d,
-    embedding,
+    conv2d,
+    conv3d,
     max_pool1d,
+    max_pool2d,
+    max_pool3d,
 )
 from dlcore.ops.core import apply
-from dlcore.ops.rules import convolution, linalg, normalization, pooling
+from dlcore.ops.rules import linalg, normalization
 from dlcore.ops.tensor import Tensor
-
-type Size = int | tuple[int, ...] | list[int]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None and isinstance(weight, Tensor) and weight.ndim == 1:
         return linear(input, weight.unsqueeze(0)).squeeze(-1)
     return apply(linalg.linear, (input, weight, bias))
-
-
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size | str = 0,
-    dilation: Size = 1,
-    groups: int = 1,
-) -> Tensor:
-    """With `padding="same"` the output has `ceil(size / stride)` cells, and spare padding goes at the end."""
-    settings = (
-        pair("conv2d", "stride", stride),
-        conv_padding("conv2d", padding),
-        pair("conv2d", "dilation", dilation),
-        whole("conv2d", "groups", groups),
-    )
-    return apply(convolution.conv2d, (input, weight, bias), settings)
-
-
-def pool_window(owner: str, kernel_size: Size, stride: Size | None, padding: Size) -> tuple[Any, ...]:
-    """The three as pairs. The stride is the kernel's size unless it is given."""
-    kernel, cells = pair(owner, "kernel_size", kernel_size), pair(owner, "padding", padding, 0)
-    fits = 2 * cells[0] <= kernel[0] and 2 * cells[1] <= kernel[1]
-    check(owner, "padding", padding, fits, "at most half the kernel size")
-    return kernel, kernel if stride is None else pair(owner, "stride", stride), cells
-
-
-def _with_indices(result: Any) -> Any:
-    return tuple(result) if isinstance(result, list) else result
-
-
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Size,
-    stride: Size | None = None,
-    padding: Size = 0,
-    dilation: Size = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    window = pool_window("max_pool2d", kernel_size, stride, padding)
-    settings = (*window, pair("max_pool2d", "dilation", dilation), ceil_mode, return_indices)
-    return _with_indices(apply(pooling.max_pool2d, (input,), settings))
-
-
-def avg_pool2d(
-    input: Tensor,
-    kernel_size: Size,
-    stride: Size | None = None,
-    padding: Size = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    divisor = None if divisor_override is None else whole("avg_pool2d", "divisor_override", divisor_override)
-    settings = (
-        *pool_window("avg_pool2d", kernel_size, stride, padding),
-        ceil_mode,
-        count_include_pad,
-        divisor,
-    )
-    return apply(pooling.avg_pool2d, (input,), settings)
-
-
-def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    sizes = pair("adaptive_max_pool2d", "output_size", output_size, allow_none=True)
-    return _with_indices(apply(pooling.adaptive_max_pool2d, (input,), (sizes, return_indices)))
-
-
-def adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
-    sizes = pair("adaptive_avg_pool2d", "output_size", output_size, allow_none=True)
-    return apply(pooling.adaptive_avg_pool2d, (input,), (sizes,))
 
 
 def batch_norm(

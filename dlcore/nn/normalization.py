@@ -111,6 +111,12 @@ class BatchNorm2d(BatchNorm):
     input_shapes: ClassVar = {4: "(N, C, H, W)"}
 
 
+class BatchNorm3d(BatchNorm):
+    """Batch normalisation of (N, C, D, H, W)."""
+
+    input_shapes: ClassVar = {5: "(N, C, D, H, W)"}
+
+
 class _Observer(threading.local):
     """While a trainer fits the statistics: what to call with the input of an empty `Standardize`."""
 

@@ -18,6 +18,7 @@ SHARED = [
     if kind.forward is not nn.Module.forward
 ]
 SIGNALS, IMAGES, ROWS = 3 * normal(4, 4, 9), 3 * normal(4, 4, 9, 9), 3 * normal(6, 4)
+VOLUMES = 3 * normal(2, 4, 5, 6, 5)
 LABELS, PROBABILITIES = np.arange(6) % 4, 1 / (1 + np.exp(normal(6, 4, seed=1)))
 # A value for each constructor argument that has no default, and for some whose default would hide others.
 ARGUMENTS = {
@@ -56,7 +57,8 @@ def inputs_for(name):
         return ROWS, LABELS
     if name.endswith("Loss"):
         return PROBABILITIES[::-1] if name == "BCELoss" else ROWS, PROBABILITIES
-    return [{"Embedding": LABELS, "Linear": ROWS}.get(name, IMAGES if name.endswith("2d") else SIGNALS)]
+    spatial = {"2d": IMAGES, "3d": VOLUMES}.get(name[-2:], SIGNALS)
+    return [{"Embedding": LABELS, "Linear": ROWS}.get(name, spatial)]
 
 
 def builders(name):

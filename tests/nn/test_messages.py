@@ -49,7 +49,8 @@ INPUTS = {
     "large window": (
         lambda: nn.MaxPool2d(5),
         IMAGES,
-        "MaxPool2d((5, 5), stride=(5, 5)): expected images at least 5 wide and high, got a side of 4",
+        "MaxPool2d((5, 5), stride=(5, 5)): expected images of at least 5 x 5 with their padding, "
+        "got shape (2, 3, 4, 4)",
     ),
     "batch norm": (
         lambda: nn.BatchNorm1d(3),

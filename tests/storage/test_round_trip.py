@@ -71,6 +71,8 @@ def one_of_each_kind() -> nn.Module:
         [
             *(nn.LSTM(2, 3, 2, bidirectional=True), nn.Embedding(5, 2, padding_idx=1), nn.Conv1d(2, 4, 3, 2)),
             *(nn.MaxPool1d(2), nn.AvgPool1d(3, 1), nn.AdaptiveAvgPool1d(2), nn.AdaptiveMaxPool1d(3)),
+            *(nn.Conv3d(2, 2, 2), nn.BatchNorm3d(2), nn.MaxPool3d(2), nn.AvgPool3d(2)),
+            *(nn.AdaptiveAvgPool3d(2), nn.AdaptiveMaxPool3d((1, None, 2))),
             *(nn.LayerNorm((2, 3)), nn.GroupNorm(2, 4), nn.Dropout1d(0.1), nn.Dropout2d(0.2)),
             *(nn.LeakyReLU(0.2), nn.ELU(0.5), nn.GELU("tanh"), nn.SiLU(), nn.Softplus(2), nn.Softsign()),
             *(nn.BCELoss(), nn.BCEWithLogitsLoss(), nn.NLLLoss(ignore_index=2), nn.PerceptronLoss()),

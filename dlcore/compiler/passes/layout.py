@@ -173,6 +173,8 @@ class _Assignment:
             self._keep(op)
         elif isinstance(primitive, View | p.Permute | p.Reshape | p.Slice) or self._is_alias(op):
             self._strided[y] = self._viewed(op)
+            if y.ndim == 2 and self._strided[y].layout.strides is None:
+                self.stored(y)  # Any kernel will need this copy, and now its source is still in the cache.
         elif isinstance(primitive, p.Pad):
             self._pad(op)
         elif isinstance(primitive, p.Concat):

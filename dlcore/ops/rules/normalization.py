@@ -13,40 +13,18 @@ from dlcore.ir.primitives import Moments, Pad, Slice, reduced
 from dlcore.ops.rules import Result, expect, expect_floats
 from dlcore.ops.shard import Shard, if_counted, summed_over_ranks
 
-_SHORTEST_ROW = 32
-
-
-def _with_long_runs(x: Value) -> Value:
-    """(N, C, ...) as (N, C) or (N, C, H, W), whose channels lie together, or as (N, C, L) with a long L."""
-    cells = prod(x.shape[2:])
-    if x.ndim in (2, 4):
-        return x
-    return build.reshape(x, (*x.shape[:2], cells) if cells >= _SHORTEST_ROW else (*x.shape[:2], cells, 1))
-
 
 def _moments(x: Value) -> Sequence[Value]:
-    """Those of (N, C, L) follow from each row's, so that it need not be transposed."""
-    if x.ndim != 3:
-        return Op(Moments(), [x]).outputs
-    samples, length = (build.scalar(x.shape[axis], x.dtype) for axis in (0, 2))
-    first = Slice((0, 0, 0), (1, 1, 1), (*x.shape[:2], 1))(x)
-    (distance,) = build.elementwise_multi(lambda x, first: x - first, x, first, sum_axes=(2,))
-    centre = build.elementwise(lambda first, distance, n: first + distance / n, first, distance, length)
-    (squares,) = build.elementwise_multi(
-        lambda x, centre: (x - centre) * (x - centre), x, centre, sum_axes=(2,)
-    )
-    within = build.reduce("sum", squares, (0,))
-    mean, between = (build.view(v, within.shape) for v in _moments(build.view(centre, x.shape[:2])))
-    return mean, build.elementwise(
-        lambda b, w, n, length: b + w / (n * length), between, within, samples, length
-    )
+    """Returns each channel's mean and biased variance, with the rank of `x`."""
+    images = x if x.ndim in (2, 4) else build.reshape(x, (*x.shape[:2], 1, prod(x.shape[2:])))
+    return [build.view(v, reduced(x.shape, (0, *range(2, x.ndim)))) for v in Op(Moments(), [images]).outputs]
 
 
-def _per_channel(values: Value | None, x: Value, shown: Value, default: float = 0.0) -> Value:
+def _per_channel(values: Value | None, x: Value, default: float = 0.0) -> Value:
     if values is None:
         return build.scalar(default, x.dtype)
     expected = f"an input with {values.size} channels in dimension 1"
-    expect(values.ndim == 1 and x.shape[1:2] == values.shape, expected, f"shape {shown.shape}")
+    expect(values.ndim == 1 and x.shape[1:2] == values.shape, expected, f"shape {x.shape}")
     return build.view(values, tuple(size if axis == 1 else 1 for axis, size in enumerate(x.shape)))
 
 
@@ -63,7 +41,7 @@ def _running(
 
 
 def _of_whole_batch(mean: Value, variance: Value, shard: Shard) -> tuple[Value, Value]:
-    """Each rank fills its own row of a table, so that one sum gives all ranks all the rows."""
+    """Combines the moments of all ranks. Each fills one row of a table, which one all-reduce shares."""
     table, start = (len(shard.counts), mean.size), (shard.rank, 0)
     rows = (Pad(start, (1, 1), table)(build.view(own, (1, mean.size))) for own in (mean, variance))
     means, variances = summed_over_ranks(*rows)
@@ -83,7 +61,7 @@ def _of_whole_batch(mean: Value, variance: Value, shard: Shard) -> tuple[Value, 
 
 
 def batch_norm(
-    input: Value,
+    x: Value,
     running_mean: Value | None,
     running_var: Value | None,
     weight: Value | None,
@@ -93,24 +71,23 @@ def batch_norm(
     batches: Value | None,
     training: bool,
 ) -> Result:
-    """In training, the extras are the new running mean, variance and count of `batches`, where given.
+    """Normalises each channel. In training, the extras are the new running statistics and count of `batches`.
 
     A negative momentum asks for the plain average over all batches.
     """
-    expect(input.ndim >= 2, "an input of shape (N, C, ...)", f"shape {input.shape}")
-    expect_floats(input=input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+    expect(x.ndim >= 2, "an input of shape (N, C, ...)", f"shape {x.shape}")
+    expect_floats(input=x, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     tracked = running_mean is not None and running_var is not None
     expect(tracked or (training and running_mean is running_var), "running_mean and running_var", None)
-    x = _with_long_runs(input)
     axes, channels = (0, *range(2, x.ndim)), x.shape[1:2]
-    gain, shift = _per_channel(weight, x, input, 1.0), _per_channel(bias, x, input)
-    mean, variance = _per_channel(running_mean, x, input), _per_channel(running_var, x, input)
+    gain, shift = _per_channel(weight, x, 1.0), _per_channel(bias, x)
+    mean, variance = _per_channel(running_mean, x), _per_channel(running_var, x)
     values, shard, extras = x.size // max(x.shape[1], 1), context.shard if training else None, []
     if shard is not None:
         values = values * sum(shard.counts) // max(shard.samples, 1)
     count = build.scalar(values, x.dtype)
     if training:
-        expect(values > 1, "more than one value per channel in training", f"shape {input.shape}")
+        expect(values > 1, "more than one value per channel in training", f"shape {x.shape}")
         old, (mean, variance) = (mean, variance), _moments(x)
         if shard is not None:
             mean, variance = _of_whole_batch(mean, variance, shard)
@@ -127,7 +104,6 @@ def batch_norm(
     y = build.elementwise(lambda x, mean, scale, shift: (x - mean) * scale + shift, x, mean, scale, shift)
 
     def backward(grad: Value) -> list[Value | None]:
-        grad = build.reshape(grad, x.shape)
         total, moment = build.elementwise_multi(
             lambda g, x, mean: (g, g * (x - mean)), grad, x, mean, sum_axes=axes
         )
@@ -145,17 +121,17 @@ def batch_norm(
         else:
             x_grad = build.elementwise(lambda g, scale: g * scale, grad, scale)
         parameter_grads = build.view(gain_grad, channels), build.view(total, channels)
-        return [build.reshape(x_grad, input.shape), None, None, *parameter_grads]
+        return [x_grad, None, None, *parameter_grads]
 
-    return Result(build.reshape(y, input.shape), backward, extras)
+    return Result(y, backward, extras)
 
 
 def standardize(x: Value, mean: Value, std: Value) -> Result:
-    """Takes any dtype, images of bytes included. One mean and deviation serve all channels."""
+    """Computes `(x - mean) / std` for any dtype. A single mean and std serve all channels."""
     if mean.size == 1 and x.shape:
         mean, std = build.view(mean, ()), build.view(std, ())
     else:
-        mean, std = _per_channel(mean, x, x), _per_channel(std, x, x)
+        mean, std = _per_channel(mean, x), _per_channel(std, x)
     return Result(
         build.elementwise(lambda x, mean, std: (x - mean) / std, x, mean, std),
         lambda grad: [build.elementwise(lambda g, std: g / std, grad, std)],

@@ -1,106 +1,129 @@
-"""Max and average pooling, with fixed or adaptive windows."""
+"""Max and average pooling over one, two or three spatial axes, with fixed or adaptive windows.
+
+All run on the two-dimensional primitives. A volume is pooled image by image, and then along its depth.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
 
 from dlcore.ir import build
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import MAX_ELEMENTS, Op, Value, check_size
-from dlcore.ir.primitives import AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad
+from dlcore.ir.layout import Shape
+from dlcore.ir.primitives import AvgPool, Gather, MaxPool
 from dlcore.ir.windows import Windows
 from dlcore.ops.rules import Result, expect, expect_floats
-from dlcore.ops.rules.convolution import Pair, as_batch
-
-type Sizes = tuple[int | None, int | None]
+from dlcore.ops.rules.convolution import as_batch, depth_to_batch, expect_window_fits
 
 # Adaptive windows are tabulated on the host, so enlarging is bounded: to so many cells, or by this factor.
 _ALWAYS_ALLOWED_CELLS, _MOST_GROWTH = 2**20, 16
+_ONE_CELL = Windows(1, (0,), (1,), 1, (1,))
 
 
-def _fixed(
-    size: int, kernel: int, stride: int, pad: int, dilation: int, ceil_mode: bool, count_padding: bool = True
-) -> Windows:
-    span = (kernel - 1) * dilation + 1
-    expect(span <= MAX_ELEMENTS, f"a pooling window of at most {MAX_ELEMENTS:,} cells a side", f"{span:,}")
-    out = (size + 2 * pad - span + (stride - 1 if ceil_mode else 0)) // stride + 1
-    if (out - 1) * stride >= size + pad:  # It would hold nothing but padding.
-        out -= 1
-    expect(out > 0, f"images at least {span - 2 * pad} wide and high", f"a side of {size}")
-    starts = range(-pad, out * stride - pad, stride)
-    cells = [range(max(start, start % dilation), min(start + span, size), dilation) for start in starts]
-    expect(
-        all(cells), "every pooling window to reach the image", f"a side of {size} with dilation {dilation}"
-    )
-    divisors = [min(span, size + pad - start) for start in starts] if count_padding else map(len, cells)
-    return Windows(
-        size, tuple(c[0] for c in cells), tuple(c[-1] + 1 for c in cells), dilation, tuple(divisors)
-    )
+class Sliding(NamedTuple):
+    """Describes windows of a fixed size, with one entry for each spatial axis."""
+
+    kernel_size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    ceil_mode: bool
+    count_include_pad: bool = True
+
+    def windows(self, x: Value) -> list[Windows]:
+        sizes = as_batch(x, len(self.stride)).shape[2:]
+        spans = [(size - 1) * step + 1 for size, step in zip(self.kernel_size, self.dilation, strict=True)]
+        expected = f"a pooling window of at most {MAX_ELEMENTS:,} cells a side"
+        expect(max(spans) <= MAX_ELEMENTS, expected, f"{max(spans):,}")
+        pairs = zip(self.padding, self.stride, strict=True)
+        overhangs = [2 * pad + (stride - 1 if self.ceil_mode else 0) for pad, stride in pairs]
+        expect_window_fits(x, spans, overhangs)
+        return list(map(self._along, sizes, spans, overhangs, self.stride, self.padding, self.dilation))
+
+    def _along(self, size: int, span: int, overhang: int, stride: int, pad: int, dilation: int) -> Windows:
+        out = (size + overhang - span) // stride + 1
+        if (out - 1) * stride >= size + pad:  # It would hold nothing but padding.
+            out -= 1
+        starts = range(-pad, out * stride - pad, stride)
+        cells = [range(max(start, start % dilation), min(start + span, size), dilation) for start in starts]
+        got = f"a side of {size} with dilation {dilation}"
+        expect(all(cells), "every pooling window to reach the image", got)
+        padded = (min(span, size + pad - start) for start in starts)
+        divisors = tuple(padded if self.count_include_pad else map(len, cells))
+        return Windows(size, tuple(c[0] for c in cells), tuple(c[-1] + 1 for c in cells), dilation, divisors)
 
 
-def _adaptive(x: Value, sizes: Sizes) -> tuple[Windows, Windows]:
-    batch, channels, height, width = as_batch(x).shape
-    rows, columns = sizes[0] or height, sizes[1] or width
-    most = max(_ALWAYS_ALLOWED_CELLS, _MOST_GROWTH * height * width)
-    expected = f"an output_size of at most {most:,} cells for an input of {height * width:,}"
-    expect(rows * columns <= most, expected, f"{rows * columns:,}")
-    check_size((batch, channels, rows, columns))
-    return _adaptive_axis(height, rows), _adaptive_axis(width, columns)
+class Adaptive(NamedTuple):
+    """Describes the windows that give an output of a chosen size. None keeps an axis as it is."""
+
+    output_size: tuple[int | None, ...]
+
+    def windows(self, x: Value) -> list[Windows]:
+        samples, channels, *sizes = as_batch(x, len(self.output_size)).shape
+        outs = [out or size for out, size in zip(self.output_size, sizes, strict=True)]
+        most = max(_ALWAYS_ALLOWED_CELLS, _MOST_GROWTH * prod(sizes))
+        expected = f"an output_size of at most {most:,} cells for an input of {prod(sizes):,}"
+        expect(prod(outs) <= most, expected, f"{prod(outs):,}")
+        check_size((samples, channels, *outs))
+        return list(map(self._along, sizes, outs))
+
+    @staticmethod
+    def _along(size: int, out: int) -> Windows:
+        starts = tuple(index * size // out for index in range(out))
+        stops = tuple(-(-(index + 1) * size // out) for index in range(out))
+        return Windows(size, starts, stops, 1, tuple(b - a for a, b in zip(starts, stops, strict=True)))
 
 
-def _adaptive_axis(size: int, out: int) -> Windows:
-    starts = tuple(index * size // out for index in range(out))
-    stops = tuple(-(-(index + 1) * size // out) for index in range(out))
-    return Windows(size, starts, stops, 1, tuple(b - a for a, b in zip(starts, stops, strict=True)))
-
-
-def _max(x: Value, rows: Windows, columns: Windows, with_indices: bool) -> Result:
+def _pool(kind: type[MaxPool | AvgPool], x: Value, axes: Sequence[Windows]) -> list[Value]:
+    """Returns the pooled values and, for maxima, their indices in the flattened spatial axes."""
     expect_floats(input=x)
-    y, indices = Op(MaxPool(rows, columns), [as_batch(x)]).outputs
-    shape = y.shape[-x.ndim :]
-    return Result(
-        build.reshape(y, shape),
-        lambda grad: [
-            build.reshape(MaxPoolGrad(rows, columns)(build.reshape(grad, y.shape), indices), x.shape)
-        ],
-        [build.reshape(build.cast(indices, INT64), shape)] if with_indices else [],
-    )
+    batch = as_batch(x, len(axes))
+    if len(axes) == 3:
+        results = _pool_volumes(kind, batch, *axes)
+    else:
+        rows, columns = [_ONE_CELL, *axes][-2:]
+        images = build.reshape(batch, (*batch.shape[:2], rows.size, columns.size))
+        y, *indices = Op(kind(rows, columns), [images]).outputs
+        results = [y, *(build.cast(index, INT64) for index in indices)]
+    return [build.reshape(y, (*x.shape[: -len(axes)], *(axis.out for axis in axes))) for y in results]
 
 
-def _average(x: Value, rows: Windows, columns: Windows) -> Result:
-    expect_floats(input=x)
-    y = AvgPool(rows, columns)(as_batch(x))
-    return Result(
-        build.reshape(y, y.shape[-x.ndim :]),
-        lambda grad: [build.reshape(AvgPoolGrad(rows, columns)(build.reshape(grad, y.shape)), x.shape)],
-    )
+def _pool_volumes(
+    kind: type[MaxPool | AvgPool], x: Value, depth: Windows, rows: Windows, columns: Windows
+) -> list[Value]:
+    """Pools the depth last, so that ties go to the first cell in row-major order, as in PyTorch."""
+    samples, image = x.shape[0], (rows.out, columns.out, x.shape[1])
+
+    def as_lines(images: Value) -> Value:
+        """Makes each cell of the pooled images a channel, which moves nothing in channels-last memory."""
+        cells = build.reshape(build.permute(images, (0, 2, 3, 1)), (samples, depth.size, prod(image)))
+        return build.permute(cells, (0, 2, 1))
+
+    lines, *in_image = map(as_lines, _pool(kind, depth_to_batch(x), [rows, columns]))
+    results = _pool(kind, lines, [depth])
+    if in_image:
+        depths = results[1]
+        line = build.reshape(build.positions((samples * prod(image),), 0), (*lines.shape[:2], 1))
+        places = _linear_index(line, depth.size, depths)
+        cells = Gather()(build.reshape(in_image[0], (lines.size, 1)), build.reshape(places, (places.size,)))
+        results[1] = _linear_index(depths, rows.size * columns.size, build.reshape(cells, depths.shape))
+    return [build.permute(build.reshape(y, (samples, *image, depth.out)), (0, 3, 4, 1, 2)) for y in results]
 
 
-def max_pool2d(
-    x: Value, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil_mode: bool, with_indices: bool
-) -> Result:
-    rows, columns = map(_fixed, as_batch(x).shape[2:], kernel, stride, padding, dilation, [ceil_mode] * 2)
-    return _max(x, rows, columns, with_indices)
+def _linear_index(row: Value, width: int, column: Value) -> Value:
+    return build.elementwise(lambda row, n, column: row * n + column, row, build.scalar(width, INT64), column)
 
 
-def avg_pool2d(
-    x: Value,
-    kernel: Pair,
-    stride: Pair,
-    padding: Pair,
-    ceil_mode: bool,
-    count_padding: bool,
-    divisor: int | None,
-) -> Result:
-    rows, columns = (
-        _fixed(size, kernel[axis], stride[axis], padding[axis], 1, ceil_mode, count_padding)
-        for axis, size in enumerate(as_batch(x).shape[2:])
-    )
-    if divisor is not None:
-        rows = Windows(rows.size, rows.starts, rows.stops, 1, (divisor,) * rows.out)
-        columns = Windows(columns.size, columns.starts, columns.stops, 1, (1,) * columns.out)
-    return _average(x, rows, columns)
+def max_pool(x: Value, geometry: Sliding | Adaptive, with_indices: bool) -> Result:
+    y, indices = _pool(MaxPool, x, geometry.windows(x))
+    return Result(y, extras=[indices] if with_indices else [])
 
 
-def adaptive_max_pool2d(x: Value, sizes: Sizes, with_indices: bool) -> Result:
-    return _max(x, *_adaptive(x, sizes), with_indices)
-
-
-def adaptive_avg_pool2d(x: Value, sizes: Sizes) -> Result:
-    return _average(x, *_adaptive(x, sizes))
+def avg_pool(x: Value, geometry: Sliding | Adaptive, divisor: int | None = None) -> Result:
+    axes = geometry.windows(x)
+    if divisor is not None:  # An average divides by the product of its axes' divisors.
+        factors = [divisor] + [1] * (len(axes) - 1)
+        axes = [replace(axis, divisors=(n,) * axis.out) for axis, n in zip(axes, factors, strict=True)]
+    return Result(_pool(AvgPool, x, axes)[0])

@@ -7,7 +7,7 @@ from dlcore.ir import build
 from dlcore.ir.dtypes import promote
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Concat, Slice
+from dlcore.ir.primitives import Concat
 from dlcore.ops.rules import Result, axis_of, expect
 
 
@@ -17,7 +17,7 @@ def reshape(x: Value, shape: Shape) -> Result:
     known = prod(size for size in shape if size != -1)
     full = tuple(x.size // known if size == -1 and known else size for size in shape)
     expect(prod(full) == x.size and -1 not in full, f"a shape for the {x.size} elements of {x.shape}", shape)
-    return Result(build.reshape(x, full), lambda grad: [build.reshape(grad, x.shape)])
+    return Result(build.reshape(x, full))
 
 
 def flatten(x: Value, start_dim: int, end_dim: int) -> Result:
@@ -29,15 +29,14 @@ def flatten(x: Value, start_dim: int, end_dim: int) -> Result:
 
 
 def batch_input(flat: Value, shape: Shape, dtype: str) -> Result:
-    """A row-major array from the host, as a tensor. The copy keeps the user's memory out of any result."""
+    """Makes a tensor of a row-major host array. The copy keeps the user's memory out of any result."""
     return Result(build.elementwise(lambda x: x.to(dtype), build.reshape(flat, shape)))
 
 
 def permute(x: Value, dims: Shape) -> Result:
     order = tuple(axis_of(dim, x.ndim) for dim in dims)
     expect(sorted(order) == list(range(x.ndim)), f"each of the {x.ndim} dimensions once", dims)
-    inverse = tuple(order.index(axis) for axis in range(x.ndim))
-    return Result(build.permute(x, order), lambda grad: [build.permute(grad, inverse)])
+    return Result(build.permute(x, order))
 
 
 def expand(x: Value, sizes: Shape) -> Result:
@@ -46,7 +45,7 @@ def expand(x: Value, sizes: Shape) -> Result:
     fits = len(own) == len(sizes) and all(a in (1, b) and b >= 0 for a, b in zip(own, shape, strict=True))
     fits = fits and -1 not in sizes[: len(sizes) - x.ndim]
     expect(fits, f"a shape that {x.shape} broadcasts to", sizes)
-    return Result(build.expand(x, shape), lambda grad: [build.sum_to(grad, x.shape)])
+    return Result(build.expand(x, shape))
 
 
 def concatenate(*arguments: Any) -> Result:
@@ -60,12 +59,4 @@ def concatenate(*arguments: Any) -> Result:
         )
         expect(same, f"shapes that differ only in dimension {axis}", f"{first.shape} and {part.shape}")
     dtype = promote(*(part.dtype for part in parts))
-
-    def backward(grad: Value) -> list[Value]:
-        starts, grads = [0] * first.ndim, []
-        for part in parts:
-            grads.append(Slice(tuple(starts), (1,) * first.ndim, part.shape)(grad))
-            starts[axis] += part.shape[axis]
-        return grads
-
-    return Result(Concat(axis)(*(build.cast(part, dtype) for part in parts)), backward)
+    return Result(Concat(axis)(*(build.cast(part, dtype) for part in parts)))
