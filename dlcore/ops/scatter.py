@@ -11,7 +11,7 @@ from dlcore.ir.formula import where
 from dlcore.ir.graph import Value
 from dlcore.ir.indexing import Scatter, ScatterKind
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Pad, Slice
+from dlcore.ir.primitives import Gather, Pad, Slice
 from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.rules import PythonScalar, Result, axis_of, expect
 from dlcore.ops.rules.indexing import around, check_on_device, gather_along, take
@@ -158,8 +158,13 @@ def _index_select(x: Value, index: Value, dim: int) -> Result:
     axis = axis_of(dim, x.ndim)
     index, check = _checked_vector(index, x, axis)
     expect(x.shape or index.size == 1, "one index for a scalar tensor", index.size)
-    picked = take(_at_least_1d(x), index, (axis,)).output
-    return Result(picked if x.shape else build.reshape(picked, ()), checks=[check])
+    if axis == 0 and x.shape:
+        return Result(take(x, index, (0,)).output, checks=[check])
+    outer, size, inner = around(x.shape or (1,), axis)
+    operands = build.positions((outer, 1), 0), build.scalar(size, INT64), index
+    rows = build.elementwise(lambda line, size, i: line * size + i, *operands)
+    picked = Gather()(build.reshape(x, (outer * size, inner)), build.reshape(rows, (rows.size,)))
+    return Result(build.reshape(picked, x.shape and _resized(x.shape, axis, index.size)), checks=[check])
 
 
 def _scattered(kind: ScatterKind, x: Value, tables: Shape, source: Value, index: Value) -> Value:

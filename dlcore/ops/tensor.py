@@ -291,10 +291,10 @@ class Tensor(Aliasing, Interchange):
         return ValuesAndIndices(*apply(reductions.extreme_along, (self,), (_dims(dim), keepdim, True)))
 
     def argmax(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Tensor:
-        return apply(reductions.place_of_extreme, (self,), (_dims(dim), keepdim, False))
+        return apply(reductions.index_of_extreme, (self,), (_dims(dim), keepdim, False))
 
     def argmin(self, dim: builtins.int | None = None, keepdim: builtins.bool = False) -> Tensor:
-        return apply(reductions.place_of_extreme, (self,), (_dims(dim), keepdim, True))
+        return apply(reductions.index_of_extreme, (self,), (_dims(dim), keepdim, True))
 
     def any(self, dim: Dims = None, keepdim: builtins.bool = False) -> Tensor:
         return self._as_truth(_count(self.bool(), dim, keepdim) > 0)

@@ -1,5 +1,6 @@
-"""Slices, and indexing by arrays of integers."""
+"""Rules that read and write slices, and index by arrays of integers."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -11,8 +12,9 @@ from dlcore.ir import build
 from dlcore.ir.dtypes import BOOL, FLOATS, INT64, UINT8
 from dlcore.ir.formula import Expr, at_least, where
 from dlcore.ir.graph import Value
+from dlcore.ir.indexing import Scatter
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Gather, Pad, ScatterAdd, Slice, reduced
+from dlcore.ir.primitives import Gather, Pad, Slice, reduced
 from dlcore.ops.rules import Result, expect
 
 _NO_INDEX = -(2**63)
@@ -36,7 +38,7 @@ def _expect_integers(dtype: str) -> None:
 
 
 def out_of_range(axis: int, size: int) -> str:
-    """The message for a bad index, with {} for that."""
+    """Returns the message for a bad index, with {} in place of the index."""
     return f"index {{}} is out of range for dimension {axis} of size {size}"
 
 
@@ -72,36 +74,26 @@ def gather_along(x: Value, axis: int, index: Value) -> Value:
 
 
 def take_slice(x: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Result:
-    """`sizes` elements along each axis, then reshaped to drop and add axes of size 1."""
+    """Reads `sizes` elements along each axis, then reshapes to drop and add axes of size 1."""
     whole = sizes == x.shape and all(step > 0 for step in steps)
-
-    def backward(grad: Value) -> list[Value]:
-        grad = build.reshape(grad, sizes)
-        return [grad if whole else Pad(starts, steps, x.shape)(grad)]
-
-    return Result(build.reshape(x if whole else Slice(starts, steps, sizes)(x), shape), backward)
+    return Result(build.reshape(x if whole else Slice(starts, steps, sizes)(x), shape))
 
 
 def take_rows(x: Value, start: Value, shape: Shape) -> Result:
-    """Consecutive rows, reshaped to `shape`. As `start` is a number, one program serves every place."""
+    """Reads consecutive rows, reshaped to `shape`. As `start` is a number, one program serves every place."""
     rows, width = x.shape[0], prod(x.shape[1:])
     stacked = prod(shape) // width, *x.shape[1:]
     index = build.elementwise(lambda start, place: start + place, start, build.positions(stacked[:1], 0))
     picked = Gather()(build.view(x, (rows, width)), index)
-
-    def backward(grad: Value) -> list[Value]:
-        table = ScatterAdd(rows)(build.view(build.reshape(grad, stacked), picked.shape), index)
-        return [build.view(table, x.shape)]
-
-    return Result(build.reshape(build.view(picked, stacked), shape), backward)
+    return Result(build.reshape(build.view(picked, stacked), shape))
 
 
 def put_slice(x: Value, value: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape) -> Result:
-    """`x` with `value`, of its dtype and of `shape`, where `take_slice` would read."""
+    """Returns `x` with `value`, of its dtype and of `shape`, where `take_slice` would read."""
     place = Pad(starts, steps, x.shape)
     inside, spread = place(build.full(sizes, True, BOOL)), place(build.reshape(value, sizes))
 
-    def backward(grad: Value) -> list[Value]:
+    def backward(grad: Value) -> list[Value]:  # The derived one would mask the part before slicing it.
         outside = build.elementwise(lambda inside, g: where(inside, 0.0, g), inside, grad)
         return [outside, build.reshape(Slice(starts, steps, sizes)(grad), shape)]
 
@@ -109,7 +101,7 @@ def put_slice(x: Value, value: Value, starts: Shape, steps: Shape, sizes: Shape,
 
 
 def put_at(x: Value, value: Value, index: Value, axis: int) -> Result:
-    """`x` with `value`, which has its dtype and lacks `axis`, at one index along that axis."""
+    """Returns `x` with `value`, which has its dtype and lacks `axis`, at one index along that axis."""
     size, sizes = x.shape[axis], reduced(x.shape, (axis,))
     check = check_on_device(index, axis, size)
     inside = build.elementwise(
@@ -118,46 +110,86 @@ def put_at(x: Value, value: Value, index: Value, axis: int) -> Result:
         index,
         build.scalar(size, INT64),
     )
+    return Result(build.elementwise(where, inside, build.reshape(value, sizes), x), checks=[check])
 
-    def backward(grad: Value) -> list[Value]:
-        outside, part = build.elementwise_multi(
-            lambda inside, g: (where(inside, 0.0, g), where(inside, g, 0.0)), inside, grad
-        )
-        return [outside, build.reshape(build.reduce("sum", part, (axis,)), value.shape)]
 
-    return Result(build.elementwise(where, inside, build.reshape(value, sizes), x), backward, checks=[check])
+class _Table:
+    """Sees a tensor as a table with a row for each combination of indices along `axes`."""
+
+    def __init__(self, x: Value, indices: Sequence[Value], axes: Shape) -> None:
+        picked = build.broadcast_shape(*(index.shape for index in indices))
+        row, self.checks = build.full(picked, 0, INT64), []
+        for axis, index in zip(axes, indices, strict=True):
+            self.checks.append(check_on_device(index, axis, x.shape[axis]))
+            row = build.elementwise(_next_digit, row, index, build.scalar(x.shape[axis], INT64))
+        self.index = build.reshape(row, (row.size,))
+        others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+        rest = tuple(x.shape[axis] for axis in others)
+        self._moved, self._shape = axes + others, tuple(x.shape[axis] for axis in axes) + rest
+        self._stacked, self._picked = (row.size, *rest), picked + rest
+        self._order = _result_order(axes, len(picked), x.ndim)
+        # Whole rows move as they lie in memory, so that picking some images does not rearrange them all.
+        self._recast = build.view if len(axes) == 1 else build.reshape
+        self.size = prod(x.shape[axis] for axis in axes), prod(rest)
+
+    def from_tensor(self, x: Value) -> Value:
+        return self._recast(build.permute(x, self._moved), self.size)
+
+    def to_tensor(self, table: Value) -> Value:
+        return build.permute(self._recast(table, self._shape), _inverse(self._moved))
+
+    def rows_to_part(self, rows: Value) -> Value:
+        return build.permute(build.reshape(self._recast(rows, self._stacked), self._picked), self._order)
+
+    def part_to_rows(self, part: Value) -> Value:
+        stacked = build.reshape(build.permute(part, _inverse(self._order)), self._stacked)
+        return self._recast(stacked, (self.index.size, self.size[1]))
+
+    def with_rows(self, table: Value, rows: Value) -> Value:
+        operands = (build.reshape(x, (1, *x.shape)) for x in (table, rows, self.index))
+        return build.reshape(Scatter("set")(*operands), table.shape)
+
+
+def _result_order(axes: Shape, index_rank: int, rank: int) -> Shape:
+    """Neighbouring indices leave their result's axes where they stood. Scattered ones put them first."""
+    lead = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    rest = range(index_rank, index_rank + rank - len(axes))
+    return (*rest[:lead], *range(index_rank), *rest[lead:])
+
+
+def taken_shape(shape: Shape, indices: Sequence[Shape], axes: Shape) -> Shape:
+    """Returns the shape that `take` gives, from those of its operands."""
+    picked = build.broadcast_shape(*indices)
+    sizes = (*picked, *(size for axis, size in enumerate(shape) if axis not in axes))
+    return tuple(sizes[axis] for axis in _result_order(axes, len(picked), len(shape)))
 
 
 def take(x: Value, *arguments: Any) -> Result:
-    """`x` indexed along `axes` by integer arrays that broadcast together, placed as PyTorch places them."""
+    """Indexes `x` along ascending `axes` by integer arrays that broadcast together, as PyTorch does."""
     *indices, axes = arguments
-    picked = build.broadcast_shape(*(index.shape for index in indices))
-    row, checks = build.full(picked, 0, INT64), []
-    for axis, index in zip(axes, indices, strict=True):
-        checks.append(check_on_device(index, axis, x.shape[axis]))
-        row = build.elementwise(_next_digit, row, index, build.scalar(x.shape[axis], INT64))
-    row = build.reshape(row, (row.size,))
+    table = _Table(x, indices, axes)
+    return Result(table.rows_to_part(Gather()(table.from_tensor(x), table.index)), checks=table.checks)
 
-    others = tuple(axis for axis in range(x.ndim) if axis not in axes)
-    rest = tuple(x.shape[axis] for axis in others)
-    moved = build.permute(x, axes + others)
-    table_shape = (prod(x.shape[axis] for axis in axes), prod(rest))
-    # Neighbouring indices leave their result where they stood; scattered ones put it first.
-    before = {sum(other < axis for other in others) for axis in axes}
-    lead = before.pop() if len(before) == 1 else 0
-    count = len(picked)
-    order = (*range(count, count + lead), *range(count), *range(count + lead, count + len(rest)))
-    # Whole rows move as they lie in memory, so that picking a batch of images does not rearrange them all.
-    recast, stacked = build.view if len(axes) == 1 else build.reshape, (row.size, *rest)
-    rows = Gather()(recast(moved, table_shape), row)
+
+def put(x: Value, value: Value, *arguments: Any) -> Result:
+    """Returns `x` with `value` where `take` would read. Of equal indices, only the last has any effect."""
+    *indices, axes = arguments
+    table = _Table(x, indices, axes)
+    rows = table.part_to_rows(value)
 
     def backward(grad: Value) -> list[Value]:
-        grad_rows = recast(build.reshape(build.permute(grad, _inverse(order)), stacked), rows.shape)
-        table = ScatterAdd(table_shape[0])(grad_rows, row)
-        return [build.permute(recast(table, moved.shape), _inverse(axes + others))]
+        grads, ordinals = table.from_tensor(grad), build.positions((table.index.size, 1), 0)
+        last = Gather()(table.with_rows(build.full((table.size[0], 1), 0, INT64), ordinals), table.index)
+        written = build.elementwise(
+            lambda g, ordinal, last: where(ordinal == last, g, 0.0),
+            Gather()(grads, table.index),
+            ordinals,
+            last,
+        )
+        kept = table.with_rows(grads, build.full(rows.shape, 0, grad.dtype))
+        return [table.to_tensor(kept), table.rows_to_part(written)]
 
-    output = build.permute(build.reshape(recast(rows, stacked), picked + rest), order)
-    return Result(output, backward, checks=checks)
+    return Result(table.to_tensor(table.with_rows(table.from_tensor(x), rows)), backward, checks=table.checks)
 
 
 def _next_digit(row: Expr, index: Expr, size: Expr) -> Expr:

@@ -7,7 +7,7 @@ from dlcore.ir.dtypes import FLOATS, INT64
 from dlcore.ir.formula import where
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
-from dlcore.ir.primitives import Reduce, Softmax, SoftmaxGrad
+from dlcore.ir.primitives import Reduce, Softmax
 from dlcore.ops.rules import Result, axis_of, expect, expect_floats
 
 type Dims = int | Shape | None
@@ -53,7 +53,7 @@ def mean(x: Value, dims: Dims, keepdim: bool) -> Result:
 
 
 def _ranked(x: Value, smallest: bool) -> Value:
-    """Values whose maximum is the wanted extreme. Applying this twice gives the values back."""
+    """Returns values whose maximum is the wanted extreme. Applying this twice gives the values back."""
     if x.dtype in FLOATS:
         return build.elementwise(lambda x: -x, x) if smallest else x
     x = build.cast(x, INT64)
@@ -71,7 +71,7 @@ def _place_of_extreme(x: Value, axis: int, smallest: bool) -> Value:
 
 
 def extreme(x: Value, dims: Dims, keepdim: bool, smallest: bool, nans_tie: bool = False) -> Result:
-    """The maximum or minimum. Equal extremes share the gradient.
+    """Finds the maximum or minimum. Equal extremes share the gradient.
 
     If there are NaNs, the gradient is NaN, as in `amax`, or with `nans_tie` they share it, as in `max`.
     """
@@ -91,7 +91,7 @@ def extreme(x: Value, dims: Dims, keepdim: bool, smallest: bool, nans_tie: bool 
 
 
 def extreme_along(x: Value, dim: int, keepdim: bool, smallest: bool) -> Result:
-    """The maximum or minimum along one dimension, and its index. The first of equals takes the gradient."""
+    """Finds the extreme along one dimension, and its index. The first of equals takes the gradient."""
     expect(x.shape, "a tensor with at least one dimension", "a scalar")
     axis = axis_of(dim, x.ndim)
     place = _place_of_extreme(x, axis, smallest)
@@ -104,7 +104,7 @@ def extreme_along(x: Value, dim: int, keepdim: bool, smallest: bool) -> Result:
     return Result(_without(best, (axis,), keepdim), backward, [_without(place, (axis,), keepdim)])
 
 
-def place_of_extreme(x: Value, dim: int | None, keepdim: bool, smallest: bool) -> Result:
+def index_of_extreme(x: Value, dim: int | None, keepdim: bool, smallest: bool) -> Result:
     if dim is None or not x.shape:
         place = _place_of_extreme(build.reshape(x, (x.size,)), 0, smallest)
         return Result(build.view(place, (1,) * x.ndim if keepdim else ()))
@@ -115,6 +115,4 @@ def place_of_extreme(x: Value, dim: int | None, keepdim: bool, smallest: bool) -
 def softmax(x: Value, dim: int, log: bool) -> Result:
     expect_floats(input=x)
     expect(x.shape, "an input with at least one dimension", "a scalar")
-    axis = axis_of(dim, x.ndim)
-    output = Softmax(axis, log)(x)
-    return Result(output, lambda grad: [SoftmaxGrad(axis, log)(grad, output)])
+    return Result(Softmax(axis_of(dim, x.ndim), log)(x))

@@ -15,8 +15,8 @@ _RADIX = 256
 _as_positions, _new_counts = pointer_cast(types.int32), stack_array(types.int32, 8 * _RADIX)
 
 
-def argsort(method: str, dtype: str) -> Callable[[Span, SortRows], None]:
-    """A unit is one row. `method` names one of the functions inside."""
+def argsort(is_short: bool, dtype: str) -> Callable[[Span, SortRows], None]:
+    """A unit is one row."""
     nbytes, is_float = np.dtype(dtype).itemsize, np.dtype(dtype).kind == "f"
     integer = np.dtype(f"int{8 * nbytes}").type
     typed, highest = pointer_cast(getattr(types, integer.__name__)), int(np.iinfo(integer).max)
@@ -25,10 +25,10 @@ def argsort(method: str, dtype: str) -> Callable[[Span, SortRows], None]:
     @inlined
     def key_of(bits: Any, flip: int) -> Any:
         if is_float:
-            magnitude = bits & highest
-            return integer(
-                (highest if magnitude > infinity else -magnitude if bits < 0 else magnitude) ^ flip
-            )
+            magnitude, sign = integer(bits & highest), integer(bits >> 8 * nbytes - 1)
+            bits = (
+                highest if magnitude > infinity else (magnitude ^ sign) - sign
+            )  # A branch would mispredict.
         return integer(bits ^ flip)
 
     @inlined
@@ -45,48 +45,52 @@ def argsort(method: str, dtype: str) -> Callable[[Span, SortRows], None]:
                 order[positions[i]] = i
 
     @inlined
-    def select(job: SortRows, row: Any, order: Any, keys: Any, positions: Any) -> None:
-        """Keeps the first `kept` so far in order. Most elements are only compared with the last of them."""
-        last = job.kept - 1
-        for i in range(job.length):
-            key = key_of(row[i], job.flip)
-            if i <= last or key < keys[last]:
-                place = min(i, last)
-                while place and key < keys[place - 1]:
-                    keys[place], order[place] = keys[place - 1], order[place - 1]
-                    place -= 1
-                keys[place], order[place] = key, i
-
-    @inlined
     def digit(key: Any, byte: int) -> int:
         return ((key ^ ~highest) >> 8 * byte) & (_RADIX - 1)
 
     @inlined
-    def radix(job: SortRows, row: Any, order: Any, keys: Any, positions: Any) -> None:
-        """Sorts by each byte in turn, lowest first. It skips a byte that all keys share."""
-        counts, new_keys, new_positions = _new_counts(), keys + job.length, positions + job.length
+    def radix_sort(keys: Any, positions: Any, count: int, spare: int) -> Any:
+        """Sorts by each byte that the keys do not share, lowest first. Returns where the result lies."""
+        counts = _new_counts()
         for i in range(nbytes * _RADIX):
             counts[i] = 0
-        for i in range(job.length):
-            key = key_of(row[i], job.flip)
-            keys[i], positions[i] = key, i
+        for i in range(count):
             for byte in range(nbytes):
-                counts[byte * _RADIX + digit(key, byte)] += 1
+                counts[byte * _RADIX + digit(keys[i], byte)] += 1
         for byte in range(nbytes):
             starts, total = counts + byte * _RADIX, 0
-            if starts[digit(keys[0], byte)] < job.length:
+            if starts[digit(keys[0], byte)] < count:
                 for i in range(_RADIX):
                     starts[i], total = total, total + starts[i]
-                for i in range(job.length):
+                for i in range(count):
                     key = keys[i]
                     place = starts[digit(key, byte)]
                     starts[digit(key, byte)] = place + 1
-                    new_keys[place], new_positions[place] = key, positions[i]
-                keys, new_keys, positions, new_positions = new_keys, keys, new_positions, positions
+                    keys[spare + place], positions[spare + place] = key, positions[i]
+                keys, positions, spare = keys + spare, positions + spare, -spare
+        return keys, positions, spare
+
+    @inlined
+    def select(job: SortRows, row: Any, order: Any, keys: Any, positions: Any) -> None:
+        """Sorts the workspace whenever it fills, and then admits only what beats the last that it keeps."""
+        for i in range(job.held):
+            keys[i], positions[i] = key_of(row[i], job.flip), i
+        count, seen, spare = job.held, job.held, job.held
+        while True:
+            keys, positions, spare = radix_sort(keys, positions, count, spare)
+            if seen == job.length:
+                break
+            count, last = job.kept, keys[job.kept - 1]
+            while count < job.held and seen < job.length:
+                key = key_of(row[seen], job.flip)
+                if key < last:
+                    keys[count], positions[count] = key, seen
+                    count += 1
+                seen += 1
         for i in range(job.kept):
             order[i] = positions[i]
 
-    sort_row = {"rank": rank, "select": select, "radix": radix}[method]
+    sort_row = rank if is_short else select
 
     def kernel(span: Span, job: SortRows) -> None:
         workspace = job.workspace + span.piece * job.piece_bytes

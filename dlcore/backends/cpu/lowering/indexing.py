@@ -21,7 +21,7 @@ from dlcore.ir.scan import Scan
 
 SCAN_COLUMNS = 256  # A scan keeps this many running values on its stack.
 _MOST_TABLE_PIECES = 16  # Each piece of a table reads all of that table's indices.
-_LONGEST_RANKED, _MOST_SELECTED = 160, 64
+_LONGEST_RANKED, _FEWEST_CANDIDATES = 160, 128
 _SORT_WORKSPACE_BYTES = 2**26  # Long rows get fewer pieces, since each piece has its own workspace.
 
 
@@ -84,6 +84,7 @@ class SortRows(NamedTuple):
     order: Ints
     length: int
     kept: int
+    held: int  # the elements that the workspace has room for
     flip: int  # Keys are XORed with it: all ones reverses their order.
     workspace: Bytes
     piece_bytes: int
@@ -92,18 +93,17 @@ class SortRows(NamedTuple):
 @jobs_for.register
 def _argsort(op: Argsort, x: Value, order: Value) -> list[Job]:
     rows, length = x.shape
-    if op.count <= min(_MOST_SELECTED, length // 8):
-        method, held, cycles = "select", op.count, 4 * x.size
-    elif length <= _LONGEST_RANKED:
-        method, held, cycles = "rank", length, x.size * (10 + length // 8)
-    else:
-        method, held, cycles = "radix", length, 10 * x.spec.nbytes
+    is_short = length <= _LONGEST_RANKED
+    held = length if is_short else min(length, max(_FEWEST_CANDIDATES, 4 * op.count))
+    cycles = x.size * (10 + length // 8) if is_short else 3 * x.size + 20 * rows * held * ITEMSIZE[x.dtype]
     # Two arrays of keys and two of int32 positions, padded to whole cache lines.
     piece_bytes = 2 * (ITEMSIZE[x.dtype] + 4) * 16 * ceil_div(held, 16)
     pieces = min(rows, MAX_PIECES, max(4, _SORT_WORKSPACE_BYTES // piece_bytes))
     workspace = writes(temporary(pieces * piece_bytes // ITEMSIZE[FLOAT32]))
-    arguments = SortRows(reads(x), writes(order), length, op.count, -op.descending, workspace, piece_bytes)
-    return [Job("sorting.argsort", arguments, rows, cycles, (method, x.dtype), max_pieces=pieces)]
+    arguments = SortRows(
+        reads(x), writes(order), length, op.count, held, -op.descending, workspace, piece_bytes
+    )
+    return [Job("sorting.argsort", arguments, rows, cycles, (is_short, x.dtype), max_pieces=pieces)]
 
 
 class ScanLines(NamedTuple):
