@@ -100,7 +100,7 @@ class Warp:
         return apply(resampling.resample, (images, *self.coordinates, number), (border,))
 
 
-def _holds(dtype: np.dtype, number: float) -> bool:
+def _holds(dtype: Any, number: float) -> bool:
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return least <= number <= most and number == int(number)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dlcore.backends.cuda.kernel import Parameter, make_kernel
-from dlcore.backends.cuda.runtime.device import Gemm, Grid, Matrix
+from dlcore.backends.cuda.target import Gemm, Grid, Matrix
 from dlcore.errors import DeviceError
 from tests.cuda.opening import require_harness
 

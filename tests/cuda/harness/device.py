@@ -12,9 +12,11 @@ import numpy as np
 from dlcore.backends.base import AllocationError
 from dlcore.backends.cuda.kernel import Kernel
 from dlcore.backends.cuda.runtime.cublas import Cublas
-from dlcore.backends.cuda.runtime.device import Device, Gemm, Grid
+from dlcore.backends.cuda.runtime.device import Device
 from dlcore.backends.cuda.runtime.nccl import Nccl
+from dlcore.backends.cuda.target import Gemm, Grid
 from dlcore.errors import DeviceError
+from dlcore.ir.dtypes import stored_as
 from tests.cuda.harness.cublas import HostCublas
 from tests.cuda.harness.launching import HostArray, KernelFault, run_kernel
 from tests.cuda.harness.memory import ALIGNMENT, POISON, Frozen, Memory
@@ -54,6 +56,7 @@ class HostDevice(Device):
 
     def allocate(self, size: int, dtype: str) -> HostArray:
         self._check_current()
+        dtype = stored_as(dtype)
         nbytes = size * np.dtype(dtype).itemsize
         if (memory := self.memory.allocate(nbytes)) is None:
             raise AllocationError.of(f"cuda:{self.index}", nbytes, self.memory.free)
@@ -70,6 +73,7 @@ class HostDevice(Device):
 
     def carve(self, memory: HostArray, offset: int, size: int, dtype: str) -> HostArray:
         self._check_current()
+        dtype = stored_as(dtype)
         whole, stop = memory.hidden.view(np.uint8), offset + size * np.dtype(dtype).itemsize
         assert 0 <= offset <= stop <= whole.size
         whole[offset:stop] = POISON

@@ -17,7 +17,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from dlcore.backends.cuda.runtime import gpu, libraries, nccl
-from dlcore.backends.cuda.runtime.device import Grid
+from dlcore.backends.cuda.target import Grid
 from tests.cuda.harness.cublas import HostCublas
 from tests.cuda.harness.launching import HostArray, run_kernel
 from tests.cuda.harness.memory import ALIGNMENT, POISON

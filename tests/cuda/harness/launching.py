@@ -10,8 +10,9 @@ from math import prod
 import numpy as np
 
 from dlcore.backends.cuda.kernel import Kernel, page_of
-from dlcore.backends.cuda.runtime.device import Grid
 from dlcore.backends.cuda.runtime.gpu import cupy_kernel
+from dlcore.backends.cuda.target import Grid
+from dlcore.ir.dtypes import stored_as
 from tests.cuda.harness import build
 
 _ELEMENTWISE_BLOCK = 128  # CuPy's default
@@ -67,7 +68,7 @@ def _loaded(kernel: Kernel) -> tuple[int, tuple[int, int], tuple[int, int]]:
 def _check_arguments(kernel: Kernel, arguments: Sequence) -> None:
     for parameter, argument in zip(kernel.parameters, arguments, strict=True):
         kind = np.generic if parameter.role == "scalar" else HostArray
-        assert isinstance(argument, kind) and argument.dtype == parameter.dtype, (
+        assert isinstance(argument, kind) and argument.dtype == stored_as(parameter.dtype), (
             f"{parameter} got {argument!r}"
         )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dlcore.backends.cuda.runtime.device import Array, Device
 from dlcore.ir import layout
+from dlcore.ir.dtypes import stored_as
 from dlcore.ir.graph import Spec, check_size
 
 
@@ -18,10 +19,11 @@ def lend(device: Device, buffer: Array, spec: Spec) -> Any:
     still read it. Freeing it waits for every stream.
     """
     memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(spec.nbytes), 0)
-    device.copy(cupy.ndarray((spec.size,), spec.dtype, memory), buffer)
+    dtype = stored_as(spec.dtype)
+    device.copy(cupy.ndarray((spec.size,), dtype, memory), buffer)
     device.synchronize()
-    strides = tuple(stride * np.dtype(spec.dtype).itemsize for stride in layout.strides(spec.shape))
-    return cupy.ndarray(spec.shape, spec.dtype, memory, strides)
+    strides = tuple(stride * np.dtype(dtype).itemsize for stride in layout.strides(spec.shape))
+    return cupy.ndarray(spec.shape, dtype, memory, strides)
 
 
 def take(device: Device, foreign: Any, dtype_for: Callable[[np.dtype], str]) -> tuple[Array, Spec]:
@@ -30,6 +32,6 @@ def take(device: Device, foreign: Any, dtype_for: Callable[[np.dtype], str]) -> 
     spec = Spec(source.shape, dtype_for(source.dtype))
     check_size(spec.shape)
     target = device.allocate(spec.size, spec.dtype)
-    device.copy(target, source.astype(spec.dtype, order="C", copy=False))
+    device.copy(target, source.astype(stored_as(spec.dtype), order="C", copy=False))
     device.synchronize()  # The producer may change or free its array at once.
     return target, spec

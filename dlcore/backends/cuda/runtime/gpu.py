@@ -17,14 +17,14 @@ from dlcore.backends.cuda.runtime.driver import dotted
 from dlcore.backends.cuda.runtime.installation import install_fix
 from dlcore.backends.cuda.target import Gemm, Grid
 from dlcore.errors import DeviceError
-from dlcore.ir.dtypes import INT32, ITEMSIZE, UINT8
+from dlcore.ir.dtypes import INT32, UINT8, stored_as
 
 _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _PROBE = make_kernel("probe", (Parameter("out", INT32, "output"),), "", "out[i] = 0;", False)
 
 
 def _elementwise_declaration(parameter: Parameter) -> str:
-    return f"{'' if parameter.role == 'scalar' else 'raw '}{parameter.dtype} {parameter.name}"
+    return f"{'' if parameter.role == 'scalar' else 'raw '}{stored_as(parameter.dtype)} {parameter.name}"
 
 
 @cache
@@ -78,10 +78,10 @@ class Gpu(Device):
 
     def allocate(self, size: int, dtype: str) -> Array:
         try:
-            return cupy.ndarray((size,), dtype)
+            return cupy.ndarray((size,), stored_as(dtype))
         except cupy.cuda.memory.OutOfMemoryError:
             raise AllocationError.of(
-                f"cuda:{self.index}", size * ITEMSIZE[dtype], self.bytes_free()
+                f"cuda:{self.index}", size * np.dtype(stored_as(dtype)).itemsize, self.bytes_free()
             ) from None
 
     def bytes_free(self) -> int:
@@ -97,7 +97,7 @@ class Gpu(Device):
         return [array.data.ptr for array in arrays]
 
     def carve(self, memory: Array, offset: int, size: int, dtype: str) -> Array:
-        return cupy.ndarray((size,), dtype, memory.data + offset)
+        return cupy.ndarray((size,), stored_as(dtype), memory.data + offset)
 
     def write(self, target: Array, source: np.ndarray) -> None:
         if source.nbytes > uploads.BUFFER_BYTES:  # Not worth pinning: unlike a batch, it comes only once.
