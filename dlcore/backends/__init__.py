@@ -88,11 +88,6 @@ def _first_that_works() -> Backend:
     return get_backend("numpy")
 
 
-def device(name: str) -> str:
-    """Checks a device name and returns it in full. It stands in for `torch.device`."""
-    return get_backend(name).name
-
-
 def is_available(name: str) -> bool:
     try:
         get_backend(name)

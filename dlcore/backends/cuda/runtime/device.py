@@ -9,7 +9,6 @@ import numpy as np
 
 from dlcore.backends.cuda.kernel import Kernel
 from dlcore.backends.cuda.target import Gemm, Grid
-from dlcore.backends.cuda.target import Matrix as Matrix
 
 # A flat array in device memory.
 Array = Any
