@@ -15,6 +15,7 @@ from dlcore.ir.dtypes import FLOAT32, INT32, INT64
 from dlcore.ir.formula import Expr, Formula, exp, log
 from dlcore.ir.graph import Primitive, Spec, Value
 from dlcore.ir.layout import Shape
+from dlcore.ir.strides import Layout, Mode, coalesce
 from dlcore.ir.windows import ConvShape, Windows
 
 
@@ -203,6 +204,17 @@ class StridedCopy(Copy):
     def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
         return list(self.moves)
 
+    @property
+    def source(self) -> Layout | None:
+        """Where the result's elements lie in the input, if it is a view of that input alone."""
+        loops, (move, *others) = self.moves[0].loops()[::-1], self.moves
+        targets = tuple(loop.target_stride for loop in loops)
+        is_in_order = targets == layout.row_major_strides(tuple(loop.size for loop in loops))
+        if others or not self.fills_output or not is_in_order:
+            return None
+        modes = coalesce(Mode(loop.size, loop.source_stride) for loop in loops)
+        return Layout((modes,), move.source.offset)
+
 
 @dataclass(frozen=True)
 class Gather(Primitive):
@@ -274,7 +286,7 @@ class MatMul(Primitive):
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         a, b = inputs
         batch, m, _, n, *_ = self.strides_for(a.shape, b.shape)
-        return [Spec((prod(batch), m, n) if batch else (m, n), a.dtype)]
+        return [Spec((*batch[:1], m, n * prod(batch[1:])), a.dtype)]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 import dlcore as dl
 from dlcore import nn
 from dlcore.backends import get_backend
+from dlcore.backends.cpu.lowering import copies as cpu_copies
+from dlcore.backends.cuda.lowering import copies as cuda_copies
 from dlcore.ir import primitives as p
 from dlcore.ir.strides import contiguous
 from tests.pytorch import as_tensor, assert_close, normal, torch, twins
@@ -27,6 +29,21 @@ def bound_ops():
     bind = backend.bind
     with mock.patch.object(backend, "bind", lambda program: ops.extend(program.ops) or bind(program)):
         yield ops
+
+
+@contextmanager
+def bound_copies():
+    """Collects the copies for which the CPU or the CUDA backend plans a kernel."""
+    copies = []
+
+    def noting(transfer):
+        return lambda *arguments: copies.append(arguments) or transfer(*arguments)
+
+    with (
+        mock.patch.object(cpu_copies, "transfer", noting(cpu_copies.transfer)),
+        mock.patch.object(cuda_copies, "_transfer", noting(cuda_copies._transfer)),
+    ):
+        yield copies
 
 
 def copied_sizes(ops):
@@ -62,7 +79,7 @@ def split_by_chunk(qkv):
 
 
 def split_by_unbind(qkv):
-    return tuple(qkv.reshape(BATCH, STEPS, 3, HEADS, -1).permute(2, 0, 3, 1, 4))
+    return qkv.reshape(BATCH, STEPS, 3, HEADS, -1).permute(2, 0, 3, 1, 4).unbind(0)
 
 
 def split_each_head(qkv):
@@ -145,7 +162,7 @@ def test_the_gradients_of_many_slices_are_joined_in_one_copy(device):
     class Unrolled(nn.Linear):
         def forward(self, x):
             state = 0
-            for step in super().forward(x).transpose(0, 1):
+            for step in super().forward(x).unbind(1):
                 state = (state + step).tanh()
             return state
 
@@ -153,6 +170,24 @@ def test_the_gradients_of_many_slices_are_joined_in_one_copy(device):
     with bound_ops() as ops:
         traced_step(Unrolled(5, 5), x)
     assert copied_sizes(ops).count(x.size) == 1
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 32), (4, 7, 18), (4, 48), (4, 3, 5, 32)], ids=str)
+def test_formulas_read_slices_in_place(device, shape):
+    def gated(lib):
+        class Gated(lib.nn.Linear):
+            def forward(self, x):
+                y = super().forward(x)
+                a, b = (y[:, 1:] if x.ndim > 2 else y).chunk(2, -1)
+                return a * b.sigmoid() + a.sum(-1, keepdim=True)
+
+        return Gated(shape[-1], shape[-1])
+
+    (ours, theirs), x = twins(gated), normal(*shape)
+    assert_close(traced_step(ours, x), pytorch_step(theirs, x))
+    with bound_copies() as copies:
+        assert_close(ours.predict(x), theirs(as_tensor(torch, x)))
+    assert len(copies) <= (2 if x.ndim == 4 else 0)  # An input and an output of rank 4 are channels-last.
 
 
 def test_a_tensor_may_be_overwritten_with_a_view_of_itself(device):

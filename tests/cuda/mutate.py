@@ -55,6 +55,7 @@ _TESTS = {
         f"{_LARGE}test_ties_nans_and_infinities_find_their_winners",
         f"{_LARGE}test_max_pooling_with_a_formula_on_its_wide_side[unlike axes-bfloat16]",
     ],
+    "slice.cu": ["compiler/test_layout.py::test_formulas_read_slices_in_place"],
     "random.cu": ["backends/test_random.py"],
     "recurrent.cu": ["backends/test_recurrent.py"],
     "reduce.cu": ["backends/test_reductions.py"],

@@ -83,7 +83,8 @@ def test_the_checks_against_the_oracle_reach_every_kernel(recorder, monkeypatch)
     test_copies.test_slices("cuda", "float32")
 
     written = {name for file in KERNEL_FOLDER.glob("*.cu") for name in functions_in(read_file(file.name))}
-    written.remove("halving_max_pool_grad")  # It runs only inside formulas: see test_large_launches.py.
+    # These run only inside formulas: see test_large_launches.py and compiler/test_layout.py.
+    written -= {"halving_max_pool_grad", "read_slice"}
     assert {kernel.name.removeprefix("dlcore_") for kernel in recorder.kernels} == written | {
         "map",
         "max_pool",

@@ -140,7 +140,7 @@ def _matmul(op: p.MatMul, a: Array, b: Array) -> Arrays:
         strides = (1, place.row_stride) if place.transposed else (place.row_stride, 1)
         return _region(buffer, batch + shape, place.offset, place.batch_strides + strides)
 
-    result = np.empty((prod(batch), m, n) if batch else (m, n), a.dtype)
+    result = np.empty((*batch[:1], m, n * prod(batch[1:])), a.dtype)
     left, right, target = map(matrices, map(_buffer, (a, b, result)), [(m, k), (k, n), (m, n)], places)
     target[...] = left @ right
     return [result]

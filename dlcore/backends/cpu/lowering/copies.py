@@ -49,7 +49,9 @@ def transfer(x: Value, y: Value, move: p.Transfer) -> Job:
         loops = [p.CopyLoop(parts, run.size * run.source_stride, run.size * run.target_stride)]
     samples = 0
     if loops and [loops[-1].size * stride for stride in loops[-1][1:]] == [x.size, y.size]:
-        samples = loops[-1].size
+        # The slowest loop may merge the samples with their rows.
+        leading = [value.shape[0] for value in (y, x.root) if value.ndim > 2]
+        samples = next((n for n in leading if n > 1 and loops[-1].size % n == 0), loops[-1].size)
     across = next((loop for loop in loops if loop.source_stride == 1), p.CopyLoop(0, 0, 0))
     transposes = itemsize == 4 and run.target_stride == 1 and min(run.size, across.size) > 2
     if transposes:

@@ -85,7 +85,7 @@ def _samples(batch: Shape, a: Value) -> int:
 def _sequences(a: Value, row_length: int) -> int:
     """Counts the sequences in a matrix whose rows are their steps, so that it chains with what made them."""
     whole = a.root
-    return whole.shape[0] if whole.ndim == 3 and whole.shape[2] == row_length else 0
+    return whole.shape[0] if whole.ndim > 2 and prod(whole.shape[1:]) % row_length == 0 else 0
 
 
 def is_better_transposed(op: MatMul, a: Shape, b: Shape) -> bool:

@@ -1,6 +1,7 @@
 """Formulas and random draws."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from dlcore.backends.memory import ceil_div, round_up
 from dlcore.ir import layout
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import ITEMSIZE
-from dlcore.ir.graph import Value
+from dlcore.ir.graph import Primitive, Spec, Value
 
 _WIDEST_STRIPPED = 512  # The hardware fetches ahead in one long row better than in several.
 _BLOCK_VECTORS = 256  # Few enough that float32 sums stay accurate, and that a block stays in the first cache.
@@ -88,12 +89,30 @@ def _goes_by_rows(columns: int, table: np.ndarray, sums: bool, is_grouped: bool)
     return has_row_operands or columns % LANES > 0 or columns > _WIDEST_STRIPPED
 
 
+@dataclass(frozen=True)
+class StridedElementwise(Primitive):
+    """Runs `op` with each input read through a region of its buffer, or as usual where that is None."""
+
+    op: p.Elementwise
+    regions: tuple[p.Region | None, ...]
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        return self.op.specs(*inputs)
+
+
 @jobs_for.register
-def _map(op: p.Elementwise, *values: Value) -> list[Job]:
+def _strided_elementwise(strided: StridedElementwise, *values: Value) -> list[Job]:
+    return _elementwise(strided.op, *values, regions=strided.regions)
+
+
+@jobs_for.register
+def _elementwise(op: p.Elementwise, *values: Value, regions: Sequence[p.Region | None] = ()) -> list[Job]:
     inputs, outputs = values[: len(op.formula.input_dtypes)], values[len(op.formula.input_dtypes) :]
-    sizes, strides = layout.collapse(
-        op.shape, [layout.broadcast_strides(v.shape, len(op.shape)) for v in values]
-    )
+    places = [
+        region or p.Region(0, layout.broadcast_strides(v.shape, len(op.shape)))
+        for v, region in zip(values, [*regions, *[None] * len(values)], strict=False)
+    ]
+    sizes, strides = layout.collapse(op.shape, [place.strides for place in places])
     # Rows are loops, fastest first; columns are operands.
     table = (np.array(strides) * [[ITEMSIZE[value.dtype]] for value in values]).T[::-1]
     is_flat, sums, size = len(sizes) == 1, bool(op.sum_axes), prod(op.shape)
@@ -115,7 +134,10 @@ def _map(op: p.Elementwise, *values: Value) -> list[Job]:
     sum_count = round_up(outputs[0].size, LANES) if has_partials else outputs[0].size // groups
     max_pieces = pieces_within(cycles, has_partials * 4 * sum_count * len(outputs) / LANES)
     partials = [temporary(max_pieces * sum_count) for _ in outputs] if has_partials else []
-    addresses = [reads(x, by_sample=x.shape[:1] == (samples,)) for x in inputs]
+    addresses = [
+        reads(x, by_sample=samples > 0 and place.strides[0] * samples == x.size, offset=place.offset)
+        for x, place in zip(inputs, places, strict=False)
+    ]
     addresses += [writes(y) for y in partials] or [writes(y, by_sample=True) for y in outputs]
     arguments = Loops(
         formula=Kernel(

@@ -1,5 +1,6 @@
 """Sums, maxima and moments."""
 
+from math import gcd
 from typing import NamedTuple
 
 from dlcore.backends.cpu.lowering.jobs import (
@@ -22,7 +23,7 @@ from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.graph import Value
 
-_SHORTEST_VECTOR_ROW = 5
+_SHORTEST_VECTOR_ROW, _WIDE_COLUMNS = 5, 64
 
 
 class Along(NamedTuple):
@@ -43,6 +44,16 @@ def _reduce(op: p.Reduce, x: Value, y: Value) -> list[Job]:
         name, settings = ("sum_rows", ()) if op.kind == "sum" else ("max_rows", (op.kind == "argmax",))
         return [
             Job(f"reductions.{name}", along, y.size, y.size * (3 * length / LANES + 12), settings, samples)
+        ]
+    side_by_side = gcd(length, 1 << max(_WIDE_COLUMNS // inner, 1).bit_length() - 1)
+    if op.kind == "max" and inner > 1 and 4 <= side_by_side <= length // 4 and x.dtype == FLOAT32:
+        # Too few columns would leave the lanes empty, so first take several rows at a time as one.
+        partial = temporary(y.size * side_by_side)
+        first = Along(along.input, writes(partial, True), length // side_by_side, inner * side_by_side)
+        second = Along(reads(partial, True), along.output, side_by_side, inner)
+        return [
+            Job("reductions.along", first, partial.size, x.size / 2, (op.kind, x.dtype), samples, grain=64),
+            Job("reductions.along", second, y.size, 2 * partial.size, (op.kind, x.dtype), samples, grain=8),
         ]
     return [Job("reductions.along", along, y.size, 2 * x.size, (op.kind, x.dtype), samples, grain=8)]
 

@@ -8,11 +8,14 @@ from typing import Any
 from dlcore.backends.cpu.lowering import direct, matmul, recurrent, space_to_depth, widening, winograd
 from dlcore.backends.cpu.lowering.gemm import CACHED_FLOATS, Algorithm
 from dlcore.backends.cpu.lowering.jobs import CACHED_BYTES, Job, jobs_for
+from dlcore.backends.cpu.lowering.pointwise import StridedElementwise
 from dlcore.backends.cpu.lowering.tiling import Tiling
+from dlcore.backends.cpu.target import LANES
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOAT32
 from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
+from dlcore.ir.layout import memory_order
 from dlcore.ir.recurrent import Lstm, Recurrence
 from dlcore.ir.rewrite import rewrite
 
@@ -163,4 +166,41 @@ def repeat_cheap_ops(program: Program) -> Program:
             if maker and users[value][0] is not op and is_cheap(value):
                 inputs[position] = maker.primitive(*maker.inputs)
 
-    return rewrite(program, repeated)
+    return _inline_slices(rewrite(program, repeated))
+
+
+def _inline_slices(program: Program) -> Program:
+    """Lets formulas read a slice where it lies, if nothing else needs a copy of it."""
+    if not any(isinstance(op.primitive, p.StridedCopy) for op in program.ops):
+        return program
+    users, results = program.users(), set(program.results)
+    regions = {
+        y: region
+        for op in program.ops
+        for y in op.outputs
+        if isinstance(op.primitive, p.StridedCopy) and (region := _vectorizable_source(op.primitive))
+        # A formula stores in place, over what it would still have to read.
+        if y not in results and op.inputs[0].root not in program.writes
+        if all(
+            isinstance(user.primitive, p.Elementwise) and user.primitive.shape == y.shape for user in users[y]
+        )
+    }
+
+    def inlined(op: Op, inputs: list[Value]) -> Sequence[Value] | None:
+        if op.outputs[0] in regions:
+            return inputs
+        if regions.keys().isdisjoint(op.inputs):
+            return None
+        return Op(StridedElementwise(op.primitive, tuple(map(regions.get, op.inputs))), inputs).outputs
+
+    return rewrite(program, inlined) if regions else program
+
+
+def _vectorizable_source(copy: p.StridedCopy) -> p.Region | None:
+    """Returns the region that a copy reads, if its fastest axis has neighbours enough for vector loads."""
+    source = copy.source and copy.source.reinterpret(copy.shape)
+    if source is None or source.strides is None:
+        return None
+    runs = source.permute(memory_order(len(copy.shape))).flatten().axes[0][-1:]
+    has_long_runs = any(run.stride == 1 and run.size >= LANES // 2 for run in runs)
+    return p.Region(source.offset, source.strides) if has_long_runs else None

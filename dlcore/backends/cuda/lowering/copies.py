@@ -1,16 +1,21 @@
 """Strided copies, and gathering rows."""
 
 from math import gcd, prod
+from typing import NamedTuple
 
 from dlcore.backends.cuda.kernel import load_kernel
+from dlcore.backends.cuda.lowering.inlining import can_return, returning
 from dlcore.backends.cuda.lowering.interleaving import interleave, is_interleaving
+from dlcore.backends.cuda.lowering.lines import lanes_of
 from dlcore.backends.cuda.lowering.plan import Plan
 from dlcore.backends.cuda.lowering.pointwise import fill_with_zeros
+from dlcore.backends.cuda.lowering.printing import Computed
 from dlcore.backends.cuda.lowering.registry import schedule
-from dlcore.backends.cuda.lowering.sweeps import is_large
+from dlcore.backends.cuda.lowering.sweeps import BFLOAT16_LANES, Sweep, is_large
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import ITEMSIZE
+from dlcore.ir.dtypes import FLOAT32, ITEMSIZE
 from dlcore.ir.graph import MAX_ELEMENTS, Op, Value
+from dlcore.ir.strides import Mode
 
 _WIDEST_LOAD = 16  # bytes
 
@@ -53,6 +58,38 @@ def _copy(primitive: p.Copy, plan: Plan, op: Op) -> None:
     transfers = primitive.transfers([x.shape for x in op.inputs], output.shape)
     for x, transfer in zip(op.inputs, transfers, strict=True):
         _transfer(plan, x, transfer, output)
+
+
+class SliceRuns(NamedTuple):
+    """Describes a slice: see `kernels/slice.cu`."""
+
+    offset: int
+    length: int
+    rows: int
+    row_stride: int
+    block_stride: int
+
+
+def _runs(copy: p.StridedCopy) -> SliceRuns | None:
+    if copy.source is None or len(copy.source.axes[0]) not in (1, 2, 3):
+        return None
+    block, row, run = (Mode(1, 0), Mode(1, 0), *copy.source.axes[0])[-3:]
+    return SliceRuns(copy.source.offset, run.size, *row, block.stride) if run.stride == 1 else None
+
+
+@can_return.register
+def _is_slice(copy: p.StridedCopy, op: Op) -> bool:
+    runs, (y,) = _runs(copy), op.outputs
+    if runs is None or y.dtype != FLOAT32:
+        return False
+    alignment = gcd(runs.offset, runs.length, runs.row_stride, runs.block_stride)
+    return lanes_of(y.shape) == 1 or alignment % BFLOAT16_LANES == 0
+
+
+@returning.register
+def _read_slice(copy: p.StridedCopy, plan: Plan, op: Op, lanes: int, sweep: Sweep | None) -> Computed:
+    kernel = load_kernel("slice.cu", "read_slice", LANES=lanes)
+    return Computed(kernel, {"source": op.inputs[0], "runs": _runs(copy)})
 
 
 @schedule.register

@@ -27,7 +27,7 @@ def can_return(primitive: Primitive, op: Op) -> bool:
 
 
 @singledispatch
-def returning(primitive: Primitive, plan: Plan, op: Op, sweep: Sweep | None) -> Computed:
+def returning(primitive: Primitive, plan: Plan, op: Op, lanes: int, sweep: Sweep | None) -> Computed:
     """The operation as a kernel that returns each pack of its only output."""
     raise NotImplementedError(type(primitive).__name__)
 
@@ -149,7 +149,7 @@ def printed_map(
 ) -> Printed:
     """The formula of an `Elementwise`, with the code of any inputs that are inlined."""
     inputs = [
-        returning(x.producer.primitive, plan, x.producer, sweep)
+        returning(x.producer.primitive, plan, x.producer, lanes, sweep)
         if x.producer and x in plan.inlined
         else Stored(x, x.shape)
         for x in op.inputs

@@ -58,7 +58,8 @@ def _sweep_of(plan: Plan, op: Op, results: list[Value]) -> Sweep | None:
     sweep = Sweep(size // channels, channels, widest_lanes(shape, channels, arrays))
 
     def lane_bytes(x: Value) -> int:
-        return sweep.lanes * ITEMSIZE[BFLOAT16 if x in plan.inlined else x.dtype]
+        is_pooled = x.producer and x in plan.inlined and isinstance(x.producer.primitive, p.Pool)
+        return sweep.lanes * ITEMSIZE[BFLOAT16 if is_pooled else x.dtype]
 
     spare = _OPERAND_BYTES - sum(lane_bytes(x) for x in (*op.inputs, *results) if 1 < x.size < size)
     group = spare // max(sum(lane_bytes(x) for x in (*op.inputs, *results) if x.size == size), 1)

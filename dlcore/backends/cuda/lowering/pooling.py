@@ -86,31 +86,30 @@ def _max_pool(pool: p.MaxPool, plan: Plan, op: Op) -> None:
     start(kernel, y.size // lanes, **cells.arguments, y=y, indices=indices)
 
 
-def _computed(function: str, op: Op, sweep: Sweep | None, **arguments: Any) -> Computed:
-    lanes = sweep.lanes if sweep else channel_lanes(op.outputs[0].shape)
+def _computed(function: str, op: Op, lanes: int, **arguments: Any) -> Computed:
     argmax = arguments["indices"].dtype if "indices" in arguments else INT32
     kernel = load_kernel("pool.cu", function, op.inputs[0].dtype, LANES=lanes, Argmax=argmax)
     return Computed(kernel, _geometry(op) | arguments)
 
 
 @returning.register
-def _max_pool_grad(pool: p.MaxPoolGrad, plan: Plan, op: Op, sweep: Sweep | None) -> Computed:
+def _max_pool_grad(pool: p.MaxPoolGrad, plan: Plan, op: Op, lanes: int, sweep: Sweep | None) -> Computed:
     grad, indices = op.inputs
     if sweep and sweep.rows > 1 and is_halving(pool):
         axes = {"rows": halving(pool.rows), "columns": halving(pool.columns)}
-        return _computed("halving_max_pool_grad", op, sweep, grad=grad, indices=indices, **axes)
-    return _computed("max_pool_grad", op, sweep, grad=grad, indices=indices, **_covers(plan, pool))
+        return _computed("halving_max_pool_grad", op, lanes, grad=grad, indices=indices, **axes)
+    return _computed("max_pool_grad", op, lanes, grad=grad, indices=indices, **_covers(plan, pool))
 
 
 @returning.register
-def _avg_pool(pool: p.AvgPool, plan: Plan, op: Op, sweep: Sweep | None) -> Computed:
-    return _computed("avg_pool", op, sweep, x=op.inputs[0], **_windows(plan, pool))
+def _avg_pool(pool: p.AvgPool, plan: Plan, op: Op, lanes: int, sweep: Sweep | None) -> Computed:
+    return _computed("avg_pool", op, lanes, x=op.inputs[0], **_windows(plan, pool))
 
 
 @returning.register
-def _avg_pool_grad(pool: p.AvgPoolGrad, plan: Plan, op: Op, sweep: Sweep | None) -> Computed:
+def _avg_pool_grad(pool: p.AvgPoolGrad, plan: Plan, op: Op, lanes: int, sweep: Sweep | None) -> Computed:
     tables = _windows(plan, pool) | _covers(plan, pool)
-    return _computed("avg_pool_grad", op, sweep, grad=op.inputs[0], **tables)
+    return _computed("avg_pool_grad", op, lanes, grad=op.inputs[0], **tables)
 
 
 @can_return.register
@@ -121,5 +120,6 @@ def _is_cheap(pool: p.MaxPoolGrad | p.AvgPoolGrad, op: Op) -> bool:
 
 @schedule.register
 def _stored(pool: p.MaxPoolGrad | p.AvgPool | p.AvgPoolGrad, plan: Plan, op: Op) -> None:
-    (kernel, arguments), (output,) = returning(pool, plan, op, None), op.outputs
-    plan.task(kernel, output.size // channel_lanes(output.shape), **arguments, out=output)
+    (output,), lanes = op.outputs, channel_lanes(op.outputs[0].shape)
+    kernel, arguments = returning(pool, plan, op, lanes, None)
+    plan.task(kernel, output.size // lanes, **arguments, out=output)
