@@ -51,7 +51,7 @@ def is_registered(function: Any, primitive: Primitive) -> bool:
 
 class Backend(ABC):
     name: str
-    has_float64 = False
+    has_float64 = True
     precisions: tuple[str, ...] = ("float32",)  # those of `Program.precision` that make a difference
     # Whether reading a result waits for queued work, so that it is worth putting off.
     is_asynchronous = False

@@ -23,12 +23,12 @@ class _DtypeNames(dict[np.dtype, str]):
     """Maps a tensor's NumPy dtype to its name. NumPy starts without bfloat16, so that is added late."""
 
     def __missing__(self, dtype: np.dtype) -> str:
-        if dtype.name != "bfloat16":
+        if dtype.name != BFLOAT16:
             raise KeyError(dtype)
         return self.setdefault(dtype, BFLOAT16)
 
 
-DTYPE_NAMES = _DtypeNames({np.dtype(name): name for name in TENSOR_DTYPES if name != "bfloat16"})
+DTYPE_NAMES = _DtypeNames({np.dtype(name): name for name in TENSOR_DTYPES if name != BFLOAT16})
 
 
 class Recorder(Protocol):

@@ -6,15 +6,14 @@ from importlib import import_module
 import numpy as np
 
 BOOL, UINT8, INT32, INT64 = "bool", "uint8", "int32", "int64"
-FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = "float16", "uint16", "float32", "float64"
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = "float16", "bfloat16", "float32", "float64"
 
 ITEMSIZE = {BOOL: 1, UINT8: 1, INT32: 4, INT64: 8, FLOAT16: 2, BFLOAT16: 2, FLOAT32: 4, FLOAT64: 8}
 # In order of promotion: as in PyTorch, any float outranks any integer.
-TENSOR_DTYPES = tuple(name.replace(BFLOAT16, "bfloat16") for name in ITEMSIZE)
-ITEMSIZE["bfloat16"] = 2
+TENSOR_DTYPES = tuple(ITEMSIZE)
 INTEGERS = UINT8, INT32, INT64
 # These are storage types. Arithmetic on them is done in float32, and its result is rounded.
-NARROW_FLOATS = FLOAT16, "bfloat16"
+NARROW_FLOATS = FLOAT16, BFLOAT16
 FLOATS = FLOAT32, FLOAT64, *NARROW_FLOATS
 _RANK = {dtype: rank for rank, dtype in enumerate(TENSOR_DTYPES)}
 
@@ -62,6 +61,6 @@ def is_float(array: np.ndarray | np.generic) -> bool:
 @cache
 def numpy_dtype(dtype: str) -> np.dtype:
     """Returns NumPy's dtype. NumPy knows the name "bfloat16" only once this has been called with it."""
-    if dtype == "bfloat16":
+    if dtype == BFLOAT16:
         import_module("ml_dtypes")  # Slow to import.
     return np.dtype(dtype)

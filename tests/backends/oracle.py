@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from dlcore.backends import get_backend
+from dlcore.compiler.passes.autocast import autocast
 from dlcore.compiler.passes.decompose import decompose
+from dlcore.compiler.passes.widen import widen
 from dlcore.ir.graph import Program, Spec, Value
 from dlcore.ir.layout import from_memory, to_memory
 
@@ -45,7 +47,8 @@ def download(device: str, buffer, value: Value) -> np.ndarray:
 
 def bind(device: str, program: Program):
     backend = get_backend(device)
-    lowered = backend.lower(decompose(program, backend.implements), inference=False)
+    program = widen(autocast(decompose(program, backend.implements), backend), backend)
+    lowered = backend.lower(program, inference=False)
     return backend.bind(replace(lowered, outputs=[value.root for value in lowered.outputs]))
 
 

@@ -10,6 +10,7 @@ from bench.workloads import STANDARD
 from dlcore import nn
 from dlcore.backends import get_backend
 from dlcore.backends.cuda.lowering.planner import plan_program
+from dlcore.compiler.passes.autocast import autocast
 from dlcore.ir import build
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.formula import at_least, exp
@@ -116,7 +117,7 @@ def stored_types(build_outputs, *shapes):
     """The type in which each formula of the lowered program leaves its result, but for plain conversions."""
     inputs = [Value(Spec(shape, FLOAT32)) for shape in shapes]
     program = Program(inputs, [], list(build_outputs(*inputs)), precision="bfloat16")
-    program = get_backend("cuda").lower(program, inference=False)
+    program = get_backend("cuda").lower(autocast(program), inference=False)
     formulas = (op.primitive.formula for op in program.ops if isinstance(op.primitive, Elementwise))
     return [f.result_dtypes[0] for f in formulas if any(step.args and step.op != "cast" for step in f.steps)]
 

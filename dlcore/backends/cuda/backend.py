@@ -19,8 +19,8 @@ from dlcore.backends.cuda.runtime.first_use import Verdicts
 from dlcore.backends.cuda.runtime.queue import Queue
 from dlcore.backends.cuda.runtime.staging import word_of
 from dlcore.backends.rows import Rows, Table
-from dlcore.ir.dtypes import ITEMSIZE
-from dlcore.ir.graph import MAX_ELEMENTS, Primitive, Program, Spec
+from dlcore.ir.dtypes import BFLOAT16, ITEMSIZE, numpy_dtype, stored_as
+from dlcore.ir.graph import MAX_ELEMENTS, Op, Primitive, Program, Spec
 from dlcore.ir.layout import Shape, adjacent_runs
 
 # Of the free memory. A step that needs more than the rest still gets it, but other processes would not.
@@ -29,13 +29,18 @@ _SHARE_FOR_DATA = 0.5
 _CHUNK_BYTES = 64 << 20
 
 
+def _as_bits(array: np.ndarray) -> np.ndarray:
+    return array.view(stored_as(array.dtype.name)) if array.itemsize == 2 else array
+
+
 class CudaBackend(Backend):
-    """A buffer is a flat device array of its own type, in memory order.
+    """A buffer is a flat device array in memory order. It has its own dtype, but for the narrow floats' bits.
 
     A borrowed one is the host's array itself, which the program that takes it sends along with its numbers.
     """
 
     is_asynchronous = True
+    has_float64 = False
 
     def __init__(self, device: Device) -> None:
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
@@ -46,20 +51,20 @@ class CudaBackend(Backend):
             self.precisions = rewrites.PRECISIONS
 
     def upload(self, array: np.ndarray) -> Buffer:
-        return self._queue.upload(array)
+        return self._queue.upload(_as_bits(array))
 
     def borrow(self, array: Any) -> Buffer:
         return array
 
     def overwrite(self, buffer: Buffer, array: np.ndarray) -> Buffer:
         """Graphs that froze the buffer's address stay valid."""
-        self._queue.run(self.device.write, buffer, array.reshape(-1))
+        self._queue.run(self.device.write, buffer, _as_bits(array).reshape(-1))
         return buffer
 
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         if isinstance(buffer, np.ndarray | Rows):
             return np.asarray(buffer).flatten()
-        return self._queue.run(self.device.read, buffer)
+        return self._queue.run(self.device.read, buffer).view(numpy_dtype(spec.dtype))
 
     def lend(self, buffer: Buffer, spec: Spec) -> Any:
         from dlcore.backends.cuda.runtime import dlpack
@@ -93,8 +98,11 @@ class CudaBackend(Backend):
     def implements(self, primitive: Primitive) -> bool:
         return is_registered(schedule, primitive)
 
+    def takes_narrow(self, op: Op) -> bool:
+        return BFLOAT16 in self.precisions and rewrites.takes_bfloat16(op)
+
     def lower(self, program: Program, inference: bool) -> Program:
-        return rewrites.lower(program, self._algorithm_for)
+        return rewrites.lower(program, self._algorithm_for, has_tensor_cores=BFLOAT16 in self.precisions)
 
     def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
         return self._verdicts.vetted(algorithm_for(op, precision, self.capability, wants_moments))

@@ -1,4 +1,4 @@
-"""The reference backend: plain NumPy, one operation at a time, in float32 or float64."""
+"""The reference backend: plain NumPy, one operation at a time."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ class NumpyBackend(Backend):
     """A buffer is a flat array in memory order."""
 
     name = "numpy"
-    has_float64 = True
+    precisions = "float32", "bfloat16"
 
     def upload(self, array: np.ndarray) -> Buffer:
         return array.flatten()

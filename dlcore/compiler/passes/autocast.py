@@ -42,7 +42,7 @@ def autocast(program: Program, backend: Backend | None = None) -> Program:
     """
     if backend is not None and not check_precision(program.precision, backend):
         return replace(program, precision=FLOAT32)
-    if program.precision != BFLOAT16 or (backend and backend.gpu_index is not None):  # CUDA has its own.
+    if program.precision != BFLOAT16:
         return program
     to_round = _rounded_values(program)
 

@@ -1,16 +1,14 @@
-"""Gives each product and convolution its algorithm, and each array its type, before formulas are fused."""
+"""Gives each product and convolution its algorithm, and lets kernels read bfloat16 directly."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import cache, partial
 
-from dlcore.backends.cuda.lowering.autocast import rounded_values
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.implicit_gemm import moments_beside
 from dlcore.backends.cuda.lowering.pooling import CompactMaxPool, fits_a_byte
-from dlcore.ir import build
+from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
-from dlcore.ir.formula import Expr, Formula
 from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
 from dlcore.ir.rewrite import rewrite
 
@@ -47,45 +45,60 @@ _OF_NARROW: dict[type, type] = {
 }
 
 
-class _Lowering:
-    """Conversions to and from bfloat16 are formulas, so they fuse with their neighbours."""
+def takes_bfloat16(op: Op) -> bool:
+    """Returns whether a kernel computes `op`, whose inputs and result are all bfloat16, as it stands."""
+    return isinstance(op.primitive, p.Conv | p.ConvInputGrad) and all(x.dtype == BFLOAT16 for x in op.inputs)
 
-    def __init__(self, program: Program, algorithm_for: Chooser) -> None:
-        self._algorithm_for = algorithm_for
+
+class _Lowering:
+    """A kernel that reads bfloat16 skips the cast to float32, which is dropped if nothing else needs it."""
+
+    def __init__(self, program: Program, algorithm_for: Chooser, has_tensor_cores: bool) -> None:
+        self._algorithm_for, self._has_tensor_cores = algorithm_for, has_tensor_cores
         self._precision, self._users, self._results = program.precision, program.users(), set(program.results)
-        self._to_round = rounded_values(program) if program.precision == "bfloat16" else set()
-        self._rounded: dict[Value, Value] = {}
-        self._exact: dict[Value, Value] = {}  # the results that were bfloat16 to begin with
+        self._narrow = cache(partial(casts.narrow_source, dtype=BFLOAT16))
 
     def __call__(self, op: Op, inputs: list[Value]) -> Sequence[Value] | None:
         primitive = op.primitive
-        if isinstance(primitive, p.MatMul | p.Conv | p.ConvInputGrad | p.ConvWeightGrad):
-            return [self._product(op, inputs)]
-        stored = [build.view(self._exact[x.root], x.shape) if x.root in self._exact else x for x in inputs]
+        stored = [self._narrow(x) or x for x in inputs]
+        if isinstance(primitive, casts.PRODUCTS):
+            return [self._product(op, inputs, stored)]
         if isinstance(primitive, p.Moments) and (moments := moments_beside(stored[0])):
             return moments
         if isinstance(primitive, p.MaxPool):
-            primitive = self._max_pool(op)
-        elif isinstance(primitive, p.Elementwise) and (
-            stored != inputs or self._to_round.intersection(op.outputs)
-        ):
-            primitive = self._map(op, stored)
-        elif type(primitive) in _OF_NARROW and stored != inputs:
-            primitive = _OF_NARROW[type(primitive)](**vars(primitive))
-        else:
+            return list(map(casts.widened, Op(self._max_pool(op), stored).outputs))
+        if stored == inputs:
             return None
-        outputs = zip(op.outputs, Op(primitive, stored).outputs, strict=True)
-        return [self._widened(new) if old.dtype == FLOAT32 else new for old, new in outputs]
+        if casts.is_cast(op) and op.outputs[0].dtype == BFLOAT16 and op.outputs[0] not in self._results:
+            return stored
+        if isinstance(primitive, p.Elementwise):
+            return casts.retyped(primitive, stored, [y.dtype for y in op.outputs])
+        if type(primitive) in _OF_NARROW:
+            return Op(_OF_NARROW[type(primitive)](**vars(primitive)), stored).outputs
+        return None
 
-    def _product(self, op: Op, inputs: list[Value]) -> Value:
-        if not all(x.size for x in (*inputs, *op.outputs)):  # cuBLAS does not promise to handle these.
-            return build.full(op.outputs[0].shape, 0, FLOAT32)
-        operands = map(self._narrow, inputs) if self._precision == "bfloat16" else inputs
-        is_normalised = any(isinstance(user.primitive, p.Moments) for user in self._users[op.outputs[0]])
-        how = self._algorithm_for(
-            op.primitive, self._precision, is_normalised and type(op.primitive) is p.Conv
+    def _product(self, op: Op, inputs: list[Value], stored: list[Value]) -> Value:
+        (result,) = op.outputs
+        if not all(x.size for x in (*inputs, result)):  # cuBLAS does not promise to handle these.
+            return build.full(result.shape, 0, result.dtype)
+        # On tensor cores, images come out as bfloat16, and matrices and the weights' gradients as float32.
+        gives = BFLOAT16 if isinstance(op.primitive, p.Conv | p.ConvInputGrad) else FLOAT32
+        is_narrow = (
+            self._has_tensor_cores and result.dtype == gives and all(x.dtype == BFLOAT16 for x in stored)
         )
-        return self._widened(how.applied(*operands))
+        how = self._algorithm_for(
+            op.primitive,
+            BFLOAT16 if is_narrow else self._precision,
+            type(op.primitive) is p.Conv and self._is_normalised(result),
+        )
+        return how.applied(*(stored if is_narrow else inputs))
+
+    def _is_normalised(self, x: Value) -> bool:
+        return any(
+            isinstance(user.primitive, p.Moments)
+            or (casts.is_widening(user) and self._is_normalised(*user.outputs))
+            for user in self._users[x]
+        )
 
     def _max_pool(self, op: Op) -> p.MaxPool:
         pool, (_, indices) = op.primitive, op.outputs
@@ -95,28 +108,7 @@ class _Lowering:
         )
         return CompactMaxPool(pool.rows, pool.columns) if is_private and fits_a_byte(pool) else pool
 
-    def _map(self, op: Op, stored: list[Value]) -> p.Elementwise:
-        def converted(*operands: Expr) -> list[Expr]:
-            formula = op.primitive.formula
-            results = formula(*map(Expr.to, operands, formula.input_dtypes))
-            pairs = zip(results, op.outputs, strict=True)
-            return [result.to(BFLOAT16) if y in self._to_round else result for result, y in pairs]
 
-        return replace(op.primitive, formula=Formula.trace(converted, [x.dtype for x in stored]))
-
-    def _widened(self, result: Value) -> Value:
-        """What stands for a result in the rest of the program. It is dropped if nothing needs float32."""
-        if result.dtype != BFLOAT16:
-            return result
-        wide = build.cast(result, FLOAT32)
-        self._exact[wide] = self._rounded[wide] = result
-        return wide
-
-    def _narrow(self, x: Value) -> Value:
-        if x.root not in self._rounded:
-            self._rounded[x.root] = build.cast(x.root, BFLOAT16)
-        return build.view(self._rounded[x.root], x.shape)
-
-
-def lower(program: Program, algorithm_for: Chooser) -> Program:
-    return rewrite(program, _Lowering(program, algorithm_for))
+def lower(program: Program, algorithm_for: Chooser, has_tensor_cores: bool) -> Program:
+    """Returns the program with an algorithm for each product. Autocast has already written out its casts."""
+    return rewrite(program, _Lowering(program, algorithm_for, has_tensor_cores))
