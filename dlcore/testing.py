@@ -19,10 +19,11 @@ def assert_parity(
     loss: Loss | None = None,
     optimizer: Optimizer | None = None,
     devices: Sequence[str | Backend] | None = None,
+    precision: str = "float32",
 ) -> Report:
     """`check_parity`, which prints each layer's errors, and raises `AssertionError` if devices differ."""
     __tracebackhide__ = True  # pytest then points at the caller.
-    report = check_parity(model, x, y, loss, optimizer, devices)
+    report = check_parity(model, x, y, loss, optimizer, devices, precision)
     print(report)
     if not report.passed:
         raise AssertionError(report.verdict())

@@ -17,6 +17,7 @@ from dlcore.cli.outcome import CommandResult
 from dlcore.data.batches import open_source
 from dlcore.data.loading import FASHION_MINI
 from dlcore.errors import FileError, UsageError
+from dlcore.parity.capture import PRECISIONS
 from dlcore.parity.check import REFERENCE, backends_to_try, try_on
 from dlcore.parity.record import Case, Record
 from dlcore.parity.report import Report
@@ -71,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--require", metavar="D", help="fail unless this device, such as cuda, is present and is checked")
     add("--model", metavar="file.py:function", help="the code that builds the model")
     add("--data", metavar="NAME_OR_PATH", help=f"gives the batch (default: a run's own, or {FASHION_MINI})")
+    add("--precision", choices=PRECISIONS, default="float32", help="(default: %(default)s)")
     add("--batch-size", type=count, metavar="N", help=f"samples in the batch (default: {Recipe.batch_size})")
 
 
@@ -133,7 +135,7 @@ def _reports(
             x, y = open_source(data).batch(slice(0, arguments.batch_size or subject.batch_size))
             print(f"checking {subject.name} on a batch of {len(x)}", file=sys.stderr)
             trainer = build_trainer(subject.model(data), Recipe(), data)
-            reports[subject.name] = check(subject.name, Case(trainer, x, y))
+            reports[subject.name] = check(subject.name, Case(trainer, x, y, arguments.precision))
     return reports
 
 

@@ -12,7 +12,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from dlcore.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, NARROW_FLOATS, compute_dtype, of_number, promote
+from dlcore.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOATS,
+    INT64,
+    NARROW_FLOATS,
+    compute_dtype,
+    numpy_dtype,
+    of_number,
+    promote,
+)
 
 # Every backend implements these, and "input", "constant", "cast" and "where".
 ARITHMETIC = ("add", "sub", "mul", "neg", "abs")  # floats and integers; integers wrap round
@@ -40,6 +50,7 @@ class Expr:
             return self
         if FLOAT32 not in (dtype, self.dtype) and (dtype in NARROW_FLOATS or self.dtype in NARROW_FLOATS):
             return self.to(FLOAT32).to(dtype)
+        numpy_dtype(dtype)  # Whoever runs the program may now give NumPy the name.
         return Expr("cast", dtype, (self,))
 
     def __bool__(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from dlcore.errors import UsageError
 from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, numpy_dtype, promote
+from dlcore.ir.dtypes import FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, promote
 from dlcore.ir.formula import ARITHMETIC, REAL
 from dlcore.ir.graph import Op, Spec, Value, View, ops_behind
 from dlcore.ops.autocast import Policy
@@ -35,7 +35,7 @@ def trace_rule(
 ) -> Result:
     """Returns `rule(*operands, *settings)`, with the casts that narrow floats and `policy` need."""
     floats = [x.dtype for x in operands if x and _is_float_tensor(x)]
-    narrow = [numpy_dtype(dtype) for dtype in floats if dtype in NARROW_FLOATS]
+    narrow = any(dtype in NARROW_FLOATS for dtype in floats)
     if not narrow and policy is None:
         return rule(*operands, *settings)
     wide = _in_float32(rule, operands, settings)

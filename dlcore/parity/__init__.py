@@ -27,11 +27,13 @@ def check_parity(
     loss: Loss | None = None,
     optimizer: Optimizer | None = None,
     devices: Sequence[str | Backend] | None = None,
+    precision: str = "float32",
 ) -> Report:
     """Compares a training step and a prediction on `devices`, by default all that are present.
 
     The loss defaults to cross-entropy for integer targets and to squared error for others, and the
     optimizer to AdamW. The model, the loss, the optimizer and the random state stay as they are.
+    With the `precision` "bfloat16", every device and the reference round where mixed-precision training does.
     """
     expect(isinstance(model, Module), "a dlcore.nn.Module as the model", type(model).__name__)
     backends = backends_to_try(available_devices() if devices is None else devices)
@@ -39,4 +41,4 @@ def check_parity(
         has_labels = np.issubdtype(Arrays(x, y).first_target().dtype, np.integer)
         loss = CrossEntropyLoss() if has_labels else MSELoss()
     optimizer = AdamW(model.parameters()) if optimizer is None else optimizer
-    return try_on(capture_step(model, x, y, loss, optimizer, warm_up=True), backends)
+    return try_on(capture_step(model, x, y, loss, optimizer, warm_up=True, precision=precision), backends)

@@ -3,16 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from dataclasses import replace
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlcore.backends import get_backend
 from dlcore.compiler.bind import Compiled
+from dlcore.compiler.passes.autocast import autocast
+from dlcore.compiler.passes.decompose import decompose
 from dlcore.compiler.storage import RuntimeScalar, Storage
 from dlcore.context import context
 from dlcore.data.batches import Arrays
 from dlcore.errors import DivergenceError
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.graph import Op, Program, Value, View
 from dlcore.nn.module import Module
 from dlcore.nn.nesting import arrays_in
@@ -23,6 +28,7 @@ from dlcore.train.standardizing import fit_statistics
 from dlcore.train.steps import Loss
 from dlcore.train.trainer import Trainer
 
+PRECISIONS = FLOAT32, BFLOAT16
 PHASES = FORWARD, BACKWARD, UPDATE, PREDICT = "forward", "backward", "update", "predict"
 # The parts of a step that are no layer of the model.
 INPUT, LOSS, OPTIMIZER = "(input)", "(loss)", "(optimizer)"
@@ -100,11 +106,15 @@ def _copies(model: Module, loss: Loss, optimizer: Optimizer) -> tuple[Module, Lo
 
 
 @contextmanager
-def _watching() -> Iterator[list[Run]]:
+def _watching(precision: str) -> Iterator[list[Run]]:
     runs: list[Run] = []
 
     def see(compiled: Compiled, inputs: Sequence[Storage], scalars: Sequence[float]) -> None:
         program = compiled.recorded
+        if precision != FLOAT32:  # Every device then gets the same roundings, written out.
+            program = autocast(
+                replace(decompose(program, get_backend("numpy").implements), precision=precision)
+            )
         given = {v: s.to_array() for v, s in zip(program.inputs, inputs, strict=True)}
         with np.errstate(over="ignore"):
             given |= {v: np.array(n, v.dtype) for v, n in zip(program.scalars, scalars, strict=True)}
@@ -135,8 +145,11 @@ def _training_places(ops: list[Op]) -> dict[Op, Place]:
     return places
 
 
-def capture_step(model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer, warm_up: bool) -> Capture:
+def capture_step(
+    model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer, warm_up: bool, precision: str = FLOAT32
+) -> Capture:
     """With `warm_up`, the second step is kept: in the first, momentum is zero and hides its own terms."""
+    expect(precision in PRECISIONS, f"the precision {' or '.join(PRECISIONS)}", repr(precision))
     batch = Arrays(x, y)
     expect(len(batch), "a batch with at least one sample", "none")
     model, loss, optimizer = _copies(model, loss, optimizer)
@@ -151,11 +164,11 @@ def capture_step(model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer
         if warm_up:
             with suppress(DivergenceError):  # It changes nothing, so the next step fails in the same way.
                 trainer.step(x, y).numpy()
-        with _watching() as predicting:
+        with _watching(precision) as predicting:
             predicted = arrays_in(labelled.predict(x, len(batch)))
         if any(np.isnan(part).any() for part in predicted):
             divergence = DivergenceError("the model's prediction has NaN in it")
-        with _watching() as training:
+        with _watching(precision) as training:
             try:
                 trainer.step(x, y).numpy()
             except DivergenceError as error:

@@ -42,10 +42,13 @@ class Case(NamedTuple):
     trainer: Trainer
     x: np.ndarray
     y: np.ndarray
+    precision: str = "float32"
 
     def capture(self, warm_up: bool) -> Capture:
         trainer = self.trainer
-        return capture_step(trainer.model, self.x, self.y, trainer.loss, trainer.optimizer, warm_up)
+        return capture_step(
+            trainer.model, self.x, self.y, trainer.loss, trainer.optimizer, warm_up, self.precision
+        )
 
 
 class Entry(NamedTuple):
@@ -199,8 +202,8 @@ def _expect_same_start(name: str, entry: Entry, trial: _Trial, batch_size: int, 
         )
     if entry.program != trial.program or not has_same_state:
         raise UsageError(
-            f"the record of {name} has other operations: use the same model, the same kind of data and "
-            "the same version of dlcore on both machines"
+            f"the record of {name} has other operations: use the same model, the same kind of data, "
+            "the same precision and the same version of dlcore on both machines"
         )
     for part, ours in trial.anchors.items():
         if not norm(ours - entry.anchors[part]) <= SUMS * norm(ours):

@@ -1,4 +1,4 @@
-"""The judge: the NumPy backend's definition of each operation, in float64."""
+"""Computes the expected results: the NumPy backend's definition of each operation, in float64."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -7,6 +7,7 @@ import numpy as np
 
 from dlcore.backends.base import is_registered
 from dlcore.backends.numpy.arrays import Array, Arrays, compute, run_step
+from dlcore.ir.dtypes import NARROW_FLOATS, is_float
 from dlcore.ir.formula import Step
 from dlcore.ir.graph import Op, Value, ops_behind
 from dlcore.ir.layout import Shape
@@ -16,11 +17,17 @@ _BLOCK = 2**14  # Keeps a formula's temporaries in cache.
 
 
 def widened(array: Array) -> Array:
-    return array.astype(np.float64) if array.dtype == np.float32 else array
+    """Returns floats as float64, and other arrays as they are."""
+    return array.astype(np.float64, copy=False) if is_float(array) else array
+
+
+def rounded(array: Array, dtype: str) -> Array:
+    """Returns float64 numbers rounded to `dtype` if that is a narrow float, as a device stores them."""
+    return widened(array.astype(np.float32).astype(dtype)) if dtype in NARROW_FLOATS else array
 
 
 def wide_step(step: Step, *arguments: Array) -> Array:
-    """Constants and casts round to float32 first, because that rounding is part of their meaning."""
+    """Constants and casts round to their own dtype first, because that rounding is part of their meaning."""
     return widened(run_step(step, *arguments))
 
 
@@ -51,7 +58,8 @@ def _by_decomposition(op: Op, inputs: Arrays) -> Arrays:
     return [values[value] for value in outputs]
 
 
-def _results(op: Op, inputs: Arrays) -> Arrays:
+def unrounded_results(op: Op, inputs: Arrays) -> Arrays:
+    """Returns the results of `op` in float64, before any is stored as a narrow float."""
     primitive = op.primitive
     if not is_registered(compute, primitive):
         return _by_decomposition(op, inputs)
@@ -66,5 +74,6 @@ def evaluate(ops: Sequence[Op], given: Mapping[Value, Array]) -> dict[Value, Arr
     made = {value for op in ops for value in op.outputs}
     values = {value: widened(given[value]) for value in {v for op in ops for v in op.inputs} - made}
     for op in ops:
-        values.update(zip(op.outputs, _results(op, [values[v] for v in op.inputs]), strict=True))
+        results = unrounded_results(op, [values[v] for v in op.inputs])
+        values |= {y: rounded(result, y.dtype) for y, result in zip(op.outputs, results, strict=True)}
     return values

@@ -1,8 +1,9 @@
 """How far each element may move for reasons that the size of the result does not show.
 
 There are two. Terms that cancel leave their own rounding behind: a bias before batch norm has a true
-gradient of 0. And a comparison inside a fused kernel may go either way when its margin is within
-rounding. The slack of a bool is 1 where it may differ. Values that a device was given have none.
+gradient of 0. And a comparison inside a fused kernel, or a rounding to a narrow float, may go either way when
+its margin is within float32's rounding. The slack of a bool is 1 where it may differ. Values
+that a device was given have none.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +14,14 @@ import numpy as np
 
 from dlcore.backends.numpy.arrays import Array, Arrays, compute
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import FLOATS
+from dlcore.ir.dtypes import FLOATS, NARROW_FLOATS
 from dlcore.ir.formula import COMPARISONS, LOGIC, Step
 from dlcore.ir.graph import Op, Primitive, Value, View
 from dlcore.ir.indexing import Scatter
 from dlcore.ir.layout import Shape
 from dlcore.ir.resampling import Resample
 from dlcore.ir.scan import Scan
-from dlcore.parity.reference import wide_step
+from dlcore.parity.reference import unrounded_results, wide_step
 from dlcore.parity.tolerances import POINTWISE, SUMS, is_sum
 
 NO_SLACK = np.zeros(())
@@ -29,7 +30,6 @@ SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 # Twice a jump is allowed, so that taking the other branch is well inside the slack and not at its edge.
 _JUMP = 2.0
 _STEPS_THAT_DO_NOT_ROUND = ("constant", "cast", "where", "neg", "abs", "floor")
-_DISCONTINUOUS = (*COMPARISONS, "floor")
 
 
 class Loose(NamedTuple):
@@ -37,10 +37,14 @@ class Loose(NamedTuple):
     slack: Array
 
 
+def _is_discontinuous(step: Step) -> bool:
+    return step.op in (*COMPARISONS, "floor") or (step.op == "cast" and step.dtype in NARROW_FLOATS)
+
+
 def has_kinks(ops: Sequence[Op]) -> bool:
     """Whether any of `ops` has a step at which rounding can change the result by a jump."""
     formulas = (op.primitive.formula for op in ops if isinstance(op.primitive, p.Elementwise))
-    return any(step.op in _DISCONTINUOUS for formula in formulas for step in formula.steps)
+    return any(_is_discontinuous(step) for formula in formulas for step in formula.steps)
 
 
 def slack_of(ops: Sequence[Op], values: Mapping[Value, Array], kinks: bool = True) -> dict[Value, Array]:
@@ -55,8 +59,22 @@ def slack_of(ops: Sequence[Op], values: Mapping[Value, Array], kinks: bool = Tru
             found = _map(op.primitive, inputs, _loose_step if kinks else _step_without_kinks)
         else:
             found = _slack(op.primitive, [values[value] for value in op.outputs], *inputs)
+        is_rounded_by_a_step = isinstance(op.primitive, p.Elementwise) and not op.primitive.sum_axes
+        if kinks and not is_rounded_by_a_step and op.outputs[0].dtype in NARROW_FLOATS:
+            found = _after_rounding(op, inputs, found)
         slacks.update(zip(op.outputs, found, strict=True))
     return slacks
+
+
+def _after_rounding(op: Op, inputs: Sequence[Loose], slacks: Arrays) -> Arrays:
+    """Only a result whose slack reaches halfway between two narrow floats may be stored as either."""
+    results = map(Loose, unrounded_results(op, [x.value for x in inputs]), slacks)
+    return [
+        _loose_step(Step("cast", y.dtype, (0,), None), result).slack
+        if y.dtype in NARROW_FLOATS
+        else result.slack
+        for y, result in zip(op.outputs, results, strict=True)
+    ]
 
 
 def _finite(array: Array) -> Array:
@@ -72,7 +90,7 @@ def _effect(step: Step, arguments: Sequence[Loose], moved: int, result: Array) -
     for other in [value ^ (slack > 0)] if is_bool else [value + slack, value - slack]:
         values = [other if place == moved else argument.value for place, argument in enumerate(arguments)]
         changes.append(_finite(abs(np.subtract(wide_step(step, *values), result, dtype=np.float64))))
-    return reduce(np.maximum, changes) * (_JUMP if is_bool or step.op == "floor" else 1.0)
+    return reduce(np.maximum, changes) * (_JUMP if is_bool or _is_discontinuous(step) else 1.0)
 
 
 def _loose_step(step: Step, *arguments: Loose) -> Loose:
@@ -90,7 +108,7 @@ def _loose_step(step: Step, *arguments: Loose) -> Loose:
 
 
 def _step_without_kinks(step: Step, *arguments: Loose) -> Loose:
-    if step.op in _DISCONTINUOUS:
+    if _is_discontinuous(step):
         return Loose(wide_step(step, *(argument.value for argument in arguments)), NO_SLACK)
     return _loose_step(step, *arguments)
 

@@ -9,8 +9,9 @@ from dlcore.backends.base import Backend
 from dlcore.backends.numpy.arrays import Array
 from dlcore.compiler.bind import Compiled
 from dlcore.compiler.storage import Storage
+from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import FLOATS
+from dlcore.ir.dtypes import BFLOAT16, FLOATS, compute_dtype
 from dlcore.ir.formula import COMPARISONS
 from dlcore.ir.graph import Op, Program, Value, View, ops_behind
 from dlcore.ir.indexing import Argsort
@@ -40,17 +41,18 @@ def _execute(run: Run, backend: Backend) -> dict[Value, Array]:
     buffers = Compiled(program, backend, run.invariant)(list(inputs.values()), scalars)
     results = {v: Storage(backend, v.spec, b) for v, b in zip(program.outputs, buffers, strict=True)}
     results |= {new: inputs[target] for target, new in program.writes.items()}
-    return {value: storage.to_array() for value, storage in results.items()}
+    return {v: np.asarray(storage.to_array(), compute_dtype(v.dtype)) for v, storage in results.items()}
 
 
 def _on_each(
     trial: str, judge: Judge, given: Mapping[Value, Array], backends: Sequence[Backend]
 ) -> Iterator[Outcome]:
     (op,) = judge.ops
-    fresh = {value: Value(value.spec) for value in op.inputs}
-    twin = Op(op.primitive, [fresh[value] for value in op.inputs])
+    # An input that was widened from bfloat16 is given as that, which decides the kernel.
+    fresh = {x: Value((casts.narrow_source(x, BFLOAT16) or x).spec) for x in op.inputs}
+    twin = Op(op.primitive, [build.cast(fresh[x], x.dtype) for x in op.inputs])
     program = Program(list(fresh.values()), [], list(twin.outputs))
-    run = Run(program, frozenset(), {new: given[value] for value, new in fresh.items()})
+    run = Run(program, frozenset(), {new: np.asarray(given[x], new.dtype) for x, new in fresh.items()})
     for backend in backends:
         actual = _execute(run, backend)
         for result, new in zip(op.outputs, twin.outputs, strict=True):
@@ -58,7 +60,7 @@ def _on_each(
 
 
 def each_op_alone(run: Run, backends: Sequence[Backend]) -> Iterator[Outcome]:
-    """Every device gets the same inputs for each operation: the reference's results, rounded to float32."""
+    """Every device gets the same inputs for each operation: the reference's results, in their own dtypes."""
     given = dict(run.given)
     last_reader = {value: op for op in run.program.ops for value in op.inputs}
     for op in run.program.ops:

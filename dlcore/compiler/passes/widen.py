@@ -7,7 +7,7 @@ from functools import cache
 from dlcore.backends.base import Backend
 from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import NARROW_FLOATS, compute_dtype, numpy_dtype
+from dlcore.ir.dtypes import NARROW_FLOATS, compute_dtype
 from dlcore.ir.graph import Op, Program, Value, View
 from dlcore.ir.rewrite import rewrite
 
@@ -18,7 +18,7 @@ def widen(program: Program, backend: Backend) -> Program:
     Operations that only move elements stay as they are, as do those that `backend.takes_narrow`.
     """
     values = (value for op in program.ops for value in (*op.inputs, *op.outputs))
-    if not [numpy_dtype(dtype) for dtype in {value.dtype for value in values} if dtype in NARROW_FLOATS]:
+    if not any(value.dtype in NARROW_FLOATS for value in values):
         return program
     widened = cache(casts.widened)
 
