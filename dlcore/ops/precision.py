@@ -20,11 +20,11 @@ type Rule = Callable[..., Result]
 type Operands = Sequence[Value | None]
 
 # Their weights and statistics may be float32 whatever the input is, and their result follows the input.
-_NORMS = "batch_norm", "group_norm", "layer_norm", "rms_norm"
+_NORMS = "batch_norm", "group_norm", "layer_norm"
 # PyTorch's lists of what autocast leaves in float32. Those for a GPU add to those for a CPU.
 _FLOAT32_MODULES = "losses", "paired_losses"
 _FLOAT32_ON_GPU: set[Any] = {
-    *("total", "cumsum", "cumprod", "logsumexp", "softmax", "group_norm", "layer_norm"),
+    *("total", "_accumulate", "_norm", "softmax", "group_norm", "layer_norm"),
     *(pointwise.exp, pointwise.expm1, pointwise.log, pointwise.log1p),
     *(pointwise.power, pointwise.square, pointwise.cube, pointwise.fourth_power),
 }

@@ -40,6 +40,10 @@ RESULTS = {
     "cast": lambda lib, h, x: h.float(),
     "mean": lambda lib, h, x: h.mean(0),
     "sum": lambda lib, h, x: h.sum(),
+    "cumsum": lambda lib, h, x: h.cumsum(0),
+    "norm": lambda lib, h, x: h.norm(),
+    "attention": lambda lib, h, x: F[lib].scaled_dot_product_attention(*(y[None, None] for y in (h, x, x))),
+    "group norm": lambda lib, h, x: F[lib].group_norm(h, 2, x[0], x[1]),
     "exp": lambda lib, h, x: h.exp(),
     "square": lambda lib, h, x: h**2,
     "softmax": lambda lib, h, x: h.softmax(1),
@@ -52,7 +56,7 @@ RESULTS = {
     "bce": lambda lib, h, x: F[lib].binary_cross_entropy_with_logits(h, x.sigmoid()),
     "cross entropy": lambda lib, h, x: F[lib].cross_entropy(h, lib.arange(4), x[0]),
 }
-FLOAT32_ON_A_GPU = "sum", "exp", "square", "softmax", "layer norm"
+FLOAT32_ON_A_GPU = "sum", "cumsum", "norm", "exp", "square", "softmax", "layer norm", "group norm"
 
 
 @narrow_floats
