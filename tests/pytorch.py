@@ -85,13 +85,13 @@ def _upstream(output: Any, place: int) -> np.ndarray:
 def compare(function: Callable[..., Any], *inputs: Any, floor: float = 0.0, smooth: bool = True):
     """Checks the values and gradients of `function(lib, *tensors)` on the default device.
 
-    An input is an array, or the shape of a random one. A device that has float64 is checked in that too
+    An input is an array, or the shape of a random one. The reference is checked in float64 too
     and, unless the inputs sit on a kink (`smooth=False`), against finite differences.
     """
     arrays = [normal(*x, seed=place) if isinstance(x, tuple) else x for place, x in enumerate(inputs)]
     expected = _run(function, torch, [as_tensor(torch, array) for array in arrays])
     precisions = {np.float32: TOLERANCE} | (
-        {np.float64: FLOAT64_TOLERANCE} if get_backend().has_float64 else {}
+        {np.float64: FLOAT64_TOLERANCE} if get_backend().name == "numpy" else {}
     )
     for floats, tolerance in precisions.items():
         found = _run(function, dl, _tensors(arrays, floats))

@@ -173,10 +173,9 @@ def test_a_wrong_argument(action, message, device):
     assert message_of(action).startswith(message)
 
 
-def test_devices_do_not_mix_and_only_the_reference_has_float64():
+def test_devices_do_not_mix():
     on_cpu = dl.ones(1, device="cpu")
     assert message_of(lambda: on_cpu + on_cpu.to("numpy")).endswith('one device, got "cpu" and "numpy"')
-    assert message_of(on_cpu.double).endswith('only "numpy" computes in float64')
 
 
 def test_an_error_crosses_to_another_process_without_its_module():

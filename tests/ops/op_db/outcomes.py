@@ -53,7 +53,7 @@ def _flat(value: Any) -> list[Any]:
 def _for_dlcore(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         name = str(value).removeprefix("torch.")
-        if name not in DTYPES and not (name == "float64" and get_backend().has_float64):
+        if name not in DTYPES and not (name == "float64" and get_backend().name == "numpy"):
             raise _NoCounterpartError
         return np.dtype(name)
     if isinstance(value, torch.Tensor):
