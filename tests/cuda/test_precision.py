@@ -40,7 +40,7 @@ ROUNDING = {"tf32": 2.0**-10, "bfloat16": 2.0**-8}
 
 
 def as_bfloat16(array):
-    return torch.from_numpy(array).bfloat16().float().numpy()
+    return torch.tensor(array).bfloat16().float().numpy()
 
 
 def test_conversion_rounds_as_pytorch_does():

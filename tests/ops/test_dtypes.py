@@ -20,6 +20,8 @@ from dlcore.ir.dtypes import NARROW_FLOATS, TENSOR_DTYPES, can_cast, promote
 
 EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 narrow_floats = pytest.mark.parametrize("dtype", NARROW_FLOATS)
+# The two differ only in their casts, and these tests compile many kernels.
+MOSTLY_BFLOAT16 = ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)]
 
 
 def name_of(tensor):
@@ -135,7 +137,7 @@ def result_and_gradients(lib, function, operands):
     return [y, *(x.grad for x in operands)]
 
 
-@narrow_floats
+@pytest.mark.parametrize("dtype", MOSTLY_BFLOAT16)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_computes_in_float32_and_rounds_once(device, dtype, name):
     function, shapes, roundings = OPERATIONS[name]
@@ -231,10 +233,10 @@ def test_an_optimizer_rounds_each_update_once(device, dtype):
     np.testing.assert_allclose(values(ours[1]), values(theirs[1]), rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [*NARROW_FLOATS, "float64"])
+@pytest.mark.parametrize("dtype", [*MOSTLY_BFLOAT16, "float64"])
 def test_a_converted_model_trains_predicts_and_reloads(device, dtype, tmp_path):
     if (device, dtype) == ("cuda", "float64"):
-        return
+        pytest.skip("a GPU has no float64")
     dl.manual_seed(0)
     model, (x, y) = network(dl).to(getattr(dl, dtype)), batch()
     optimizer = dl.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
