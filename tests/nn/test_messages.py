@@ -162,7 +162,7 @@ ARGUMENTS = [
         lambda: dl.tensor([1], requires_grad=True),
         "expected a floating tensor to require gradients, got int64",
     ),
-    (lambda: dl.tensor([1], np.complex64), "expected one of the dtypes bool, uint8, int32, int64, float32"),
+    (lambda: dl.tensor([1], np.complex64), "expected one of the dtypes bool, uint8, int32, int64, float16"),
     (lambda: dl.tensor(None), "expected an array of real numbers, got NoneType"),
     (lambda: dl.manual_seed(0.5), "expected a whole number of at most 64 bits as the seed, got 0.5"),
 ]
