@@ -14,14 +14,14 @@ _GROWTH_BYTES = 1 << 20
 MAX_GRAPHS = 64
 
 
-class Layout:
+class ArenaLayout:
     """The byte offset in the arena of each of a program's scratch arrays."""
 
     def __init__(self, offsets: dict[Slot, int], nbytes: int) -> None:
         self.offsets, self.nbytes = dict(offsets), nbytes
 
-    def copy(self) -> "Layout":
-        return Layout(self.offsets, self.nbytes)
+    def copy(self) -> "ArenaLayout":
+        return ArenaLayout(self.offsets, self.nbytes)
 
     def append(self, slot: Slot) -> int:
         """Gives a slot memory that no other uses, and returns its offset."""
@@ -42,14 +42,14 @@ class Arena:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._memory: Array | None = None
-        self._carved: WeakKeyDictionary[Layout, dict[Slot, Array]] = WeakKeyDictionary()
+        self._carved: WeakKeyDictionary[ArenaLayout, dict[Slot, Array]] = WeakKeyDictionary()
         self.graphs: WeakKeyDictionary[Hashable, Any] = WeakKeyDictionary()
 
     @property
     def nbytes(self) -> int:
         return 0 if self._memory is None else self._memory.size
 
-    def arrays(self, layout: Layout) -> dict[Slot, Array]:
+    def arrays(self, layout: ArenaLayout) -> dict[Slot, Array]:
         """Returns the layout's arrays. They stay the same until a larger layout makes the arena grow."""
         if layout not in self._carved:
             if layout.offsets and (self._memory is None or self._memory.size < layout.nbytes):

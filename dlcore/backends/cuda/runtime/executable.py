@@ -9,7 +9,7 @@ import numpy as np
 
 from dlcore.backends.base import AllocationError
 from dlcore.backends.cuda.lowering.plan import Launch, Plan, Product, Slot, SumOverRanks
-from dlcore.backends.cuda.runtime.arena import ALIGNMENT, Layout
+from dlcore.backends.cuda.runtime.arena import ALIGNMENT, ArenaLayout
 from dlcore.backends.cuda.runtime.device import Array, Device
 from dlcore.backends.cuda.runtime.graphs import CapturePolicy, Graph, MovingInput, Segment
 from dlcore.backends.cuda.runtime.queue import Queue
@@ -67,7 +67,7 @@ class _Variant:
     """A program specialised to where its batch comes from: the host, or given datasets on the device."""
 
     def __init__(
-        self, layout: Layout, staging: InputStaging, calls: list[_Call], resident: list[Slot]
+        self, layout: ArenaLayout, staging: InputStaging, calls: list[_Call], resident: list[Slot]
     ) -> None:
         self.layout, self.staging, self.calls = layout, staging, calls
         self.resident = resident  # the inputs that are on the device already
@@ -143,7 +143,7 @@ class BoundProgram:
         return self._variants[key]
 
     def _arrays(
-        self, variant: _Variant, layout: Layout, batch: list[Part], resident: Sequence[Array]
+        self, variant: _Variant, layout: ArenaLayout, batch: list[Part], resident: Sequence[Array]
     ) -> dict[Slot, Array]:
         scratch = self._queue.arena.arrays(layout)  # First: it may fail, and tables must then be free to go.
         tables = (part.table.buffer for part in batch if isinstance(part, Rows))
@@ -193,7 +193,7 @@ class BoundProgram:
         return None
 
 
-def _lay_out(plan: Plan, placed: set[Slot]) -> Layout:
+def _lay_out(plan: Plan, placed: set[Slot]) -> ArenaLayout:
     """Gives an offset in the arena to every slot that is not already `placed`."""
     lifetimes: dict[Slot, Lifetime] = {}
     for now, step in enumerate(plan.steps):
@@ -201,4 +201,4 @@ def _lay_out(plan: Plan, placed: set[Slot]) -> Layout:
             if isinstance(slot, Slot) and slot not in placed:
                 born = lifetimes[slot].first if slot in lifetimes else now
                 lifetimes[slot] = Lifetime(slot.nbytes, born, now)
-    return Layout(*plan_arena(lifetimes, ALIGNMENT))
+    return ArenaLayout(*plan_arena(lifetimes, ALIGNMENT))

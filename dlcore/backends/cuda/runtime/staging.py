@@ -7,7 +7,7 @@ import numpy as np
 
 from dlcore.backends.cuda.kernel import load_kernel
 from dlcore.backends.cuda.lowering.plan import Plan, Slot
-from dlcore.backends.cuda.runtime.arena import Layout
+from dlcore.backends.cuda.runtime.arena import ArenaLayout
 from dlcore.backends.cuda.runtime.device import Array, Device
 from dlcore.backends.memory import NUMBER_BYTES
 from dlcore.backends.rows import Rows, Table
@@ -41,7 +41,9 @@ class InputStaging:
     `steps` gather the rows, from the slots in `tables`.
     """
 
-    def __init__(self, layout: Layout, scalars: list[Slot], inputs: list[Slot], batch: list[Part]) -> None:
+    def __init__(
+        self, layout: ArenaLayout, scalars: list[Slot], inputs: list[Slot], batch: list[Part]
+    ) -> None:
         start = layout.append(Slot(len(scalars) * NUMBER_BYTES, UINT8)) if scalars else layout.nbytes
         layout.offsets |= {slot: start + index * NUMBER_BYTES for index, slot in enumerate(scalars)}
         parts = list(zip(inputs, batch, strict=False))
