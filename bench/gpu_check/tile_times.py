@@ -119,7 +119,7 @@ def _by_cudnn(op: Any) -> tuple[list[torch.Tensor], torch.Tensor, float]:
 
 def _run(trial: _Trial, operands: list[torch.Tensor], device: Device) -> tuple[torch.Tensor, float]:
     with device.current():
-        given = (cupy.from_dlpack(x.view(torch.int16)).view(BFLOAT16) for x in operands)
+        given = (cupy.from_dlpack(x.view(torch.int16)).view("uint16") for x in operands)
         arrays = dict(zip(trial.operands, given, strict=True))
         for slot in set().union(*(step.writes for step in trial.plan.steps)):
             arrays[slot] = device.allocate(slot.size, slot.dtype)

@@ -188,10 +188,11 @@ class Take(ViewOp):
     """Indexing by arrays. That makes a copy, so it only ever ends the chain of an assignment."""
 
     shape: Shape
-    index: tuple[Any, ...]  # for NumPy
+    index: tuple[Any, ...]  # for each axis: a whole slice, a checked array, or a tensor
 
     def write(self, x: Any, part: Any) -> Any:
-        return Gather(self.shape, positions(x.shape, (self,))).write(x, part)
+        arrays = {axis: item for axis, item in enumerate(self.index) if not isinstance(item, slice)}
+        return apply(indexing.put, (x, part, *arrays.values()), (tuple(arrays),))
 
     def read_array(self, array: np.ndarray) -> np.ndarray:
         return array[self.index]

@@ -13,7 +13,7 @@ from dlcore.backends.numpy.arrays import compute
 from dlcore.compiler.finite_check import StateName, Write
 from dlcore.compiler.step_log import Executed
 from dlcore.compiler.storage import Storage
-from dlcore.ir.dtypes import FLOATS
+from dlcore.ir.dtypes import FLOATS, is_float
 from dlcore.ir.graph import Op, Value, ops_behind
 from dlcore.ir.primitives import Elementwise, Reduce
 
@@ -42,13 +42,13 @@ class _Cause(NamedTuple):
 
 
 def _flaw(array: np.ndarray) -> str | None:
-    if array.dtype.kind != "f" or np.isfinite(array).all():
+    if not is_float(array) or np.isfinite(array).all():
         return None
     return "NaN" if np.isnan(array).any() else "infinity"
 
 
 def _largest(arrays: Sequence[np.ndarray]) -> float:
-    floats = (array for array in arrays if array.dtype.kind == "f")
+    floats = filter(is_float, arrays)
     return max((float(abs(array[np.isfinite(array)]).max(initial=0)) for array in floats), default=0.0)
 
 

@@ -10,7 +10,7 @@ from dlcore.compiler.finite_check import StateName, StateOverflowError, Write, f
 from dlcore.compiler.storage import Storage
 from dlcore.context import context
 from dlcore.ir import build
-from dlcore.ir.dtypes import FLOATS
+from dlcore.ir.dtypes import FLOATS, is_float
 from dlcore.nn.module import Module
 from dlcore.ops import random
 from dlcore.ops.core import apply
@@ -104,7 +104,7 @@ def _raise_overflow(optimizer: Optimizer, before: dict[int, Any]) -> None:
     by_device: dict[str, list[tuple[StateName, Tensor, Tensor | None]]] = {}
     for value, name in _contents(optimizer):
         old = before.get(id(value))
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        if isinstance(value, np.ndarray) and is_float(value):
             if (~np.isfinite(value) & (value != (0 if old is None else old))).any():
                 raise StateOverflowError([name])
         elif isinstance(value, Tensor) and value._storage.spec.dtype in FLOATS:
