@@ -82,6 +82,28 @@ OPERATIONS = {
     ),
     "indices": lambda x: (x[:, [2, 0, -1]], x[:, :, [0, 1], [4, 2]], x[:, [0, 1], :, [4, 2]]),
     "an index for each sample": lambda x: x[dl.arange(len(x)), x[:, :, 0, 0].argmax(1)],
+    "gather": lambda x: (x.gather(2, x.argmax(2, keepdim=True)), x.index_select(3, dl.tensor([4, 0, 4]))),
+    "scatter": lambda x: [
+        x.scatter(1, (x[:, :2, 1:] > 0).long(), -x, reduce=r) for r in (None, "add", "multiply")
+    ],
+    "index_add": lambda x: x.index_add(2, dl.tensor([3, 0, 3]), x[:, :, 1:], alpha=2),
+    "sorts": lambda x: (x.sort(), x.round().sort(1, True), x.topk(2, 2), (x > 0).argsort(), x.argsort(0)),
+    "a sort with NaN": lambda x: [
+        (x.round() / abs(x.flip(1).round())).argsort(3, down) for down in (False, True)
+    ],
+    "scans": lambda x: (x.cumsum(0), (x > 0).cumsum(2), x.cumprod(3), x.long().cumprod(1), x.logcumsumexp(3)),
+    "norms and triangles": lambda x: (
+        x.norm(),
+        x.norm(3, 1),
+        x.norm(np.inf, (2, 3)),
+        x.tril(),
+        (x > 0).triu(1),
+    ),
+    "attention": lambda x: (
+        F.scaled_dot_product_attention(x, x.flip(2), x[..., :2], is_causal=True),
+        F.scaled_dot_product_attention(x, x[:, :1], x[:, 1:2], x[:, :1, :, :4] > 0.5, enable_gqa=True),
+        F.scaled_dot_product_attention(x[:, 0], x[:, 1], x[:, 2], dl.ones(4, 4).tril(), scale=0.3),
+    ),
     "products": lambda x: (x @ x.transpose(2, 3), x @ dl.arange(5.0), dl.ones(2, 4) @ x),
     "all pairs": lambda x: (x.flatten(1) @ x.flatten(1).T).softmax(1) @ x.flatten(1),
     "a product and a sum": lambda x: x.flatten(1) @ dl.ones(60, 3) + x[:, :, 0, 0],
