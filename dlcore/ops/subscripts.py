@@ -1,4 +1,4 @@
-"""Reads what stands between the brackets of `tensor[...]`."""
+"""Implements `tensor[index]` and `tensor[index] = value`."""
 
 import operator
 from typing import Any
@@ -7,7 +7,6 @@ import numpy as np
 
 from dlcore.context import context
 from dlcore.errors import IndexingError
-from dlcore.ir.build import broadcast_shape
 from dlcore.ir.dtypes import INT32, INT64
 from dlcore.ir.layout import Shape
 from dlcore.ops.conversion import as_array
@@ -28,7 +27,7 @@ def _is_mask(index: Any) -> bool:
 
 
 def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
-    """One item for each axis, and `None` for each new one. A mask becomes the places where it holds."""
+    """Returns an item for each axis, and `None` for each new one. A mask becomes the places it picks."""
     if isinstance(index, list) and len(index) <= _LONGEST_TUPLE_LIST and any(map(_is_array, index)):
         raise IndexingError(
             "a list that holds lists, arrays or tensors is ambiguous as an index: write x[tuple(index)] to "
@@ -64,7 +63,7 @@ def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
 
 
 def _parsed(x: TensorCore, index: Any) -> tuple[Chain, dict[int, Any]]:
-    """The view that the index makes, and the array that then indexes each of some axes of that."""
+    """Returns the view that the index makes, and the array that then indexes each of some axes of that."""
     starts: list[int] = []
     steps: list[int] = []
     sizes: list[int] = []
@@ -111,33 +110,41 @@ def _parsed(x: TensorCore, index: Any) -> tuple[Chain, dict[int, Any]]:
 
 def get(x: Any, index: Any) -> Any:
     """Slices first, then indexes by arrays, as PyTorch does."""
-    chain, arrays = _parsed(x, index)
-    if _is_mask(index) and (picked := _pick_on_host(x, arrays)) is not None:
+    if _is_mask(index) and (picked := _pick_on_host(x, index)) is not None:
         return picked
+    chain, arrays = _parsed(x, index)
     for op in chain:
         x = x._as_view(op.read(x), op)
     return apply(indexing.take, (x, *arrays.values()), (tuple(arrays),)) if arrays else x
 
 
-def _pick_on_host(x: Any, arrays: dict[int, Any]) -> Any:
-    """What a mask picks, if NumPy can read it directly. A program would be bound for each count."""
+def _pick_on_host(x: Any, mask: Any) -> Any:
+    """Returns what a mask picks, if NumPy can read it directly. A program would be bound for each count."""
     if context.tracer is not None or (context.grad_enabled and x.requires_grad):
         return None
-    if (array := x._storage.host_array()) is None:
+    if not mask.ndim or mask.shape != x.shape[: mask.ndim] or (array := x._storage.host_array()) is None:
         return None
-    picked = from_array(array[tuple(arrays.values())], x._held.backend)
+    places = np.flatnonzero(mask.numpy())  # Far faster than a mask, or than an index for each axis.
+    if array.flags.c_contiguous:
+        rows = array.reshape(mask.numel(), *x.shape[mask.ndim :])[places]
+    else:
+        rows = array[np.unravel_index(places, mask.shape)]
+    picked = from_array(rows, x._held.backend)
     picked._is_permuted = x._is_permuted and picked.ndim > 1
     return picked
 
 
-def _take(shape: Shape, arrays: dict[int, Any]) -> Take:
-    """The checked indices of an assignment, on the host."""
+def _take(x: Any, shape: Shape, arrays: dict[int, Any]) -> Take:
+    """Returns the last link of an assignment by arrays. In a step or on a GPU, tensors are not read back."""
+    is_on_device = context.tracer is not None or x._held.backend.is_asynchronous
     index: list[Any] = [slice(None)] * len(shape)
     for axis, array in arrays.items():
-        index[axis] = np.asarray(array)
-        indexing.check_on_host(index[axis], axis, shape[axis])
-    broadcast_shape(*(array.shape for array in arrays.values()))
-    return Take(np.broadcast_to(False, shape)[tuple(index)].shape, tuple(index))
+        if is_on_device and isinstance(array, TensorCore) and array._held.backend is x._held.backend:
+            index[axis] = array
+        else:
+            index[axis] = np.asarray(array)
+            indexing.check_on_host(index[axis], axis, shape[axis])
+    return Take(indexing.taken_shape(shape, [a.shape for a in arrays.values()], tuple(arrays)), tuple(index))
 
 
 def _fitted(value: Any, shape: Shape) -> Any:
@@ -155,7 +162,7 @@ def put(x: Any, index: Any, value: Any) -> None:
         return
     chain, arrays = _parsed(x, index)
     if arrays:
-        chain += (_take(chain[-1].shape if chain else x.shape, arrays),)
+        chain += (_take(x, chain[-1].shape if chain else x.shape, arrays),)
     elif isinstance(value, TensorCore) and x._has_view(value, chain):  # as after `x[index] += 1`
         return
     x._write(_fitted(x._like(value), chain[-1].shape), chain)
