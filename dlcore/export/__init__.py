@@ -1,4 +1,4 @@
-"""What a model's recorded program tells: its summary, and its translation to ONNX."""
+"""Summarises a model's traced program, and translates it to ONNX."""
 
 from dlcore.export.onnx import export_onnx
 from dlcore.export.summarizing import summary

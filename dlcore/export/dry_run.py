@@ -22,8 +22,8 @@ from dlcore.ops.tensor import Tensor
 _MOST_GUESSED_INPUTS = 5  # Each one doubles the ways to choose between floats and integers.
 
 
-class DryTape(Tracer):
-    """A tracer whose inputs are promises too, so that a batch of any size takes no memory."""
+class DryRunTracer(Tracer):
+    """Traces on inputs that have no buffers, so that a batch of any size takes no memory."""
 
     def __init__(self, model: Module) -> None:
         backend, self.floats = placement_of(model)
@@ -54,13 +54,13 @@ class DryTape(Tracer):
         super().__exit__(Exception)  # As a step that failed, it leaves no trace.
 
     def graph(self) -> tuple[dict[Value, Storage], Inlined]:
-        """The inputs and the operations of what has been recorded, unfused."""
+        """Returns the inputs and the operations recorded so far, unfused."""
         inputs = {Value(storage.spec): storage for storage in self.inputs}
         return inputs, inline(list(inputs), self.pending(), len(self.calls))
 
 
 class Samples(NamedTuple):
-    """One sample of each input. A dtype of None is still to be found."""
+    """Describes one sample of each input. A dtype of None is still to be found."""
 
     shapes: list[tuple[int, ...]]
     dtypes: list[str | None]
@@ -82,15 +82,15 @@ class Samples(NamedTuple):
         return Samples(shapes, [None if dtype is None else dtype_name(dtype) for dtype in listed])
 
     def first_that_fits(
-        self, new_tape: Callable[[], DryTape], batch: int, then: Callable[[Any, Any], Any]
+        self, new_tracer: Callable[[], DryRunTracer], batch: int, then: Callable[[Any, Any], Any]
     ) -> tuple[list[Spec], Any]:
         """Records with floats or, where the model refuses those, integers. `then` gets tracer and output."""
-        floats = new_tape().floats
+        floats = new_tracer().floats
         guesses = (floats, INT64) if self.dtypes.count(None) <= _MOST_GUESSED_INPUTS else (floats,)
         choices = product(*([dtype] if dtype else guesses for dtype in self.dtypes))
         failures = []
         for dtypes in sorted(choices, key=lambda dtypes: sum(dtype not in FLOATS for dtype in dtypes)):
-            specs, tracer = list(map(Spec, self.shapes, dtypes)), new_tape()
+            specs, tracer = list(map(Spec, self.shapes, dtypes)), new_tracer()
             try:
                 return specs, tracer.record(specs, batch, lambda output: then(tracer, output))  # noqa: B023
             except Error as error:
@@ -99,7 +99,7 @@ class Samples(NamedTuple):
 
 
 def tensors_in(output: Any) -> dict[str, Tensor]:
-    """The tensors in what a `forward` returned, under names such as "", "_1_0" or "_logits"."""
+    """Finds the tensors in what a `forward` returned, under names such as "", "_1_0" or "_logits"."""
     if isinstance(output, Tensor):
         return {"": output}
     parts = (

@@ -1,4 +1,4 @@
-"""Each layer's output shape, parameters and FLOPs, counted from the recorded program."""
+"""Counts each layer's output shape, parameters and FLOPs from the recorded program."""
 
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
@@ -9,7 +9,7 @@ import numpy as np
 
 from dlcore.compiler.op_graph import OpGraph
 from dlcore.compiler.storage import Scalar, Storage
-from dlcore.export.dry_run import DryTape, Samples, tensors_in
+from dlcore.export.dry_run import DryRunTracer, Samples, tensors_in
 from dlcore.ir.graph import Op, Value, ops_behind
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Conv, MatMul
@@ -23,8 +23,8 @@ _BATCH = 2  # A batch of 1 is special to `squeeze` and to batch norm.
 
 
 @dataclass
-class Layer:
-    """A module's own share: what its children hold and compute is in their rows."""
+class LayerSummary:
+    """Holds one row of a summary. What the module's children hold and compute is in their own rows."""
 
     name: str
     kind: str
@@ -39,7 +39,7 @@ class Layer:
 class Summary:
     """FLOPs are for one sample: two for each multiply-add in products, convolutions and LSTMs."""
 
-    layers: list[Layer]
+    layers: list[LayerSummary]
     parameters: int
     trainable_parameters: int
     flops: int
@@ -72,7 +72,7 @@ def _flops(op: Op) -> int:
     return sum(map(_flops, ops_behind(outputs or ())))
 
 
-class _CountingTape(DryTape):
+class _CountingTracer(DryRunTracer):
     def __init__(self, model: Module) -> None:
         super().__init__(model)
         self._flops = Counter[Module]()  # of the calls that have not returned yet
@@ -98,7 +98,7 @@ class _CountingTape(DryTape):
         return output
 
     def flush(self) -> None:
-        """`forward` wants a value, so what leads to it runs after all. Ones suit indices and lengths too."""
+        """Runs what is pending, since `forward` reads a value. Inputs are ones, which suit indices too."""
         for storage in self.given:
             if storage.tracer is self:
                 storage.buffer = self.backend.upload(np.ones(storage.spec.size, storage.spec.dtype))
@@ -108,20 +108,20 @@ class _CountingTape(DryTape):
 
 
 def summary(model: Module, input_shape: Any = None, *, dtypes: Any = None) -> Summary:
-    """What `forward` does in evaluation mode, layer by layer. It changes nothing.
+    """Describes what `forward` does in evaluation mode, layer by layer. It changes nothing.
 
     `input_shape` leaves out the batch; several inputs take a list of shapes. It defaults to that of the
     model's preparation. Inputs are floats, or integers where the model needs those, unless `dtypes` says.
     """
     samples = Samples.parse("summary", model, input_shape, dtypes)
     with leaving_unchanged(model):
-        specs, returns = samples.first_that_fits(lambda: _CountingTape(model), _BATCH, lambda *_: None)
+        specs, returns = samples.first_that_fits(lambda: _CountingTracer(model), _BATCH, lambda *_: None)
     with leaving_unchanged(model):
-        larger = _CountingTape(model).record(specs, _BATCH + 1, lambda _: None)
+        larger = _CountingTracer(model).record(specs, _BATCH + 1, lambda _: None)
     paths = {module: path for path, module in model.named_modules()}
     rows = _rows(returns, larger, paths)
     called = {module for module, _ in rows}
-    rows += [(m, Layer(path, type(m).__name__, None)) for m, path in paths.items() if m not in called]
+    rows += [(m, LayerSummary(path, type(m).__name__, None)) for m, path in paths.items() if m not in called]
     uncounted = set(model.parameters())
     for module, layer in rows:
         own = uncounted.intersection(module.parameters(recurse=False))
@@ -140,12 +140,14 @@ def summary(model: Module, input_shape: Any = None, *, dtypes: Any = None) -> Su
     )
 
 
-def _rows(returns: list[Any], larger: list[Any], paths: dict[Module, str]) -> list[tuple[Module, Layer]]:
-    """One for each module and shape of its output. The larger batch shows which sizes are the batch."""
+def _rows(
+    returns: list[Any], larger: list[Any], paths: dict[Module, str]
+) -> list[tuple[Module, LayerSummary]]:
+    """Makes a row for each module and output shape. The larger batch shows which sizes are the batch."""
     others = defaultdict(list)
     for module, shapes, _ in reversed(larger):
         others[module].append(shapes)
-    rows: dict[tuple[Module, Any], Layer] = {}
+    rows: dict[tuple[Module, Any], LayerSummary] = {}
     for module, shapes, flops in returns:
         grown = others[module].pop() if others[module] else shapes
         free = [
@@ -153,7 +155,9 @@ def _rows(returns: list[Any], larger: list[Any], paths: dict[Module, str]) -> li
             for pair in zip(shapes, grown, strict=False)
         ]
         shape = free[0] if len(free) == 1 else tuple(free)
-        layer = rows.setdefault((module, shape), Layer(paths.get(module, "?"), type(module).__name__, shape))
+        layer = rows.setdefault(
+            (module, shape), LayerSummary(paths.get(module, "?"), type(module).__name__, shape)
+        )
         layer.calls += 1
         layer.flops += flops // _BATCH
     return [(module, layer) for (module, _), layer in rows.items()]

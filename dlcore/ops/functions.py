@@ -1,4 +1,4 @@
-"""Making and combining tensors: the functions at the top of the package."""
+"""Creates and joins tensors. These functions are at the top of the package."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -18,7 +18,7 @@ from dlcore.ops.tensor import Tensor, whole_numbers
 
 
 def function_form(method: Any) -> Callable[..., Any]:
-    """A method of `Tensor` as a function, whose `input` may also be an array or a number."""
+    """Turns a method of `Tensor` into a function, whose `input` may also be an array or a number."""
 
     @wraps(method)
     def function(input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,14 +28,14 @@ def function_form(method: Any) -> Callable[..., Any]:
 
 
 def pow(input: Any, exponent: Any) -> Tensor:
-    """`input ** exponent`, where either may be a number."""
+    """Returns `input ** exponent`, where either may be a number."""
     if isinstance(input, Tensor | StandIn):
         return Tensor.pow(input, exponent)  # type: ignore[arg-type]
     return apply(pointwise.power, (input, exponent))
 
 
 def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
-    """A copy of `array` on a device. Floating input becomes float32 unless `dtype` says otherwise."""
+    """Copies `array` to a device. Floating input becomes float32 unless `dtype` says otherwise."""
     if isinstance(array, Tensor):
         device = device or array.device
     values, first = as_array(array, dtype), array
@@ -50,12 +50,12 @@ def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: 
 
 
 def as_tensor(data: Any, dtype: Any = None, device: Device = None) -> Tensor:
-    """A tensor keeps its history, and anything else is copied."""
+    """Converts `data` to a tensor. A tensor keeps its history, and anything else is copied."""
     return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype, device)
 
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
-    """The same as `tensor`: a copy, on the default device."""
+    """Copies an array to the default device, as `tensor` does. PyTorch would share its memory."""
     return tensor(ndarray)
 
 
@@ -84,13 +84,13 @@ def ones(*size: Any, dtype: Any = None, device: Device = None, requires_grad: bo
 
 
 def rand(*size: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
-    """Uniform draws from [0, 1)."""
+    """Draws a tensor of shape `size` uniformly from [0, 1)."""
     result = zeros(*size, dtype=dtype_name(dtype or FLOAT32), device=device).uniform_()
     return result.requires_grad_() if requires_grad else result
 
 
 def randn(*size: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
-    """Standard normal draws."""
+    """Draws a tensor of shape `size` from the standard normal distribution."""
     result = zeros(*size, dtype=dtype_name(dtype or FLOAT32), device=device).normal_()
     return result.requires_grad_() if requires_grad else result
 
@@ -98,7 +98,7 @@ def randn(*size: Any, dtype: Any = None, device: Device = None, requires_grad: b
 def randint(
     low: int, high: Any = None, size: Any = None, *, dtype: Any = None, device: Device = None
 ) -> Tensor:
-    """Whole numbers from `low` up to `high`, or `randint(high, size)` from 0."""
+    """Draws integers from `low` up to but not including `high`. `randint(high, size)` starts at 0."""
     if size is None or high is None:
         low, high, size = 0, low, high if size is None else size
     expect(0 < high - low <= 2**31, "a range of 1 to 2**31 numbers", f"{low} to {high}")
@@ -109,14 +109,14 @@ def randint(
 
 
 def randperm(n: int, *, device: Device = None) -> Tensor:
-    """The numbers from 0 to `n - 1`, in a random order."""
+    """Returns the numbers from 0 to `n - 1`, in a random order."""
     expect(isinstance(n, int | np.integer) and n >= 0, "a count of at least 0", repr(n))
     check_size((n,))
     return tensor(random.next_permutation(n), device=device)
 
 
 def _number(name: str, value: Any) -> Any:
-    """A bound of a range as a finite Python number."""
+    """Converts a bound of a range to a finite Python number."""
     array = as_array(value, floats=FLOAT64)
     expect(not array.ndim and isfinite(array), f"a finite number as {name}", repr(value))
     return array.item()
@@ -130,7 +130,7 @@ def arange(
     dtype: Any = None,
     device: Device = None,
 ) -> Tensor:
-    """The numbers from `start` up to but not including `end`, `step` apart. `arange(n)` starts at 0."""
+    """Counts from `start` up to but not including `end`, by `step`. `arange(n)` starts at 0."""
     if end is None:
         start, end = 0, start
     start = 0 if start is None else start
@@ -143,7 +143,7 @@ def arange(
 
 
 def linspace(start: float, end: float, steps: int, *, dtype: Any = None, device: Device = None) -> Tensor:
-    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+    """Returns `steps` evenly spaced numbers from `start` to `end`, both included."""
     expect(isinstance(steps, int | np.integer) and steps >= 0, "a count of at least 0 as steps", repr(steps))
     check_size((steps,))
     name = dtype_name(dtype or FLOAT32)
@@ -180,7 +180,7 @@ def _expect_tensors(tensors: object) -> None:
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """As in PyTorch, a tensor of shape (0,) joins tensors of any shape."""
+    """Joins tensors along `dim`. As in PyTorch, one of shape (0,) fits beside any other."""
     _expect_tensors(tensors)
     filled = [part for part in tensors if part.shape != (0,)]
     joined = apply(shapes.concatenate, filled or tensors, (dim,))

@@ -1,4 +1,4 @@
-"""The tensor's operations, under PyTorch's names."""
+"""Defines `Tensor` and its methods, under PyTorch's names."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _CHEAP_POWERS = {0.5: pointwise.sqrt, 2: pointwise.square, 3: pointwise.cube, 4:
 
 
 def whole_numbers(items: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Sizes or dimensions, given one by one or as one sequence."""
+    """Parses sizes or dimensions, given one by one or as one sequence."""
     if len(items) == 1 and isinstance(items[0], (tuple, list)):
         items = tuple(items[0])
     for item in items:
@@ -85,12 +85,12 @@ def _in_place(rule: Callable[..., Result]) -> Callable[[Tensor, Any], Tensor]:
 
 
 def _count(flags: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """The sum for `any` and `all`, where an empty `dim` reduces nothing. Elsewhere it reduces everything."""
+    """Sums for `any` and `all`, where an empty `dim` reduces nothing. In `sum` it reduces everything."""
     return flags if _dims(dim) == () else flags.sum(dim, keepdim)
 
 
 def _scaled(other: Any, alpha: Any, dtype: Any) -> Any:
-    """`other * alpha` for adding to a tensor of `dtype`. It is widened first, or uint8 would wrap round."""
+    """Returns `other * alpha` to add to a tensor of `dtype`. It widens first, or uint8 would wrap."""
     if alpha == 1:
         return other
     if isinstance(other, Tensor):
@@ -179,7 +179,7 @@ class Tensor(Aliasing, Interchange):
         return self._write(self.sub(other, alpha=alpha))
 
     def _cast_value(self, value: Any) -> Any:
-        """A number or a tensor, converted to this tensor's dtype."""
+        """Converts a number or a tensor to this tensor's dtype."""
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, int | float):
@@ -276,7 +276,7 @@ class Tensor(Aliasing, Interchange):
         return apply(reductions.extreme, (self,), (_dims(dim), keepdim, True))
 
     def max(self, dim: builtins.int | Tensor | None = None, keepdim: builtins.bool = False) -> Any:
-        """The largest element; along a dimension, `(values, indices)`; or, given a tensor, `maximum`."""
+        """Returns the largest element, `(values, indices)` along `dim`, or `maximum` of two tensors."""
         if isinstance(dim, Tensor):
             return self.maximum(dim)
         if dim is None:
@@ -326,11 +326,11 @@ class Tensor(Aliasing, Interchange):
         return self._held.spec.size
 
     def reshape(self, *shape: Any) -> Tensor:
-        """A view where PyTorch would make one, and otherwise a copy."""
+        """Returns a view where PyTorch would make one, and otherwise a copy."""
         return self._as_reshaped(apply(shapes.reshape, (self,), (whole_numbers(shape),)))
 
     def view(self, *shape: Any) -> Tensor:
-        """Always a view, also of a tensor that is not contiguous."""
+        """Returns a view, also of a tensor that is not contiguous."""
         result = apply(shapes.reshape, (self,), (whole_numbers(shape),))
         return self._as_view(result, views.Reshape(result._held.spec.shape))
 
@@ -371,7 +371,7 @@ class Tensor(Aliasing, Interchange):
     def split(
         self, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0
     ) -> tuple[Tensor, ...]:
-        """Pieces along a dimension: of the listed sizes, or of one size with a shorter last one."""
+        """Returns views along `dim`: of the listed sizes, or of one size with a shorter last one."""
         before, length = (slice(None),) * axis_of(dim, self.ndim), self.size(dim)
         if isinstance(split_size, Sequence):
             sizes = whole_numbers(tuple(split_size))
@@ -402,7 +402,7 @@ class Tensor(Aliasing, Interchange):
         return views.Slice(starts, steps, self.shape, self.shape).read(self)
 
     def contiguous(self) -> Tensor:
-        """This tensor if PyTorch would hold it in row-major order, and otherwise a copy."""
+        """Returns this tensor if PyTorch would hold it in row-major order, and otherwise a copy."""
         if self._view is None and not self._is_permuted:
             return self
         if is_contiguous := self._is_contiguous():
@@ -435,14 +435,14 @@ class Tensor(Aliasing, Interchange):
         return apply(pointwise.cast, (self,), (self._held.spec.dtype,))
 
     def detach(self) -> Tensor:
-        """An alias with no history. Use `detach().clone()` for a value that stays as it is."""
+        """Returns an alias with no history. Use `detach().clone()` for a value that stays as it is."""
         alias = Tensor(self._storage)
         alias._alias(self)
         return alias
 
     @property
     def data(self) -> Tensor:
-        """As `detach()`. Assigning makes this tensor an alias of another, or a copy of an array."""
+        """Reads as `detach()`. Assigning makes this tensor an alias of another, or a copy of an array."""
         alias = self.detach()
         alias._memory.has_data_alias = True
         return alias
@@ -455,7 +455,7 @@ class Tensor(Aliasing, Interchange):
         self._shared_memory().has_data_alias = True
 
     def to(self, device: Any = None, dtype: Any = None, non_blocking: builtins.bool = False) -> Tensor:
-        """This tensor on a device, in a dtype, or both. Gradients flow back through either.
+        """Returns this tensor on a device, in a dtype, or both. Gradients flow back through either.
 
         Copies to a GPU are queued in order, so `non_blocking` holds whenever it safely can.
         """
@@ -527,7 +527,7 @@ for _name, _method in vars(Tensor).items():
 
 
 def device_and_dtype(device: Any, dtype: Any) -> tuple[Any, str | None]:
-    """The arguments of `to`, whose first may be a dtype, or a tensor to take both from."""
+    """Parses the arguments of `to`, whose first may be a dtype, or a tensor to take both from."""
     if isinstance(device, Tensor):
         device, dtype = device.device, device.dtype
     elif isinstance(device, type | np.dtype | attributes.dtype):

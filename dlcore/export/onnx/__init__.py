@@ -11,7 +11,7 @@ from dlcore.data.preparation import preparation_of
 from dlcore.errors import Error
 from dlcore.export.dry_run import Samples
 from dlcore.export.onnx.free_batch import FIRST_BATCH, Dims, free_batch
-from dlcore.export.onnx.translation import StaticTape, Translation, translate_recording
+from dlcore.export.onnx.translation import ExportTracer, Translation, translate_recording
 from dlcore.export.onnx.writing import build_model
 from dlcore.extras import require
 from dlcore.ir.dtypes import INT64
@@ -42,7 +42,7 @@ def export_onnx(
     onnx = require("onnx", "onnx", "Exporting to ONNX")
 
     def translate_at(batch: int) -> Translation:
-        tracer = StaticTape(model)
+        tracer = ExportTracer(model)
         return tracer.record(specs, batch, partial(translate_recording, tracer))
 
     with leaving_unchanged(model):
@@ -67,19 +67,19 @@ def export_onnx(
 
 
 def _metadata(model: Module) -> dict[str, str]:
-    """The fields of the model's preparation, each as JSON. The graph itself has the input's shape."""
+    """Returns the fields of the model's preparation, each as JSON, but for the input's shape."""
     fields = preparation.to_json() if (preparation := preparation_of(model)) else {}
     return {name: json.dumps(x) for name, x in fields.items() if name not in ("input_shape", "origin")}
 
 
 def _first_translation(model: Module, samples: Samples, batch: int) -> tuple[list[Spec], Translation]:
-    """An `Embedding` takes whole floats too, but its input in the file should be int64."""
-    new_tape = partial(StaticTape, model)
-    specs, first = samples.first_that_fits(new_tape, batch, translate_recording)
+    """Translates at one batch size. Inputs that are only valid as whole numbers become int64."""
+    new_tracer = partial(ExportTracer, model)
+    specs, first = samples.first_that_fits(new_tracer, batch, translate_recording)
     if first.whole_inputs:
         dtypes = [
             d or (INT64 if place in first.whole_inputs else None) for place, d in enumerate(samples.dtypes)
         ]
         with suppress(Error):
-            return samples._replace(dtypes=dtypes).first_that_fits(new_tape, batch, translate_recording)
+            return samples._replace(dtypes=dtypes).first_that_fits(new_tracer, batch, translate_recording)
     return specs, first

@@ -15,7 +15,7 @@ from dlcore.ops.rules import normalization
 _SUM = Formula.trace(lambda a, b: a + b, [FLOAT32] * 2)
 
 
-def translate_map(primitive: Elementwise, op: Op, graph: Builder) -> None:
+def translate_elementwise(primitive: Elementwise, op: Op, graph: Builder) -> None:
     if (whole := _with_bias(op, graph) or _batch_norm(op, graph)) is not None:
         graph.put(op.outputs[0], whole)
         return
@@ -48,7 +48,7 @@ def _with_bias(op: Op, graph: Builder) -> Wire | None:
 
 @cache
 def _batch_norm_formulas() -> tuple[Formula, Formula]:
-    """Of (x, mean, scale, shift), and of (variance, eps, gain) for that scale: read off the rule itself."""
+    """Returns batch norm's own formulas: of (x, mean, scale, shift), and of (variance, eps, gain)."""
     x, *channels = (Value(Spec(shape, FLOAT32)) for shape in [(2, 3), *[(3,)] * 4])
     momentum, eps = (Value(Spec((), FLOAT32)) for _ in range(2))
     mean, variance, weight, bias = channels

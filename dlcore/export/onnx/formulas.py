@@ -1,4 +1,4 @@
-"""Pointwise formulas as ONNX operators. Well-known ones become single nodes, which runtimes fuse."""
+"""Translates formulas to ONNX operators. Well-known ones become single nodes, which runtimes fuse."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -22,7 +22,7 @@ _OPERATORS = {
 
 @cache
 def _idioms() -> list[tuple[Formula, str]]:
-    """Formulas that one operator computes, from the same inputs. The first that matches is taken."""
+    """Lists the formulas that one operator computes, from the same inputs. The first match is taken."""
     functions: list[tuple[Callable[..., f.Expr], str]] = [
         (lambda x: x * 1.0, ""),
         (lambda x: f.at_least(x, 0), "Relu"),
@@ -36,7 +36,7 @@ def _idioms() -> list[tuple[Formula, str]]:
 
 
 def _match(idiom: Formula, steps: Sequence[Step], place: int) -> list[int] | None:
-    """The steps that stand for the idiom's inputs, if the step at `place` is its result."""
+    """Returns the steps that stand for the idiom's inputs, if the step at `place` is its result."""
     found: dict[int, int] = {}
 
     def fits(wanted: Step, place: int) -> bool:
@@ -94,7 +94,7 @@ def _step(graph: Builder, step: Step, operands: list[Wire], dtype: str) -> Wire:
 
 
 def needed_inputs(formula: Formula) -> list[Any]:
-    """For each result, the positions of the inputs that it depends on."""
+    """Returns the positions of the inputs that each result depends on."""
     return formula.evaluate(
         [{position} for position in range(len(formula.input_dtypes))], lambda step, *args: set().union(*args)
     )

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from dlcore.errors import Error, UsageError
-from dlcore.export.onnx.nodes import CONSTANT, INPUT, Builder, Node, Wire, constant, nodes_behind
+from dlcore.export.onnx.nodes import CONSTANT, INPUT, Builder, OnnxNode, Wire, constant, nodes_behind
 from dlcore.export.onnx.translation import Translation
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import MAX_ELEMENTS
@@ -32,7 +32,7 @@ def free_batch(first: Translation, translate_at: Callable[[int], Translation]) -
     translations = [first, second, translate_at(_large_batch(first, second, pairs))]
     matched = _matched(translations)
     _check_single_sample(first, second, translate_at)
-    line = _Line([translation.batch for translation in translations])
+    line = _BatchScaling([translation.batch for translation in translations])
     for group in matched:
         node = group[0]
         for place, wire in enumerate(node.inputs):
@@ -54,7 +54,7 @@ def free_batch(first: Translation, translate_at: Callable[[int], Translation]) -
     ]
 
 
-def _refuse(reason: str, node: Node | None = None) -> NoReturn:
+def _refuse(reason: str, node: OnnxNode | None = None) -> NoReturn:
     error = UsageError(
         f"cannot export with a free batch dimension: {reason}. Make forward treat every batch alike, or "
         "export for one size with batch_size="
@@ -64,15 +64,15 @@ def _refuse(reason: str, node: Node | None = None) -> NoReturn:
     raise error
 
 
-def _matched(translations: Sequence[Translation]) -> list[tuple[Node, ...]]:
-    """Each node of the first, with its like in the others."""
+def _matched(translations: Sequence[Translation]) -> list[tuple[OnnxNode, ...]]:
+    """Pairs each node of the first translation with its counterparts in the others."""
     orders = [nodes_behind(list(translation.outputs.values())) for translation in translations]
     places = {node: place for order in orders for place, node in enumerate(order)}
 
     def links(wires: Any) -> list[Any]:
         return [wire and (places[wire.node], wire.place) for wire in wires]
 
-    def form(node: Node) -> Any:
+    def form(node: OnnxNode) -> Any:
         data = node.data.dtype if node.kind == CONSTANT else node.data
         return node.kind, node.attributes, links(node.inputs), data
 
@@ -88,8 +88,8 @@ def _matched(translations: Sequence[Translation]) -> list[tuple[Node, ...]]:
     return list(zip(*orders, strict=True))
 
 
-def _large_batch(first: Translation, second: Translation, pairs: list[tuple[Node, ...]]) -> int:
-    """As large as the limits on a value's size allow."""
+def _large_batch(first: Translation, second: Translation, pairs: list[tuple[OnnxNode, ...]]) -> int:
+    """Returns a batch size as large as the limits on a value's size allow."""
 
     def largest(shapes: Any, batch: int) -> float:
         grown = (np.add(a, np.subtract(b, a) * float(batch - FIRST_BATCH)) for a, b in shapes)
@@ -129,15 +129,15 @@ def _close(a: Any, b: Any) -> bool:
     return np.allclose(a, b, _ROUNDING, 0) if np.asarray(a).dtype.kind == "f" else np.array_equal(a, b)
 
 
-class _Line:
+class _BatchScaling:
     """Rebuilds constants from the size of the first input."""
 
     def __init__(self, batches: list[int]) -> None:
-        self.batches, self.graph = batches, Builder({}, [])
-        shape = self.graph.add("Shape", Wire(Node(INPUT, data=0)))
+        self.batches, self.graph = batches, Builder()
+        shape = self.graph.add("Shape", Wire(OnnxNode(INPUT, data=0)))
         self.batch = self.graph.add("Gather", shape, constant(0, INT64))
 
-    def freed(self, wire: Wire, arrays: list[np.ndarray], user: Node, is_shape: bool = False) -> Wire:
+    def freed(self, wire: Wire, arrays: list[np.ndarray], user: OnnxNode, is_shape: bool = False) -> Wire:
         first = arrays[0]
         if all(np.array_equal(array, first, equal_nan=True) for array in arrays):
             return wire
@@ -150,13 +150,13 @@ class _Line:
             return constant(np.where(varies, -1, first))
         return self._linear(arrays, user)
 
-    def _refuse(self, user: Node) -> NoReturn:
+    def _refuse(self, user: OnnxNode) -> NoReturn:
         _refuse(
             "a number or an array in forward changes from call to call, or not in step with the batch", user
         )
 
-    def _linear(self, arrays: Sequence[Any], user: Node) -> Wire:
-        """Numbers that grow with the batch: a shape, a bound of a slice, the count in a mean."""
+    def _linear(self, arrays: Sequence[Any], user: OnnxNode) -> Wire:
+        """Rebuilds numbers that grow with the batch: a shape, a bound of a slice, a mean's count."""
         first, second, large = map(np.asarray, arrays)
         if first.dtype.kind not in "if":
             self._refuse(user)
@@ -167,8 +167,8 @@ class _Line:
         batch = self.batch if first.dtype == INT64 else self.graph.cast(self.batch, first.dtype.name)
         return self.graph.add("Add", self.graph.add("Mul", batch, constant(slope)), constant(offset))
 
-    def _grown(self, arrays: list[np.ndarray], user: Node) -> Wire:
-        """An array with the batch in its shape, and even steps along those axes: zeros, or `arange`."""
+    def _grown(self, arrays: list[np.ndarray], user: OnnxNode) -> Wire:
+        """Rebuilds an evenly spaced array with the batch in its shape, such as zeros or `arange`."""
         graph, large = self.graph, arrays[2]
         axes = [axis for axis in range(large.ndim) if len({array.shape[axis] for array in arrays}) > 1]
         if any(large.shape[axis] < 2 for axis in axes):

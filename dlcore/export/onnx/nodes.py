@@ -1,8 +1,9 @@
-"""An ONNX graph as plain objects, and where each of a program's values stands in it."""
+"""Builds an ONNX graph as plain objects, and maps a program's values to its outputs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ INPUT, WEIGHT, CONSTANT = "input", "weight", "constant"
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
     kind: str
     inputs: list[Wire | None] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -29,17 +30,17 @@ class Node:
 class Wire(NamedTuple):
     """One output of a node."""
 
-    node: Node
+    node: OnnxNode
     place: int = 0
 
 
 def constant(data: Any, dtype: Any = None) -> Wire:
-    return Wire(Node(CONSTANT, data=np.asarray(data, dtype)))
+    return Wire(OnnxNode(CONSTANT, data=np.asarray(data, dtype)))
 
 
-def nodes_behind(wires: Sequence[Wire]) -> list[Node]:
-    """The nodes that `wires` need, each after its inputs, in an order that the connections alone decide."""
-    done: dict[Node, None] = {}
+def nodes_behind(wires: Sequence[Wire]) -> list[OnnxNode]:
+    """Returns the nodes that `wires` need, in a topological order that depends on the edges alone."""
+    done: dict[OnnxNode, None] = {}
     pending = [wire.node for wire in reversed(wires)]
     while pending:
         missing = [wire.node for wire in pending[-1].inputs if wire and wire.node not in done]
@@ -55,22 +56,26 @@ def _without_leading_ones(shape: Shape) -> Shape:
 
 
 class Builder:
-    """Values are logical here: a wire holds a value's elements in row-major order, under any shape.
+    """Maps values to wires. A wire holds a value's elements in row-major order, under any shape.
 
     So a reshape costs no node until something needs the new shape.
     """
 
-    def __init__(self, users: Mapping[Value, list[Op]], outputs: Sequence[Value]) -> None:
-        self._users, self._outputs = users, outputs
+    def __init__(self) -> None:
+        self._uses = Counter[Value]()
         self.held: dict[Value, tuple[Wire, Shape]] = {}
         self.layer = "", ""
         self._reshaped: dict[tuple[Wire, Shape], Wire] = {}
 
+    def note_uses(self, ops: Sequence[Op], outputs: Sequence[Value]) -> None:
+        """Counts the readers of each value, before `ops` are translated."""
+        self._uses.update([*outputs, *(value for op in ops for value in set(op.inputs))])
+
     def uses(self, value: Value) -> int:
-        return len(self._users.get(value, ())) + self._outputs.count(value)
+        return self._uses[value]
 
     def add(self, kind: str, *inputs: Wire | Value | Sequence[int] | None, **attributes: Any) -> Wire:
-        """A new node. A value among the inputs has its own shape, and a list becomes int64."""
+        """Adds a node. A value among the inputs has its own shape, and a list becomes int64."""
         wires = [
             x
             if isinstance(x, Wire | None)
@@ -79,7 +84,7 @@ class Builder:
             else constant(x, np.int64)
             for x in inputs
         ]
-        return Wire(Node(kind, wires, attributes, layer=self.layer))
+        return Wire(OnnxNode(kind, wires, attributes, layer=self.layer))
 
     def cast(self, wire: Wire, dtype: str) -> Wire:
         return self.add("Cast", wire, to=np.dtype(dtype))
@@ -100,18 +105,18 @@ class Builder:
         return self.held[value]
 
     def get(self, value: Value, shape: Shape | None = None) -> Wire:
-        """The value under its own shape, or reshaped to another."""
+        """Returns the value under its own shape, or reshaped to another."""
         shape = value.shape if shape is None else shape
         wire, has = self.find(value)
         return wire if has == shape else self.reshape(wire, shape)
 
     def broadcastable(self, value: Value) -> tuple[Wire, Shape]:
-        """The value with its own shape, or with fewer leading ones."""
+        """Returns the value with its own shape, or with fewer leading ones."""
         wire, has = self.find(value)
         fits = len(has) <= value.ndim and _without_leading_ones(has) == _without_leading_ones(value.shape)
         return (wire, has) if fits else (self.get(value), value.shape)
 
     def number(self, value: Value) -> float | None:
-        """What a scalar is, if that is known now."""
+        """Returns a scalar's value if it is a constant, and otherwise None."""
         node = self.find(value)[0].node
         return node.data.item() if node.kind == CONSTANT and value.size == 1 else None

@@ -1,4 +1,4 @@
-"""Pooling. A program lists the windows, so this looks for a kernel, a stride and padding that give them."""
+"""Exports pooling, by finding the kernel size, stride and padding that give a program's windows."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class _Regular(NamedTuple):
 
 
 def _regular(windows: Windows) -> _Regular | None:
-    """None for windows of uneven steps, as adaptive pooling has."""
+    """Returns None for windows of uneven steps, as adaptive pooling has."""
     size, out, step = windows.size, windows.out, windows.step
     longest = max(len(windows.cells(output)) for output in range(out))
     strides = {int(stride) for stride in np.diff([windows.starts, windows.stops]).flat if stride > 0}
@@ -52,7 +52,7 @@ def _is_global(pool: Pool) -> bool:
 
 
 def _cell_table(pool: Pool) -> np.ndarray:
-    """(H', W', cells): each window's places in a flat image. The place past the end fills short windows."""
+    """Returns (H', W', cells) indices into a flat image. The index past the end fills short windows."""
     tables = []
     for axis in (pool.rows, pool.columns):
         starts, stops = np.array([axis.starts, axis.stops])[..., None]
@@ -65,7 +65,7 @@ def _cell_table(pool: Pool) -> np.ndarray:
 
 
 def _gathered(pool: Pool, x: Value, filler: float, graph: Builder) -> Wire:
-    """(N, C, H', W', cells)"""
+    """Gathers each window's cells, as (N, C, H', W', cells)."""
     flat = graph.get(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
     padded = graph.add("Pad", flat, [0, 0, 0, 0, 0, 1], constant(filler, x.dtype))
     return graph.add("Gather", padded, constant(_cell_table(pool)), axis=2)

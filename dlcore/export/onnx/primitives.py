@@ -1,4 +1,4 @@
-"""Each primitive of a forward pass as ONNX operators."""
+"""Translates each primitive of a forward pass to ONNX operators."""
 
 from functools import singledispatch
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from dlcore.backends.base import is_registered
 from dlcore.errors import UsageError
-from dlcore.export.onnx.elementwise import translate_map
+from dlcore.export.onnx.elementwise import translate_elementwise
 from dlcore.export.onnx.nodes import Builder, Wire, constant
 from dlcore.export.onnx.pooling import translate_avg_pool, translate_max_pool
 from dlcore.ir import layout
@@ -33,7 +33,7 @@ def has_translation(primitive: Primitive) -> bool:
     return primitive.kind == "sum" if isinstance(primitive, Scan) else is_registered(translate, primitive)
 
 
-translate.register(p.Elementwise, translate_map)
+translate.register(p.Elementwise, translate_elementwise)
 translate.register(p.MaxPool, translate_max_pool)
 translate.register(p.AvgPool, translate_avg_pool)
 

@@ -1,4 +1,4 @@
-"""A model's forward pass at one batch size, as ONNX nodes."""
+"""Translates a model's forward pass, at one batch size, to ONNX nodes."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -9,8 +9,8 @@ from dlcore.compiler.op_graph import Check
 from dlcore.compiler.passes.decompose import expand
 from dlcore.compiler.storage import RuntimeScalar, values_of
 from dlcore.errors import Error, UsageError
-from dlcore.export.dry_run import DryTape, tensors_in
-from dlcore.export.onnx.nodes import INPUT, WEIGHT, Builder, Node, Wire, constant
+from dlcore.export.dry_run import DryRunTracer, tensors_in
+from dlcore.export.onnx.nodes import INPUT, WEIGHT, Builder, OnnxNode, Wire, constant
 from dlcore.export.onnx.primitives import has_translation, translate
 from dlcore.ir.dtypes import FLOAT32, INT64
 from dlcore.ir.formula import Formula
@@ -23,7 +23,7 @@ from dlcore.ops.rules import expect
 _TO_INTEGERS = Formula.trace(lambda x: x.to(INT64), [FLOAT32])
 
 
-class StaticTape(DryTape):
+class ExportTracer(DryRunTracer):
     def __init__(self, model: Module) -> None:
         super().__init__(model)
         self.keys = {tensor._storage: key for key, _, tensor in reversed(list(saved_tensors(model)))}
@@ -47,25 +47,26 @@ class Translation(NamedTuple):
     whole_inputs: set[int]  # floating inputs that are only valid as whole numbers, such as indices
 
 
-def translate_recording(tracer: StaticTape, output: Any) -> Translation:
+def translate_recording(tracer: ExportTracer, output: Any) -> Translation:
     tensors = tensors_in(output)
     expect(tensors, "forward to return a tensor, or a tuple or dict of tensors", type(output).__name__)
     slots = [tracer.slot_of(tensor._storage) for tensor in tensors.values()]
     inputs, (values, scalars, checks, layers) = tracer.graph()
     results = [values[slot] for slot in slots]
     program = Program(list(inputs), list(scalars), [*results, *(check.failed for check in checks)])
-    graph = Builder(program.users(), program.outputs)
+    graph = Builder()
+    graph.note_uses(program.ops, program.outputs)
     weights = []
     for value, storage in inputs.items():
         if storage in tracer.given:
-            graph.put(value, Wire(Node(INPUT, data=tracer.given.index(storage))))
+            graph.put(value, Wire(OnnxNode(INPUT, data=tracer.given.index(storage))))
         elif storage in tracer.changed and graph.uses(value):
             state = repr(tracer.keys[storage]) if storage in tracer.keys else "a tensor"
             raise UsageError(
                 f"cannot export a forward that changes {state} and reads it: ONNX keeps no state"
             )
         elif storage.version < tracer.born:
-            graph.put(value, Wire(Node(WEIGHT, data=storage, layer=(tracer.keys.get(storage, ""), ""))))
+            graph.put(value, Wire(OnnxNode(WEIGHT, data=storage, layer=(tracer.keys.get(storage, ""), ""))))
             weights.append(storage)
         else:
             graph.put(value, constant(storage.to_array()))
@@ -101,8 +102,12 @@ def translate_recording(tracer: StaticTape, output: Any) -> Translation:
 
 def _translate_or_decompose(op: Op, graph: Builder) -> list[Op]:
     """Puts the outputs of `op` into the graph. Returns the ops that were translated for it."""
-    outputs = expand(op.primitive, op.inputs, has_translation) or op.outputs
+    outputs = expand(op.primitive, op.inputs, has_translation)
+    if outputs is None:
+        translate(op.primitive, op, graph)
+        return [op]
     parts = ops_behind(outputs, [*op.inputs, *(value.root for value in op.inputs)])
+    graph.note_uses(parts, outputs)
     for part in parts:
         translate(part.primitive, part, graph)
     for value, computed in zip(op.outputs, outputs, strict=True):
@@ -126,7 +131,7 @@ def _work(op: Op) -> Hashable:
 
 
 def _failing_with(check: Check, wires: list[Wire], graph: Builder) -> list[Wire]:
-    """ONNX cannot assert. So a failed check reads past the end of a table, in a node named by its message."""
+    """Makes a failed check read out of bounds, in a node named by its message. ONNX has no assert."""
     zero = graph.add("Gather", [0], graph.cast(graph.get(check.failed), INT64))
     zero.node.layer = f"{check.layer[0]}: {check.message.format('?')}", check.layer[1]
     return [

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.errors import UsageError
-from dlcore.export.onnx.nodes import CONSTANT, INPUT, WEIGHT, Node, Wire, nodes_behind
+from dlcore.export.onnx.nodes import CONSTANT, INPUT, WEIGHT, OnnxNode, Wire, nodes_behind
 
 OPSET = 20
 _MOST_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB, and the nodes need some room.
@@ -39,7 +39,7 @@ def build_model(onnx: Any, inputs: Ports, outputs: Ports, results: list[Wire]) -
     ends = []
     for name, wire in zip(outputs, results, strict=True):
         if wire in named or wire.node.kind in (INPUT, WEIGHT, CONSTANT):
-            wire = Wire(Node("Identity", [wire]))
+            wire = Wire(OnnxNode("Identity", [wire]))
         named[wire] = name
         ends.append(wire)
     nodes = nodes_behind(ends)

@@ -1,4 +1,4 @@
-"""Looking up a vector for each index."""
+"""Looks up a vector for each index."""
 
 from dlcore.compiler.op_graph import Check
 from dlcore.errors import Error, IndexingError, UsageError
@@ -14,7 +14,7 @@ from dlcore.ops.rules.indexing import range_check
 def whole_numbers(
     x: Value, name: str, allowed: range, error: type[Error], message: str
 ) -> tuple[Value, list[Check]]:
-    """`x` as int64, and checks that it is `allowed`. Whole floats pass: a model gets bytes as floats."""
+    """Casts `x` to int64, and checks that it is `allowed`. Whole floats pass: models get bytes as floats."""
     expect(x.dtype != BOOL, f"integer {name}", BOOL)
     numbers, checks = build.cast(x, INT64), []
     if x.dtype in FLOATS:
