@@ -13,7 +13,7 @@ type Shape = tuple[int, ...]
 
 
 def memory_order(rank: int) -> Shape:
-    """The logical axes, from the slowest in memory to the fastest."""
+    """Returns the logical axes, from the slowest in memory to the fastest."""
     return (0, 2, 3, 1) if rank == 4 else tuple(range(rank))
 
 
@@ -30,7 +30,7 @@ def _strides_in(shape: Shape, order: Sequence[int]) -> Shape:
 
 
 def strides(shape: Shape) -> Shape:
-    """The distance, in elements, between neighbours along each logical axis."""
+    """Returns the distance, in elements, between neighbours along each logical axis."""
     return _strides_in(shape, memory_order(len(shape)))
 
 
@@ -46,7 +46,7 @@ def broadcast_strides(shape: Shape, rank: int) -> Shape:
 
 
 def collapse(shape: Shape, operand_strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
-    """The fewest nested loops, slowest first, that visit `shape` in memory order; and each operand's strides.
+    """Returns the fewest loops, slowest first, that visit `shape` in memory order, and operands' strides.
 
     There is always at least one loop.
     """
@@ -80,7 +80,7 @@ def adjacent_runs(shape: Shape, axes: Shape) -> list[Shape]:
 
 
 def split_around(shape: Shape, axes: Shape) -> tuple[int, int, int]:
-    """A buffer seen as (outer, along, inner), where `along` spans `axes`: one run of `adjacent_runs`."""
+    """Splits a buffer into (outer, along, inner), where `along` spans `axes`: one run of `adjacent_runs`."""
     order = memory_order(len(shape))
     places = [order.index(axis) for axis in axes]
     sizes = [shape[axis] for axis in order]
@@ -89,12 +89,12 @@ def split_around(shape: Shape, axes: Shape) -> tuple[int, int, int]:
 
 
 def to_memory(array: np.ndarray) -> np.ndarray:
-    """A flat copy of `array` in memory order."""
+    """Returns a flat copy of `array` in memory order."""
     return array.transpose(memory_order(array.ndim)).flatten()
 
 
 def from_memory(flat: np.ndarray, shape: Shape) -> np.ndarray:
-    """A logical view of a flat buffer."""
+    """Returns a logical view of a flat buffer."""
     if len(shape) != 4:
         return flat.reshape(shape)
     return flat.reshape([shape[axis] for axis in memory_order(4)]).transpose(0, 3, 1, 2)

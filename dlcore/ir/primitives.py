@@ -25,7 +25,9 @@ def reduced(shape: Shape, axes: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Elementwise(Primitive):
-    """A formula at every element of `shape`. Each input is a scalar, or has the same rank and broadcasts.
+    """Evaluates a formula at every element of `shape`.
+
+    Each input is a scalar, or has that rank and broadcasts.
 
     With `sum_axes`, every result is summed over those axes. A backend sees that form only where its
     `fuses_sum` asks for it.
@@ -55,7 +57,7 @@ class Reduce(Primitive):
 
 
 class Region(NamedTuple):
-    """Elements of a flat buffer: an offset, and a stride for each axis of the copy."""
+    """Locates elements in a flat buffer: an offset, and a stride for each axis."""
 
     offset: int
     strides: Shape
@@ -90,12 +92,12 @@ class Transfer(NamedTuple):
 
 
 class Copy(Primitive):
-    """An operation that only moves elements, of any type. To a backend, all of these are strided copies."""
+    """Moves elements of any type, and computes nothing. To a backend, all of these are strided copies."""
 
     fills_output = True  # If not, the rest of the output is zero.
 
     def transfers(self, inputs: Sequence[Shape], output: Shape) -> list[Transfer]:
-        """One transfer for each input."""
+        """Returns one transfer for each input."""
         raise NotImplementedError
 
 
@@ -111,7 +113,7 @@ def _part(shape: Shape, starts: Shape, steps: Shape) -> Region:
 
 @dataclass(frozen=True)
 class Reshape(Copy):
-    """A reshape in logical order, where exactly one side lies channels-last."""
+    """Reshapes in logical order, where exactly one side is stored channels-last."""
 
     shape: Shape
 
@@ -138,7 +140,7 @@ class Permute(Copy):
 
 @dataclass(frozen=True)
 class Slice(Copy):
-    """`shape` elements from `starts`, in `steps`, which may be negative."""
+    """Takes `shape` elements from `starts`, in `steps`, which may be negative."""
 
     starts: Shape
     steps: Shape
@@ -153,7 +155,7 @@ class Slice(Copy):
 
 @dataclass(frozen=True)
 class Pad(Copy):
-    """Zeros of `shape`, with the input where the matching `Slice` would read it."""
+    """Puts the input in zeros of `shape`, where the matching `Slice` would read it."""
 
     starts: Shape
     steps: Shape
@@ -218,7 +220,7 @@ class StridedCopy(Copy):
 
 @dataclass(frozen=True)
 class Gather(Primitive):
-    """(table[rows, width] of any type, index[n] int64) -> [n, width]. An index out of range gives zeros."""
+    """Picks rows: (table[rows, width], int64 index[n]) -> [n, width]. An index out of range gives zeros."""
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         table, index = inputs
@@ -227,7 +229,7 @@ class Gather(Primitive):
 
 @dataclass(frozen=True)
 class ScatterAdd(Primitive):
-    """(floats[n, width], index[n] int64) -> [rows, width], added in order. A bad index adds nothing."""
+    """Adds rows in order: (floats[n, width], int64 index[n]) -> [rows, width]. A bad index adds nothing."""
 
     rows: int
 
@@ -291,7 +293,7 @@ class MatMul(Primitive):
 
 @dataclass(frozen=True)
 class Conv(Primitive):
-    """(input, weight) -> output: cross-correlation, with no bias."""
+    """Cross-correlates, with no bias: (input, weight) -> output."""
 
     conv: ConvShape
 
@@ -305,7 +307,7 @@ class Conv(Primitive):
 
 @dataclass(frozen=True)
 class ConvInputGrad(Primitive):
-    """(output gradient, weight) -> input gradient."""
+    """Computes a convolution's input gradient from (output gradient, weight)."""
 
     conv: ConvShape
 
@@ -319,7 +321,7 @@ class ConvInputGrad(Primitive):
 
 @dataclass(frozen=True)
 class ConvWeightGrad(Primitive):
-    """(input, output gradient) -> weight gradient."""
+    """Computes a convolution's weight gradient from (input, output gradient)."""
 
     conv: ConvShape
 
@@ -345,7 +347,7 @@ class Pool(Primitive):
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
-    """input -> (maxima, winners), a winner being `row * width + column` in its image.
+    """Returns each window's maximum, and its index `row * width + column` in the image.
 
     Cells are visited row by row. One takes over if it is greater, or NaN: so the first of equals wins.
     """
@@ -356,7 +358,7 @@ class MaxPool(Pool):
 
 @dataclass(frozen=True)
 class MaxPoolGrad(Pool):
-    """(output gradient, winners) -> input gradient."""
+    """Computes a max pool's input gradient from (output gradient, indices)."""
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec(self.unpooled(inputs[0]), inputs[0].dtype)]
@@ -364,7 +366,7 @@ class MaxPoolGrad(Pool):
 
 @dataclass(frozen=True)
 class AvgPool(Pool):
-    """input -> averages. The windows' `step` is 1."""
+    """Averages each window. The windows' `step` is 1."""
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec(self.pooled(inputs[0]), inputs[0].dtype)]
@@ -372,7 +374,7 @@ class AvgPool(Pool):
 
 @dataclass(frozen=True)
 class AvgPoolGrad(Pool):
-    """output gradient -> input gradient."""
+    """Computes an average pool's input gradient from the output gradient."""
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [Spec(self.unpooled(inputs[0]), inputs[0].dtype)]
@@ -380,7 +382,7 @@ class AvgPoolGrad(Pool):
 
 @dataclass(frozen=True)
 class Moments(Primitive):
-    """(N, C) or (N, C, H, W), not empty -> each channel's (mean, biased variance), with the other axes 1.
+    """Returns each channel's mean and biased variance of a non-empty (N, C) or (N, C, H, W).
 
     The variance stays accurate when the mean is far larger than the spread.
     """
@@ -397,7 +399,7 @@ def _apply(function: Callable[..., Expr], *inputs: Value) -> Value:
 
 @dataclass(frozen=True)
 class Softmax(Primitive):
-    """Softmax along an axis, or its logarithm: `(x - max) - log(sum(exp(x - max)))`, in that order."""
+    """Computes softmax along an axis, or its logarithm as `(x - max) - log(sum(exp(x - max)))`."""
 
     axis: int
     log: bool
@@ -419,7 +421,7 @@ class Softmax(Primitive):
 
 @dataclass(frozen=True)
 class SoftmaxGrad(Primitive):
-    """(output gradient g, output y) -> `y * (g - sum(g * y))`, or `g - exp(y) * sum(g)` for the logarithm."""
+    """Maps a gradient g and the output y to `y * (g - sum(g * y))`, or `g - exp(y) * sum(g)` for `log`."""
 
     axis: int
     log: bool
@@ -438,7 +440,7 @@ class SoftmaxGrad(Primitive):
 
 @dataclass(frozen=True)
 class AllReduce(Primitive):
-    """Floats -> their sum over all ranks, the same bits on each. All ranks run these in the same order."""
+    """Sums floats over all ranks, with the same bits on each. All ranks run these in the same order."""
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         return [inputs[0].spec]
@@ -446,7 +448,7 @@ class AllReduce(Primitive):
 
 @dataclass(frozen=True)
 class Random(Primitive):
-    """(seed, step, ordinal), int64 scalars -> floats in [0, 1), the same bits everywhere. See `philox`.
+    """Draws floats in [0, 1) from int64 scalars (seed, step, ordinal), with the same bits everywhere.
 
     They are the draw's elements from `first` on, which lets a rank make only its own part. The layout pass
     may add a `transfer`, which says where each element of the draw goes in the result.

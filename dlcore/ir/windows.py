@@ -7,22 +7,26 @@ import numpy as np
 
 
 class ConvDim(NamedTuple):
-    """A filter sliding along one axis: tap `t` of output `o` reads cell `o * stride - pad + t * dilation`.
+    """Describes a convolution along one axis: tap `t` of output `o` reads `o * stride - pad + t * dilation`.
 
     Cells outside `range(size)` count as zero. Padding at the end follows from `out`.
     """
 
     size: int
     out: int
-    taps: int
+    kernel_size: int
     stride: int
     pad: int
     dilation: int
 
     @property
+    def taps(self) -> int:
+        return self.kernel_size
+
+    @property
     def reach(self) -> int:
         """How many cells, padding included, the outputs span."""
-        return (self.out - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        return (self.out - 1) * self.stride + (self.kernel_size - 1) * self.dilation + 1
 
 
 class ConvShape(NamedTuple):
@@ -39,7 +43,12 @@ class ConvShape(NamedTuple):
 
     @property
     def weight(self) -> tuple[int, int, int, int]:
-        return self.out_channels, self.in_channels // self.groups, self.rows.taps, self.columns.taps
+        return (
+            self.out_channels,
+            self.in_channels // self.groups,
+            self.rows.kernel_size,
+            self.columns.kernel_size,
+        )
 
     @property
     def output(self) -> tuple[int, int, int, int]:
@@ -48,7 +57,7 @@ class ConvShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """Pooling windows along one axis: output `o` covers `range(starts[o], stops[o], step)`.
+    """Describes pooling windows along one axis: output `o` covers `range(starts[o], stops[o], step)`.
 
     Padding is already cut off, and no window is empty. An average divides by the product of the two
     axes' `divisors`. Fixed and adaptive pooling differ only in these tables.
@@ -68,7 +77,7 @@ class Windows:
         return range(self.starts[output], self.stops[output], self.step)
 
     def covering(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each cell, a range (firsts, stops) of outputs that holds every window with that cell in it.
+        """Returns, for each cell, a range (firsts, stops) of outputs with every window that holds it.
 
         With `step` 1 the range holds no other window.
         """

@@ -31,7 +31,7 @@ POINTS = {
 type Row = Sequence[Fraction]
 
 
-class Matrix(NamedTuple):
+class Coefficients(NamedTuple):
     at_zero: Row
     at_positive: Sequence[Row]
     at_infinity: Sequence[Row]  # one row, or none
@@ -54,7 +54,7 @@ def _dot(row: Row, values: Sequence[Expr]) -> Expr:
     return sum(others, first)
 
 
-def _times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+def _times(matrix: Coefficients, values: Sequence[Expr]) -> list[Expr]:
     results = [_dot(matrix.at_zero, values)]
     for row in matrix.at_positive:
         even, odd = _dot(row[::2], values[::2]), _dot(row[1::2], values[1::2])
@@ -62,7 +62,7 @@ def _times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
     return results + [_dot(row, values) for row in matrix.at_infinity]
 
 
-def _transposed_times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+def _transposed_times(matrix: Coefficients, values: Sequence[Expr]) -> list[Expr]:
     finite = 1 + 2 * len(matrix.at_positive)
     pairs = [(a + b, a - b) for a, b in zip(values[1:finite:2], values[2:finite:2], strict=True)]
     columns = zip(matrix.at_zero, *matrix.at_positive, *matrix.at_infinity, strict=True)
@@ -73,7 +73,7 @@ def _transposed_times(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
 
 
 def _on_both_axes(
-    apply: Callable[[Matrix, Sequence[Expr]], list[Expr]], matrix: Matrix, side: int
+    apply: Callable[[Coefficients, Sequence[Expr]], list[Expr]], matrix: Coefficients, side: int
 ) -> Formula:
     def transform(*tile: Expr) -> list[Expr]:
         columns = [apply(matrix, tile[column::side]) for column in range(side)]
@@ -93,8 +93,8 @@ def _with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
 
 
 @cache
-def transforms(outputs: int, taps: int) -> Transforms:
-    size = outputs + taps - 1
+def transforms(outputs: int, kernel_size: int) -> Transforms:
+    size = outputs + kernel_size - 1
     positive = POINTS[size]
     points = [Fraction(0), *positive, *(-p for p in positive)]
     infinities = size - len(points)
@@ -102,7 +102,7 @@ def transforms(outputs: int, taps: int) -> Transforms:
     def others(point: Fraction) -> list[Fraction]:
         return [other for other in points if other != point]
 
-    def powers(length: int, divided: bool) -> Matrix:
+    def powers(length: int, divided: bool) -> Coefficients:
         zero, *rows = (
             [
                 point**j / (prod(point - other for other in others(point)) if divided else 1)
@@ -110,17 +110,17 @@ def transforms(outputs: int, taps: int) -> Transforms:
             ]
             for point in points[: 1 + len(positive)]
         )
-        return Matrix(zero, rows, [[Fraction(j == length - 1) for j in range(length)]] * infinities)
+        return Coefficients(zero, rows, [[Fraction(j == length - 1) for j in range(length)]] * infinities)
 
-    a, g = powers(outputs, divided=False), powers(taps, divided=True)
-    b = Matrix(
+    a, g = powers(outputs, divided=False), powers(kernel_size, divided=True)
+    b = Coefficients(
         _with_roots(others(points[0]), size),
         [_with_roots(others(p), size) for p in positive],
         [_with_roots(points, size)] * infinities,
     )
     return Transforms(
         _on_both_axes(_times, b, size),
-        _on_both_axes(_times, g, taps),
+        _on_both_axes(_times, g, kernel_size),
         _on_both_axes(_transposed_times, a, size),
         _on_both_axes(_times, a, outputs),
         _on_both_axes(_transposed_times, g, size),

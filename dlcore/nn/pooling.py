@@ -56,7 +56,7 @@ class _FixedPool(Layer):
         pool_window(type(self).__name__, self._spatial_dims, self.kernel_size, self.stride, self.padding)
 
 
-class _MaxPool(_FixedPool):
+class _MaxPoolNd(_FixedPool):
     dilation: Size
     return_indices: bool
 
@@ -74,7 +74,7 @@ class _MaxPool(_FixedPool):
         )
 
 
-class MaxPool1d(_MaxPool):
+class MaxPool1d(_MaxPoolNd):
     """Takes the maximum of each window of (N, C, L). `MaxPool2d` has the arguments."""
 
     _spatial_dims = 1
@@ -85,7 +85,7 @@ class MaxPool1d(_MaxPool):
         return F.max_pool1d(input, *window, self.dilation, self.ceil_mode, self.return_indices)
 
 
-class MaxPool2d(_MaxPool):
+class MaxPool2d(_MaxPoolNd):
     """Takes the maximum of each window of (N, C, H, W).
 
     A window that holds a NaN gives NaN. The first of equal maxima takes the gradient.
@@ -105,7 +105,7 @@ class MaxPool2d(_MaxPool):
         return F.max_pool2d(input, *window, self.dilation, self.ceil_mode, self.return_indices)
 
 
-class MaxPool3d(_MaxPool):
+class MaxPool3d(_MaxPoolNd):
     """Takes the maximum of each window of (N, C, D, H, W). `MaxPool2d` has the arguments."""
 
     _spatial_dims = 3
@@ -138,7 +138,7 @@ class AvgPool1d(_FixedPool):
         return F.avg_pool1d(input, *window, self.ceil_mode, self.count_include_pad)
 
 
-class _AvgPool(_FixedPool):
+class _AvgPoolNd(_FixedPool):
     count_include_pad: bool
     divisor_override: int | None
 
@@ -155,7 +155,7 @@ class _AvgPool(_FixedPool):
         super().__init__(kernel_size, stride, padding, ceil_mode, **divisor)
 
 
-class AvgPool2d(_AvgPool):
+class AvgPool2d(_AvgPoolNd):
     """Averages each window of (N, C, H, W).
 
     Args:
@@ -172,7 +172,7 @@ class AvgPool2d(_AvgPool):
         return F.avg_pool2d(input, *window, self.ceil_mode, self.count_include_pad, self.divisor_override)
 
 
-class AvgPool3d(_AvgPool):
+class AvgPool3d(_AvgPoolNd):
     """Averages each window of (N, C, D, H, W). `AvgPool2d` has the arguments."""
 
     _spatial_dims = 3

@@ -10,9 +10,11 @@ from dlcore.ir.windows import ConvDim, ConvShape
 from tests.backends.oracle import check_sums, floats, run, sample
 
 
-def slide(size, taps, stride=1, pad=0, dilation=1, end_pad=None):
+def slide(size, kernel_size, stride=1, pad=0, dilation=1, end_pad=None):
     padded = size + pad + (pad if end_pad is None else end_pad)
-    return ConvDim(size, (padded - (taps - 1) * dilation - 1) // stride + 1, taps, stride, pad, dilation)
+    return ConvDim(
+        size, (padded - (kernel_size - 1) * dilation - 1) // stride + 1, kernel_size, stride, pad, dilation
+    )
 
 
 CASES = {
@@ -53,10 +55,10 @@ def test_convolution(device, name):
 
 @st.composite
 def slides(draw):
-    taps, stride, dilation = draw(st.integers(1, 4)), draw(st.integers(1, 3)), draw(st.integers(1, 3))
+    kernel_size, stride, dilation = draw(st.integers(1, 4)), draw(st.integers(1, 3)), draw(st.integers(1, 3))
     pad, end_pad = draw(st.integers(0, 3)), draw(st.integers(0, 3))
-    smallest = max(1, (taps - 1) * dilation + 1 - pad - end_pad)
-    return slide(draw(st.integers(smallest, smallest + 7)), taps, stride, pad, dilation, end_pad)
+    smallest = max(1, (kernel_size - 1) * dilation + 1 - pad - end_pad)
+    return slide(draw(st.integers(smallest, smallest + 7)), kernel_size, stride, pad, dilation, end_pad)
 
 
 @given(st.integers(1, 3), st.integers(1, 19), st.integers(1, 19), st.integers(1, 3), slides(), slides())

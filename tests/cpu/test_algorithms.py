@@ -13,9 +13,11 @@ from tests.backends.oracle import bind, check, run, sample
 PASSES = [p.Conv, p.ConvInputGrad, p.ConvWeightGrad]
 
 
-def shape(batch, inputs, outputs, size, taps, stride=1, groups=1, pad=None):
-    pad = taps // 2 if pad is None else pad
-    rows, columns = (ConvDim(n, (n + 2 * pad - taps) // stride + 1, taps, stride, pad, 1) for n in size)
+def shape(batch, inputs, outputs, size, kernel_size, stride=1, groups=1, pad=None):
+    pad = kernel_size // 2 if pad is None else pad
+    rows, columns = (
+        ConvDim(n, (n + 2 * pad - kernel_size) // stride + 1, kernel_size, stride, pad, 1) for n in size
+    )
     return ConvShape(batch, inputs, outputs, groups, rows, columns)
 
 
@@ -40,26 +42,26 @@ def force_side(monkeypatch, side):
     monkeypatch.setattr(widening, "widenings", lambda conv: [])
 
 
-def tile(side, taps):
-    is_common = (side, taps) in [(4, 3), (5, 3), (4, 5)]
-    return pytest.param(side, taps, marks=[] if is_common else [pytest.mark.slow])
+def tile(side, kernel_size):
+    is_common = (side, kernel_size) in [(4, 3), (5, 3), (4, 5)]
+    return pytest.param(side, kernel_size, marks=[] if is_common else [pytest.mark.slow])
 
 
 ALL_TILES = [
-    tile(tiling.side, taps)
-    for taps in range(2, 8)
-    for tiling in winograd.tilings(p.Conv(shape(1, 1, 1, (9, 9), taps)))
+    tile(tiling.side, kernel_size)
+    for kernel_size in range(2, 8)
+    for tiling in winograd.tilings(p.Conv(shape(1, 1, 1, (9, 9), kernel_size)))
 ]
 
 
 @pytest.mark.parametrize("kind", PASSES)
-@pytest.mark.parametrize(("side", "taps"), ALL_TILES)
-def test_every_tile_size_is_accurate(monkeypatch, kind, side, taps):
+@pytest.mark.parametrize(("side", "kernel_size"), ALL_TILES)
+def test_every_tile_size_is_accurate(monkeypatch, kind, side, kernel_size):
     force_side(monkeypatch, side)
     for conv in (
-        shape(3, 5, 7, (9, 12), taps, pad=0),
-        shape(2, 130, 70, (7, 6), taps, pad=taps),
-        shape(40, 38, 42, (17, 19), taps, groups=2),
+        shape(3, 5, 7, (9, 12), kernel_size, pad=0),
+        shape(2, 130, 70, (7, 6), kernel_size, pad=kernel_size),
+        shape(40, 38, 42, (17, 19), kernel_size, groups=2),
     ):
         check("cpu", kind(conv), *operands(kind, conv))
 
@@ -87,8 +89,8 @@ def test_each_way_of_dividing_a_winograd_convolution(monkeypatch, kind, conv, sh
     [shape(12, 30, 50, (31, 28), 5, stride=2), shape(6, 24, 66, (47, 50), 9, stride=3, groups=2, pad=1)],
 )
 def test_a_stride_folds_into_the_channels(monkeypatch, kind, conv):
-    monkeypatch.setattr(rewrites, "_folded_cycles", lambda folded, tiling: 0)
-    assert space_to_depth.Folded(conv).conv.rows.taps == 3
+    monkeypatch.setattr(rewrites, "_space_to_depth_cycles", lambda folded, tiling: 0)
+    assert space_to_depth.SpaceToDepthConv(conv).conv.rows.kernel_size == 3
     assert "copies.move_runs" in [job.name for job in kernels_of(kind, conv)]
     check("cpu", kind(conv), *operands(kind, conv))
 

@@ -17,11 +17,11 @@ pytestmark = pytest.mark.cuda
 @pytest.mark.parametrize(
     ("name", "precision", "expected"),
     [
-        ("first layer", "float32", "Directly Im2col Im2col"),
-        ("depthwise", "bfloat16", "Directly Directly Directly"),
-        ("3x3", "float32", "ByWinograd ByWinograd ByWinograd"),
-        ("3x3", "bfloat16", "ByImplicitGemm ByImplicitGemm ByImplicitGemm"),
-        ("each axis its own", "bfloat16", "ByImplicitGemm Im2col ByImplicitGemm"),
+        ("first layer", "float32", "DirectConv Im2col Im2col"),
+        ("depthwise", "bfloat16", "DirectConv DirectConv DirectConv"),
+        ("3x3", "float32", "WinogradConv WinogradConv WinogradConv"),
+        ("3x3", "bfloat16", "ImplicitGemmConv ImplicitGemmConv ImplicitGemmConv"),
+        ("each axis its own", "bfloat16", "ImplicitGemmConv Im2col ImplicitGemmConv"),
         ("3x3", "tf32", "Im2col Im2col Im2col"),
         ("7x7 strided", "float32", "Im2col Im2col Im2col"),
     ],
@@ -63,9 +63,9 @@ def bound(conv):
     return bind("cuda", Program(inputs, [], [Conv(conv)(*inputs)]))
 
 
-@pytest.mark.parametrize("taps", [3, 5])
-def test_the_workspace_does_not_grow_with_the_batch(taps):
-    conv = ConvShape(1024, 64, 64, 1, slide(56, taps, pad=1), slide(56, taps, pad=1))
+@pytest.mark.parametrize("kernel_size", [3, 5])
+def test_the_workspace_does_not_grow_with_the_batch(kernel_size):
+    conv = ConvShape(1024, 64, 64, 1, slide(56, kernel_size, pad=1), slide(56, kernel_size, pad=1))
     workspace = bound(conv).bytes_needed - Spec(conv.output, "float32").nbytes
     assert 0 < workspace <= 513 << 20
 

@@ -52,7 +52,7 @@ def check_passes(conv):
     assert_close(mean, y.mean((0, 2, 3), np.float64, keepdims=True), scale=1)
     assert_close(variance, y.var((0, 2, 3), np.float64, keepdims=True))
     for kind, a, b in [(Conv, x, weight), (ConvInputGrad, grad, weight), (ConvWeightGrad, x, grad)]:
-        if implicit_gemm.ByImplicitGemm.suits(kind(conv), "bfloat16"):
+        if implicit_gemm.ImplicitGemmConv.suits(kind(conv), "bfloat16"):
             (found,), (exact,) = (
                 run("cuda", kind(conv), a, b, precision="bfloat16"),
                 reference(kind(conv), a, b),
@@ -109,7 +109,7 @@ def test_changing_lengths_share_their_kernels(kind):
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_the_multiplier_divides_exactly(positions, dividend):
-    axis = implicit_gemm._Extent.of(Conv, slide(positions, 1))
+    axis = implicit_gemm._ConvExtent.of(Conv, slide(positions, 1))
     multiplier = int(np.int32(axis.multiplier).view(np.uint32))
     for n in (dividend, 2**31 - 1, max(dividend // positions * positions - 1, 0)):
         assert n * multiplier >> axis.shift == n // positions

@@ -10,7 +10,7 @@ from bench.paper import step_program, step_traffic
 from bench.workloads import STANDARD
 from dlcore.backends.cuda.kernel import PAGE_ADDRESSES
 from dlcore.backends.cuda.lowering import planner
-from dlcore.backends.cuda.lowering.plan import Launch, Product
+from dlcore.backends.cuda.lowering.plan import GemmCall, Launch
 from dlcore.ir import build
 from tests.backends.oracle import check, sample
 from tests.cuda.opening import require_harness
@@ -83,7 +83,7 @@ def test_one_launch_updates_every_parameter():
     program = step_program(STANDARD["cnn"], "float32")
     plan = planner.plan_program(program)
     weights = {plan.slot(value) for value in program.writes if value.size > 1}
-    assert len([step for step in plan.steps if not isinstance(step, Product) and step.writes & weights]) == 1
+    assert len([step for step in plan.steps if not isinstance(step, GemmCall) and step.writes & weights]) == 1
 
 
 @pytest.mark.parametrize(

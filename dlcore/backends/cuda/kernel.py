@@ -41,7 +41,7 @@ _C_FORMS = {"input": "const {}*", "scalar": "{}", "output": "{}*"}
 _GIVEN = {"int this_block": "blockIdx.x", "const Page& page": "page"}
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     """An argument of a kernel. A struct is passed as one scalar for each `field`."""
 
     argument: str
@@ -86,7 +86,7 @@ class Kernel:
     """
 
     name: str
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[KernelParameter, ...]
     preamble: str
     body: str
     cooperative: bool
@@ -115,7 +115,7 @@ def page_of(addresses: Sequence[int]) -> np.ndarray:
 @cache
 def make_kernel(
     name: str,
-    parameters: tuple[Parameter, ...],
+    parameters: tuple[KernelParameter, ...],
     preamble: str,
     body: str,
     cooperative: bool,
@@ -148,16 +148,16 @@ def file_source(name: str, dtype: str, **choices: int | str) -> str:
     return "\n".join([*lines, expanded(name)])
 
 
-def _struct_parameters(source: str, struct: str, argument: str) -> tuple[list[Parameter], str]:
+def _struct_parameters(source: str, struct: str, argument: str) -> tuple[list[KernelParameter], str]:
     """The scalars that stand for a struct, and the expression that puts it together again."""
     fields = dict(_INT_STRUCT.findall(source))[struct].split(", ")
-    parameters = [Parameter(argument, INT32, "scalar", field) for field in fields]
+    parameters = [KernelParameter(argument, INT32, "scalar", field) for field in fields]
     return parameters, f"{struct}{{{', '.join(parameter.name for parameter in parameters)}}}"
 
 
 def _arguments(
     source: str, declarations: Sequence[str], dtypes: dict[str, str]
-) -> Iterator[tuple[list[Parameter], str]]:
+) -> Iterator[tuple[list[KernelParameter], str]]:
     """For each parameter of a function: what the kernel receives, and what it passes to the function."""
     for declaration in declarations:
         if declaration.strip() in _GIVEN:
@@ -167,18 +167,18 @@ def _arguments(
         assert match, f"cannot read the kernel parameter {declaration!r}"
         const, c_type, pointer, name = match.groups()
         if pointer and c_type in dtypes:
-            yield [Parameter(name, dtypes[c_type], "input" if const else "output")], f"&{name}[0]"
+            yield [KernelParameter(name, dtypes[c_type], "input" if const else "output")], f"&{name}[0]"
         elif pointer:
-            yield [Parameter(name, INT32, "input")], f"reinterpret_cast<const {c_type}*>(&{name}[0])"
+            yield [KernelParameter(name, INT32, "input")], f"reinterpret_cast<const {c_type}*>(&{name}[0])"
         elif c_type in dtypes:
-            yield [Parameter(name, dtypes[c_type], "scalar")], name
+            yield [KernelParameter(name, dtypes[c_type], "scalar")], name
         else:
             yield _struct_parameters(source, c_type, name)
 
 
 def arguments_for(
     source: str, declarations: Sequence[str], dtypes: dict[str, str] | None = None
-) -> tuple[list[Parameter], list[str]]:
+) -> tuple[list[KernelParameter], list[str]]:
     """What a kernel must receive in order to pass these parameters on, and the expressions that do so."""
     found = list(_arguments(source, declarations, _DTYPES | (dtypes or {})))
     return [parameter for received, _ in found for parameter in received], [passed for _, passed in found]
@@ -210,7 +210,10 @@ def load_kernel(
     parameters, passed = arguments_for(source, declarations[len(index) :], dtypes)
     call = f"{function}({', '.join(index + passed)})"
     if returns:
-        parameters.append(Parameter("out", FLOAT32, "output"))
+        parameters.append(KernelParameter("out", FLOAT32, "output"))
         body = f"store(&out[0], int(i) * LANES, {call});"
         return make_kernel(function, tuple(parameters), source, body, cooperative, value=call)
     return make_kernel(function, tuple(parameters), source, f"{call};", cooperative, "page" in passed)
+
+
+Parameter = KernelParameter

@@ -25,14 +25,14 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """A batched GEMM: `stack` times (rows, depth) @ (depth, columns), into or added to `c`. No size is 0.
+    """A batched GEMM: `stack` times (rows, k) @ (k, columns), into or added to `c`. No size is 0.
 
     `a` and `b` hold bfloat16 if that is the precision, and `c` if it `is_narrow`. The rest is float32.
     """
 
     stack: int
     rows: int
-    depth: int
+    k: int
     columns: int
     a: Matrix
     b: Matrix
@@ -40,3 +40,7 @@ class Gemm(NamedTuple):
     accumulate: bool = False
     precision: str = "float32"
     is_narrow: bool = False
+
+    @property
+    def depth(self) -> int:
+        return self.k

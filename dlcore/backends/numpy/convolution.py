@@ -12,8 +12,8 @@ type Pixels = tuple[slice, slice, slice, slice]
 
 
 def _overlaps(axis: ConvDim) -> Iterator[tuple[int, slice, slice]]:
-    """Each tap, with the outputs at which it lands inside the image and the cells that it reads there."""
-    for tap in range(axis.taps):
+    """Yields each kernel tap, the outputs at which it lands inside the image, and the cells that it reads."""
+    for tap in range(axis.kernel_size):
         shift = tap * axis.dilation - axis.pad
         first, stop = max(0, -(shift // axis.stride)), min(axis.out, -((shift - axis.size) // axis.stride))
         if first < stop:
@@ -29,7 +29,7 @@ def _taps(conv: ConvShape) -> Iterator[tuple[int, int, Pixels, Pixels]]:
 
 
 def _by_group(images: Array, groups: int) -> Array:
-    """(N, C, H, W) -> (group, N, H, W, channel in the group)."""
+    """Turns (N, C, H, W) into (group, N, H, W, channel in the group)."""
     n, c, h, w = images.shape
     return images.reshape(n, groups, c // groups, h, w).transpose(1, 0, 3, 4, 2)
 
@@ -45,7 +45,7 @@ def _rows(pixels: Array) -> Array:
 
 
 def _filters(weight: Array, groups: int) -> Array:
-    """(O, I, H, W) -> (group, output in the group, I, H, W)."""
+    """Turns (O, I, H, W) into (group, output in the group, I, H, W)."""
     return weight.reshape(groups, -1, *weight.shape[1:])
 
 

@@ -8,7 +8,7 @@ from dlcore.ir.windows import Windows
 
 
 def _cell_table(windows: Windows) -> Array:
-    """[k, output]: the k-th cell of each window. A short window repeats its last cell."""
+    """Returns the k-th cell of each window, as [k, output]. A short window repeats its last cell."""
     cells = [windows.cells(output) for output in range(windows.out)]
     return np.array([[span[min(k, len(span) - 1)] for span in cells] for k in range(max(map(len, cells)))])
 

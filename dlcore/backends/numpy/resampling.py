@@ -7,7 +7,7 @@ from dlcore.ir.resampling import Resample
 
 
 def _split(coordinates: Array, size: int) -> tuple[Array, Array]:
-    """The pixel at or before each coordinate, and the weight of the next one."""
+    """Returns the pixel at or before each coordinate, and the weight of the next one."""
     near = np.where((coordinates > -1) & (coordinates < size), coordinates, -1)[:, 0]
     whole = np.floor(near)
     return whole.astype(np.int64), (near - whole)[..., None]

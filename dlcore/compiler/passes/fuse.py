@@ -22,7 +22,7 @@ MAX_REPEATED_STEPS = 24
 def fuse(program: Program, backend: Backend) -> Program:
     # The rewrite makes a private copy of the graph, which the passes below change in place.
     program = rewrite(program, lambda op, inputs: _place_sums(op, inputs, backend))
-    graph = _Graph(program)
+    graph = _FusionGraph(program)
     for op in program.ops:
         graph.merge_into_only_user(op)
     for op in reversed(program.ops):
@@ -34,7 +34,7 @@ def fuse(program: Program, backend: Backend) -> Program:
 
 
 def _place_sums(op: Op, inputs: list[Value], backend: Backend) -> Sequence[Value] | None:
-    """Sums become part of an `Elementwise` where the backend can do that, and a `Reduce` elsewhere."""
+    """Makes a sum part of an `Elementwise` where the backend can do that, and a `Reduce` elsewhere."""
     primitive = op.primitive
     if isinstance(primitive, Reduce) and primitive.kind == "sum":
         formula, shape, axes = Formula.trace(lambda x: x, [inputs[0].dtype]), inputs[0].shape, primitive.axes
@@ -55,11 +55,11 @@ def _place_sums(op: Op, inputs: list[Value], backend: Backend) -> Sequence[Value
 
 
 def _full_inputs(op: Op) -> set[Value]:
-    """The inputs of an `Elementwise` that are not broadcast, and so cost a pass over memory."""
+    """Returns the inputs of an `Elementwise` that are not broadcast, and so cost a pass over memory."""
     return {value for value in op.inputs if value.shape == op.primitive.shape}
 
 
-class _Graph:
+class _FusionGraph:
     def __init__(self, program: Program) -> None:
         self.readers = program.users()
         self.results = set(program.results)
@@ -68,7 +68,7 @@ class _Graph:
         return list(dict.fromkeys(user for value in op.outputs for user in self.readers[value]))
 
     def hosts(self, op: Op) -> list[Op]:
-        """The users that could compute `op` themselves."""
+        """Returns the users that could compute `op` themselves."""
         if not isinstance(op.primitive, Elementwise) or op.primitive.sum_axes:
             return []
         return [

@@ -70,9 +70,13 @@ def _conv3d(x: Value, weight: Value, groups: int, depth: ConvDim, rows: ConvDim,
         padded = at_depth(grouped.shape, max(depth.reach, depth.pad + depth.size))
         grouped = Pad(at_depth(origin, depth.pad), ones, padded)(grouped)
     steps, shape = at_depth(ones, depth.stride), at_depth(grouped.shape, depth.out)
-    slices = [Slice(at_depth(origin, k * depth.dilation), steps, shape)(grouped) for k in range(depth.taps)]
+    slices = [
+        Slice(at_depth(origin, k * depth.dilation), steps, shape)(grouped) for k in range(depth.kernel_size)
+    ]
     stacked = Concat(2)(*slices) if len(slices) > 1 else slices[0]
-    images = depth_to_batch(build.reshape(stacked, (samples, channels * depth.taps, depth.out, *image)))
+    images = depth_to_batch(
+        build.reshape(stacked, (samples, channels * depth.kernel_size, depth.out, *image))
+    )
     y = _conv2d(images, build.permute(weight, (0, 2, 1, 3, 4)), groups, rows, columns)
     return build.permute(build.reshape(y, (samples, depth.out, *y.shape[1:])), (0, 2, 1, 3, 4))
 
@@ -99,7 +103,7 @@ def convolution(
     paddings = (padding,) * dims if isinstance(padding, str) else padding
     axes = list(map(_conv_dim, batch.shape[2:], weight.shape[2:], stride, paddings, dilation))
     if padding != "same":
-        spans = [(axis.taps - 1) * axis.dilation + 1 for axis in axes]
+        spans = [(axis.kernel_size - 1) * axis.dilation + 1 for axis in axes]
         expect_window_fits(x, spans, [2 * axis.pad for axis in axes])
     if dims == 3:
         y = _conv3d(batch, weight, groups, *axes)

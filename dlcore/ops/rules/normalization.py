@@ -109,14 +109,14 @@ def batch_norm(
         )
         # The parameters' gradients stay this rank's own: all of those are added up later.
         of_batch = (total, moment) if shard is None else summed_over_ranks(total, moment)
-        gain_grad, offset, slope = build.elementwise_multi(
+        gain_grad, offset, factor = build.elementwise_multi(
             lambda own, total, moment, r, n: (own * r, total / n, moment * r * r / n),
             *(moment, *of_batch, inv_std, count),
         )
         if training:
             x_grad = build.elementwise(
-                lambda g, x, mean, offset, slope, scale: (g - offset - (x - mean) * slope) * scale,
-                *(grad, x, mean, offset, slope, if_counted(scale)),
+                lambda g, x, mean, offset, factor, scale: (g - offset - (x - mean) * factor) * scale,
+                *(grad, x, mean, offset, factor, if_counted(scale)),
             )
         else:
             x_grad = build.elementwise(lambda g, scale: g * scale, grad, scale)

@@ -12,7 +12,7 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 from dlcore.backends.cpu import target
-from dlcore.backends.cpu.lowering.jobs import Kernel, Span
+from dlcore.backends.cpu.lowering.jobs import KernelRef, Span
 
 WORDS = types.CPointer(types.int64)
 
@@ -39,7 +39,7 @@ def _numba_type(annotation: Any) -> Any:
 
 @cache
 def reader(struct: Any) -> Any:
-    """A function that reads the named tuple `struct` from consecutive words."""
+    """Returns a function that reads the named tuple `struct` from consecutive words."""
 
     def read(context: Any, builder: Any, words: Any, annotation: Any, places: Iterator[int]) -> Any:
         kind = _numba_type(annotation)
@@ -63,7 +63,7 @@ def reader(struct: Any) -> Any:
     return read_struct
 
 
-def _entry(kernel: Kernel) -> tuple[Any, tuple[Any, ...]]:
+def _entry(kernel: KernelRef) -> tuple[Any, tuple[Any, ...]]:
     module, name = kernel.name.split(".")
     function = getattr(import_module(f"{__package__}.{module}"), name)
     if kernel.arguments is tuple:  # The driver, which is called from Python.
@@ -77,8 +77,8 @@ def _entry(kernel: Kernel) -> tuple[Any, tuple[Any, ...]]:
     return compiled(lambda words: body(read_span(words), read_arguments(words + span_words))), (WORDS,)
 
 
-def build(kernel: Kernel, symbol: str) -> bytes:
-    """Object code that exports `symbol`, in Numba's calling convention: (result, exception, *arguments)."""
+def build(kernel: KernelRef, symbol: str) -> bytes:
+    """Compiles `symbol`, in Numba's calling convention: (result, exception, *arguments)."""
     function, signature = _entry(kernel)
     function.compile(signature)
     module = llvm.parse_assembly(function.inspect_llvm(signature))

@@ -15,7 +15,7 @@ from dlcore.backends.cpu.kernels.vectors import (
     store_part,
     transpose,
 )
-from dlcore.backends.cpu.lowering.copies import Pad, Strided
+from dlcore.backends.cpu.lowering.copies import CopyRuns, PadImages
 from dlcore.backends.cpu.lowering.jobs import Span
 from dlcore.backends.cpu.lowering.space_to_depth import Runs
 from dlcore.backends.cpu.target import LANES
@@ -35,11 +35,14 @@ def zero_run(target: Any, count: int) -> None:
         store_part(target + start, splat(0.0), count - start)
 
 
-def strided(itemsize: int, transposes: bool) -> Callable[[Span, Strided], None]:
-    """A unit is one run along the target's fastest axis or, if it `transposes`, a vector's width of them."""
+def strided(itemsize: int, transposes: bool) -> Callable[[Span, CopyRuns], None]:
+    """Builds a strided copy.
+
+    A unit is one run along the target's fastest axis, or a vector of runs if it `transposes`.
+    """
     typed, as_floats = pointer_cast(_BY_SIZE[itemsize]), pointer_cast(types.float32)
 
-    def kernel(span: Span, job: Strided) -> None:
+    def kernel(span: Span, job: CopyRuns) -> None:
         for unit in range(span.first, span.last):
             source, target, rest, band = typed(job.source), typed(job.target), unit, 0
             for loop in range(job.depth):
@@ -69,8 +72,8 @@ def strided(itemsize: int, transposes: bool) -> Callable[[Span, Strided], None]:
     return kernel
 
 
-def pad(span: Span, job: Pad) -> None:
-    """A unit is one row of a padded image."""
+def pad(span: Span, job: PadImages) -> None:
+    """Pads images with zeros. A unit is one row of the result."""
     for unit in range(span.first, span.last):
         image, row = divmod(unit, job.padded_rows)
         target = job.target + unit * job.padded_length

@@ -26,7 +26,7 @@ def _shift(x: Expr, left: int) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """From the constant term up."""
+    """Evaluates a polynomial whose coefficients start with the constant term."""
     total = constant(coefficients[-1], FLOAT32)
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -38,7 +38,7 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 
 def _split_exp(x: Expr, low: Expr | None = None) -> tuple[Expr, Expr]:
-    """(n, e) with exp(x + low) = 2**n * (1 + e)."""
+    """Returns (n, e) with exp(x + low) = 2**n * (1 + e)."""
     rounded = (x if low is None else x + low) * (1 / log(2)) + _ROUNDER
     n = rounded - _ROUNDER
     rest = x - n * _LOG2_HIGH
@@ -48,7 +48,7 @@ def _split_exp(x: Expr, low: Expr | None = None) -> tuple[Expr, Expr]:
 
 
 def _scaled(x: Expr, exponent: Expr) -> Expr:
-    """In two steps, so that the result can underflow and overflow although neither factor does."""
+    """Multiplies by 2**n in two steps, so that only the result can underflow or overflow."""
     half = _shift(exponent, -1)
     return x * _power_of_two(half) * _power_of_two(exponent - half)
 
@@ -71,7 +71,7 @@ def _tanh(x: Expr) -> Expr:
 
 
 def _cos(x: Expr) -> Expr:
-    """From the nearest quarter turn. It is accurate to a thousand turns, far beyond any angle of ours."""
+    """Computes the cosine from the nearest quarter turn. It is accurate to a thousand turns."""
     rounded = x * (2 / pi) + _ROUNDER
     quarters, rest = _reinterpret(rounded), x
     for part in _QUARTER_TURN:
@@ -84,14 +84,14 @@ def _cos(x: Expr) -> Expr:
 
 
 def _split_log(x: Expr) -> tuple[Expr, Expr]:
-    """(n, m) with x = 2**n * m, and m within a factor of sqrt(2) of 1."""
+    """Returns (n, m) with x = 2**n * m, and m within a factor of sqrt(2) of 1."""
     bits = _reinterpret(x)
     exponent = _shift(bits - _SQRT_HALF_BITS, -_MANTISSA_BITS)
     return exponent.to(FLOAT32), _reinterpret(bits - _shift(exponent, _MANTISSA_BITS))
 
 
 def _log(x: Expr) -> Expr:
-    """log(m) = 2 * atanh((m - 1) / (m + 1))."""
+    """Computes the logarithm, with log(m) = 2 * atanh((m - 1) / (m + 1))."""
     n, mantissa = _split_log(x)
     ratio = (mantissa - 1) / (mantissa + 1)
     result = n * _LOG2_HIGH + (
@@ -101,12 +101,12 @@ def _log(x: Expr) -> Expr:
 
 
 def _leading(x: Expr) -> Expr:
-    """The first 12 bits of a float. The product of two such is exact."""
+    """Returns the first 12 bits of a float. The product of two such is exact."""
     return _reinterpret(_shift(_shift(_reinterpret(x), -12), 12))
 
 
 def _long_log(x: Expr) -> tuple[Expr, Expr]:
-    """The logarithm of a positive number as its leading bits and the rest: `pow` magnifies any error."""
+    """Returns a logarithm as its leading bits and the rest, since `pow` magnifies any error."""
     n, mantissa = _split_log(x)
     inverse, excess = 1 / (mantissa + 1), mantissa - 1
     ratio = excess * inverse

@@ -40,7 +40,7 @@ def _suffix(kind: Any) -> str:
 
 
 class Emitter:
-    """Vector operations on an LLVM builder. Types are named as formulas name them."""
+    """Emits vector operations on an LLVM builder. Types are named as formulas name them."""
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
@@ -74,7 +74,7 @@ class Emitter:
         return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
 
     def first_lanes(self, count: Any) -> Any:
-        """The mask of the lanes below an int64 `count`."""
+        """Returns the mask of the lanes below an int64 `count`."""
         capped = self.builder.trunc(self.call("llvm.smin.i64", I64, count, I64(LANES)), I32)
         return self.builder.icmp_signed("<", vector_type(INT32)(list(range(LANES))), self.splat(capped))
 
@@ -121,7 +121,7 @@ class Emitter:
         return self.call(f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
 
     def fold_lanes(self, vector: Any, join: Callable[[Any, Any], Any]) -> Any:
-        """All lanes joined in a fixed order, in every lane."""
+        """Reduces the lanes in a fixed order, and leaves the result in every lane."""
         distance = LANES // 2
         while distance:
             swapped = self.shuffle(vector, vector, [lane ^ distance for lane in range(LANES)])
@@ -186,7 +186,10 @@ class Emitter:
         return builder.fneg(x) if op == "neg" else self.formula(elementary.FORMULAS[op], arguments)[0]
 
     def _remainder(self, a: Any, b: Any) -> Any:
-        """Exact in float64 while the quotient has at most 24 bits. LLVM's own takes one lane at a time."""
+        """Computes fmod in float64, exact for quotients of up to 24 bits.
+
+        LLVM's own takes one lane at a time.
+        """
         builder, doubles = self.builder, ir.VectorType(ir.DoubleType(), LANES)
         top, bottom = (builder.fpext(x, doubles) for x in (a, b))
         whole = self.call(f"llvm.trunc.v{LANES}f64", doubles, builder.fdiv(top, bottom))

@@ -8,19 +8,19 @@ from dlcore.backends.cpu.kernels.building import compiled, inlined
 from dlcore.backends.cpu.kernels.vectors import call_back, load, stack_array, store, transpose
 from dlcore.backends.cpu.lowering.gemm import (
     BY_BLOCKS,
-    BY_DEPTH,
-    DEPTH_BLOCK,
+    K_BLOCK,
     ROW_BLOCK,
+    SPLIT_K,
+    GemmArguments,
     MatrixB,
-    Multiply,
     Offsets,
     Pack,
-    PanelProduct,
+    PanelGemm,
 )
 from dlcore.backends.cpu.lowering.jobs import Span
 from dlcore.backends.cpu.target import LANES
 
-new_depths, new_rows = stack_array(types.int64, DEPTH_BLOCK), stack_array(types.int64, 2 * ROW_BLOCK)
+new_columns, new_rows = stack_array(types.int64, K_BLOCK), stack_array(types.int64, 2 * ROW_BLOCK)
 
 
 @compiled
@@ -39,19 +39,19 @@ def expand(offsets: Offsets, first: int, count: int, target: Any) -> None:
 
 
 @compiled
-def pack_block(b: MatrixB, source: Any, first: int, depth: int, width: int, target: Any) -> None:
-    """Copies `depth` rows of one panel, so that each follows the one before."""
+def pack_block(b: MatrixB, source: Any, first: int, k: int, width: int, target: Any) -> None:
+    """Copies `k` rows of one panel, so that each follows the one before."""
     if b.column_stride == 1:
-        rows = new_depths()
-        expand(b.rows, first, depth, rows)
-        for k in range(depth):
+        rows = new_columns()
+        expand(b.rows, first, k, rows)
+        for i in range(k):
             for n in range(0, width, LANES):
-                store(target + (k * b.width + n), load(source + (rows[k] + n)))
+                store(target + (i * b.width + n), load(source + (rows[i] + n)))
     else:  # Then it is the rows that are neighbours.
         for n in range(0, width, LANES):
-            for k in range(0, depth, LANES):
-                block = source + (n * b.column_stride + first + k)
-                transpose(block, b.column_stride, width - n, target + (k * b.width + n), b.width, depth - k)
+            for i in range(0, k, LANES):
+                block = source + (n * b.column_stride + first + i)
+                transpose(block, b.column_stride, width - n, target + (i * b.width + n), b.width, k - i)
 
 
 @inlined
@@ -65,24 +65,24 @@ def locate(b: MatrixB, panel: int) -> tuple[int, int, int, int, Any]:
 
 
 def pack(span: Span, job: Pack) -> None:
-    """A unit is one block of the depth of one panel."""
+    """Packs B into panels. A unit is one K block of one panel."""
     b = job.b
     for unit in range(span.first, span.last):
-        panel, place = divmod(unit, (b.depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
-        first, (_, _, _, width, source) = place * DEPTH_BLOCK, locate(b, panel)
-        target = job.packed + (panel * b.depth + first) * b.width
-        pack_block(b, source, first, min(b.depth - first, DEPTH_BLOCK), width, target)
+        panel, place = divmod(unit, (b.k + K_BLOCK - 1) // K_BLOCK)
+        first, (_, _, _, width, source) = place * K_BLOCK, locate(b, panel)
+        target = job.packed + (panel * b.k + first) * b.width
+        pack_block(b, source, first, min(b.k - first, K_BLOCK), width, target)
 
 
 @inlined
-def _block(span: Span, job: Multiply, rows: Any, panels: Any, depths: Any, adds: bool) -> None:
-    """Each of `rows`, `panels` and `depths` is a (first, last) pair."""
-    b, a_depths, a_rows = job.b, new_depths(), new_rows()
+def _block(span: Span, job: GemmArguments, rows: Any, panels: Any, k_range: Any, adds: bool) -> None:
+    """Computes one block of C. Each of `rows`, `panels` and `k_range` is a (first, last) pair."""
+    b, a_columns, a_rows = job.b, new_columns(), new_rows()
     c, c_rows = job.c.data + span.piece * job.partition.piece_stride, a_rows + ROW_BLOCK
-    # With no depth at all, one pass still writes the zeros.
-    for first in range(depths[0], max(depths[1], 1), DEPTH_BLOCK):
-        depth = min(depths[1] - first, DEPTH_BLOCK)
-        expand(job.a.depths, first, depth, a_depths)
+    # Even if K is 0, one pass still writes the zeros.
+    for first in range(k_range[0], max(k_range[1], 1), K_BLOCK):
+        k = min(k_range[1] - first, K_BLOCK)
+        expand(job.a.columns, first, k, a_columns)
         for row in range(rows[0], rows[1], ROW_BLOCK):
             count = min(rows[1] - row, ROW_BLOCK)
             expand(job.a.rows, row, count, a_rows)
@@ -90,29 +90,29 @@ def _block(span: Span, job: Multiply, rows: Any, panels: Any, depths: Any, adds:
             for panel in range(panels[0], panels[1]):
                 outer, group, column, width, source = locate(b, panel)
                 if job.packs and (row == rows[0] or panels[1] - panels[0] > 1):
-                    pack_block(b, source, first, depth, width, job.packed)
+                    pack_block(b, source, first, k, width, job.packed)
                 a = job.a.data + (outer * job.a.outer_stride + group * job.a.group_stride)
                 a = a + (column if job.per_lane else 0)
                 stride = b.width if job.packs else b.rows.stride
                 right = job.packed if job.packs else source + first * stride
                 target = c + (outer * job.c.outer_stride + group * job.c.group_stride + column)
-                adding = int64(adds or first > depths[0])
-                operands = a, a_rows, a_depths, depth, right, stride, target, c_rows
-                call_back(job.multiplier, PanelProduct(*operands, count, width, adding, span.upcoming))
+                adding = int64(adds or first > k_range[0])
+                operands = a, a_rows, a_columns, k, right, stride, target, c_rows
+                call_back(job.microkernel, PanelGemm(*operands, count, width, adding, span.upcoming))
 
 
-def product(span: Span, job: Multiply) -> None:
+def multiply(span: Span, job: GemmArguments) -> None:
     by, unit_rows, _ = job.partition
-    rows, panels, depths = (0, job.rows), (0, job.b.groups * job.b.per_group), (0, job.b.depth)
+    rows, panels, k_range = (0, job.rows), (0, job.b.groups * job.b.per_group), (0, job.b.k)
     unit = span.first
     while unit < span.last:
         if by == BY_BLOCKS:
             panel, place = divmod(unit, (job.rows + unit_rows - 1) // unit_rows)
             rows = place * unit_rows, min((place + 1) * unit_rows, job.rows)
             panels, unit = (panel, panel + 1), unit + 1
-        elif by == BY_DEPTH:
-            depths, unit = (unit, span.last), span.last
+        elif by == SPLIT_K:
+            k_range, unit = (unit, span.last), span.last
         else:
             rows = unit, min(unit + ROW_BLOCK, span.last)
             unit = rows[1]
-        _block(span, job, rows, panels, depths, by == BY_DEPTH and not span.opens)
+        _block(span, job, rows, panels, k_range, by == SPLIT_K and not span.opens)

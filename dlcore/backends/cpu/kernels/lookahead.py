@@ -43,7 +43,7 @@ def look_at(upcoming: Any, data: Any, floats: int) -> None:
 
 @inlined
 def take_lines(upcoming: Any, count: int) -> tuple[int, int]:
-    """The next addresses, which the caller will fetch. There must be some."""
+    """Returns the next addresses, which the caller will fetch. There must be some."""
     height = upcoming[0]
     start, end = upcoming[2 * height - 1], upcoming[2 * height]
     stop = min(start + count * LINE_BYTES, end)

@@ -20,14 +20,14 @@ from dlcore.backends.cpu.kernels.vectors import (
     stack_array,
 )
 from dlcore.backends.cpu.lowering.jobs import Span
-from dlcore.backends.cpu.lowering.pointwise import Access, Block, Draw, Loops
+from dlcore.backends.cpu.lowering.pointwise import Access, FormulaBlock, Loops, RandomArguments
 from dlcore.backends.cpu.tables import MAX_WORDS
 from dlcore.backends.cpu.target import LANES
 from dlcore.ir import philox
 from dlcore.ir.dtypes import FLOAT32, INT32, INT64, ITEMSIZE
 from dlcore.ir.formula import Formula
 
-_BLOCK_HEAD = len(Block._fields) - 1
+_BLOCK_HEAD = len(FormulaBlock._fields) - 1
 as_floats, new_block = pointer_cast(types.float32), stack_array(types.int64, MAX_WORDS)
 
 
@@ -36,7 +36,7 @@ def _emit_line(
     starts: list[Any], steps: list[Any], count: Any, width_at: Callable[[Any], Any],
     upcoming: Any = None,
 ) -> None:  # fmt: skip
-    """The innermost loop: `count` steps of one vector, of which `width_at` each step lanes are real."""
+    """Emits the innermost loop: `count` steps of one vector, of which `width_at` each step lanes are real."""
     builder, inputs = emit.builder, len(formula.input_dtypes)
     dtypes = formula.input_dtypes + formula.result_dtypes
 
@@ -71,8 +71,8 @@ def _emit_line(
 
 def formula_block(
     formula: Formula, accesses: tuple[Access, ...], sums: bool, by_rows: bool
-) -> Callable[[Block], None]:
-    """All that is compiled for each formula. The loops around it are compiled once."""
+) -> Callable[[FormulaBlock], None]:
+    """Builds the only code that is compiled for each formula. The loops around it are compiled once."""
 
     @instruction()
     def lines(emit: Emitter, block: Any) -> None:
@@ -184,7 +184,7 @@ def draw_blocks(emit: Emitter, target: Any, first_block: Any, seed: Any, step: A
 new_draws = stack_array(types.float32, 4 * LANES)
 
 
-def uniform(span: Span, job: Draw) -> None:
+def uniform(span: Span, job: RandomArguments) -> None:
     spare = new_draws()
     for start in range(span.first - (job.skipped + span.first) % 4, span.last, 4 * LANES):
         is_whole = span.first <= start and start + 4 * LANES <= span.last

@@ -65,7 +65,7 @@ def max_pool_grad(span: Span, job: Pooling) -> None:
 
 
 def weighted_sum(span: Span, job: Pooling) -> None:
-    """Average pooling and its gradient: sums of sources, divided by the sizes of the windows."""
+    """Computes average pooling or its gradient: sums of sources, divided by the sizes of the windows."""
     rows, columns, channels = job.rows, job.columns, job.channels
     for unit in range(span.first, span.last):
         image, row = divmod(unit, rows.results)

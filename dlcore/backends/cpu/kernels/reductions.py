@@ -29,7 +29,10 @@ as_floats, as_places = pointer_cast(types.float32), pointer_cast(types.int64)
 
 
 def along(kind: str, dtype: str) -> Callable[[Span, Along], None]:
-    """A unit is one result. Neighbouring results are made together, so that memory is read in order."""
+    """Builds a reduction over the middle axis.
+
+    A unit is one result; neighbours are made together to read memory in order.
+    """
     is_sum, is_argmax = kind == "sum", kind == "argmax"
     element = getattr(types, dtype)
     as_input, as_output = pointer_cast(element), pointer_cast(types.int64 if is_argmax else element)
@@ -63,7 +66,7 @@ def along(kind: str, dtype: str) -> Callable[[Span, Along], None]:
 
 
 def sum_rows(span: Span, job: Along) -> None:
-    """A unit is one row of floats. The sums of its runs are added in float64."""
+    """Sums rows of floats, one a unit. The sums of a row's runs are added in float64."""
     for unit in range(span.first, span.last):
         row, result = as_floats(job.input) + unit * job.length, 0.0
         for first in range(0, job.length, _VECTORS_AT_ONCE * LANES):
@@ -75,7 +78,10 @@ def sum_rows(span: Span, job: Along) -> None:
 
 
 def max_rows(is_argmax: bool) -> Callable[[Span, Along], None]:
-    """A unit is one row of floats. NaNs are kept apart, so that the maximum takes one instruction."""
+    """Builds the maximum of rows of floats, one a unit.
+
+    NaNs are kept apart, so a maximum is one instruction.
+    """
 
     def kernel(span: Span, job: Along) -> None:
         for unit in range(span.first, span.last):
@@ -97,7 +103,7 @@ def max_rows(is_argmax: bool) -> Callable[[Span, Along], None]:
 
 
 def sum_partials(span: Span, job: Partials) -> None:
-    """A unit is one element. The pieces' shares are added in order."""
+    """Adds the pieces' partial sums in order. A unit is one element."""
     for start in range(span.first, span.last, LANES):
         total = load(job.partials + start)
         for piece in range(1, job.pieces):
@@ -106,7 +112,7 @@ def sum_partials(span: Span, job: Partials) -> None:
 
 
 def piece_moments(span: Span, job: PieceMoments) -> None:
-    """A unit is one row of channels. Sums are of distances from a rough mean, so that nothing cancels."""
+    """Sums distances from a rough mean, so that nothing cancels. A unit is one row of channels."""
     centres = job.partials + span.piece * job.piece_stride
     sums, squares, count = centres + job.padded, centres + 2 * job.padded, centres + 3 * job.padded
     if span.opens:
@@ -134,7 +140,7 @@ def piece_moments(span: Span, job: PieceMoments) -> None:
 
 
 def merge_moments(span: Span, job: MergeMoments) -> None:
-    """A unit is one channel. In float64, the pieces' sums move to the first piece's centre and add up."""
+    """Merges the pieces' sums in float64, around the first piece's centre. A unit is one channel."""
     sums = new_doubles()
     squares = sums + _COLUMNS_AT_ONCE
     for start in range(span.first, span.last, _COLUMNS_AT_ONCE):

@@ -13,7 +13,7 @@ from dlcore.backends.cpu.target import LANES
 
 @inlined
 def _split(coordinate: Any, size: int) -> Any:
-    """The pixel at or before a coordinate, and the weight of the next one."""
+    """Returns the pixel at or before a coordinate, and the weight of the next one."""
     near = coordinate if -1 < coordinate < size else np.float32(-1)
     whole = np.floor(near)
     return int(whole), near - whole

@@ -1,6 +1,6 @@
 """The one inner loop behind every matrix product and convolution: a tile of sums held in registers.
 
-    c[c_rows[m] + n] (+)= sum over k of a[a_rows[m] + a_depths[k]] * b[k * b_stride + n]
+    c[c_rows[m] + n] (+)= sum over i of a[a_rows[m] + a_columns[i]] * b[i * b_stride + n]
 
 Since `a` is read through two tables, it can be a matrix, its transpose, or the patches of an image.
 """
@@ -15,23 +15,23 @@ from dlcore.backends.cpu.kernels.building import inlined
 from dlcore.backends.cpu.kernels.emit import I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import fetch_ahead
 from dlcore.backends.cpu.kernels.vectors import instruction
-from dlcore.backends.cpu.lowering.gemm import PanelProduct
+from dlcore.backends.cpu.lowering.gemm import PanelGemm
 from dlcore.backends.cpu.target import LANES, TILES
 from dlcore.ir.dtypes import FLOAT32
 
 
-def _emit_tile(emit: Emitter, height: int, vectors: int, per_lane: bool, job: PanelProduct) -> None:
-    a, rows, depths, depth, b, b_stride, c, outs, count, width, adds, _ = job
+def _emit_tile(emit: Emitter, height: int, vectors: int, per_lane: bool, job: PanelGemm) -> None:
+    a, rows, a_columns, k, b, b_stride, c, outs, count, width, adds, _ = job
     builder = emit.builder
     # A short tile repeats its last row, and stores only the real ones.
     places = [emit.call("llvm.smin.i64", I64, I64(m), builder.sub(count, I64(1))) for m in range(height)]
     starts = [emit.at(a, builder.load(emit.at(rows, place))) for place in places]
     zero = emit.constant(0, FLOAT32)
     sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(vectors)] for _ in range(height)]
-    with emit.loop(depth) as k:
+    with emit.loop(k) as i:
         offset, b_row = (
-            builder.load(emit.at(depths, k)),
-            emit.at(b, builder.mul(k, b_stride)),
+            builder.load(emit.at(a_columns, i)),
+            emit.at(b, builder.mul(i, b_stride)),
         )
         columns = [emit.load(emit.at(b_row, v * LANES)) for v in range(vectors)]
         for start, row_sums in zip(starts, sums, strict=True):
@@ -55,14 +55,17 @@ def _emit_tile(emit: Emitter, height: int, vectors: int, per_lane: bool, job: Pa
             write_back(False)
 
 
-def panel_product(per_lane: bool) -> Callable[[PanelProduct], None]:
-    """With `per_lane`, each column reads its own element of `a`, after the last: a depthwise product."""
+def panel_gemm(per_lane: bool) -> Callable[[PanelGemm], None]:
+    """Builds the microkernel.
+
+    With `per_lane`, each column reads its own element of A, as depthwise filters do.
+    """
     shapes = [(1, TILES[1])] if per_lane else sorted(TILES.items())
 
     @instruction(types.int64)
     def tile(emit: Emitter, job: Any, done: Any) -> Any:
         """Runs the smallest tile that holds the rows left, or else the largest. Returns its height."""
-        builder, whole = emit.builder, PanelProduct(*cgutils.unpack_tuple(emit.builder, job))
+        builder, whole = emit.builder, PanelGemm(*cgutils.unpack_tuple(emit.builder, job))
         rest = whole._replace(a_rows=emit.at(whole.a_rows, done), c_rows=emit.at(whole.c_rows, done))
         rest = rest._replace(rows=builder.sub(whole.rows, done))
         chosen, end = cgutils.alloca_once_value(builder, I64(0)), builder.append_basic_block()
@@ -78,10 +81,10 @@ def panel_product(per_lane: bool) -> Callable[[PanelProduct], None]:
         return builder.load(chosen)
 
     @inlined
-    def kernel(job: PanelProduct) -> None:
+    def kernel(job: PanelGemm) -> None:
         done = 0
         while done < job.rows:
-            fetch_ahead(job.upcoming, job.depth * job.width // LANES)
+            fetch_ahead(job.upcoming, job.k * job.width // LANES)
             done += tile(job, done)
 
     return kernel

@@ -91,7 +91,7 @@ def where(emit: Emitter, mask: Any, a: Any, b: Any) -> Any:
 
 @instruction(Vector(FLOAT32))
 def load_part(emit: Emitter, pointer: Any, count: Any, others: Any) -> Any:
-    """The first `count` floats, and `others` in the remaining lanes."""
+    """Returns the first `count` floats, and `others` in the remaining lanes."""
     return emit.builder.select(emit.first_lanes(count), emit.load(pointer), others)
 
 
@@ -107,7 +107,7 @@ def sum_of_lanes(emit: Emitter, vector: Any) -> Any:
 
 @instruction(types.float32)
 def max_of_lanes(emit: Emitter, vector: Any) -> Any:
-    """For lanes that are not NaN."""
+    """Returns the largest lane. No lane may be NaN."""
     builder = emit.builder
     folded = emit.fold_lanes(vector, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
     return builder.extract_element(folded, I32(0))
@@ -163,7 +163,7 @@ def transpose(
 
 
 def stack_array(dtype: Any, size: int) -> Any:
-    """A function that gives a pointer to `size` elements in its caller's stack frame."""
+    """Returns a function that gives a pointer to `size` elements in its caller's stack frame."""
 
     @intrinsic
     def allocate(typing: Any) -> Any:
@@ -178,7 +178,7 @@ def stack_array(dtype: Any, size: int) -> Any:
 
 
 def pointer_cast(dtype: Any) -> Any:
-    """A function from an address, or any pointer, to a pointer to `dtype`."""
+    """Returns a function from an address, or any pointer, to a pointer to `dtype`."""
 
     @intrinsic
     def cast(typing: Any, address: Any) -> Any:

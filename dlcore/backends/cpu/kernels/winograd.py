@@ -1,6 +1,6 @@
 """Convolution by Winograd's transforms, with one small matrix product for each point of a tile.
 
-Every transform works on whole vectors of channels. Each factory takes the (outputs, taps) of `ir.winograd`.
+Every transform works on whole vectors of channels. Factories take the arguments of `ir.winograd.transforms`.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from dlcore.backends.cpu.kernels.building import compiled, inlined
 from dlcore.backends.cpu.kernels.emit import F32, I64, Emitter
 from dlcore.backends.cpu.kernels.lookahead import look_at
 from dlcore.backends.cpu.kernels.vectors import call_back, instruction, prefetch
-from dlcore.backends.cpu.lowering.gemm import PanelProduct
+from dlcore.backends.cpu.lowering.gemm import PanelGemm
 from dlcore.backends.cpu.lowering.jobs import LINE_FLOATS, Span
 from dlcore.backends.cpu.lowering.tiling import Filters, Images, Points, Transform
 from dlcore.backends.cpu.lowering.winograd import SUM_LENGTH, Convolve, PrepareFilters, WeightGrad
@@ -72,7 +72,7 @@ def _tile_transform(formula: Formula, clips: str = "") -> Any:
 
 @inlined
 def _columns_of(points: Points, panel: int) -> tuple[int, int, int]:
-    """A panel's group, its first channel within the group, and its number of channels."""
+    """Returns a panel's group, its first channel within the group, and its number of channels."""
     group, place = divmod(panel, points.per_group) if points.per_group < points.panels else (0, panel)
     return group, place * points.width, min(points.channels - place * points.width, points.width)
 
@@ -84,10 +84,12 @@ def _filter_offset(filters: Filters, points: Points, panel: int) -> int:
 
 
 @cache
-def _tile_mover(outputs: int, taps: int, name: str) -> Any:
-    """A function that takes `count` tiles from images to points or, for "outputs", the other way."""
-    is_output, size = name == "outputs", outputs + taps - 1
-    transform = _tile_transform(getattr(transforms(outputs, taps), name), "target" if is_output else "source")
+def _tile_mover(outputs: int, kernel_size: int, name: str) -> Any:
+    """Returns a function that takes `count` tiles from images to points or, for "outputs", the other way."""
+    is_output, size = name == "outputs", outputs + kernel_size - 1
+    transform = _tile_transform(
+        getattr(transforms(outputs, kernel_size), name), "target" if is_output else "source"
+    )
 
     @compiled
     def move(images: Images, first: int, count: int, points: Points, place: int, panels: Any) -> None:
@@ -118,21 +120,21 @@ def _tile_mover(outputs: int, taps: int, name: str) -> Any:
 
 
 @cache
-def _filter_mover(outputs: int, taps: int, name: str) -> Any:
-    """A function that takes rows of one panel from filters to points or, for "filter_grads", back."""
-    is_grad, size = name == "filter_grads", outputs + taps - 1
-    transform = _tile_transform(getattr(transforms(outputs, taps), name), "target" if is_grad else "")
+def _filter_mover(outputs: int, kernel_size: int, name: str) -> Any:
+    """Returns a function that takes rows of one panel from filters to points or, for "filter_grads", back."""
+    is_grad, size = name == "filter_grads", outputs + kernel_size - 1
+    transform = _tile_transform(getattr(transforms(outputs, kernel_size), name), "target" if is_grad else "")
 
     @compiled
     def move(
         filters: Filters, shift: int, panel: int, first: int, count: int, points: Points, place: int
     ) -> None:
-        """The filters are `shift` floats further on; the first row stands at `place` among the points."""
+        """Moves filters that are `shift` floats further on, from `place` among the points."""
         start, width = shift + _filter_offset(filters, points, panel), _columns_of(points, panel)[2]
         for row in range(count):
             cells = filters.data + (start + (first + row) * filters.row_stride)
             data = points.data + (panel * points.panel_stride + (place + row) * points.width)
-            filter_ = cells, taps * filters.tap_stride, filters.tap_stride
+            filter_ = cells, kernel_size * filters.tap_stride, filters.tap_stride
             grid = data, size * points.point_stride, points.point_stride
             if is_grad:
                 transform(grid, filter_, width, (0, size, 0, size))
@@ -142,8 +144,8 @@ def _filter_mover(outputs: int, taps: int, name: str) -> Any:
     return move
 
 
-def transform_tiles(outputs: int, taps: int, name: str) -> Callable[[Span, Transform], None]:
-    move = _tile_mover(outputs, taps, name)
+def transform_tiles(outputs: int, kernel_size: int, name: str) -> Callable[[Span, Transform], None]:
+    move = _tile_mover(outputs, kernel_size, name)
 
     def kernel(span: Span, job: Transform) -> None:
         move(job.images, span.first, span.last - span.first, job.points, span.first, (0, job.points.panels))
@@ -151,8 +153,8 @@ def transform_tiles(outputs: int, taps: int, name: str) -> Callable[[Span, Trans
     return kernel
 
 
-def prepare_filters(outputs: int, taps: int) -> Callable[[Span, PrepareFilters], None]:
-    move = _filter_mover(outputs, taps, "filters")
+def prepare_filters(outputs: int, kernel_size: int) -> Callable[[Span, PrepareFilters], None]:
+    move = _filter_mover(outputs, kernel_size, "filters")
 
     def kernel(span: Span, job: PrepareFilters) -> None:
         for unit in range(span.first, span.last):
@@ -164,30 +166,36 @@ def prepare_filters(outputs: int, taps: int) -> Callable[[Span, PrepareFilters],
 
 @inlined
 def _even_block(left: int, most: int) -> int:
-    """The size of the next block, so that the last one is not a sliver."""
+    """Returns the size of the next block, so that the last one is not a sliver."""
     blocks = (left + most - 1) // most
     return min(left, most, (left // blocks + 5) // 6 * 6)
 
 
-def _filter_fetcher(taps: int, point_count: int) -> Any:
-    """A function that, called for each point, fetches the next rows of filters that will be transformed."""
+def _filter_fetcher(kernel_size: int, point_count: int) -> Any:
+    """Returns a function that prefetches, at each point, the next rows of filters to transform."""
     rows_a_point = ceil_div(SUM_LENGTH, point_count)
 
     @inlined
     def fetch(filters: Filters, points: Points, panel: int, first: int, rows: int, point: int) -> None:
         data, start = filters.data + _filter_offset(filters, points, panel), first + point * rows_a_point
         for row in range(start, min(start + rows_a_point, first + SUM_LENGTH, rows)):
-            for tap in range(taps * taps):
+            for tap in range(kernel_size * kernel_size):
                 for column in range(0, points.width, LINE_FLOATS):
                     prefetch(data + (row * filters.row_stride + tap * filters.tap_stride + column))
 
     return fetch
 
 
-def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
-    read_inputs, write_outputs = _tile_mover(outputs, taps, "inputs"), _tile_mover(outputs, taps, "outputs")
-    read_filters, point_count = _filter_mover(outputs, taps, "filters"), (outputs + taps - 1) ** 2
-    fetch_filters = _filter_fetcher(taps, point_count)
+def convolve(outputs: int, kernel_size: int) -> Callable[[Span, Convolve], None]:
+    read_inputs, write_outputs = (
+        _tile_mover(outputs, kernel_size, "inputs"),
+        _tile_mover(outputs, kernel_size, "outputs"),
+    )
+    read_filters, point_count = (
+        _filter_mover(outputs, kernel_size, "filters"),
+        (outputs + kernel_size - 1) ** 2,
+    )
+    fetch_filters = _filter_fetcher(kernel_size, point_count)
 
     def kernel(span: Span, job: Convolve) -> None:
         v, u, m, zero = job.input_points, job.filter_points, job.output_points, int64(0)
@@ -210,19 +218,19 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
                 group, _, width = _columns_of(u, panel)
                 a = v.data + (group * v.per_group * v.panel_stride + place * v.width)
                 for start in range(0, v.channels, job.chunk):
-                    depth, b = min(v.channels - start, job.chunk), u.data + panel * u.panel_stride
+                    k, b = min(v.channels - start, job.chunk), u.data + panel * u.panel_stride
                     if job.transforms_filters:
-                        read_filters(job.filters, zero, panel, start, depth, u, zero)
+                        read_filters(job.filters, zero, panel, start, k, u, zero)
                     else:
                         b = b + start * u.width
                     for point in range(point_count):
                         if job.fetches_filters:
-                            look_at(span.upcoming, b + (point + 1) * u.point_stride, depth * u.width)
+                            look_at(span.upcoming, b + (point + 1) * u.point_stride, k * u.width)
                         elif job.transforms_filters:
                             following = a + (job.input_channels[start] + (point + 1) * v.point_stride)
                             look_at(span.upcoming, following, count * v.width)
-                            fetch_filters(job.filters, u, panel, start + depth, v.channels, point)
-                        left = a + point * v.point_stride, job.input_rows, job.input_channels + start, depth
+                            fetch_filters(job.filters, u, panel, start + k, v.channels, point)
+                        left = a + point * v.point_stride, job.input_rows, job.input_channels + start, k
                         right = b + point * u.point_stride, u.width
                         target = (
                             m.data + point * m.point_stride,
@@ -231,15 +239,21 @@ def convolve(outputs: int, taps: int) -> Callable[[Span, Convolve], None]:
                             width,
                             int64(start > 0),
                         )
-                        call_back(job.multiplier, PanelProduct(*left, *right, *target, span.upcoming))
+                        call_back(job.microkernel, PanelGemm(*left, *right, *target, span.upcoming))
                 write_outputs(job.outputs, first, count, m, zero, (panel, panel + 1))
 
     return kernel
 
 
-def weight_grad(outputs: int, taps: int) -> Callable[[Span, WeightGrad], None]:
-    read_inputs, read_grads = _tile_mover(outputs, taps, "inputs"), _tile_mover(outputs, taps, "output_grads")
-    write_filters, point_count = _filter_mover(outputs, taps, "filter_grads"), (outputs + taps - 1) ** 2
+def weight_grad(outputs: int, kernel_size: int) -> Callable[[Span, WeightGrad], None]:
+    read_inputs, read_grads = (
+        _tile_mover(outputs, kernel_size, "inputs"),
+        _tile_mover(outputs, kernel_size, "output_grads"),
+    )
+    write_filters, point_count = (
+        _filter_mover(outputs, kernel_size, "filter_grads"),
+        (outputs + kernel_size - 1) ** 2,
+    )
 
     def kernel(span: Span, job: WeightGrad) -> None:
         v, w, sums, zero = job.input_points, job.grad_points, job.sums, int64(0)
@@ -269,7 +283,7 @@ def weight_grad(outputs: int, taps: int) -> Callable[[Span, WeightGrad], None]:
                         left = *rows_of_a, job.grad_rows, min(tiles - start, SUM_LENGTH)
                         right = b + (point * v.point_stride + start * v.width), v.width
                         target = c, job.sum_rows, rows, width, int64(adds or start > 0)
-                        call_back(job.multiplier, PanelProduct(*left, *right, *target, span.upcoming))
+                        call_back(job.microkernel, PanelGemm(*left, *right, *target, span.upcoming))
                 if is_complete:
                     write_filters(job.filters, span.piece * job.piece_stride, panel, row, rows, sums, zero)
 

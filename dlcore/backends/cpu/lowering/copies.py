@@ -26,8 +26,8 @@ from dlcore.ir.graph import Value
 _LONGEST_RUN = 2**18
 
 
-class Strided(NamedTuple):
-    """Runs of `length` elements, inside `depth` loops that are listed fastest first."""
+class CopyRuns(NamedTuple):
+    """Describes a copy as runs of `length` elements, inside `depth` loops that are listed fastest first."""
 
     source: Bytes
     target: Bytes
@@ -60,14 +60,14 @@ def transfer(x: Value, y: Value, move: p.Transfer) -> Job:
         loops.insert(0, p.CopyLoop(ceil_div(across.size, LANES), LANES, across.target_stride * LANES))
     source, target = reads(x, samples > 0, move.source.offset), writes(y, samples > 0, move.target.offset)
     sizes, source_strides, target_strides = np.array(loops, np.int64).reshape(-1, 3).T
-    arguments = Strided(source, target, *run, across.size, len(loops), sizes, source_strides, target_strides)
+    arguments = CopyRuns(source, target, *run, across.size, len(loops), sizes, source_strides, target_strides)
     units, is_vectorised = prod(loop.size for loop in loops), transposes or run[1:] == (1, 1)
     cycles = 20 * units + prod(move.shape) * (0.4 if is_vectorised else 1.5)
     return Job("copies.strided", arguments, units, cycles, (itemsize, transposes), samples)
 
 
 def transposed(x: Value, y: Value, rows: int, columns: int) -> Job:
-    """From a (rows, columns) matrix to a (columns, rows) one."""
+    """Transposes a (rows, columns) matrix."""
     return transfer(x, y, p.Transfer((rows, columns), p.Region(0, (columns, 1)), p.Region(0, (1, rows))))
 
 
@@ -83,8 +83,8 @@ def _copy(op: p.Copy, *values: Value) -> list[Job]:
     return copies if op.fills_output else zeroed(y) + copies
 
 
-class Pad(NamedTuple):
-    """Lengths and `left` are in floats."""
+class PadImages(NamedTuple):
+    """Describes the zero padding of images. Lengths and `left` are in floats."""
 
     source: Floats
     target: Floats
@@ -97,14 +97,14 @@ class Pad(NamedTuple):
 
 
 def padded(images: Value, rows: tuple[int, int], columns: tuple[int, int]) -> tuple[Value, int, list[Job]]:
-    """Images with zeros (before, after) along each axis: the buffer, its width in pixels, and the jobs."""
+    """Pads images with (before, after) zeros along each axis. Returns the buffer, its width and the jobs."""
     count, channels, height, width = images.shape
     if not any((*rows, *columns)):
         return images, width, []
     new_height, new_width = height + sum(rows), width + sum(columns)
     result = temporary(count * new_height * new_width * channels)
     refs = reads(images, by_sample=True), writes(result, by_sample=True)
-    pad = Pad(
+    pad = PadImages(
         *refs, height, width * channels, rows[0], columns[0] * channels, new_height, new_width * channels
     )
     units = count * new_height

@@ -1,4 +1,4 @@
-"""Convolution of any shape as a product whose left operand is read in place from a padded image.
+"""Convolution of any shape as an implicit GEMM, whose left operand is read in place from a padded image.
 
 All three passes are the same kernel with different tables. Depthwise filters use its per-lane form.
 """
@@ -11,7 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from dlcore.backends.cpu.lowering import copies, gemm
-from dlcore.backends.cpu.lowering.gemm import Algorithm, Gemm, MatrixA, MatrixB, MatrixC, evenly, repeating
+from dlcore.backends.cpu.lowering.gemm import (
+    BlockedGemm,
+    CpuAlgorithm,
+    MatrixA,
+    MatrixB,
+    MatrixC,
+    evenly,
+    repeating,
+)
 from dlcore.backends.cpu.lowering.jobs import Job, reads, temporary, writes
 from dlcore.backends.cpu.target import LANES
 from dlcore.backends.memory import ceil_div
@@ -21,7 +29,7 @@ from dlcore.ir.windows import ConvDim, ConvShape
 
 
 def _grid(rows: np.ndarray, columns: np.ndarray, width: int, channels: int) -> np.ndarray:
-    """The offset of each of these pixels, in an image of that width."""
+    """Returns the offset of each of these pixels, in an image of that width."""
     return ((rows[:, None] * width + columns) * channels).reshape(-1)
 
 
@@ -30,7 +38,7 @@ def _with_channels(pixels: np.ndarray, count: int, stride: int = 1) -> gemm.Offs
 
 
 @dataclass(frozen=True)
-class _Direct(Algorithm):
+class _Direct(CpuAlgorithm):
     conv: ConvShape
 
     @property
@@ -39,7 +47,7 @@ class _Direct(Algorithm):
 
     @property
     def groups(self) -> int:
-        """As the product sees them: depthwise filters are the columns of one group."""
+        """The GEMM's groups. Depthwise filters are the columns of a single one."""
         return 1 if self.is_depthwise else self.conv.groups
 
     @property
@@ -52,7 +60,7 @@ class _Direct(Algorithm):
 
     @property
     def filter_size(self) -> int:
-        return self.conv.rows.taps * self.conv.columns.taps * self.group_inputs
+        return self.conv.rows.kernel_size * self.conv.columns.kernel_size * self.group_inputs
 
     @property
     def pixels(self) -> int:
@@ -62,30 +70,30 @@ class _Direct(Algorithm):
     def cycles(self) -> float:
         return self._cycles(self.pixels, self.filter_size, self.conv.out_channels)
 
-    def _cycles(self, rows: int, depth: int, channels: int) -> float:
+    def _cycles(self, rows: int, k: int, channels: int) -> float:
         columns = channels // self.groups
         vectors = rows * self.groups * ceil_div(columns, LANES)
-        return vectors * (depth + gemm.TILE_OVERHEAD) * gemm.cycles_per_vector(columns)
+        return vectors * (k + gemm.TILE_OVERHEAD) * gemm.cycles_per_vector(columns)
 
     def _patches(self, x: Value) -> tuple[MatrixA, list[Job]]:
-        """A row for each output pixel, whose depth is the patch that it sees; and the jobs that pad `x`."""
+        """Returns A, which has each output pixel's patch as a row, and the jobs that pad `x`."""
         rows, columns, channels = self.conv.rows, self.conv.columns, self.conv.in_channels
         margins = [(axis.pad, max(axis.reach - axis.pad - axis.size, 0)) for axis in (rows, columns)]
         image, width, jobs = copies.padded(x, *margins)
         tops, lefts = (np.arange(axis.out) * axis.stride for axis in (rows, columns))
-        downs, rights = (np.arange(axis.taps) * axis.dilation for axis in (rows, columns))
+        downs, rights = (np.arange(axis.kernel_size) * axis.dilation for axis in (rows, columns))
         corners = repeating(_grid(tops, lefts, width, channels), image.size // self.conv.batch)
         patch = _with_channels(_grid(downs, rights, width, channels), self.group_inputs)
         return MatrixA(reads(image), corners, patch, self.group_inputs), jobs
 
     def _over_pixels(self, a: MatrixA, b: MatrixB, c: MatrixC) -> Job:
-        product = Gemm(a, b, c, self.conv.batch * a.rows.period, self.is_depthwise)
-        if b.packed_size <= 3 * gemm.CACHED_FLOATS and product.rows >= 2 * gemm.ROW_BLOCK:
-            return product.by_rows(self.conv.batch)
-        return product.by_blocks()
+        blocked = BlockedGemm(a, b, c, self.conv.batch * a.rows.period, self.is_depthwise)
+        if b.packed_size <= 3 * gemm.CACHED_FLOATS and blocked.rows >= 2 * gemm.ROW_BLOCK:
+            return blocked.by_rows(self.conv.batch)
+        return blocked.by_blocks()
 
 
-class _Forward(_Direct):
+class _DirectForward(_Direct):
     @property
     def _filters(self) -> MatrixB:
         size, columns = self.filter_size, self.conv.out_channels // self.groups
@@ -110,7 +118,7 @@ class _Forward(_Direct):
 
 
 class _Phase(NamedTuple):
-    """The input cells along one axis that the same taps reach: every `stride`-th one."""
+    """Lists the input cells along one axis that the same kernel taps reach: every `stride`-th one."""
 
     cells: np.ndarray
     taps: np.ndarray
@@ -120,41 +128,43 @@ class _Phase(NamedTuple):
 def _phases(axis: ConvDim) -> list[_Phase]:
     phases = []
     for first in range(min(axis.stride, axis.size)):
-        shifts, missed = np.divmod(first + axis.pad - np.arange(axis.taps) * axis.dilation, axis.stride)
+        shifts, missed = np.divmod(
+            first + axis.pad - np.arange(axis.kernel_size) * axis.dilation, axis.stride
+        )
         taps = np.flatnonzero(missed == 0)
         phases.append(_Phase(np.arange(first, axis.size, axis.stride), taps, shifts[taps]))
     return phases
 
 
 def _margins(axis: ConvDim) -> tuple[int, int]:
-    """The zeros that the output gradient needs before and after it."""
+    """Returns the zeros that the output gradient needs before and after it."""
     spans = [(int(shift), int(shift) + len(phase.cells)) for phase in _phases(axis) for shift in phase.shifts]
     return max([0, *(-first for first, _ in spans)]), max([0, *(stop - axis.out for _, stop in spans)])
 
 
-class _Part(NamedTuple):
+class _PhasePair(NamedTuple):
     rows: _Phase
     columns: _Phase
     filters: MatrixB
     start: int  # among the prepared filters
 
 
-class _InputGrad(_Direct):
-    """A stride makes most taps miss a given cell, so each pair of phases is a product of its own."""
+class _DirectInputGrad(_Direct):
+    """Computes the input gradient with a GEMM for each pair of phases, to skip taps that a stride misses."""
 
     @cached_property
-    def _parts(self) -> list[_Part]:
+    def _parts(self) -> list[_PhasePair]:
         parts, start = [], 0
         for rows in _phases(self.conv.rows):
             for columns in _phases(self.conv.columns):
-                parts.append(_Part(rows, columns, self._filters(rows, columns), start))
+                parts.append(_PhasePair(rows, columns, self._filters(rows, columns), start))
                 start += parts[-1].filters.packed_size
         return parts
 
     def _filters(self, rows: _Phase, columns: _Phase) -> MatrixB:
         # Depthwise filters are read from a transposed copy, in which the channels are neighbours.
         width = self.conv.in_channels // self.groups
-        taps = _grid(rows.taps, columns.taps, self.conv.columns.taps, width)
+        taps = _grid(rows.taps, columns.taps, self.conv.columns.kernel_size, width)
         offsets = _with_channels(taps, self.group_outputs, self.filter_size)
         shape = self.groups, taps.size * self.group_outputs, width
         return gemm.panels_of(offsets, shape, 1, self.group_outputs * self.filter_size, self.is_depthwise)
@@ -162,7 +172,7 @@ class _InputGrad(_Direct):
     @property
     def cycles(self) -> float:
         return self.conv.batch * sum(
-            self._cycles(len(rows.cells) * len(columns.cells), filters.depth, self.conv.in_channels)
+            self._cycles(len(rows.cells) * len(columns.cells), filters.k, self.conv.in_channels)
             for rows, columns, filters, _ in self._parts
         )
 
@@ -194,25 +204,25 @@ class _InputGrad(_Direct):
         return jobs
 
 
-class _WeightGrad(_Direct):
-    """Rows are the elements of a patch and the depth is all the pixels, so the result is transposed."""
+class _DirectWeightGrad(_Direct):
+    """Computes the weight gradient transposed: M is the elements of a patch, and K is all the pixels."""
 
     def apply(self, a: Value, b: Value, output: Value) -> list[Job]:
         filters, transposed = self.conv.out_channels, temporary(output.size)
         patches, jobs = self._patches(a)
         shape = self.groups, self.pixels, filters // self.groups
-        product = Gemm(
-            patches._replace(rows=patches.depths, depths=patches.rows),
+        blocked = BlockedGemm(
+            patches._replace(rows=patches.columns, columns=patches.rows),
             gemm.panels_of(evenly(filters), shape, 1, shape[2], self.is_depthwise)._replace(data=reads(b)),
             MatrixC(writes(transposed), evenly(filters), self.group_outputs),
             self.filter_size,
             self.is_depthwise,
         )
-        jobs += product.by_depth_or_blocks(self.conv.batch)
+        jobs += blocked.split_k_or_by_blocks(self.conv.batch)
         return [*jobs, copies.transposed(transposed, output, self.filter_size, filters)]
 
 
-def algorithm(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> Algorithm:
+def algorithm(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> CpuAlgorithm:
     if isinstance(op, p.Conv):
-        return _Forward(op.conv)
-    return _InputGrad(op.conv) if isinstance(op, p.ConvInputGrad) else _WeightGrad(op.conv)
+        return _DirectForward(op.conv)
+    return _DirectInputGrad(op.conv) if isinstance(op, p.ConvInputGrad) else _DirectWeightGrad(op.conv)

@@ -1,4 +1,4 @@
-"""The general product that `kernels.tile` describes, and the ways to divide one into pieces."""
+"""The GEMM that `kernels.tile` computes, and the ways to divide one between threads."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from dlcore.backends.cpu.lowering.jobs import (
     Floats,
     Ints,
     Job,
-    Kernel,
+    KernelRef,
     Scratch,
     pieces_within,
     reads,
@@ -26,14 +26,14 @@ from dlcore.backends.memory import ceil_div, round_up
 from dlcore.ir.graph import MAX_ELEMENTS, Value
 
 ROW_BLOCK = 8 * TILE_ROWS
-DEPTH_BLOCK = 256
-TILE_OVERHEAD = 6  # Starting and storing a tile takes as long as this many steps of its depth.
+K_BLOCK = 256
+TILE_OVERHEAD = 6  # Starting and storing a tile takes as long as this many steps along K.
 CACHED_FLOATS = CACHED_BYTES // 4
-BY_ROWS, BY_DEPTH, BY_BLOCKS = range(3)
+BY_ROWS, SPLIT_K, BY_BLOCKS = range(3)
 
 
-class Algorithm:
-    """A way to compute an operation of two operands, the second of which it may want rearranged first."""
+class CpuAlgorithm:
+    """Computes a GEMM or a pass of convolution. It may first prepare its second operand, the weights."""
 
     @property
     def cycles(self) -> float:
@@ -42,12 +42,12 @@ class Algorithm:
 
     @property
     def prepared_size(self) -> int:
-        """In floats; 0 if the second operand is used as it is."""
+        """The floats that `prepare` makes, or 0 if the second operand is used as it is."""
         return 0
 
     @property
     def prepared_form(self) -> Hashable:
-        """With the operand's shape, all that decides what `prepare` makes. Batch sizes can share it."""
+        """The key of what `prepare` makes, beside the operand's shape. Batch sizes can share one."""
         return self
 
     def prepare(self, b: Value, prepared: Value) -> list[Job]:
@@ -58,7 +58,7 @@ class Algorithm:
 
 
 def cycles_per_vector(columns: int) -> float:
-    """For one vector of multiply-adds. A tile one vector wide waits for its loads."""
+    """Estimates one vector of multiply-adds. A tile that is one vector wide waits for its loads."""
     return 0.5 if columns > LANES else 0.68
 
 
@@ -81,7 +81,7 @@ def repeating(table: np.ndarray, stride: int = 0) -> Offsets:
 class MatrixA(NamedTuple):
     data: Floats
     rows: Offsets
-    depths: Offsets
+    columns: Offsets
     group_stride: int
     outer_stride: int = 0
 
@@ -94,11 +94,11 @@ class MatrixC(NamedTuple):
 
 
 class MatrixB(NamedTuple):
-    """The right operand: for each group, a matrix of `depth` rows whose columns go `width` at a time."""
+    """Describes B: for each group, a matrix of `k` rows whose columns go in panels of `width`."""
 
     data: Floats
     rows: Offsets
-    depth: int
+    k: int
     columns: int
     column_stride: int  # If it is not 1, the rows are one float apart.
     groups: int
@@ -112,28 +112,28 @@ class MatrixB(NamedTuple):
 
     @property
     def packed_size(self) -> int:
-        return self.groups * self.per_group * self.depth * self.width
+        return self.groups * self.per_group * self.k * self.width
 
     def packed_in(self, data: Floats) -> "MatrixB":
         """Describes what `pack` makes of these."""
-        size = self.depth * self.width
+        size = self.k * self.width
         packed = self._replace(data=data, rows=evenly(self.width), column_stride=1)
         return packed._replace(group_stride=size * self.per_group, panel_stride=size)
 
 
 def panel_width(columns: int) -> int:
-    """The width that splits the columns most evenly between as few panels as can hold them."""
+    """Returns the width that splits the columns most evenly between as few panels as can hold them."""
     return ceil_div(ceil_div(columns, LANES), ceil_div(columns, PANEL)) * LANES
 
 
 def panels_of(
     rows: Offsets, shape: tuple[int, int, int], column_stride: int, group_stride: int, per_lane: bool = False
 ) -> MatrixB:
-    """A right operand of shape (groups, depth, columns), with no data yet."""
-    groups, depth, columns = shape
+    """Describes a B of shape (groups, k, columns), with no data yet."""
+    groups, k, columns = shape
     width = LANES if per_lane else panel_width(columns)
     per_group, stride = ceil_div(columns, width), width * column_stride
-    return MatrixB(0, rows, depth, columns, column_stride, groups, group_stride, width, per_group, stride)
+    return MatrixB(0, rows, k, columns, column_stride, groups, group_stride, width, per_group, stride)
 
 
 class Pack(NamedTuple):
@@ -144,17 +144,17 @@ class Pack(NamedTuple):
 def pack(b: MatrixB, source: Value, packed: Value, offset: int = 0, source_offset: int = 0) -> Job:
     """Copies the panels, so that each is contiguous."""
     arguments = Pack(b._replace(data=reads(source, offset=source_offset)), writes(packed, offset=offset))
-    units = b.groups * b.per_group * ceil_div(b.depth, DEPTH_BLOCK)
+    units = b.groups * b.per_group * ceil_div(b.k, K_BLOCK)
     return Job("gemm.pack", arguments, units, 6 * b.packed_size / LANES)
 
 
-class PanelProduct(NamedTuple):
-    """The arguments of `kernels.tile`: some `rows` times one panel of `width` columns."""
+class PanelGemm(NamedTuple):
+    """Holds the microkernel's arguments: some `rows` of A times one panel of `width` columns of B."""
 
     a: Floats
     a_rows: Ints
-    a_depths: Ints
-    depth: int
+    a_columns: Ints
+    k: int
     b: Floats
     b_stride: int
     c: Floats
@@ -165,20 +165,20 @@ class PanelProduct(NamedTuple):
     upcoming: Ints
 
 
-def multiplier(per_lane: bool = False) -> Kernel:
-    return Kernel("tile.panel_product", PanelProduct, (per_lane,), is_callback=True)
+def microkernel(per_lane: bool = False) -> KernelRef:
+    return KernelRef("tile.panel_gemm", PanelGemm, (per_lane,), is_callback=True)
 
 
 class Partition(NamedTuple):
-    """What a unit of a product is: a row, a step of the depth, or a block of `unit_rows` of one panel."""
+    """Says what a GEMM's unit of work is: a row, a step along K, or `unit_rows` rows of one panel."""
 
     by: int
     unit_rows: int = 0
     piece_stride: int = 0  # between the pieces' own copies of `c`
 
 
-class Multiply(NamedTuple):
-    multiplier: Callback
+class GemmArguments(NamedTuple):
+    microkernel: Callback
     per_lane: int
     a: MatrixA
     b: MatrixB
@@ -190,8 +190,8 @@ class Multiply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gemm:
-    """`c = a b` for each group, and the jobs that compute it."""
+class BlockedGemm:
+    """Describes C = A @ B for each group, and makes the jobs that compute it."""
 
     a: MatrixA
     b: MatrixB
@@ -202,23 +202,23 @@ class Gemm:
     @property
     def cycles(self) -> float:
         vectors = self.b.groups * self.b.per_group * self.b.width / LANES
-        return max(self.rows, 4) * vectors * (self.b.depth + TILE_OVERHEAD) / 2
+        return max(self.rows, 4) * vectors * (self.b.k + TILE_OVERHEAD) / 2
 
     def _job(self, partition: Partition, units: int, reuse: int, **options: int) -> Job:
-        """`reuse` is how many rows meet each block of `b`."""
+        """Makes the job. `reuse` is how many rows of A meet each block of B."""
         b = self.b
         is_scattered = b.rows.stride > 2 * b.width and reuse >= 2 * TILE_ROWS
         packs = b.column_stride != 1 or b.rows.period != 1 or is_scattered
-        packed = Scratch(DEPTH_BLOCK * b.width) if packs else 0
-        tile = multiplier(self.per_lane)
-        arguments = Multiply(tile, self.per_lane, self.a, b, self.c, self.rows, partition, packs, packed)
-        return Job("gemm.product", arguments, units, self.cycles, (), **options)
+        packed = Scratch(K_BLOCK * b.width) if packs else 0
+        tile = microkernel(self.per_lane)
+        arguments = GemmArguments(tile, self.per_lane, self.a, b, self.c, self.rows, partition, packs, packed)
+        return Job("gemm.multiply", arguments, units, self.cycles, (), **options)
 
     def by_rows(self, samples: int) -> Job:
-        """For a `b` that stays in cache. The rows go sample by sample."""
+        """Splits C by rows, which go sample by sample. It suits a B that stays in the cache."""
         grain = TILE_ROWS if self.b.packed_size <= CACHED_FLOATS else ROW_BLOCK // 2
-        product = replace(self, a=_by_sample(self.a), c=_by_sample(self.c))
-        return product._job(Partition(BY_ROWS), self.rows, ROW_BLOCK, samples=samples, grain=grain)
+        blocked = replace(self, a=_by_sample(self.a), c=_by_sample(self.c))
+        return blocked._job(Partition(BY_ROWS), self.rows, ROW_BLOCK, samples=samples, grain=grain)
 
     def by_blocks(self, samples: int = 0) -> Job:
         """Splits C into blocks. The groups may go sample by sample."""
@@ -231,20 +231,20 @@ class Gemm:
 
     @property
     def suits_split_k(self) -> bool:
-        return self.c.data.value.size <= CACHED_FLOATS and self.b.depth >= 8 * DEPTH_BLOCK
+        return self.c.data.value.size <= CACHED_FLOATS and self.b.k >= 8 * K_BLOCK
 
-    def by_depth_or_blocks(self, samples: int = 0) -> list[Job]:
-        """A long sum into a small `c` is split between pieces. The depth may go sample by sample."""
+    def split_k_or_by_blocks(self, samples: int = 0) -> list[Job]:
+        """Splits K if it is long and C is small, else C into blocks. K may go sample by sample."""
         output = self.c.data.value
         if not self.suits_split_k:
             return [self.by_blocks()]
         stride = round_up(output.size, LINE_FLOATS)
         max_pieces = pieces_within(self.cycles, 6 * stride / LANES)
         partials = temporary(max_pieces * stride)
-        product = replace(self, a=_by_sample(self.a), b=_by_sample(self.b))
-        product = replace(product, c=self.c._replace(data=writes(partials)))
-        options = {"samples": samples, "grain": DEPTH_BLOCK // 2, "max_pieces": max_pieces}
-        job = product._job(Partition(BY_DEPTH, piece_stride=stride), self.b.depth, self.rows, **options)
+        blocked = replace(self, a=_by_sample(self.a), b=_by_sample(self.b))
+        blocked = replace(blocked, c=self.c._replace(data=writes(partials)))
+        options = {"samples": samples, "grain": K_BLOCK // 2, "max_pieces": max_pieces}
+        job = blocked._job(Partition(SPLIT_K, piece_stride=stride), self.b.k, self.rows, **options)
         return [job, sum_partials(partials, stride, output)]
 
 

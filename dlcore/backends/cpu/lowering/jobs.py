@@ -15,7 +15,7 @@ Ints = Annotated[Any, "int64"]
 Int32s = Annotated[Any, "int32"]
 Bytes = Annotated[Any, "uint8"]
 Count = Annotated[Any, int]  # an `int`, or `PiecesOf`
-Callback = Annotated[Any, int]  # a `Kernel`
+Callback = Annotated[Any, int]  # a `KernelRef`
 Addresses = Annotated[Any, list]  # a list of pointers, as the last field
 
 # About as many cycles as make it worth sending work to another core.
@@ -26,7 +26,7 @@ CACHED_BYTES = 2**19  # What may stay in a core's own cache beside the data that
 
 
 class Span(NamedTuple):
-    """The work of one call to a kernel: the units from `first` up to `last`.
+    """Describes one call to a kernel: the units of work from `first` up to `last`.
 
     A piece is a run of calls on one thread, which may keep totals from the call that `opens` it to the
     call that `closes` it. Pieces depend on shapes alone, so the number of threads changes no result.
@@ -42,7 +42,10 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Ref:
-    """A buffer. `by_sample` promises that the units of each sample touch only that sample's share of it."""
+    """Refers to a buffer.
+
+    `by_sample` promises that the units of each sample touch only that sample's share.
+    """
 
     value: Value
     writes: bool = False
@@ -59,13 +62,13 @@ def writes(value: Value, by_sample: bool = False, offset: int = 0) -> Ref:
 
 
 def temporary(floats: int) -> Value:
-    """A buffer between two jobs of one operation."""
+    """Returns a buffer between two jobs of one operation."""
     return Value(Spec((floats,), FLOAT32))
 
 
 @dataclass(frozen=True, eq=False)
 class Scratch:
-    """Memory of the running thread's own. It lasts through a piece only if it is `kept`."""
+    """Requests thread-local memory. It lasts through a piece only if it is `kept`."""
 
     floats: int
     kept: bool = False
@@ -73,14 +76,16 @@ class Scratch:
 
 @dataclass(frozen=True)
 class PiecesOf:
-    """The number of pieces that wrote a buffer of partial results, which only the schedule knows."""
+    """Stands for the number of pieces that wrote partial results, which only the schedule knows."""
 
     value: Value
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """A function in `kernels`, as "module.name". With `settings`, it is a factory to call with them."""
+class KernelRef:
+    """Names a function in `kernels`, as "module.name". With `settings`, that is a factory to call with
+    them.
+    """
 
     name: str
     arguments: type
@@ -100,8 +105,8 @@ class Job:
     max_pieces: int = MAX_PIECES
 
     @property
-    def kernel(self) -> Kernel:
-        return Kernel(self.name, type(self.arguments), self.settings)
+    def kernel(self) -> KernelRef:
+        return KernelRef(self.name, type(self.arguments), self.settings)
 
     @cached_property
     def words(self) -> list[Any]:
@@ -122,7 +127,7 @@ def _flatten(item: Any) -> Iterator[Any]:
 
 
 def pieces_within(cycles: float, overhead: float) -> int:
-    """The most pieces, a power of two, whose `overhead` in cycles each stays a small part of the work.
+    """Returns the most pieces, a power of two, whose `overhead` cycles each stay a small part of the work.
 
     Never fewer than eight, so that a laptop's cores all have some.
     """
@@ -131,5 +136,8 @@ def pieces_within(cycles: float, overhead: float) -> int:
 
 @singledispatch
 def jobs_for(primitive: Primitive, *values: Value) -> list[Job]:
-    """The jobs of an operation, given its inputs and then its outputs. Not all outputs are empty."""
+    """Returns the jobs of an operation, given its inputs and then its outputs. Not all outputs are empty."""
     raise NotImplementedError(type(primitive).__name__)
+
+
+Kernel = KernelRef

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from math import prod
 
 from dlcore.backends.cpu.lowering import gemm
-from dlcore.backends.cpu.lowering.gemm import ROW_BLOCK, Algorithm, Gemm, MatrixA, MatrixB, MatrixC, evenly
+from dlcore.backends.cpu.lowering.gemm import (
+    ROW_BLOCK,
+    BlockedGemm,
+    CpuAlgorithm,
+    MatrixA,
+    MatrixB,
+    MatrixC,
+    evenly,
+)
 from dlcore.backends.cpu.lowering.jobs import Job, reads, writes
 from dlcore.backends.cpu.target import PANEL
 from dlcore.ir.graph import Value
@@ -14,7 +22,7 @@ from dlcore.ir.primitives import MatMul, MatMulStrides, MatrixStrides
 
 
 @dataclass(frozen=True)
-class _StridedGemm(Algorithm):
+class _StridedGemm(CpuAlgorithm):
     """Runs a `MatMul` on the GEMM kernel, with one group for each matrix of the batch."""
 
     strides: MatMulStrides
@@ -48,20 +56,20 @@ class _StridedGemm(Algorithm):
         a_ref = reads(a, goes_by_sample(a, a_at), a_at.offset)
         b_ref = reads(b, goes_by_sample(b, b_at), 0 if self.prepacks else b_at.offset)
         c_ref = writes(output, goes_by_sample(output, c_at))
-        product = Gemm(
+        blocked = BlockedGemm(
             MatrixA(a_ref, evenly(_steps(a_at)[0]), evenly(_steps(a_at)[1]), *_batch_steps(a_at)),
             self._b.packed_in(b_ref) if self.prepacks else self._b._replace(data=b_ref),
             MatrixC(c_ref, evenly(c_at.row_stride), *_batch_steps(c_at)),
             m,
         )
         if batch:
-            return product.by_depth_or_blocks() if product.suits_split_k else [product.by_blocks(samples)]
+            return blocked.split_k_or_by_blocks() if blocked.suits_split_k else [blocked.by_blocks(samples)]
         # Only a whole buffer can be cut into samples.
         sequences = _sequences(a, a_at.row_stride) if a.size == m * k else 0
         if 0 < self.prepared_size <= 2 * gemm.CACHED_FLOATS and m >= ROW_BLOCK // 2:
-            return [product.by_rows(samples=sequences or (m if a.size == m * k else 0))]
+            return [blocked.by_rows(samples=sequences or (m if a.size == m * k else 0))]
         sums_over_rows = a_at.transposed and not b_at.transposed and b.size == k * n
-        return product.by_depth_or_blocks(sequences if sums_over_rows else 0)
+        return blocked.split_k_or_by_blocks(sequences if sums_over_rows else 0)
 
 
 def _steps(matrix: MatrixStrides) -> tuple[int, int]:
@@ -93,10 +101,10 @@ def is_better_transposed(op: MatMul, a: Shape, b: Shape) -> bool:
     if len(a) != 2 or not op.transpose_a or op.transpose_b:
         return False
     (k, m), n = a, b[1]
-    return k >= gemm.DEPTH_BLOCK and n <= PANEL // 2 and m >= PANEL
+    return k >= gemm.K_BLOCK and n <= PANEL // 2 and m >= PANEL
 
 
-def algorithm(op: MatMul, a: Shape, b: Shape, inference: bool) -> Algorithm:
+def algorithm(op: MatMul, a: Shape, b: Shape, inference: bool) -> CpuAlgorithm:
     strides = op.strides_for(a, b)
     is_reused = inference or strides.m >= 4 * ROW_BLOCK
     return _StridedGemm(strides, not strides.batch and not strides.a.transposed and is_reused)

@@ -15,7 +15,7 @@ from dlcore.backends.cpu.lowering.jobs import (
     Floats,
     Ints,
     Job,
-    Kernel,
+    KernelRef,
     jobs_for,
     pieces_within,
     reads,
@@ -35,14 +35,14 @@ _BLOCK_VECTORS = 256  # Few enough that float32 sums stay accurate, and that a b
 
 
 class Access(NamedTuple):
-    """How the innermost loop reads an operand."""
+    """Says how the innermost loop reads an operand."""
 
     is_wide: bool  # a vector of elements, and not one element for all lanes
     moves: bool  # anew at each step, and not once before the loop
 
 
-class Block(NamedTuple):
-    """Some `rows` of `columns` elements. Strides are in bytes, one for each operand."""
+class FormulaBlock(NamedTuple):
+    """Describes some `rows` of `columns` elements. Strides are in bytes, one for each operand."""
 
     rows: int
     columns: int
@@ -53,13 +53,15 @@ class Block(NamedTuple):
 
 
 class Loops(NamedTuple):
-    """A unit is one row of `columns` elements. If there are none, all is one loop, and a unit is an element.
+    """Describes a formula's loop nest.
+
+    A unit is one row of `columns` elements, or one element if `columns` is 0.
 
     The kernel takes a block of rows one vector of columns at a time, so that whatever is the same for
     every row, and each column's sum, stays in a register. Or it goes row by row: see `_goes_by_rows`.
     """
 
-    formula: Callback  # which takes a `Block`
+    formula: Callback  # which takes a `FormulaBlock`
     operands: int
     columns: int
     column_strides: Ints
@@ -80,7 +82,7 @@ def samples_of(shape: layout.Shape, units: int) -> int:
 
 
 def _goes_by_rows(columns: int, table: np.ndarray, sums: bool, is_grouped: bool) -> bool:
-    """If rows have sums or operands of their own, or strips would cut across cache lines."""
+    """Whether rows have sums or operands of their own, or column strips would cut across cache lines."""
     if sums:
         return is_grouped and not table[0, -1]
     if columns <= 2 * LANES:
@@ -140,8 +142,8 @@ def _elementwise(op: p.Elementwise, *values: Value, regions: Sequence[p.Region |
     ]
     addresses += [writes(y) for y in partials] or [writes(y, by_sample=True) for y in outputs]
     arguments = Loops(
-        formula=Kernel(
-            "pointwise.formula_block", Block, (op.formula, accesses, sums, by_rows), is_callback=True
+        formula=KernelRef(
+            "pointwise.formula_block", FormulaBlock, (op.formula, accesses, sums, by_rows), is_callback=True
         ),
         operands=len(values),
         columns=columns,
@@ -162,8 +164,8 @@ def _elementwise(op: p.Elementwise, *values: Value, regions: Sequence[p.Region |
     return [job, *(sum_partials(part, sum_count, y) for part, y in zip(partials, outputs, strict=False))]
 
 
-class Draw(NamedTuple):
-    """A unit is one element."""
+class RandomArguments(NamedTuple):
+    """Holds the arguments of a random draw. A unit is one element."""
 
     seed: Ints
     step: Ints
@@ -178,7 +180,7 @@ def _random(op: p.Random, seed: Value, step: Value, ordinal: Value, output: Valu
         draws = temporary(output.size)
         in_order = _random(replace(op, transfer=None), seed, step, ordinal, draws)
         return [*in_order, transfer(draws, output, op.transfer)]
-    draw = Draw(reads(seed), reads(step), reads(ordinal), writes(output, by_sample=True), op.first)
+    draw = RandomArguments(reads(seed), reads(step), reads(ordinal), writes(output, by_sample=True), op.first)
     size = output.size
     return [
         Job(

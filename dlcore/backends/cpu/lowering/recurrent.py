@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.cpu.lowering import gemm, matmul
-from dlcore.backends.cpu.lowering.gemm import CACHED_FLOATS, ROW_BLOCK, Algorithm, MatrixB, evenly
+from dlcore.backends.cpu.lowering.gemm import CACHED_FLOATS, ROW_BLOCK, CpuAlgorithm, MatrixB, evenly
 from dlcore.backends.cpu.lowering.jobs import Callback, Floats, Ints, Job, jobs_for, reads, writes
 from dlcore.backends.cpu.target import LANES, TILE_ROWS, TILES
 from dlcore.backends.memory import ceil_div
@@ -23,7 +23,7 @@ _CACHED_WEIGHT = 3 * CACHED_FLOATS // 2
 _MANY_SAMPLES = 2 * ROW_BLOCK  # enough to give each core a block that repays reading the whole weight
 
 
-class Forward(NamedTuple):
+class LstmForward(NamedTuple):
     bias: Floats
     first_h: Floats
     first_c: Floats
@@ -35,7 +35,7 @@ class Forward(NamedTuple):
     all_c: Floats
 
 
-class Backward(NamedTuple):
+class LstmBackward(NamedTuple):
     grad: Floats
     last_h_grad: Floats
     last_c_grad: Floats
@@ -46,15 +46,15 @@ class Backward(NamedTuple):
     c_grad: Floats
 
 
-class Sweep(NamedTuple):
-    """Phase `p`, of `steps + 1`, multiplies by the weight for the step before it, and then runs the cells.
+class TimeLoop(NamedTuple):
+    """Describes an LSTM's loop. Phase `p`, of `steps + 1`, runs the GEMM of the step before, then the cells.
 
     A unit is a sample or, `by_panel`, a panel's width of hidden units for a `block` of samples.
     """
 
-    multiplier: Callback
+    microkernel: Callback
     weight: MatrixB
-    depths: Ints  # 0, 1, 2, ...
+    a_columns: Ints  # 0, 1, 2, ...
     lengths: Ints
     samples: int
     steps: int
@@ -70,18 +70,18 @@ class Sweep(NamedTuple):
 
 
 class ForwardSweep(NamedTuple):
-    sweep: Sweep
-    arrays: Forward
+    loop: TimeLoop
+    arrays: LstmForward
 
 
 class BackwardSweep(NamedTuple):
-    sweep: Sweep
-    arrays: Backward
+    loop: TimeLoop
+    arrays: LstmBackward
 
 
 @dataclass(frozen=True)
-class HiddenWeight(Algorithm):
-    """The hidden weight, packed for one pass."""
+class HiddenWeight(CpuAlgorithm):
+    """Packs the hidden weight for one pass."""
 
     is_forward: bool
     hidden: int
@@ -119,18 +119,18 @@ class HiddenWeight(Algorithm):
         return tall if samples >= 16 * tall else short * max(1, samples // (8 * short))
 
 
-def projection(x: Value, weight: Value, inference: bool) -> Algorithm:
+def projection(x: Value, weight: Value, inference: bool) -> CpuAlgorithm:
     samples, steps, width = x.shape
     return matmul.algorithm(MatMul(transpose_b=True), (samples * steps, width), weight.shape, inference)
 
 
 @dataclass(frozen=True)
 class Prepared(Primitive):
-    """A recurrence whose weights are in the forms that these algorithms read."""
+    """Runs a recurrence on weights that these algorithms have packed."""
 
     op: Recurrence
     weight: HiddenWeight
-    projection: Algorithm | None
+    projection: CpuAlgorithm | None
     outputs: tuple[Spec, ...]
     skips_edge: bool  # The first h is zero or, in the gradient, no one wants its gradient.
 
@@ -147,13 +147,13 @@ def _recurrence(op: Prepared, *values: Value) -> list[Job]:
     by_sample = not op.weight.by_panel
     if op.projection is None:
         grad, h_grad, c_grad, weight, gates, all_c, lengths, *outputs = values
-        backward = Backward(*_by_sample([grad, h_grad, c_grad, gates, all_c], outputs, by_sample))
+        backward = LstmBackward(*_by_sample([grad, h_grad, c_grad, gates, all_c], outputs, by_sample))
         return _sweeps(op, weight, lengths, gates.shape[1], backward)
     x, input_weight, weight, bias, h, c, lengths, *outputs = values
     # To the product, each step is a sample.
     jobs = op.projection.apply(x, input_weight, outputs[3])
     jobs = [replace(job, samples=x.shape[0]) if job.samples else job for job in jobs]
-    forward = Forward(reads(bias), *_by_sample([h, c], outputs, by_sample))
+    forward = LstmForward(reads(bias), *_by_sample([h, c], outputs, by_sample))
     return jobs + _sweeps(op, weight, lengths, x.shape[1], forward)
 
 
@@ -161,10 +161,10 @@ def _sweeps(op: Prepared, weight: Value, lengths: Value, steps: int, arrays: Any
     form, samples = op.weight, lengths.size
     panels, block = form.panels.packed_in(reads(weight)), form.block(samples)
     order = op.op.order(steps)[:: 1 if form.is_forward else -1]
-    sweep = Sweep(
-        gemm.multiplier(),
+    loop = TimeLoop(
+        gemm.microkernel(),
         panels,
-        np.arange(panels.depth),
+        np.arange(panels.k),
         reads(lengths, by_sample=not form.by_panel),
         samples,
         steps,
@@ -183,7 +183,7 @@ def _sweeps(op: Prepared, weight: Value, lengths: Value, steps: int, arrays: Any
     )
     cycles = (max(samples, 4) * weight.size + samples * form.hidden * cell.cost) / (2 * LANES)
     if not form.by_panel:
-        return [Job(f"recurrent.{name}", kind(sweep, arrays), samples, steps * cycles, (), samples, block)]
+        return [Job(f"recurrent.{name}", kind(loop, arrays), samples, steps * cycles, (), samples, block)]
     units = ceil_div(samples, block) * panels.per_group
-    phases = (sweep._replace(first_phase=phase, last_phase=phase + 1) for phase in range(steps + 1))
+    phases = (loop._replace(first_phase=phase, last_phase=phase + 1) for phase in range(steps + 1))
     return [Job(f"recurrent.{name}", kind(phase, arrays), units, cycles) for phase in phases]

@@ -27,7 +27,7 @@ _SHORTEST_VECTOR_ROW, _WIDE_COLUMNS = 5, 64
 
 
 class Along(NamedTuple):
-    """The input as (outer, `length`, `inner`), reduced over its middle axis."""
+    """Describes a reduction of (outer, `length`, `inner`) over its middle axis."""
 
     input: Bytes
     output: Bytes

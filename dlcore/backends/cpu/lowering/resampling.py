@@ -10,7 +10,7 @@ from dlcore.ir.resampling import Resample
 
 
 class Resampling(NamedTuple):
-    """A unit is one row of the result."""
+    """Holds the arguments of a resampling. A unit is one row of the result."""
 
     images: Floats
     rows: Floats

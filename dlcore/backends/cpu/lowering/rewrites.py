@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from dlcore.backends.cpu.lowering import direct, matmul, recurrent, space_to_depth, widening, winograd
-from dlcore.backends.cpu.lowering.gemm import CACHED_FLOATS, Algorithm
+from dlcore.backends.cpu.lowering.gemm import CACHED_FLOATS, CpuAlgorithm
 from dlcore.backends.cpu.lowering.jobs import CACHED_BYTES, Job, jobs_for
 from dlcore.backends.cpu.lowering.pointwise import StridedElementwise
 from dlcore.backends.cpu.lowering.tiling import Tiling
@@ -21,14 +21,19 @@ from dlcore.ir.rewrite import rewrite
 
 _CHEAP_FORMULA = 12
 _WIDENING_CYCLES = 5000  # to copy the filters
-_FOLDING_RISK = 1.3  # The estimate is too low by about this much where folded filters overflow the cache.
+_SPACE_TO_DEPTH_RISK = (
+    1.3  # The estimate is too low by about this much where blocked filters overflow the cache.
+)
 
 
 @dataclass(frozen=True)
 class Prepare(Primitive):
-    """Weights in the form that an algorithm reads. It is an operation, so that inference does it once."""
+    """Puts weights in the form that an algorithm reads.
 
-    algorithm: Algorithm = field(compare=False)
+    As an operation of its own, inference runs it once.
+    """
+
+    algorithm: CpuAlgorithm = field(compare=False)
     form: tuple[type, Hashable]
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
@@ -37,7 +42,7 @@ class Prepare(Primitive):
 
 @dataclass(frozen=True)
 class Apply(Primitive):
-    algorithm: Algorithm
+    algorithm: CpuAlgorithm
     output: Spec
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
@@ -77,11 +82,11 @@ def _lowered(op: Op, inputs: list[Value], inference: bool) -> Sequence[Value] | 
     return [_convolved(primitive, a, b)]
 
 
-def _prepared(algorithm: Algorithm, b: Value) -> Value:
+def _prepared(algorithm: CpuAlgorithm, b: Value) -> Value:
     return Prepare(algorithm, (type(algorithm), algorithm.prepared_form))(b) if algorithm.prepared_size else b
 
 
-def _applied(algorithm: Algorithm, a: Value, b: Value, output: Spec) -> Value:
+def _applied(algorithm: CpuAlgorithm, a: Value, b: Value, output: Spec) -> Value:
     return Apply(algorithm, output)(a, _prepared(algorithm, b))
 
 
@@ -109,33 +114,35 @@ def _is_zero(x: Value) -> bool:
 
 
 def _convolved(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad, a: Value, b: Value) -> Value:
-    """By the algorithm with the lowest estimate. Nothing is timed, so every run chooses alike."""
+    """Convolves by the algorithm with the lowest estimate. Nothing is timed, so every run chooses alike."""
     best = min([direct.algorithm(op), *winograd.tilings(op)], key=lambda algorithm: algorithm.cycles)
     for wide in [] if isinstance(op, p.ConvInputGrad) else widening.widenings(op.conv)[::-1]:
         algorithm = direct.algorithm(type(op)(wide.conv))
         if algorithm.cycles + _WIDENING_CYCLES < best.cycles:
             return _widened(op, wide, algorithm, a, b)
-    folded = space_to_depth.Folded(op.conv)
-    inner = type(op)(folded.conv)
+    blocked = space_to_depth.SpaceToDepthConv(op.conv)
+    inner = type(op)(blocked.conv)
     tiling = min(winograd.tilings(inner), key=lambda algorithm: algorithm.cycles, default=None)
-    if tiling is None or _folded_cycles(folded, tiling) >= best.cycles:
+    if tiling is None or _space_to_depth_cycles(blocked, tiling) >= best.cycles:
         return _applied(best, a, b, *op.specs(a, b))
     if isinstance(op, p.Conv):
-        return _applied(tiling, folded.images(a), folded.filters(b), *inner.specs(a))
+        return _applied(tiling, blocked.images(a), blocked.filters(b), *inner.specs(a))
     if isinstance(op, p.ConvInputGrad):
-        return folded.images.undone(_applied(tiling, a, folded.filters(b), *inner.specs(a)))
-    return folded.filters.undone(_applied(tiling, folded.images(a), b, *inner.specs(a)))
+        return blocked.images.inverse(_applied(tiling, a, blocked.filters(b), *inner.specs(a)))
+    return blocked.filters.inverse(_applied(tiling, blocked.images(a), b, *inner.specs(a)))
 
 
-def _widened(op: Any, wide: widening.Widened, how: Algorithm, a: Value, b: Value) -> Value:
+def _widened(op: Any, wide: widening.Widened, how: CpuAlgorithm, a: Value, b: Value) -> Value:
     (output,) = type(op)(wide.conv).specs(a)
     if isinstance(op, p.Conv):
         return build.view(_applied(how, a, wide.filters(b), output), op.conv.output)
     return wide.filters_grad(_applied(how, a, build.view(b, wide.conv.output), output))
 
 
-def _folded_cycles(folded: space_to_depth.Folded, tiling: Tiling) -> float:
-    return (tiling.cycles + folded.cycles) * (_FOLDING_RISK if tiling.filter_floats > CACHED_FLOATS else 1)
+def _space_to_depth_cycles(blocked: space_to_depth.SpaceToDepthConv, tiling: Tiling) -> float:
+    return (tiling.cycles + blocked.cycles) * (
+        _SPACE_TO_DEPTH_RISK if tiling.filter_floats > CACHED_FLOATS else 1
+    )
 
 
 def repeat_cheap_ops(program: Program) -> Program:
@@ -155,7 +162,7 @@ def repeat_cheap_ops(program: Program) -> Program:
             len(sources) == len(op.outputs) == 1
             and op.primitive.formula.cost <= _CHEAP_FORMULA
             and len(users[value]) == 2
-            and isinstance(last.primitive, Apply | space_to_depth.Fold)
+            and isinstance(last.primitive, Apply | space_to_depth.SpaceToDepth)
             and users[sources[0]][-1].serial > last.serial
             and all(overwritten.get(x.root, inf) > last.serial for x in op.inputs)
         )

@@ -1,4 +1,4 @@
-"""Folds a convolution's stride into its channels, so that Winograd's transforms apply to it too.
+"""Space to depth: moves a convolution's stride into its channels, so that Winograd's transforms apply.
 
 Each block of stride-by-stride pixels becomes one pixel with that many times the channels, in the images and
 in the filters alike. A 7x7 filter at stride 2 is then a 4x4 filter at stride 1.
@@ -18,7 +18,7 @@ from dlcore.ir.windows import ConvDim, ConvShape
 
 
 class Blocks(NamedTuple):
-    """Blocks of `stride` cells along an axis of `size`, the first starting `pad` cells before it."""
+    """Cuts an axis of `size` into blocks of `stride` cells, the first starting `pad` cells before it."""
 
     size: int
     pad: int
@@ -27,23 +27,23 @@ class Blocks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fold(Primitive):
-    """Images to blocks, with channels ordered (group, row, column, channel); or back, if it `undoes`."""
+class SpaceToDepth(Primitive):
+    """Moves blocks of pixels into channels ordered (group, row, column, channel), or back."""
 
     channels: int
     groups: int
     rows: Blocks
     columns: Blocks
-    undoes: bool = False
+    is_inverse: bool = False
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         rows, columns = self.rows, self.columns
-        folded = self.channels * rows.stride * columns.stride, rows.blocks, columns.blocks
-        shape = (self.channels, rows.size, columns.size) if self.undoes else folded
+        blocked = self.channels * rows.stride * columns.stride, rows.blocks, columns.blocks
+        shape = (self.channels, rows.size, columns.size) if self.is_inverse else blocked
         return [Spec((inputs[0].shape[0], *shape), inputs[0].dtype)]
 
-    def undone(self, x: Value) -> Value:
-        return replace(self, undoes=True)(x)
+    def inverse(self, x: Value) -> Value:
+        return replace(self, is_inverse=True)(x)
 
     @property
     def cycles_per_image(self) -> float:
@@ -52,31 +52,31 @@ class Fold(Primitive):
 
 
 @dataclass(frozen=True)
-class Folded:
+class SpaceToDepthConv:
     strided: ConvShape
 
     @property
     def conv(self) -> ConvShape:
-        def folded(axis: ConvDim) -> ConvDim:
-            taps = ceil_div(axis.taps, axis.stride)
-            return ConvDim(axis.out + taps - 1, axis.out, taps, 1, 0, axis.dilation)
+        def blocked(axis: ConvDim) -> ConvDim:
+            kernel_size = ceil_div(axis.kernel_size, axis.stride)
+            return ConvDim(axis.out + kernel_size - 1, axis.out, kernel_size, 1, 0, axis.dilation)
 
         conv = self.strided
         channels = conv.in_channels * conv.rows.stride * conv.columns.stride
-        return conv._replace(in_channels=channels, rows=folded(conv.rows), columns=folded(conv.columns))
+        return conv._replace(in_channels=channels, rows=blocked(conv.rows), columns=blocked(conv.columns))
 
     def _axes(self) -> list[tuple[ConvDim, ConvDim]]:
         return [(self.strided.rows, self.conv.rows), (self.strided.columns, self.conv.columns)]
 
     @property
-    def images(self) -> Fold:
+    def images(self) -> SpaceToDepth:
         rows, columns = (Blocks(old.size, old.pad, old.stride, new.size) for old, new in self._axes())
-        return Fold(self.strided.in_channels, self.strided.groups, rows, columns)
+        return SpaceToDepth(self.strided.in_channels, self.strided.groups, rows, columns)
 
     @property
-    def filters(self) -> Fold:
-        rows, columns = (Blocks(old.taps, 0, old.stride, new.taps) for old, new in self._axes())
-        return Fold(self.strided.weight[1], 1, rows, columns)
+    def filters(self) -> SpaceToDepth:
+        rows, columns = (Blocks(old.kernel_size, 0, old.stride, new.kernel_size) for old, new in self._axes())
+        return SpaceToDepth(self.strided.weight[1], 1, rows, columns)
 
     @property
     def cycles(self) -> float:
@@ -85,7 +85,7 @@ class Folded:
 
 
 class Runs(NamedTuple):
-    """A unit is one row of one image, made of runs of `length` floats. A negative source gives zeros."""
+    """Describes a copy of runs of `length` floats. A unit is one image row. A negative source gives zeros."""
 
     source: Floats
     source_size: int
@@ -101,30 +101,30 @@ class Runs(NamedTuple):
 
 
 def _offsets(
-    axis: Blocks, undoes: bool, cell: int, block: int, in_block: int
+    axis: Blocks, is_inverse: bool, cell: int, block: int, in_block: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The (sources, targets) of each target cell along one axis, given three strides."""
-    cells = np.arange(axis.size) if undoes else np.arange(axis.blocks * axis.stride) - axis.pad
+    """Returns the (sources, targets) of each target cell along one axis, given three strides."""
+    cells = np.arange(axis.size) if is_inverse else np.arange(axis.blocks * axis.stride) - axis.pad
     blocks, places = np.divmod(cells + axis.pad, axis.stride)
     plain = np.where((cells >= 0) & (cells < axis.size), cells * cell, -(2**40))
-    folded = np.where(blocks < axis.blocks, blocks * block + places * in_block, -(2**40))
-    return (folded, plain) if undoes else (plain, folded)
+    blocked = np.where(blocks < axis.blocks, blocks * block + places * in_block, -(2**40))
+    return (blocked, plain) if is_inverse else (plain, blocked)
 
 
 @jobs_for.register
-def _fold(op: Fold, x: Value, y: Value) -> list[Job]:
+def _space_to_depth(op: SpaceToDepth, x: Value, y: Value) -> list[Job]:
     count, length = x.shape[0], op.channels // op.groups
     group = length * op.rows.stride * op.columns.stride
     pixel = group * op.groups
     rows = _offsets(
         op.rows,
-        op.undoes,
+        op.is_inverse,
         op.columns.size * op.channels,
         op.columns.blocks * pixel,
         op.columns.stride * length,
     )
-    columns = _offsets(op.columns, op.undoes, op.channels, pixel, length)
-    strides = (group, length) if op.undoes else (length, group)
+    columns = _offsets(op.columns, op.is_inverse, op.channels, pixel, length)
+    strides = (group, length) if op.is_inverse else (length, group)
     runs = [
         (starts[:, None] + np.arange(op.groups) * stride).ravel()
         for starts, stride in zip(columns, strides, strict=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.cpu.lowering import gemm
-from dlcore.backends.cpu.lowering.gemm import Algorithm
+from dlcore.backends.cpu.lowering.gemm import CpuAlgorithm
 from dlcore.backends.cpu.lowering.jobs import LINE_FLOATS, Floats, Job, Scratch, reads, temporary, writes
 from dlcore.backends.cpu.target import LANES
 from dlcore.backends.memory import ceil_div, round_up
@@ -18,7 +18,7 @@ FILTER_POINT_CYCLES = 5
 
 
 class Images(NamedTuple):
-    """Images seen as tiles, the first of which starts `top` rows above and `left` columns before them."""
+    """Describes images as tiles, the first starting `top` rows above and `left` columns before them."""
 
     data: Floats
     height: int
@@ -31,7 +31,7 @@ class Images(NamedTuple):
 
 
 class Points(NamedTuple):
-    """Transformed data: for each point of a tile and each panel, rows of `width` floats.
+    """Describes transformed data: for each point of a tile and each panel, rows of `width` floats.
 
     The `channels` of each group take `per_group` panels.
     """
@@ -53,7 +53,7 @@ class Points(NamedTuple):
 
 
 class Filters(NamedTuple):
-    """For each group and each tap, a matrix whose columns are neighbours."""
+    """Describes filters: for each group and each kernel tap, a row-major matrix."""
 
     data: Floats
     group_stride: int
@@ -63,26 +63,26 @@ class Filters(NamedTuple):
 
 
 class Transform(NamedTuple):
-    """A unit is a tile."""
+    """Holds the arguments of a Winograd transform. A unit is a tile."""
 
     images: Images
     points: Points
 
 
 @dataclass(frozen=True)
-class Tiling(Algorithm):
-    """A stride-1 convolution cut into tiles of `side` by `side` outputs."""
+class Tiling(CpuAlgorithm):
+    """Cuts a stride-1 convolution into tiles of `side` by `side` outputs."""
 
     conv: ConvShape
     side: int
 
     @property
     def settings(self) -> tuple[int, int]:
-        return self.side, self.conv.rows.taps
+        return self.side, self.conv.rows.kernel_size
 
     @property
     def point_count(self) -> int:
-        return (self.side + self.conv.rows.taps - 1) ** 2
+        return (self.side + self.conv.rows.kernel_size - 1) ** 2
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -94,12 +94,12 @@ class Tiling(Algorithm):
 
     @property
     def channels(self) -> tuple[int, int]:
-        """Of one group: the inputs and the outputs."""
+        """The input and the output channels of one group."""
         return self.conv.in_channels // self.conv.groups, self.conv.out_channels // self.conv.groups
 
     @property
     def matrix(self) -> tuple[int, int]:
-        """The rows and columns of one group's filters, as the products see them."""
+        """The rows and columns of one group's filters, as the GEMMs see them."""
         return self.channels
 
     @property
@@ -123,7 +123,10 @@ class Tiling(Algorithm):
         return Images(data, rows.out, columns.out, self.conv.out_channels, 0, 0, *self.grid)
 
     def points(self, channels: int, rows: int, one_panel: bool = False) -> tuple[Points, int]:
-        """A layout, with no data yet, and its size. With `one_panel`, all panels take turns in one place."""
+        """Returns a layout, with no data yet, and its size.
+
+        With `one_panel`, all panels take turns in one place.
+        """
         width = gemm.panel_width(channels)
         per_group = ceil_div(channels, width)
         panels = per_group * self.conv.groups
@@ -137,7 +140,7 @@ class Tiling(Algorithm):
         return points._replace(data=Scratch(size, kept))
 
     def transformed(self, images: Images, name: str) -> tuple[Points, Job]:
-        """All the tiles of some images, and the job that transforms them."""
+        """Returns the transformed tiles of some images, and the job that makes them."""
         points, size = self.points(images.channels // self.conv.groups, self.tiles)
         buffer = temporary(size)
         arguments = Transform(images, points._replace(data=writes(buffer)))

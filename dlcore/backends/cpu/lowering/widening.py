@@ -23,8 +23,8 @@ class Widened:
     @property
     def conv(self) -> ConvShape:
         axis, count = self.narrow.columns, self.count
-        taps = axis.taps + (count - 1) * axis.stride
-        columns = axis._replace(out=axis.out // count, taps=taps, stride=axis.stride * count)
+        kernel_size = axis.kernel_size + (count - 1) * axis.stride
+        columns = axis._replace(out=axis.out // count, kernel_size=kernel_size, stride=axis.stride * count)
         return self.narrow._replace(out_channels=self.narrow.out_channels * count, columns=columns)
 
     def filters(self, weight: Value) -> Value:
@@ -41,7 +41,7 @@ class Widened:
 
 
 def widenings(conv: ConvShape) -> list[Widened]:
-    """Each way that fills no more than one vector."""
+    """Lists each widening whose filters fill no more than one vector."""
     if conv.groups > 1 or conv.columns.dilation > 1:
         return []
     counts = range(2, LANES // conv.out_channels + 1)

@@ -35,7 +35,7 @@ _MAX_SIDE = 5  # A tile with more outputs loses more digits, and is no faster.
 
 
 class PrepareFilters(NamedTuple):
-    """A unit is one row of one panel."""
+    """Holds the arguments of the filter transform. A unit is one row of one panel."""
 
     filters: Filters
     rows: int
@@ -43,7 +43,10 @@ class PrepareFilters(NamedTuple):
 
 
 class Convolve(NamedTuple):
-    """A unit is a tile or, if the job `shares_inputs`, one panel of filters for a `block` of tiles."""
+    """Describes a convolution.
+
+    A unit is a tile or, if it `shares_inputs`, one panel for a `block` of tiles.
+    """
 
     inputs: Images
     input_points: Points
@@ -57,14 +60,17 @@ class Convolve(NamedTuple):
     tiles: int
     block: int
     chunk: int
-    multiplier: Callback
+    microkernel: Callback
     input_rows: Ints
     input_channels: Ints
     output_rows: Ints
 
 
 class WeightGrad(NamedTuple):
-    """A unit is a tile or, if the job `shares_inputs`, one panel of channels for a `block` of filters."""
+    """Describes a weight gradient.
+
+    A unit is a tile or, if it `shares_inputs`, one panel for a `block` of filters.
+    """
 
     inputs: Images
     input_points: Points
@@ -76,21 +82,24 @@ class WeightGrad(NamedTuple):
     piece_stride: int
     tiles: int
     block: int
-    multiplier: Callback
+    microkernel: Callback
     grad_rows: Ints
     grad_channels: Ints
     sum_rows: Ints
 
 
 @dataclass(frozen=True)
-class _Convolution(Tiling):
-    """The forward pass or, `flipped`, the input gradient, which is a convolution too."""
+class _WinogradPass(Tiling):
+    """Computes the forward pass or, `flipped`, the input gradient, which is a convolution too."""
 
     flipped: bool
 
     @property
     def _block(self) -> int:
-        """How many tiles meet each part of the filters while it is at hand: more, the further it comes."""
+        """The tiles that share each load of filters.
+
+        Filters that come from further out in memory get more.
+        """
         sizes = 0, CACHED_FLOATS // 2, 16 * CACHED_FLOATS
         return TILE_ROWS * sum(self.filter_floats > size for size in sizes)
 
@@ -100,19 +109,19 @@ class _Convolution(Tiling):
 
     @property
     def transforms_filters(self) -> bool:
-        """Large transformed filters take longer to fetch from memory than to make again for each block."""
+        """Whether each block transforms the filters: large ones are slower to fetch than to remake."""
         return self.filter_floats > (8 if self.shares_inputs else 32) * CACHED_FLOATS
 
     @property
     def _transposed(self) -> gemm.MatrixB:
-        """The forward pass needs the filters of a panel side by side, which they are not in the weights."""
+        """The weights as a B to pack, since the forward pass needs the filters of a panel side by side."""
         rows, columns = self.matrix
-        depth = self.conv.rows.taps**2 * rows
-        shape = self.conv.groups, depth, columns
-        return gemm.panels_of(gemm.evenly(1), shape, depth, columns * depth)
+        k = self.conv.rows.kernel_size**2 * rows
+        shape = self.conv.groups, k, columns
+        return gemm.panels_of(gemm.evenly(1), shape, k, columns * k)
 
     def _filters(self, source: Value) -> Filters:
-        (rows, columns), taps = self.matrix, self.conv.rows.taps**2
+        (rows, columns), taps = self.matrix, self.conv.rows.kernel_size**2
         if self.flipped:
             last_tap, width = reads(source, offset=(taps - 1) * columns), gemm.panel_width(columns)
             return Filters(last_tap, rows * taps * columns, width, taps * columns, -columns)
@@ -171,7 +180,7 @@ class _Convolution(Tiling):
             tiles=self.tiles,
             block=block,
             chunk=SUM_LENGTH * (1 if self.transforms_filters or self.point_count > 36 else 8),
-            multiplier=gemm.multiplier(),
+            microkernel=gemm.microkernel(),
             input_rows=input_points.row_offsets(block),
             input_channels=input_points.channel_offsets(),
             output_rows=output_points.row_offsets(block),
@@ -182,14 +191,17 @@ class _Convolution(Tiling):
         return [replace(job, samples=self.conv.batch, grain=block)]
 
 
-class _WeightGradient(Tiling):
+class _WinogradWeightGrad(Tiling):
     @property
     def matrix(self) -> tuple[int, int]:
         return self.channels[::-1]
 
     @property
     def shares_inputs(self) -> bool:
-        """If not, each piece sums over its own tiles, and needs room for the points of all the filters."""
+        """Whether pieces share transformed tiles.
+
+        If not, each needs room for the points of all the filters.
+        """
         return self.filter_floats > 16 * CACHED_FLOATS or self.tiles < 16 * TILE_ROWS
 
     def apply(self, a: Value, b: Value, output: Value) -> list[Job]:
@@ -225,7 +237,7 @@ class _WeightGradient(Tiling):
         block: int,
     ) -> Job:
         (channels, filters), grad_points = self.channels, sides[3]
-        size = self.conv.rows.taps**2 * channels
+        size = self.conv.rows.kernel_size**2 * channels
         arguments = WeightGrad(
             *sides,
             shares_inputs=self.shares_inputs,
@@ -234,7 +246,7 @@ class _WeightGradient(Tiling):
             piece_stride=stride,
             tiles=self.tiles,
             block=block,
-            multiplier=gemm.multiplier(),
+            microkernel=gemm.microkernel(),
             grad_rows=grad_points.row_offsets(SUM_LENGTH),
             grad_channels=grad_points.channel_offsets(),
             sum_rows=sums.row_offsets(filters),
@@ -243,19 +255,21 @@ class _WeightGradient(Tiling):
 
 
 def _backwards(conv: ConvShape) -> ConvShape:
-    """The convolution that gives the input gradient."""
+    """Returns the convolution that gives the input gradient."""
     axes = conv.rows, conv.columns
-    rows, columns = (a._replace(size=a.out, out=a.size, pad=a.taps - 1 - a.pad) for a in axes)
+    rows, columns = (a._replace(size=a.out, out=a.size, pad=a.kernel_size - 1 - a.pad) for a in axes)
     return ConvShape(conv.batch, conv.out_channels, conv.in_channels, conv.groups, rows, columns)
 
 
 def tilings(op: p.Conv | p.ConvInputGrad | p.ConvWeightGrad) -> list[Tiling]:
-    """Each way to tile the operation. There are some for square filters with no stride or dilation."""
-    conv, taps = op.conv, op.conv.rows.taps
-    if not all(a.stride == a.dilation == 1 and a.taps == taps > 1 for a in (conv.rows, conv.columns)):
+    """Lists the ways to tile an operation. Only square filters with no stride or dilation have any."""
+    conv, kernel_size = op.conv, op.conv.rows.kernel_size
+    if not all(
+        a.stride == a.dilation == 1 and a.kernel_size == kernel_size > 1 for a in (conv.rows, conv.columns)
+    ):
         return []
-    sides = [side for side in range(2, _MAX_SIDE + 1) if side + taps - 1 in POINTS]
+    sides = [side for side in range(2, _MAX_SIDE + 1) if side + kernel_size - 1 in POINTS]
     if isinstance(op, p.ConvWeightGrad):
-        return [_WeightGradient(conv, side) for side in sides]
+        return [_WinogradWeightGrad(conv, side) for side in sides]
     flipped = isinstance(op, p.ConvInputGrad)
-    return [_Convolution(_backwards(conv) if flipped else conv, side, flipped) for side in sides]
+    return [_WinogradPass(_backwards(conv) if flipped else conv, side, flipped) for side in sides]

@@ -10,7 +10,7 @@
 // One thread for each pack of the patches.
 ELEMENTWISE void gather_patches(int i, const T* images, int first_image, ConvDim rows, ConvDim columns,
                                 int groups, int group_channels, T* patches) {
-  const Cell tap = cell_at(i * LANES, rows.taps, columns.taps, group_channels);
+  const Cell tap = cell_at(i * LANES, rows.kernel_size, columns.kernel_size, group_channels);
   const Cell output = cell_at(tap.image, rows.out, columns.out, groups);
   const int group = output.channel;
   const int row = cell_under(rows, output.row, tap.row);
@@ -26,7 +26,7 @@ ELEMENTWISE void gather_patches(int i, const T* images, int first_image, ConvDim
 // One thread for each pack of the images: the sum over every patch that holds it.
 ELEMENTWISE void sum_patches(int i, const T* patches, int first_image, ConvDim rows, ConvDim columns, int groups,
                              int group_channels, T* images) {
-  const int channels = groups * group_channels, taps = rows.taps * columns.taps;
+  const int channels = groups * group_channels, taps = rows.kernel_size * columns.kernel_size;
   const Cell cell = cell_at(i * LANES, rows.size, columns.size, channels);
   const int group = cell.channel / group_channels, channel = cell.channel % group_channels;
   Floats sum = {};

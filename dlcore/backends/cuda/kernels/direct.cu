@@ -17,13 +17,14 @@ __device__ inline void add_products(Floats& sum, Floats a, Floats b) {
 // Calls `visit(input pixel, tap)` for each cell that an output reads.
 template <typename Visit>
 __device__ void for_each_cell(Cell output, ConvDim rows, ConvDim columns, Visit visit) {
-  for (int tap_row = 0; tap_row < rows.taps; ++tap_row) {
+  for (int tap_row = 0; tap_row < rows.kernel_size; ++tap_row) {
     const int row = cell_under(rows, output.row, tap_row);
     if (row == NONE) continue;
-    for (int tap_column = 0; tap_column < columns.taps; ++tap_column) {
+    for (int tap_column = 0; tap_column < columns.kernel_size; ++tap_column) {
       const int column = cell_under(columns, output.column, tap_column);
       if (column == NONE) continue;
-      visit((output.image * rows.size + row) * columns.size + column, tap_row * columns.taps + tap_column);
+      visit((output.image * rows.size + row) * columns.size + column,
+            tap_row * columns.kernel_size + tap_column);
     }
   }
 }
@@ -74,7 +75,7 @@ ELEMENTWISE void depthwise_input_grad(int i, const T* grad, const T* weights, Co
 COOPERATIVE void depthwise_weight_grad(const T* x, const T* grad, Lines lines, int this_block, ConvDim rows,
                                        ConvDim columns, int channels, int filters, float* sums) {
   const Share share = my_share(lines, this_block);
-  const Cell tap = cell_at(share.inner * LANES, rows.taps, columns.taps, filters);
+  const Cell tap = cell_at(share.inner * LANES, rows.kernel_size, columns.kernel_size, filters);
   const int multiplier = filters / channels, channel = tap.channel / multiplier;
   Floats sum = {};
   for (unsigned k = share.first; k < share.stop; k += share.step) {

@@ -1,13 +1,13 @@
 // The three passes of an ungrouped convolution as GEMMs that read the im2col matrix straight from the image.
 //
-// - Images and filters lie channels-last, in bfloat16. Python compiles in CHANNELS, FILTERS, and the `Taps`
-//   ROW_TAPS and COLUMN_TAPS. The sizes of the batch and the images are arguments, so they may keep changing.
+// - Images and filters lie channels-last, in bfloat16. Python compiles in CHANNELS, FILTERS, KERNEL_ROWS and
+//   KERNEL_COLUMNS. The sizes of the batch and the images are arguments, so they may keep changing.
 // - Blocks that read the same pixels are neighbours, so that they find them in the L2 cache.
 
 #include "gemm.cuh"
 
 // Along one axis, tap t at position p reads cell p * stride - pad + t * dilation.
-struct Taps {
+struct KernelAxis {
   int count, stride, pad, dilation;
 };
 
@@ -24,7 +24,7 @@ __device__ inline unsigned quotient(unsigned dividend, Extent axis) {
 // A row for each position in the batch, and a column for each tap and each of the image's channels.
 template <typename Filter, int IMAGE_CHANNELS>
 struct Im2col {
-  static constexpr unsigned DEPTH = Filter::down().count * Filter::across().count * IMAGE_CHANNELS;
+  static constexpr unsigned K_SIZE = Filter::down().count * Filter::across().count * IMAGE_CHANNELS;
   static constexpr bool IS_ALIGNED = is_whole_chunks(IMAGE_CHANNELS);
 
   Extent rows, columns;
@@ -38,7 +38,7 @@ struct Im2col {
   }
 
   __device__ Position row(unsigned pixel) const {
-    constexpr Taps down = Filter::down(), across = Filter::across();
+    constexpr KernelAxis down = Filter::down(), across = Filter::across();
     const Cell at = position_of(pixel);
     const unsigned y = unsigned(at.row) * down.stride - down.pad;
     const unsigned x = unsigned(at.column) * across.stride - across.pad;
@@ -46,16 +46,16 @@ struct Im2col {
   }
 
   __device__ Position column(unsigned k) const {
-    constexpr Taps down = Filter::down(), across = Filter::across();
+    constexpr KernelAxis down = Filter::down(), across = Filter::across();
     const unsigned tap = k / IMAGE_CHANNELS;
     const unsigned y = tap / across.count * down.dilation, x = tap % across.count * across.dilation;
-    return {(y * width + x) * IMAGE_CHANNELS + k % IMAGE_CHANNELS, y, k < DEPTH ? x : OUTSIDE};
+    return {(y * width + x) * IMAGE_CHANNELS + k % IMAGE_CHANNELS, y, k < K_SIZE ? x : OUTSIDE};
   }
 };
 
 struct WholeFilter {
-  static __device__ constexpr Taps down() { return ROW_TAPS; }
-  static __device__ constexpr Taps across() { return COLUMN_TAPS; }
+  static __device__ constexpr KernelAxis down() { return KERNEL_ROWS; }
+  static __device__ constexpr KernelAxis across() { return KERNEL_COLUMNS; }
 };
 
 typedef Im2col<WholeFilter, CHANNELS> Patches;
@@ -106,9 +106,9 @@ COOPERATIVE void conv_forward(const T* x, const T* weights, int batch, Extent ro
   const unsigned first_column = blockIdx.x % FILTER_TILES * TILE_N;
   const Patches patches = {rows, columns};
   const Loader<Patches, true, TILE_M> a = {patches, x, patches.pixels(batch), first_row};
-  const Loader<RowMajor<Patches::DEPTH>, true, TILE_N> b = {{}, weights, FILTERS, first_column};
+  const Loader<RowMajor<Patches::K_SIZE>, true, TILE_N> b = {{}, weights, FILTERS, first_column};
   Accumulators sums = {};
-  multiply(sums, a, b, 0, tiles_of(Patches::DEPTH, TILE_K));
+  multiply(sums, a, b, 0, tiles_of(Patches::K_SIZE, TILE_K));
   store_tile<FILTERS>(sums, first_row, first_column, a.rows, y, [](unsigned row) { return row; });
 }
 
@@ -138,9 +138,9 @@ COOPERATIVE void conv_forward_with_sums(const T* x, const T* weights, int batch,
 
 // The input's cells that are `phase` past a multiple of the stride are all read by the same taps: every
 // stride-th, from this one on. A strided axis is not dilated.
-__device__ constexpr int first_tap(Taps axis, int phase) { return (phase + axis.pad) % axis.stride; }
+__device__ constexpr int first_tap(KernelAxis axis, int phase) { return (phase + axis.pad) % axis.stride; }
 
-__device__ constexpr Taps transposed(Taps axis, int phase) {
+__device__ constexpr KernelAxis transposed(KernelAxis axis, int phase) {
   const int count = tiles_of(axis.count - first_tap(axis, phase), axis.stride);
   return {count, 1, -((phase + axis.pad) / axis.stride), -axis.dilation};
 }
@@ -149,15 +149,15 @@ __device__ constexpr Taps transposed(Taps axis, int phase) {
 // has a row for each of its taps and filters, and a column for each channel.
 template <int PHASE>
 struct PhaseFilter {
-  static constexpr int Y = PHASE / COLUMN_TAPS.stride, X = PHASE % COLUMN_TAPS.stride;
-  static __device__ constexpr Taps down() { return transposed(ROW_TAPS, Y); }
-  static __device__ constexpr Taps across() { return transposed(COLUMN_TAPS, X); }
+  static constexpr int Y = PHASE / KERNEL_COLUMNS.stride, X = PHASE % KERNEL_COLUMNS.stride;
+  static __device__ constexpr KernelAxis down() { return transposed(KERNEL_ROWS, Y); }
+  static __device__ constexpr KernelAxis across() { return transposed(KERNEL_COLUMNS, X); }
 
   static constexpr unsigned height = 1, width = CHANNELS;
   static constexpr bool IS_ALIGNED = is_whole_chunks(CHANNELS);
 
   static __device__ Position row(unsigned k) {
-    constexpr Taps rows = ROW_TAPS, columns = COLUMN_TAPS;
+    constexpr KernelAxis rows = KERNEL_ROWS, columns = KERNEL_COLUMNS;
     constexpr unsigned TAPS_ACROSS = across().count;
     const unsigned tap = k / FILTERS;
     const unsigned y = first_tap(rows, Y) + tap / TAPS_ACROSS * rows.stride;
@@ -168,7 +168,7 @@ struct PhaseFilter {
   static __device__ Position column(unsigned channel) { return {channel, 0, channel}; }
 };
 
-constexpr int PHASES = ROW_TAPS.stride * COLUMN_TAPS.stride;
+constexpr int PHASES = KERNEL_ROWS.stride * KERNEL_COLUMNS.stride;
 
 // Calls `run` with the filter of a phase that is known only at run time.
 template <int PHASE = 0, typename Run>
@@ -190,25 +190,26 @@ COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, Ext
     typedef Im2col<Filter, FILTERS> Grads;
     const Grads grads = {rows, columns};
     Accumulators sums = {};
-    if constexpr (Grads::DEPTH > 0) {
+    if constexpr (Grads::K_SIZE > 0) {
       const Loader<Grads, true, TILE_M> a = {grads, grad, grads.pixels(batch), first_row};
-      const Loader<Filter, false, TILE_N> b = {filter, weights, Grads::DEPTH, first_column};
-      multiply(sums, a, b, 0, tiles_of(Grads::DEPTH, TILE_K));
+      const Loader<Filter, false, TILE_N> b = {filter, weights, Grads::K_SIZE, first_column};
+      multiply(sums, a, b, 0, tiles_of(Grads::K_SIZE, TILE_K));
     }
     store_tile<CHANNELS>(sums, first_row, first_column, grads.pixels(batch), x_grad, [&](unsigned row) {
       if constexpr (PHASES == 1) return row;
       const Cell at = grads.position_of(row);
-      const int y = at.row * ROW_TAPS.stride + Filter::Y, x = at.column * COLUMN_TAPS.stride + Filter::X;
+      const int y = at.row * KERNEL_ROWS.stride + Filter::Y;
+      const int x = at.column * KERNEL_COLUMNS.stride + Filter::X;
       return y < height && x < width ? (at.image * height + y) * width + x : OUTSIDE;
     });
   });
 }
 
 // M is the taps and channels, N the filters, and K the output's pixels, which are cut into parts of `steps`.
-// Each part gives a whole (FILTERS, depth) gradient, and these are added later, in a fixed order.
+// Each part gives a whole (FILTERS, K_SIZE) gradient, and these are added later, in a fixed order.
 COOPERATIVE void conv_weight_grad(const T* x, const T* grad, int batch, Extent rows, Extent columns,
                                   int steps, float* partial_sums) {
-  constexpr int DEPTH = Patches::DEPTH, TILES_M = tiles_of(DEPTH, TILE_M);
+  constexpr int K_SIZE = Patches::K_SIZE, TILES_M = tiles_of(K_SIZE, TILE_M);
   const Patches patches = {rows, columns};
   const unsigned pixels = patches.pixels(batch);
   const unsigned rest = blockIdx.x / FILTER_TILES, split = rest / TILES_M;
@@ -218,7 +219,7 @@ COOPERATIVE void conv_weight_grad(const T* x, const T* grad, int batch, Extent r
   Accumulators sums = {};
   multiply(sums, a, b, split * steps, (split + 1) * steps);
   const auto put = [&](unsigned k, unsigned filter, float sum) {
-    if (k < DEPTH && filter < FILTERS) partial_sums[(split * FILTERS + filter) * DEPTH + k] = sum;
+    if (k < K_SIZE && filter < FILTERS) partial_sums[(split * FILTERS + filter) * K_SIZE + k] = sum;
   };
   for_each_pair(sums, [&](unsigned row, unsigned column, float left, float right) {
     put(first_row + row, first_column + column, left);

@@ -26,7 +26,7 @@ struct Cover {
 
 // An axis of even size, whose window o has at most 3 cells from 2 * o - pad on.
 struct Halving {
-  int size, out, taps, pad;
+  int size, out, kernel_size, pad;
 };
 
 typedef Pack<float, LANES> Floats;
@@ -43,7 +43,7 @@ __device__ inline int far_from(int argmax) { return sizeof(Argmax) == 1 ? argmax
 
 __device__ inline bool holds(Halving axis, int output, int cell) {
   const int tap = cell + axis.pad - 2 * output;
-  return tap >= 0 && tap < axis.taps;
+  return tap >= 0 && tap < axis.kernel_size;
 }
 
 __device__ inline int argmax_at(int row, int column, int width) {
@@ -103,10 +103,10 @@ struct Maxima<true, N> {
 };
 
 // Python prints a pointwise formula as `cells_at`, so an activation that is only pooled never reaches memory.
-// Every window takes `row_taps` x `column_taps` turns, so that constant loops unroll and their loads overlap.
+// Every window takes `kernel_height` x `kernel_width` turns, so that loops unroll and their loads overlap.
 // A smaller one repeats its last row and column, which changes nothing.
 template <int UNROLL, typename Cells>
-__device__ void max_pool(int i, Axis rows, Axis columns, int channels, int row_taps, int column_taps,
+__device__ void max_pool(int i, Axis rows, Axis columns, int channels, int kernel_height, int kernel_width,
                          const Window* row_windows, const Window* column_windows, T* y, Argmax* indices,
                          Cells cells_at) {
   const Cell output = cell_at(i * LANES, rows.out, columns.out, channels);
@@ -115,9 +115,9 @@ __device__ void max_pool(int i, Axis rows, Axis columns, int channels, int row_t
 
   Maxima<PAIRED> maxima = {};
 #pragma unroll UNROLL
-  for (int m = 0, row = down.start; m < row_taps; ++m) {
+  for (int m = 0, row = down.start; m < kernel_height; ++m) {
 #pragma unroll UNROLL
-    for (int n = 0, column = across.start; n < column_taps; ++n) {
+    for (int n = 0, column = across.start; n < kernel_width; ++n) {
       const auto cells = cells_at(plane + (row * columns.size + column) * channels);
       maxima.see(cells, argmax_at(row, column, columns.size), m == 0 && n == 0);
       column = next_cell(column, columns, across);

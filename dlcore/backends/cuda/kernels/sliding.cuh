@@ -4,7 +4,7 @@
 
 // One axis. Tap t of output o reads cell o * stride - pad + t * dilation.
 struct ConvDim {
-  int size, out, taps, stride, pad, dilation;
+  int size, out, kernel_size, stride, pad, dilation;
 };
 
 constexpr int NONE = -1;
@@ -27,13 +27,13 @@ __device__ inline int output_over(ConvDim axis, int cell, int tap) {
 // Calls `visit(output pixel, tap)` for each output that reads a cell. Both are counted row by row.
 template <typename Visit>
 __device__ void for_each_reader(Cell cell, ConvDim rows, ConvDim columns, Visit visit) {
-  for (int tap_row = 0; tap_row < rows.taps; ++tap_row) {
+  for (int tap_row = 0; tap_row < rows.kernel_size; ++tap_row) {
     const int row = output_over(rows, cell.row, tap_row);
     if (row == NONE) continue;
-    for (int tap_column = 0; tap_column < columns.taps; ++tap_column) {
+    for (int tap_column = 0; tap_column < columns.kernel_size; ++tap_column) {
       const int column = output_over(columns, cell.column, tap_column);
       if (column == NONE) continue;
-      visit((cell.image * rows.out + row) * columns.out + column, tap_row * columns.taps + tap_column);
+      visit((cell.image * rows.out + row) * columns.out + column, tap_row * columns.kernel_size + tap_column);
     }
   }
 }

@@ -1,6 +1,6 @@
 """Sums over ranks."""
 
-from dlcore.backends.cuda.lowering.plan import Plan, SumOverRanks
+from dlcore.backends.cuda.lowering.plan import AllReduceCall, Plan
 from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.ir.graph import Op
 from dlcore.ir.primitives import AllReduce, Permute
@@ -11,4 +11,4 @@ def _all_reduce(primitive: AllReduce, plan: Plan, op: Op) -> None:
     """This rank's term, which the sum then replaces: a graph's trial runs leave the sum out."""
     (total,) = op.outputs
     schedule(Permute(tuple(range(total.ndim))), plan, op)
-    plan.steps.append(SumOverRanks([plan.slot(total)]))
+    plan.steps.append(AllReduceCall([plan.slot(total)]))

@@ -24,8 +24,8 @@ def _is_depthwise(conv: ConvShape) -> bool:
     return conv.groups == conv.in_channels > 1
 
 
-class Directly(Algorithm):
-    """Weights, and their gradient, are (weight in the filter, filter) matrices."""
+class DirectConv(Algorithm):
+    """Convolves with no GEMM. Weights, and their gradient, are (weight in the filter, filter) matrices."""
 
     @staticmethod
     def suits(op: Any) -> bool:
@@ -47,7 +47,7 @@ class Directly(Algorithm):
 
 
 @schedule.register
-def _directly(how: Directly, plan: Plan, op: Op) -> None:
+def _directly(how: DirectConv, plan: Plan, op: Op) -> None:
     (a, b), (result,), conv = op.inputs, op.outputs, how.op.conv
     is_mixed = _is_depthwise(conv) and conv.out_channels != conv.in_channels
     lanes = 1 if is_mixed or conv.out_channels % LANES else LANES

@@ -20,7 +20,7 @@ _MOST_KEPT_BYTES = 256 << 20  # of all the workspaces that last from a forward p
 
 @dataclass(frozen=True)
 class Algorithm(Primitive):
-    """A way to compute `op`, a product or a pass of convolution, with no empty operand. Sums are float32."""
+    """Computes `op`, a GEMM or a pass of convolution with no empty operand. Sums are float32."""
 
     op: Any
     precision: str
@@ -30,7 +30,7 @@ class Algorithm(Primitive):
         return [Spec(self.op.specs(*inputs)[0].shape, self.dtype)]
 
     def applied(self, a: Value, b: Value) -> Value:
-        """The result, with any operations that put weights in the algorithm's own form."""
+        """Returns the result, with any operations that put weights in the algorithm's own form."""
         return self(a, b)
 
     def gemm(self, *sizes_and_matrices: Any, accumulate: bool = False) -> Gemm:
@@ -40,13 +40,13 @@ class Algorithm(Primitive):
         )
 
 
-class Multiply(Algorithm):
-    """A `MatMul`, by cuBLAS."""
+class CublasMatMul(Algorithm):
+    """Runs a `MatMul` in cuBLAS."""
 
 
 @schedule.register
-def _multiply(how: Multiply, plan: Plan, op: Op) -> None:
-    """cuBLAS takes one batch stride, so of two batch axes the shorter is unrolled into several calls."""
+def _multiply(how: CublasMatMul, plan: Plan, op: Op) -> None:
+    """Plans the calls. cuBLAS takes one batch stride, so the shorter of two batch axes is unrolled."""
     (a, b), (c,) = op.inputs, op.outputs
     batch, m, k, n, *places = how.op.strides_for(a.shape, b.shape)
     sizes = (1, 1, *batch)[-2:]
@@ -66,7 +66,7 @@ def transposed(matrix: Matrix) -> Matrix:
 
 
 def lanes_for(channels: int, dtype: str) -> int:
-    """As many channels as make a 16-byte load, if they divide evenly."""
+    """Returns as many channels as make a 16-byte load, or 1 if they do not divide evenly."""
     lanes = 16 // ITEMSIZE[dtype]
     return lanes if channels % lanes == 0 else 1
 
@@ -77,7 +77,10 @@ class Chunk(NamedTuple):
 
 
 def chunks(conv: ConvShape, per_image: int) -> list[Chunk]:
-    """The batch in parts, for a workspace with `per_image` elements. The first part is the largest."""
+    """Splits the batch to fit a workspace with `per_image` elements an image.
+
+    The first chunk is the largest.
+    """
     if per_image > MAX_ELEMENTS:
         raise DeviceError(
             f"on a GPU, convolving one image of shape {conv.input[1:]} takes a workspace of {per_image:,} "
@@ -88,7 +91,10 @@ def chunks(conv: ConvShape, per_image: int) -> list[Chunk]:
 
 
 class Workspace:
-    """Images laid out for cuBLAS, a chunk at a time. The weights' gradient may find the forward pass's."""
+    """Holds images laid out for cuBLAS, a chunk at a time.
+
+    The weight gradient may reuse the forward pass's.
+    """
 
     def __init__(self, plan: Plan, contents: Hashable, parts: list[Chunk], fresh: Slot) -> None:
         earlier = plan.workspaces.pop(contents, None)

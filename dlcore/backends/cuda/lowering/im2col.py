@@ -15,7 +15,7 @@ from dlcore.ir.windows import ConvDim, ConvShape
 
 
 class Im2col(Algorithm):
-    """It suits every convolution."""
+    """Convolves as im2col followed by a GEMM. It handles any shape, so it is the fallback."""
 
 
 def is_pointwise(conv: ConvShape) -> bool:
@@ -25,28 +25,30 @@ def is_pointwise(conv: ConvShape) -> bool:
 
 
 def _per_image(conv: ConvShape) -> int:
-    return conv.rows.out * conv.columns.out * conv.rows.taps * conv.columns.taps * conv.in_channels
+    return (
+        conv.rows.out * conv.columns.out * conv.rows.kernel_size * conv.columns.kernel_size * conv.in_channels
+    )
 
 
-class _Matrices(NamedTuple):
-    """A chunk as three matrices for each group: (pixels, depth), (filters, depth) and (pixels, filters)."""
+class _GroupMatrices(NamedTuple):
+    """Describes a chunk as three matrices for each group: (pixels, k), (filters, k) and (pixels, filters)."""
 
     pixels: int
-    depth: int
+    k: int
     filters: int
     patches: Matrix
     weights: Matrix
     outputs: Matrix
 
     @staticmethod
-    def of(conv: ConvShape, chunk: Chunk) -> "_Matrices":
-        depth, filters = prod(conv.weight[1:]), conv.out_channels // conv.groups
-        return _Matrices(
+    def of(conv: ConvShape, chunk: Chunk) -> "_GroupMatrices":
+        k, filters = prod(conv.weight[1:]), conv.out_channels // conv.groups
+        return _GroupMatrices(
             chunk.images * conv.rows.out * conv.columns.out,
-            depth,
+            k,
             filters,
-            Matrix(conv.groups * depth, depth),
-            Matrix(depth, filters * depth),
+            Matrix(conv.groups * k, k),
+            Matrix(k, filters * k),
             Matrix(conv.out_channels, filters, chunk.first_image * prod(conv.output[1:])),
         )
 
@@ -84,8 +86,8 @@ def _patches(how: Im2col, plan: Plan, x: Value) -> Iterator[tuple[Chunk, Value |
 
 def _forward(how: Im2col, plan: Plan, x: Value, weight: Value, y: Value) -> None:
     for chunk, patches in _patches(how, plan, x):
-        m = _Matrices.of(how.op.conv, chunk)
-        sizes = how.op.conv.groups, m.pixels, m.depth, m.filters
+        m = _GroupMatrices.of(how.op.conv, chunk)
+        sizes = how.op.conv.groups, m.pixels, m.k, m.filters
         plan.gemm(how.gemm(*sizes, m.patches, transposed(m.weights), m.outputs), patches, weight, y)
 
 
@@ -95,8 +97,8 @@ def _input_grad(how: Im2col, plan: Plan, grad: Value, weight: Value, x_grad: Val
     size = parts[0].images * _per_image(conv)
     patches = plan.slot(x_grad) if is_pointwise(conv) else Slot(size, x_grad.dtype)
     for chunk in parts:
-        m = _Matrices.of(conv, chunk)
-        sizes = conv.groups, m.pixels, m.filters, m.depth
+        m = _GroupMatrices.of(conv, chunk)
+        sizes = conv.groups, m.pixels, m.filters, m.k
         plan.gemm(how.gemm(*sizes, m.outputs, m.weights, m.patches), grad, weight, patches)
         if not is_pointwise(conv):
             _launch(plan, "sum_patches", prod(conv.input[1:]), conv, chunk, x_grad, patches)
@@ -104,8 +106,8 @@ def _input_grad(how: Im2col, plan: Plan, grad: Value, weight: Value, x_grad: Val
 
 def _weight_grad(how: Im2col, plan: Plan, x: Value, grad: Value, weight_grad: Value) -> None:
     for chunk, patches in _patches(how, plan, x):
-        m = _Matrices.of(how.op.conv, chunk)
-        sizes = how.op.conv.groups, m.filters, m.pixels, m.depth
+        m = _GroupMatrices.of(how.op.conv, chunk)
+        sizes = how.op.conv.groups, m.filters, m.pixels, m.k
         gemm = how.gemm(*sizes, transposed(m.outputs), m.patches, m.weights, accumulate=chunk.first_image > 0)
         plan.gemm(gemm, grad, patches, weight_grad)
 

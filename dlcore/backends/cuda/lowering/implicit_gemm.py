@@ -33,8 +33,11 @@ _FUNCTIONS = {
 
 
 @dataclass(frozen=True)
-class ByImplicitGemm(Algorithm):
-    """See `kernels/implicit_gemm.cu`. A forward pass that `has_moments` gives its result's `Moments` too."""
+class ImplicitGemmConv(Algorithm):
+    """Convolves on tensor cores, in `kernels/implicit_gemm.cu`.
+
+    With `has_moments` it also gives the result's `Moments`.
+    """
 
     tile: Tile
     has_moments: bool = False
@@ -57,23 +60,23 @@ class ByImplicitGemm(Algorithm):
 
 
 def moments_beside(y: Value) -> Sequence[Value]:
-    """The mean and the variance of `y`, if the kernel that makes it gives those too."""
+    """Returns the mean and the variance of `y`, if the kernel that makes it gives those too."""
     made = y.producer
-    return made.outputs[1:] if made and isinstance(made.primitive, ByImplicitGemm) else ()
+    return made.outputs[1:] if made and isinstance(made.primitive, ImplicitGemmConv) else ()
 
 
 def problem_of(op: Any) -> Problem:
-    """The GEMM that a pass of convolution comes to."""
+    """Returns the GEMM that a pass of convolution comes to."""
     conv, axes = op.conv, (op.conv.rows, op.conv.columns)
-    pixels, depth = conv.batch * conv.rows.out * conv.columns.out, prod(conv.weight[1:])
+    pixels, k = conv.batch * conv.rows.out * conv.columns.out, prod(conv.weight[1:])
     if isinstance(op, p.Conv):
-        return Problem(pixels, conv.out_channels, depth, True, conv.in_channels % _CHUNK == 0)
+        return Problem(pixels, conv.out_channels, k, True, conv.in_channels % _CHUNK == 0)
     is_aligned = conv.in_channels % _CHUNK == conv.out_channels % _CHUNK == 0
     if isinstance(op, p.ConvWeightGrad):
-        return Problem(depth, conv.out_channels, pixels, False, is_aligned, can_split=True)
+        return Problem(k, conv.out_channels, pixels, False, is_aligned, can_split=True)
     # The largest of the phases.
     cells = conv.batch * prod(ceil_div(axis.size, axis.stride) for axis in axes)
-    terms = conv.out_channels * prod(ceil_div(axis.taps, axis.stride) for axis in axes)
+    terms = conv.out_channels * prod(ceil_div(axis.kernel_size, axis.stride) for axis in axes)
     return Problem(cells, conv.in_channels, terms, False, is_aligned, prod(axis.stride for axis in axes))
 
 
@@ -94,8 +97,8 @@ __device__ void wgmma(float (&d)[{count // 4}][4], unsigned long long a, unsigne
 """
 
 
-def kernel_of(how: ByImplicitGemm) -> Kernel:
-    """The kernel for one layer and one tile, at any size of batch and image."""
+def kernel_of(how: ImplicitGemmConv) -> Kernel:
+    """Returns the kernel for one layer and one tile, at any size of batch and image."""
     conv, tile = how.op.conv, how.tile
     resources = tile.resources(problem_of(how.op))
     constants = {
@@ -106,8 +109,8 @@ def kernel_of(how: ByImplicitGemm) -> Kernel:
     }  # fmt: skip
     function = "conv_forward_with_sums" if how.has_moments else _FUNCTIONS[type(how.op)]
     prelude = [
-        f"#define {name} (Taps{{{axis.taps}, {axis.stride}, {axis.pad}, {axis.dilation}}})\n"
-        for name, axis in (("ROW_TAPS", conv.rows), ("COLUMN_TAPS", conv.columns))
+        f"#define {name} (KernelAxis{{{axis.kernel_size}, {axis.stride}, {axis.pad}, {axis.dilation}}})\n"
+        for name, axis in (("KERNEL_ROWS", conv.rows), ("KERNEL_COLUMNS", conv.columns))
     ]
     prelude.append(_wgmma_source(tile.n // tile.warps_n))
     kernel = load_kernel("implicit_gemm.cu", function, BFLOAT16, "".join(prelude), **constants)
@@ -116,12 +119,12 @@ def kernel_of(how: ByImplicitGemm) -> Kernel:
 
 @cache
 def _with_resources(kernel: Kernel, resources: Resources) -> Kernel:
-    """One object for each source, as `make_kernel` gives."""
+    """Returns one object for each source, as `make_kernel` does."""
     return replace(kernel, resources=resources)
 
 
-class _Extent(NamedTuple):
-    """The kernels' `Extent`."""
+class _ConvExtent(NamedTuple):
+    """Mirrors the kernels' struct `Extent`."""
 
     size: int
     positions: int
@@ -129,13 +132,13 @@ class _Extent(NamedTuple):
     shift: int
 
     @staticmethod
-    def of(op: Any, axis: ConvDim) -> "_Extent":
+    def of(op: Any, axis: ConvDim) -> "_ConvExtent":
         size, positions = axis.size, axis.out
         if isinstance(op, p.ConvInputGrad):
             size, positions = axis.out, ceil_div(axis.size, axis.stride)
         shift = 31 + (positions - 1).bit_length()
         # It is at least 2^31, and goes as the int with the same bits.
-        return _Extent(size, positions, ceil_div(1 << shift, positions) - (1 << 32), shift)
+        return _ConvExtent(size, positions, ceil_div(1 << shift, positions) - (1 << 32), shift)
 
 
 def _rows(count: int, width: int) -> Lines:
@@ -144,7 +147,7 @@ def _rows(count: int, width: int) -> Lines:
 
 
 def _finish_moments(plan: Plan, lines: Lines, sums: list[Slot], samples: int, moments: list[Value]) -> None:
-    """From each tile's sums of the samples and of their squares."""
+    """Computes the mean and the variance from each tile's sums of the samples and of their squares."""
     channels = moments[0].size
     if lines.along > _MOST_TILES_FOR_ONE_BLOCK:
         totals = [Slot(channels, FLOAT64) for _ in sums]
@@ -156,10 +159,10 @@ def _finish_moments(plan: Plan, lines: Lines, sums: list[Slot], samples: int, mo
 
 
 @schedule.register
-def _by_implicit_gemm(how: ByImplicitGemm, plan: Plan, op: Op) -> None:
+def _implicit_gemm(how: ImplicitGemmConv, plan: Plan, op: Op) -> None:
     (a, b), (result, *moments), problem = op.inputs, op.outputs, problem_of(how.op)
     conv = how.op.conv
-    rows, columns = (_Extent.of(how.op, axis) for axis in (conv.rows, conv.columns))
+    rows, columns = (_ConvExtent.of(how.op, axis) for axis in (conv.rows, conv.columns))
 
     def launch(splits: int = 1, **arguments: Any) -> None:
         grid = Grid(how.tile.count(problem) * splits, (how.tile.threads, 1, 1))
@@ -181,3 +184,6 @@ def _by_implicit_gemm(how: ByImplicitGemm, plan: Plan, op: Op) -> None:
         launch(splits, x=a, grad=b, steps=steps, partial_sums=parts)
         if splits > 1:
             sum_arrays(plan, _rows(splits, result.size), [parts], [result])
+
+
+ByImplicitGemm = ImplicitGemmConv

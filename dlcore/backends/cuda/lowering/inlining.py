@@ -28,7 +28,7 @@ def can_return(primitive: Primitive, op: Op) -> bool:
 
 @singledispatch
 def returning(primitive: Primitive, plan: Plan, op: Op, lanes: int, sweep: Sweep | None) -> Computed:
-    """The operation as a kernel that returns each pack of its only output."""
+    """Returns the operation as a kernel that returns each pack of its only output."""
     raise NotImplementedError(type(primitive).__name__)
 
 
@@ -40,20 +40,20 @@ def overlaps_little(pool: p.Pool) -> bool:
 
 
 class Halving(NamedTuple):
-    """See `kernels/pool.cu`."""
+    """Describes pooling windows of stride 2 along one axis: see `kernels/pool.cu`."""
 
     size: int
     out: int
-    taps: int
+    kernel_size: int
     pad: int
 
 
 def halving(axis: Windows) -> Halving | None:
-    for taps, pad in (2, 0), (2, 1), (3, 0), (3, 1):
+    for kernel_size, pad in (2, 0), (2, 1), (3, 0), (3, 1):
         starts = range(-pad, 2 * axis.out - pad, 2)
-        cells = [range(max(start, 0), min(start + taps, axis.size)) for start in starts]
+        cells = [range(max(start, 0), min(start + kernel_size, axis.size)) for start in starts]
         if axis.size % 2 == 0 and cells == list(map(axis.cells, range(axis.out))):
-            return Halving(axis.size, axis.out, taps, pad)
+            return Halving(axis.size, axis.out, kernel_size, pad)
     return None
 
 
@@ -147,7 +147,7 @@ def with_stored_operand(plan: Plan, summing: Op) -> tuple[Op, list[Value]]:
 def printed_map(
     plan: Plan, op: Op, lanes: int, sweep: Sweep | None = None, is_sized: bool = False
 ) -> Printed:
-    """The formula of an `Elementwise`, with the code of any inputs that are inlined."""
+    """Returns the formula of an `Elementwise`, with the code of any inputs that are inlined."""
     inputs = [
         returning(x.producer.primitive, plan, x.producer, lanes, sweep)
         if x.producer and x in plan.inlined

@@ -36,7 +36,7 @@ def can_read_planes(reader: Op, images: Value) -> bool:
 
 
 def interleave(plan: Plan, op: Op) -> None:
-    """`op` is the reshape itself, or a formula in which it is inlined."""
+    """Plans the transpose. `op` is the copy itself, or a formula in which it is inlined."""
     (images,) = op.outputs
     batch, channels, pixels = shape = (*images.shape[:2], prod(images.shape[2:]))
     if isinstance(op.primitive, p.Elementwise):

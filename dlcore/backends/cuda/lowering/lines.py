@@ -28,24 +28,24 @@ def _power_of_two(at_least: int) -> int:
 
 
 def fastest_axis(shape: Shape) -> int | None:
-    """The axis along which neighbours in memory lie."""
+    """Returns the axis along which neighbours in memory lie."""
     return next((axis for axis in reversed(memory_order(len(shape))) if shape[axis] != 1), None)
 
 
 def lanes_of(shape: Shape) -> int:
-    """How many neighbouring elements a thread takes. The size of the batch makes no difference."""
+    """Returns how many neighbouring elements a thread takes. The batch size makes no difference."""
     axis = fastest_axis(shape)
     is_wide = axis and shape[axis] % LANES == 0 and prod(shape[1:]) >= _FEWEST_IN_A_SAMPLE
     return LANES if is_wide else 1
 
 
 def channel_lanes(shape: Shape) -> int:
-    """The same, for a kernel whose lanes must be channels."""
+    """Returns `lanes_of` for a kernel whose lanes must be channels."""
     return lanes_of(shape) if fastest_axis(shape) == 1 else 1
 
 
 class Lines(NamedTuple):
-    """An (outer, along, inner) array of packs, each line of which is shared by `splits` blocks.
+    """Describes an (outer, along, inner) array of packs, each line of which is shared by `splits` blocks.
 
     A pack holds `lanes` elements of neighbouring lines, or of one line if it is `folded`.
     A line gets no more threads than leave `each` packs to every one.
@@ -70,7 +70,7 @@ class Lines(NamedTuple):
 
     @staticmethod
     def flat(count: int) -> "Lines":
-        """For elements that any thread may take."""
+        """Describes elements that any thread may take."""
         blocks = ceil_div(count, MAX_THREADS)
         return Lines(1, count, 1, 1 if blocks <= _TURNS_ALONE else min(blocks, 2 * BLOCKS_TO_FILL))
 
@@ -83,7 +83,7 @@ class Lines(NamedTuple):
 
     @property
     def down(self) -> int:
-        """With several `outer` lines to keep a block busy, each thread takes a few elements of its own."""
+        """The threads of a block along each line. With several `outer` lines, each takes a few elements."""
         wanted = ceil_div(self.along, self.each if self.outer == 1 else _TURNS_ALONE)
         return min(_power_of_two(wanted), MAX_THREADS // self.across)
 
@@ -94,7 +94,7 @@ class Lines(NamedTuple):
         return ONE_BLOCK._replace(blocks=blocks)
 
     def split(self, fewest_each: int = _FEWEST_EACH) -> "Lines":
-        """With as many blocks on each line as fill a GPU, and keep the threads' shares short."""
+        """Puts as many blocks on each line as fill a GPU and keep the threads' shares short."""
         each = ceil_div(self.along, self.down)
         filling = min(ceil_div(each, fewest_each), BLOCKS_TO_FILL // max(self.grid.blocks, 1))
         return self._replace(splits=max(1, filling, ceil_div(each, MOST_EACH)))

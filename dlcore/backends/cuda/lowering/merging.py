@@ -29,24 +29,24 @@ _WORDS_IN_AN_ADDRESS = 2
 
 @dataclass(eq=False)
 class _Group:
-    """One step of the new plan: a launch of several jobs, or a step that cannot merge."""
+    """Holds one step of the new plan: a launch of several jobs, or a step that cannot merge."""
 
     position: int
     step: Step | None = None
-    jobs: list[list["_Stage"]] = field(default_factory=list)
+    jobs: list[list["_MergedStage"]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class _Stage:
+class _MergedStage:
     step: Step
     group: _Group
-    job: list["_Stage"]
+    job: list["_MergedStage"]
 
 
 class _Conflict(NamedTuple):
-    """An earlier step must go first, because one of the two writes `slot` and the other uses it."""
+    """Records that an earlier step must go first: one of the two writes `slot`, and the other uses it."""
 
-    earlier: _Stage
+    earlier: _MergedStage
     slot: Slot
 
 
@@ -65,8 +65,8 @@ class _Schedule:
         self.groups: list[_Group] = []
         self._state = state
         self._open: list[int] = []  # the positions of the groups that take jobs
-        self._writer: dict[Slot, _Stage] = {}
-        self._readers: dict[Slot, list[_Stage]] = defaultdict(list)
+        self._writer: dict[Slot, _MergedStage] = {}
+        self._readers: dict[Slot, list[_MergedStage]] = defaultdict(list)
 
     def add(self, step: Step) -> None:
         reads, writes = step.reads, step.writes
@@ -76,12 +76,12 @@ class _Schedule:
             stage = self._place(step, task, conflicts)
         else:
             self.groups.append(_Group(len(self.groups), step))
-            stage = _Stage(step, self.groups[-1], [])
+            stage = _MergedStage(step, self.groups[-1], [])
         self._writer |= dict.fromkeys(writes, stage)
         for slot in reads - writes:
             self._readers[slot].append(stage)
 
-    def _place(self, step: Step, task: Task, conflicts: list[_Conflict]) -> _Stage:
+    def _place(self, step: Step, task: Task, conflicts: list[_Conflict]) -> _MergedStage:
         latest = max((earlier.group.position for earlier, _ in conflicts), default=-1)
         earliest = len(self.groups) - 1 if _is_large(step) else 0
         waits = [conflict for conflict in conflicts if conflict.earlier.group.position == latest]
@@ -90,7 +90,7 @@ class _Schedule:
         else:
             group, job = self._open_group(max(latest + 1, earliest)), []
             group.jobs.append(job)
-        job.append(_Stage(step, group, job))
+        job.append(_MergedStage(step, group, job))
         return job[-1]
 
     def _open_group(self, earliest: int) -> _Group:
@@ -100,8 +100,8 @@ class _Schedule:
             self.groups.append(_Group(len(self.groups)))
         return self.groups[self._open[place]]
 
-    def _chain_for(self, task: Task, waits: list[_Conflict]) -> list[_Stage] | None:
-        """The jobs that a task waits for, made into one, if a barrier is enough to follow them."""
+    def _chain_for(self, task: Task, waits: list[_Conflict]) -> list[_MergedStage] | None:
+        """Returns the jobs that a task waits for, made into one, if a barrier is enough to follow them."""
         for earlier, slot in waits:
             before = _task_of(earlier.step)
             # Nothing follows a change of state, or all the updates would queue behind the step's check.
@@ -121,7 +121,7 @@ class _Schedule:
 
 @cache
 def _part(kernel: Kernel) -> tuple[str, str]:
-    """The name and source of a function that runs one block's share of a kernel."""
+    """Returns the name and source of a function that runs one block's share of a kernel."""
     lines = [
         f"{p.c_type} {p.name} = ({p.c_type})given.{'number' if p.role == 'scalar' else 'array'}();"
         for p in kernel.parameters
@@ -156,7 +156,10 @@ def _merged_kernel(kernels: Sequence[Kernel]) -> Kernel:
 
 
 def _words(launch: Launch, task: Task, places: dict[Slot, int]) -> Iterator[int]:
-    """A stage's arguments, in the order that its part reads them. New arrays are added to `places`."""
+    """Returns a stage's arguments, in the order that its part reads them.
+
+    New arrays are added to `places`.
+    """
     for argument in launch.arguments:
         yield places.setdefault(argument, len(places)) if isinstance(argument, Slot) else int(argument)
     if not launch.kernel.cooperative:

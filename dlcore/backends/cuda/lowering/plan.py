@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cuda.kernel import Kernel, Parameter
+from dlcore.backends.cuda.kernel import Kernel, KernelParameter
 from dlcore.backends.cuda.lowering.lines import Lines
 from dlcore.backends.cuda.target import Gemm, Grid
 from dlcore.ir.dtypes import INT32, ITEMSIZE
@@ -15,7 +15,7 @@ from dlcore.ir.graph import Program, Value
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """An array that launches will be given."""
+    """Stands for a device array that has no address yet."""
 
     size: int
     dtype: str
@@ -26,7 +26,7 @@ class Slot:
 
 
 class Task(NamedTuple):
-    """How a launch runs as part of a merged one: `lines` shares its work between blocks.
+    """Says how a launch runs as part of a merged one: `lines` shares its work between blocks.
 
     Of the `local` slots, a block uses only its own strip of columns.
     """
@@ -43,7 +43,10 @@ class Task(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A merged launch lists the launches that it stands for as its `parts`. `origin` is a layer's path."""
+    """Describes a kernel launch.
+
+    A merged one lists those it replaces as `parts`. `origin` is a layer's path.
+    """
 
     kernel: Kernel
     extent: int | Grid
@@ -63,11 +66,11 @@ class Launch(NamedTuple):
 
     @property
     def writes(self) -> set[Slot]:
-        """It may read these too."""
+        """The slots that it writes, and may read too."""
         return self._slots("output")
 
 
-class Product(NamedTuple):
+class GemmCall(NamedTuple):
     gemm: Gemm
     arguments: list[Slot]
     origin: str = ""
@@ -81,8 +84,8 @@ class Product(NamedTuple):
         return {self.arguments[2]}
 
 
-class SumOverRanks(NamedTuple):
-    """Of its one argument, in place."""
+class AllReduceCall(NamedTuple):
+    """Sums its one argument over all ranks, in place."""
 
     arguments: list[Slot]
 
@@ -95,11 +98,14 @@ class SumOverRanks(NamedTuple):
         return self.reads
 
 
-Step = Launch | Product | SumOverRanks
+Step = Launch | GemmCall | AllReduceCall
 
 
 class Plan:
-    """The rules append to `steps`. A slot is scratch memory unless it is the program's own, or a table."""
+    """Collects a program's launches in `steps`.
+
+    A slot is scratch memory unless it is the program's, or a table.
+    """
 
     def __init__(self, program: Program) -> None:
         self.steps: list[Step] = []
@@ -125,7 +131,7 @@ class Plan:
         return self._slots[root]
 
     def table(self, *fields: Iterable[int]) -> Slot:
-        """A constant array of structs of ints, given one field at a time."""
+        """Returns a constant array of structs of ints, given one field at a time."""
         records = np.array(list(zip(*fields, strict=True)), INT32).reshape(-1)
         slot = Slot(records.size, INT32)
         self.tables[slot] = records
@@ -140,7 +146,10 @@ class Plan:
     def task(
         self, kernel: Kernel, work: int | Lines, local: Iterable[Value | Slot] = (), /, **named: Any
     ) -> None:
-        """A launch that may be merged with others. Its kernel needs few registers, and only int scalars."""
+        """Adds a launch that may be merged with others.
+
+        Its kernel needs few registers, and only int scalars.
+        """
         lines = work if isinstance(work, Lines) else Lines.flat(work)
         extent = lines.grid if kernel.cooperative else lines.packs
         self.task_kernels.add(kernel)
@@ -154,7 +163,7 @@ class Plan:
         assert named.keys() == {parameter.argument for parameter in kernel.parameters}, kernel.name
         return [self._argument(parameter, named[parameter.argument]) for parameter in kernel.parameters]
 
-    def _argument(self, parameter: Parameter, given: Any) -> Slot | np.generic:
+    def _argument(self, parameter: KernelParameter, given: Any) -> Slot | np.generic:
         if parameter.role == "scalar":
             return np.dtype(parameter.dtype).type(
                 getattr(given, parameter.field) if parameter.field else given
@@ -164,4 +173,8 @@ class Plan:
         return self.slot(given)
 
     def gemm(self, gemm: Gemm, a: Value | Slot, b: Value | Slot, c: Value | Slot) -> None:
-        self.steps.append(Product(gemm, [self.slot(a), self.slot(b), self.slot(c)], self.origin))
+        self.steps.append(GemmCall(gemm, [self.slot(a), self.slot(b), self.slot(c)], self.origin))
+
+
+Product = GemmCall
+SumOverRanks = AllReduceCall

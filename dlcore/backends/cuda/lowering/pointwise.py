@@ -24,7 +24,7 @@ _OPERAND_BYTES = 80 * 4
 
 
 def _local(plan: Plan, op: Op, printed: Printed, lines: Lines) -> set[Slot]:
-    """The arrays that have the columns of `lines`, however the operation views them."""
+    """Returns the arrays that have the columns of `lines`, however the operation views them."""
     shape = op.primitive.shape
     if fastest_axis(shape) != 1 or lines.inner * lines.lanes != shape[1]:
         return set()
@@ -32,7 +32,10 @@ def _local(plan: Plan, op: Op, printed: Printed, lines: Lines) -> set[Slot]:
 
 
 def _lines_of_map(op: Op, lanes: int) -> Lines:
-    """A short array with values for each channel goes in strips, as do the sums that make those values."""
+    """Shares out a formula.
+
+    A short array with per-channel operands goes in strips, like the sums that make those.
+    """
     shape, size = op.primitive.shape, op.outputs[0].size
     if fastest_axis(shape) == 1 and any(x.size == shape[1] for x in (*op.inputs, *op.outputs)):
         lines = Lines(1, size // shape[1], shape[1] // lanes, lanes=lanes)
@@ -42,7 +45,7 @@ def _lines_of_map(op: Op, lanes: int) -> Lines:
 
 
 def _sweep_of(plan: Plan, op: Op, results: list[Value]) -> Sweep | None:
-    """Suits a large formula that would divide for an index or load few bytes, if its operands fit."""
+    """Returns a sweep for a large formula that would divide for an index or load few bytes."""
     shape, size, axis = op.primitive.shape, prod(op.primitive.shape), fastest_axis(op.primitive.shape)
     if not axis or not is_large(shape):
         return None
@@ -82,7 +85,7 @@ def _summed(plan: Plan, op: Op) -> None:
 
 
 @schedule.register
-def _map(primitive: p.Elementwise, plan: Plan, op: Op) -> None:
+def _elementwise(primitive: p.Elementwise, plan: Plan, op: Op) -> None:
     if primitive.sum_axes:
         _summed(plan, op)
     elif any(x.producer and x in plan.inlined and is_interleaving(x.producer) for x in op.inputs):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dlcore.backends.cuda.kernel import Parameter, arguments_for, file_source, load_kernel
+from dlcore.backends.cuda.kernel import KernelParameter, arguments_for, file_source, load_kernel
 from dlcore.backends.cuda.lowering.inlining import (
     can_return,
     halving,
@@ -23,15 +23,15 @@ from dlcore.ir.dtypes import INT32, UINT8
 from dlcore.ir.graph import Op, Spec, Value
 
 _MAX_POOL_PARAMETERS = (
-    *("Axis rows", "Axis columns", "int channels", "int row_taps", "int column_taps"),
+    *("Axis rows", "Axis columns", "int channels", "int kernel_height", "int kernel_width"),
     *("const Window* row_windows", "const Window* column_windows"),
 )
-_UNROLLED_TAPS = 4  # along each axis, in a large launch
+_UNROLLED_CELLS = 4  # along each axis, in a large launch
 _WIDEST_FOR_A_BYTE = 16  # four bits for the row, and four for the column
 
 
 class CompactMaxPool(p.MaxPool):
-    """A max pool whose indices are bytes, which only its own gradient can read."""
+    """Max-pools with indices of one byte, which only its own gradient can read."""
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         maxima, indices = super().specs(*inputs)
@@ -60,8 +60,8 @@ def _geometry(op: Op) -> dict[str, Any]:
     return {"rows": op.primitive.rows, "columns": op.primitive.columns, "channels": op.inputs[0].shape[1]}
 
 
-def _taps(pool: p.Pool) -> dict[str, int]:
-    axes = {"row_taps": pool.rows, "column_taps": pool.columns}
+def _kernel_size(pool: p.Pool) -> dict[str, int]:
+    axes = {"kernel_height": pool.rows, "kernel_width": pool.columns}
     return {name: max(len(axis.cells(output)) for output in range(axis.out)) for name, axis in axes.items()}
 
 
@@ -77,11 +77,11 @@ def _max_pool(pool: p.MaxPool, plan: Plan, op: Op) -> None:
         cells = as_they_are([x], lanes, is_sized)
     source = file_source("pool.cu", y.dtype, LANES=lanes, Argmax=indices.dtype)
     parameters, passed = arguments_for(source, _MAX_POOL_PARAMETERS)
-    sizes = cells.declare(parameters, _geometry(op) | _taps(pool) | _windows(plan, pool))
+    sizes = cells.declare(parameters, _geometry(op) | _kernel_size(pool) | _windows(plan, pool))
     setup = [*sizes, "const int channel = unsigned(i) * LANES % channels;", cells.setup] if is_sized else []
     passed = ["int(i)", *passed, "&y[0]", "&indices[0]", cells.function]
-    body = "\n".join([*setup, f"max_pool<{_UNROLLED_TAPS if is_sized else 1}>({', '.join(passed)});"])
-    outputs = [Parameter("y", y.dtype, "output"), Parameter("indices", indices.dtype, "output")]
+    body = "\n".join([*setup, f"max_pool<{_UNROLLED_CELLS if is_sized else 1}>({', '.join(passed)});"])
+    outputs = [KernelParameter("y", y.dtype, "output"), KernelParameter("indices", indices.dtype, "output")]
     kernel, start = cells.kernel("max_pool", source, outputs, body), plan.launch if is_sized else plan.task
     start(kernel, y.size // lanes, **cells.arguments, y=y, indices=indices)
 

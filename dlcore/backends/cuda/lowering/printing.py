@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlcore.backends.cuda.kernel import C_TYPES, Kernel, Parameter, expanded, file_source, make_kernel
+from dlcore.backends.cuda.kernel import C_TYPES, Kernel, KernelParameter, expanded, file_source, make_kernel
 from dlcore.backends.cuda.lowering.lines import fastest_axis
 from dlcore.backends.cuda.lowering.sweeps import Sweep
 from dlcore.ir import layout
@@ -43,7 +43,7 @@ _DEEP_NEST = 4
 
 
 class _Indexing(NamedTuple):
-    """How the inputs of a formula are found for `element`, and the int arguments which that code needs."""
+    """Holds the code that locates a formula's inputs for `element`, and the int arguments that it needs."""
 
     lines: list[str]
     places: list[str]
@@ -98,7 +98,7 @@ def _fits_bfloat16(formula: Formula, k: int) -> bool:
 
 
 def _unrounded(formula: Formula, k: int) -> int:
-    """The float32 step that step `k` is a rounding of, or else `k` itself."""
+    """Returns the float32 step that step `k` is a rounding of, or else `k` itself."""
     step = formula.steps[k]
     if step.op == "cast" and BFLOAT16 in (step.dtype, formula.steps[step.args[0]].dtype):
         return _unrounded(formula, step.args[0]) if step.dtype == FLOAT32 else step.args[0]
@@ -106,7 +106,7 @@ def _unrounded(formula: Formula, k: int) -> int:
 
 
 def _compared(formula: Formula, step: Step) -> tuple[int, ...]:
-    """The cheapest operands that give a comparison its result, such as that of a ReLU's gradient."""
+    """Returns the cheapest operands that give a comparison its result, such as that of a ReLU's gradient."""
     if not any(_is_zero(formula.steps[k]) for k in step.args):
         return step.args
     left, right = (_unrounded(formula, k) for k in step.args)  # Bfloat16 has the range of a float.
@@ -119,7 +119,10 @@ def _compared(formula: Formula, step: Step) -> tuple[int, ...]:
 
 
 def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dict[str, str]) -> list[str]:
-    """A bfloat16 result is left unrounded, so that the caller can narrow two at a time."""
+    """Prints a formula's steps.
+
+    A bfloat16 result is left unrounded, so that the caller can narrow two at a time.
+    """
 
     def expression(step: Step) -> str:
         if step.op == "input":
@@ -145,20 +148,20 @@ def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dic
 
 
 def function_source(name: str, formula: Formula) -> str:
-    """A function from one array of floats to another. It may use fused multiply-adds."""
+    """Returns a function from one array of floats to another. It may use fused multiply-adds."""
     lines = _statements(formula, [f"in[{k}]" for k in range(len(formula.input_dtypes))], "out[{}]", _FORMS)
     return "\n".join([f"__device__ inline void {name}(const float* in, float* out) {{", *lines, "}\n"])
 
 
 class Stored(NamedTuple):
-    """An input that lies in memory, as a value or a slot."""
+    """Names an input that lies in memory, as a value or a slot."""
 
     array: Any
     shape: Shape
 
 
 class Computed(NamedTuple):
-    """An input that never reaches memory: a kernel that returns its pack, and that kernel's arguments.
+    """Names an input that never reaches memory: a kernel that returns its pack, and that kernel's arguments.
 
     In a sweep, the kernel may ask for `member`, which is the pixel's place in its group.
     """
@@ -168,7 +171,7 @@ class Computed(NamedTuple):
 
 
 class Printed:
-    """A formula at the `lanes` elements from `element` on. Its `code` leaves the packs y0, y1, ...
+    """Prints a formula for the `lanes` elements from `element` on. Its `code` leaves the packs y0, y1, ...
 
     It stores nothing, so a result may then replace an input. If it `is_sized`, as in a `sweep`, sizes are
     constants. Then `setup` must come first, which loads the scalars and the operands at `channel`.
@@ -187,8 +190,8 @@ class Printed:
         shapes = [x.shape if isinstance(x, Stored) else shape for x in inputs]
         indexing, axis = _broadcast_indexing(shape, shapes), fastest_axis(shape)
         self.arguments: dict[str, Any] = {}
-        self._parameters: list[Parameter] = []
-        sizes = [Parameter(name, INT32, "scalar") for name in indexing.sizes]
+        self._parameters: list[KernelParameter] = []
+        sizes = [KernelParameter(name, INT32, "scalar") for name in indexing.sizes]
         setup = self.declare(sizes, indexing.sizes)
         self._functions = [expanded("half.cuh")] * any(step.dtype == FLOAT16 for step in formula.steps)
         # The arrays that are read at a new place for each neighbour in memory, and those that are not.
@@ -208,7 +211,7 @@ class Printed:
                 read = self._call(f"in{k}", x)
             else:
                 place = "channel" if is_hoisted and varies else place
-                self._parameters.append(Parameter(f"in{k}", dtype, "input"))
+                self._parameters.append(KernelParameter(f"in{k}", dtype, "input"))
                 self.arguments[f"in{k}"] = x.array
                 (self.varying if varies else self.others).append(x.array)
                 read = f"load<{lanes}>(&in{k}[0], {place})" if varies and lanes > 1 else f"in{k}[{place}]"
@@ -228,7 +231,7 @@ class Printed:
             lines.append(f"const auto y{k} = {f'narrowed<Bfloat>(r{k})' if dtype == BFLOAT16 else f'r{k}'};")
         self.setup, self.code = "\n".join(setup), "\n".join(lines)
 
-    def declare(self, parameters: Sequence[Parameter], arguments: dict[str, Any]) -> list[str]:
+    def declare(self, parameters: Sequence[KernelParameter], arguments: dict[str, Any]) -> list[str]:
         """Adds parameters to the kernel. Returns the definitions of those that are compiled in instead."""
         definitions = []
         for parameter in parameters:
@@ -247,7 +250,7 @@ class Printed:
         return f"[&](int element) {{\n{self.code}\nreturn y0;\n}}"
 
     def storing(self, first: int = 0, then: str = "") -> str:
-        """Code for pack `i`, or for each member of its group, that stores the results from `first` on.
+        """Returns code that stores the results from `first` on, for pack `i` or its whole group.
 
         `then` runs after the formula, and may use all its results.
         """
@@ -267,7 +270,7 @@ class Printed:
         )
 
     def _call(self, name: str, x: Computed) -> str:
-        """The kernel's file goes in a namespace, so that its names meet no others."""
+        """Prints a call to an inlined kernel, whose file gets a namespace of its own."""
         own = [parameter for parameter in x.kernel.parameters[:-1] if parameter.name != "member"]
         member = ["member"] * (len(own) < len(x.kernel.parameters) - 1)
         declarations = ", ".join(
@@ -284,16 +287,18 @@ class Printed:
         return f"{name}::pack(element / {self.lanes}, {passed})"
 
     def kernel(
-        self, name: str, source: str, others: Sequence[Parameter], body: str, cooperative: bool = False
+        self, name: str, source: str, others: Sequence[KernelParameter], body: str, cooperative: bool = False
     ) -> Kernel:
-        """The kernel whose `body` holds this code, with the file and further parameters that it needs."""
+        """Returns the kernel whose `body` holds this code, given its file and further parameters."""
         preamble = "".join([source, *self._functions])
         return make_kernel(name, (*self._parameters, *others), preamble, body, cooperative)
 
     @property
-    def outputs(self) -> list[Parameter]:
+    def outputs(self) -> list[KernelParameter]:
         """An array for each result."""
-        return [Parameter(f"out{k}", dtype, "output") for k, dtype in enumerate(self.formula.result_dtypes)]
+        return [
+            KernelParameter(f"out{k}", dtype, "output") for k, dtype in enumerate(self.formula.result_dtypes)
+        ]
 
     def arguments_with(self, outputs: Sequence[Any]) -> dict[str, Any]:
         return self.arguments | {f"out{k}": y for k, y in enumerate(outputs)}

@@ -20,12 +20,15 @@ _PARTS_EACH = 8  # for a thread to add up, where there are enough lines to keep 
 
 
 def _targets(lines: Lines, outputs: Arrays) -> Arrays:
-    """Where a pass over `lines` puts its results: in the outputs, unless another pass must follow."""
+    """Returns where a pass over `lines` puts its results: the outputs, unless another pass must follow."""
     return outputs if lines.splits == 1 else [Slot(lines.results.size, y.dtype) for y in outputs]
 
 
 def _in_flight(printed: Printed, count: int) -> int:
-    """How many places of a line a thread reads at once. A group, or a long formula, is enough by itself."""
+    """Returns how many places of a line a thread reads at once.
+
+    A group, or a long formula, is enough alone.
+    """
     is_grouped = printed.sweep is not None and printed.sweep.group > 1
     is_plain = len(printed.outputs) == count and printed.formula.cost <= _SHORT_FORMULA and not printed.calls
     arrays = max(printed.loads, count)
@@ -62,7 +65,7 @@ def sum_formula(
     local: Iterable[Value | Slot],
     stored: Arrays = (),
 ) -> None:
-    """The formula has a result for each of `outputs`, and then one for each of `stored`."""
+    """Sums a formula that has a result for each of `outputs`, and then one for each of `stored`."""
     totals = _targets(lines, outputs)
     kernel, arguments = _sum_kernel(printed, lines, len(totals)), printed.arguments_with([*totals, *stored])
     if printed.sweep:

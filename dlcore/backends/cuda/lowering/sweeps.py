@@ -27,13 +27,13 @@ def is_large(shape: Shape) -> bool:
 
 
 def widest_lanes(shape: Shape, channels: int, arrays: Sequence[Value]) -> int:
-    """The lanes of a large launch, which make a 16-byte load of the narrowest floats that it reads."""
+    """Returns the lanes of a large launch: a 16-byte load of the narrowest floats that it reads."""
     lanes, is_narrow = lanes_of(shape), any(x.dtype == BFLOAT16 for x in arrays)
     return BFLOAT16_LANES if is_narrow and lanes == LANES and channels % BFLOAT16_LANES == 0 else lanes
 
 
 class Sweep(NamedTuple):
-    """A (pixels, channels) array in groups of `rows` x `columns` pixels, from images `width` wide."""
+    """Shares out (pixels, channels) in groups of `rows` x `columns` pixels, from images `width` wide."""
 
     pixels: int
     channels: int
@@ -43,7 +43,7 @@ class Sweep(NamedTuple):
     width: int = 1
 
     def in_runs(self, longest: int) -> "Sweep":
-        """With groups of consecutive pixels. `longest` is a power of two."""
+        """Groups consecutive pixels, up to `longest`, which is a power of two."""
         run = gcd(self.pixels, longest)
         return self._replace(columns=run, width=run)
 
@@ -56,7 +56,7 @@ class Sweep(NamedTuple):
 
     @property
     def lines(self) -> Lines:
-        """For a sum over the pixels. A place on a line is a group."""
+        """The lines of a sum over the pixels. A place on a line is a group."""
         lines = Lines(1, self.pixels // self.group, self.channels // self.lanes, lanes=self.lanes)
         return lines.split(_FEWEST_TURNS) if self.lanes == BFLOAT16_LANES else lines.split()
 

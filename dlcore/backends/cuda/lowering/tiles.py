@@ -19,7 +19,7 @@ _DATA_CENTRE = {(8, 0), _HOPPER, (10, 0), (10, 3)}
 
 
 class Problem(NamedTuple):
-    """`stack` GEMMs of (m, k) @ (k, n). With `can_split`, parts of K may be summed apart."""
+    """Describes `stack` GEMMs of (m, k) @ (k, n). With `can_split`, parts of K may be summed apart."""
 
     m: int
     n: int
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A block's share of the result, and how it works on it: see `kernels/gemm.cuh`.
+    """Describes a block's share of the result, and how it works on it: see `kernels/gemm.cuh`.
 
     No `wgmma` tile is chosen until `bench/gpu_check/tile_times.py` has checked and timed it on Hopper.
     """
@@ -69,13 +69,13 @@ class Tile(NamedTuple):
         return Resources(self.threads, blocks, shared_bytes, capability, self.wgmma)
 
     def steps_in_a_split(self, problem: Problem) -> int:
-        """The length of the parts that K is cut into, so that one wave of blocks fills the GPU."""
+        """Returns the length of the parts that K is cut into, so that one wave of blocks fills the GPU."""
         filling = _MULTIPROCESSORS * self.resources(problem).blocks // self.count(problem)
         return max(ceil_div(problem.steps, max(filling, 1)), _FEWEST_STEPS_IN_A_SPLIT)
 
 
 def tile_for(problem: Problem, capability: Version) -> Tile:
-    """The largest tile that the GEMM fills, and that gives each multiprocessor eight warps or more."""
+    """Returns the largest tile that the GEMM fills, with at least eight warps a multiprocessor."""
     n = next((n for n in (16, 32, 64) if problem.n <= n), 128)
     if not problem.is_aligned:
         return Tile(64, min(n, 64), 4, 1, 2)

@@ -20,7 +20,7 @@ from dlcore.ir.graph import Op, Primitive, Spec, Value
 from dlcore.ir.windows import ConvShape
 from dlcore.ir.winograd import transforms
 
-_TAPS, _TILE_SIDES = 3, (2, 4)
+_KERNEL_SIZE, _TILE_SIDES = 3, (2, 4)
 _FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than the products that they save.
 # A block of cuBLAS makes about this square of a result. A long sum is cut up so that there are enough blocks.
 _RESULTS_IN_A_BLOCK, _FEWEST_TERMS = 64, 128
@@ -33,35 +33,35 @@ class _Tiles(NamedTuple):
     pad: int
 
 
-class Tiling(NamedTuple):
-    """A convolution whose output is cut into squares of this `side`."""
+class WinogradTiles(NamedTuple):
+    """Cuts a convolution's output into squares of this `side`."""
 
     conv: ConvShape
     side: int
 
     @staticmethod
-    def of(conv: ConvShape) -> "Tiling":
-        return min((Tiling(conv, side) for side in _TILE_SIDES), key=lambda t: t.tiles * t.planes)
+    def of(conv: ConvShape) -> "WinogradTiles":
+        return min((WinogradTiles(conv, side) for side in _TILE_SIDES), key=lambda t: t.tiles * t.planes)
 
     @property
     def tiles(self) -> int:
-        """In one image."""
+        """The number of tiles in one image."""
         return ceil_div(self.conv.rows.out, self.side) * ceil_div(self.conv.columns.out, self.side)
 
     @property
     def planes(self) -> int:
-        return (self.side + _TAPS - 1) ** 2
+        return (self.side + _KERNEL_SIZE - 1) ** 2
 
     @property
     def per_image(self) -> int:
-        """Room for either side's planes, so that all passes cut the batch alike."""
+        """The elements that hold either side's planes, so that all passes cut the batch alike."""
         return self.planes * self.tiles * max(self.conv.in_channels, self.conv.out_channels)
 
     def matrix(self, chunk: Chunk, channels: int, parts: int = 1) -> Matrix:
         return Matrix(channels, chunk.images * self.tiles * channels // parts)
 
     def transform(self, plan: Plan, name: str, chunk: Chunk, images: Value, planes: Slot) -> None:
-        """Between images and planes, by one of `Transforms`."""
+        """Plans one of `Transforms`, from images to planes or back."""
         rows, columns = (
             _Tiles(size, ceil_div(axis.out, self.side), self.side, axis.pad if name == "inputs" else 0)
             for axis, size in zip((self.conv.rows, self.conv.columns), images.shape[2:], strict=True)
@@ -74,15 +74,15 @@ class Tiling(NamedTuple):
 
 @cache
 def _kernel(function: str, side: int, name: str) -> Kernel:
-    formula = getattr(transforms(side, _TAPS), name)
+    formula = getattr(transforms(side, _KERNEL_SIZE), name)
     sides = {"FROM": isqrt(len(formula.input_dtypes)), "TO": isqrt(len(formula.results))}
     return load_kernel("winograd.cu", function, FLOAT32, function_source("transform", formula), **sides)
 
 
 def _backwards(conv: ConvShape) -> ConvShape:
-    """The convolution that takes the output's gradient to the input's."""
+    """Returns the convolution that takes the output's gradient to the input's."""
     rows, columns = (
-        axis._replace(size=axis.out, out=axis.size, pad=_TAPS - 1 - axis.pad)
+        axis._replace(size=axis.out, out=axis.size, pad=_KERNEL_SIZE - 1 - axis.pad)
         for axis in (conv.rows, conv.columns)
     )
     return ConvShape(conv.batch, conv.out_channels, conv.in_channels, 1, rows, columns)
@@ -90,13 +90,13 @@ def _backwards(conv: ConvShape) -> ConvShape:
 
 @dataclass(frozen=True)
 class SpreadFilters(Primitive):
-    """Weights as planes. It is an operation, so that inference does it once."""
+    """Transforms weights into planes. As an operation of its own, inference runs it once."""
 
     side: int
     is_turned: bool
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
-        return [Spec(((self.side + _TAPS - 1) ** 2, *inputs[0].shape[:2]), FLOAT32)]
+        return [Spec(((self.side + _KERNEL_SIZE - 1) ** 2, *inputs[0].shape[:2]), FLOAT32)]
 
 
 @schedule.register
@@ -113,8 +113,8 @@ def _spread(how: SpreadFilters, plan: Plan, op: Op) -> None:
     )
 
 
-class ByWinograd(Algorithm):
-    """Tensor cores round too coarsely for it."""
+class WinogradConv(Algorithm):
+    """Convolves 3 x 3 filters by Winograd's transforms. Tensor cores round too coarsely for it."""
 
     @staticmethod
     def suits(op: Any, precision: str) -> bool:
@@ -124,7 +124,8 @@ class ByWinograd(Algorithm):
             and conv.groups == 1
             and min(conv.in_channels, conv.out_channels) >= _FEWEST_CHANNELS
             and all(
-                (axis.taps, axis.stride, axis.dilation) == (_TAPS, 1, 1) for axis in (conv.rows, conv.columns)
+                (axis.kernel_size, axis.stride, axis.dilation) == (_KERNEL_SIZE, 1, 1)
+                for axis in (conv.rows, conv.columns)
             )
         )
 
@@ -133,20 +134,20 @@ class ByWinograd(Algorithm):
         return isinstance(self.op, p.ConvInputGrad)
 
     @property
-    def tiling(self) -> Tiling:
-        return Tiling.of(_backwards(self.op.conv) if self.is_backwards else self.op.conv)
+    def tiling(self) -> WinogradTiles:
+        return WinogradTiles.of(_backwards(self.op.conv) if self.is_backwards else self.op.conv)
 
     def applied(self, a: Value, b: Value) -> Value:
         takes_weights = not isinstance(self.op, p.ConvWeightGrad)
         return self(a, SpreadFilters(self.tiling.side, self.is_backwards)(b) if takes_weights else b)
 
 
-def _planes_for(tiling: Tiling, channels: int) -> Slot:
+def _planes_for(tiling: WinogradTiles, channels: int) -> Slot:
     images = chunks(tiling.conv, tiling.per_image)[0].images
     return Slot(images * tiling.planes * tiling.tiles * channels, FLOAT32)
 
 
-def _input_planes(plan: Plan, tiling: Tiling, x: Value) -> Iterator[tuple[Chunk, Slot]]:
+def _input_planes(plan: Plan, tiling: WinogradTiles, x: Value) -> Iterator[tuple[Chunk, Slot]]:
     parts = chunks(tiling.conv, tiling.per_image)
     workspace = Workspace(plan, (x.root, tiling), parts, _planes_for(tiling, x.shape[1]))
     for chunk in parts:
@@ -155,7 +156,7 @@ def _input_planes(plan: Plan, tiling: Tiling, x: Value) -> Iterator[tuple[Chunk,
         yield chunk, workspace.slot
 
 
-def _convolve(how: ByWinograd, plan: Plan, x: Value, filters: Value, y: Value) -> None:
+def _convolve(how: WinogradConv, plan: Plan, x: Value, filters: Value, y: Value) -> None:
     tiling, channels, outputs = how.tiling, x.shape[1], y.shape[1]
     products, weights = _planes_for(tiling, outputs), Matrix(filters.shape[2], channels * outputs)
     weights = weights if how.is_backwards else transposed(weights)
@@ -166,8 +167,8 @@ def _convolve(how: ByWinograd, plan: Plan, x: Value, filters: Value, y: Value) -
         tiling.transform(plan, "outputs", chunk, y, products)
 
 
-def _parts_of_sum(tiling: Tiling) -> int:
-    """Into how many equal parts each chunk's sum over tiles is cut."""
+def _parts_of_sum(tiling: WinogradTiles) -> int:
+    """Returns the number of equal parts that each chunk's sum over tiles is cut into."""
     conv = tiling.conv
     terms = gcd(*(chunk.images * tiling.tiles for chunk in chunks(conv, tiling.per_image)))
     blocks = tiling.planes * ceil_div(conv.in_channels * conv.out_channels, _RESULTS_IN_A_BLOCK**2)
@@ -175,7 +176,7 @@ def _parts_of_sum(tiling: Tiling) -> int:
     return max(parts for parts in range(1, most + 1) if terms % parts == 0)
 
 
-def _weight_grad(how: ByWinograd, plan: Plan, x: Value, grad: Value, weight_grad: Value) -> None:
+def _weight_grad(how: WinogradConv, plan: Plan, x: Value, grad: Value, weight_grad: Value) -> None:
     tiling, (outputs, channels) = how.tiling, weight_grad.shape[:2]
     parts, count = _parts_of_sum(tiling), outputs * channels
     grads, sums = _planes_for(tiling, outputs), Slot(tiling.planes * parts * count, FLOAT32)
@@ -190,6 +191,6 @@ def _weight_grad(how: ByWinograd, plan: Plan, x: Value, grad: Value, weight_grad
 
 
 @schedule.register
-def _by_winograd(how: ByWinograd, plan: Plan, op: Op) -> None:
+def _winograd(how: WinogradConv, plan: Plan, op: Op) -> None:
     compute = _weight_grad if isinstance(how.op, p.ConvWeightGrad) else _convolve
     compute(how, plan, *op.inputs, *op.outputs)
