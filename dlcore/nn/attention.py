@@ -4,15 +4,16 @@ from math import prod
 from numbers import Real
 from typing import Any
 
+from dlcore.context import context
 from dlcore.ir import build
 from dlcore.ir.attention import Attention
-from dlcore.ir.dtypes import BOOL, FLOAT32, promote
+from dlcore.ir.dtypes import BOOL, FLOAT32, NARROW_FLOATS, promote
 from dlcore.ir.graph import Op, Value
 from dlcore.ir.layout import Shape
 from dlcore.nn.arguments import check, fraction
 from dlcore.ops import random
 from dlcore.ops.core import apply
-from dlcore.ops.rules import Result, expect, expect_floats, sampling
+from dlcore.ops.rules import PythonScalar, Result, expect, expect_floats, sampling
 from dlcore.ops.tensor import Tensor
 
 
@@ -44,6 +45,13 @@ def scaled_dot_product_attention(
     owner = "scaled_dot_product_attention"
     p = fraction(owner, "dropout_p", dropout_p)
     check(owner, "scale", scale, scale is None or isinstance(scale, Real), "a number or None")
+    if isinstance(attn_mask, Tensor) and attn_mask.dtype == FLOAT32 and context.autocast is None:
+        narrow = {x.dtype.name if isinstance(x, Tensor) else None for x in (query, key, value)}
+        if len(narrow) == 1 and narrow <= set(NARROW_FLOATS):  # PyTorch does not round such a mask.
+            wide = query.float(), key.float(), value.float(), attn_mask, p, is_causal
+            return scaled_dot_product_attention(*wide, scale=scale, enable_gqa=enable_gqa).to(
+                dtype=query.dtype
+            )
     dropout = (*random.next_draw(), p) if p else (None,) * 4
     operands = query, key, value, None if scale is None else float(scale), attn_mask, *dropout
     return apply(_attention, operands, (bool(is_causal), bool(enable_gqa)))
@@ -108,6 +116,7 @@ def _batch_shape(query: Value, key: Value, value: Value, enable_gqa: bool) -> Sh
 
 
 def _check_mask(mask: Value, scores: Shape, dtype: str) -> None:
+    expect(not isinstance(mask, PythonScalar), "a tensor as attn_mask", "a number")
     expect(mask.dtype in (BOOL, FLOAT32, dtype), f"an attn_mask of bool or {dtype}", mask.dtype)
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
     fits = mask.ndim <= len(scores) and all(size in (1, full) for size, full in sizes)

@@ -87,7 +87,14 @@ OPERATIONS = {
         x.scatter(1, (x[:, :2, 1:] > 0).long(), -x, reduce=r) for r in (None, "add", "multiply")
     ],
     "index_add": lambda x: x.index_add(2, dl.tensor([3, 0, 3]), x[:, :, 1:], alpha=2),
-    "sorts": lambda x: (x.sort(), x.round().sort(1, True), x.topk(2, 2), (x > 0).argsort(), x.argsort(0)),
+    "sorts": lambda x: (
+        x.sort(),
+        x.round().sort(1, True),
+        x.topk(2, 2),
+        x.topk(0),
+        (x > 0).argsort(),
+        x.argsort(0),
+    ),
     "a sort with NaN": lambda x: [
         (x.round() / abs(x.flip(1).round())).argsort(3, down) for down in (False, True)
     ],

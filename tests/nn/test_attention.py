@@ -104,6 +104,13 @@ def test_narrow_floats_round_about_once(device, dtype):
         assert_close(got.float(), wanted, tolerance=torch.finfo(getattr(torch, dtype)).eps)
 
 
+def test_a_float32_mask_suits_narrow_inputs(device):
+    x, mask = dl.tensor(normal(*Q)).bfloat16(), dl.tensor(normal(5, 5))
+    exact = F.scaled_dot_product_attention(x.float(), x.float(), x.float(), mask)
+    narrow = F.scaled_dot_product_attention(x, x, x, mask)
+    assert narrow.dtype == dl.bfloat16 and (narrow == exact.bfloat16()).all()
+
+
 class SelfAttention(nn.Module):
     def __init__(self, dropout_p=0.0):
         super().__init__()
@@ -133,6 +140,7 @@ def test_the_summary_counts_both_products():
         ((Q, (2, 2, 6, 8), (2, 2, 6, 3)), {}, "broadcast"),
         ((Q, (2, 3, 6, 8), (2, 3, 6, 3)), {"enable_gqa": True}, "divide"),
         ((Q, K, V, (6, 5)), {}, "attn_mask that broadcasts"),
+        ((Q, K, V), {"attn_mask": 0.1}, "a tensor as attn_mask"),
         (((8,), K, V), {}, "at least 2 dimensions"),
         ((Q, K, V), {"dropout_p": 1.5}, "dropout_p"),
     ],

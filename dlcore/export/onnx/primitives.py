@@ -128,6 +128,9 @@ def _scatter(primitive: Scatter, op: Op, graph: Builder) -> None:
 def _argsort(primitive: Argsort, op: Op, graph: Builder) -> None:
     """TopK is stable, but leaves NaN open. So infinity becomes the largest float64, and NaN infinity."""
     (x,) = op.inputs
+    if not primitive.count:  # TopK refuses it.
+        graph.put(op.outputs[0], graph.add("Expand", constant(0, INT64), op.outputs[0].shape))
+        return
     keys = graph.get(x)
     if x.dtype != INT64:
         wide = graph.cast(keys, FLOAT64)
@@ -173,7 +176,7 @@ def _conv(primitive: p.Conv, op: Op, graph: Builder) -> None:
     result = graph.add(
         "Conv",
         *op.inputs,
-        kernel_shape=[axis.taps for axis in axes],
+        kernel_shape=[axis.kernel_size for axis in axes],
         strides=[axis.stride for axis in axes],
         dilations=[axis.dilation for axis in axes],
         # Where padding at the end can mirror that at the start, it does: some runtimes take no other.

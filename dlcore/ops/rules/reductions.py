@@ -14,7 +14,7 @@ type Dims = int | Shape | None
 
 
 def axes_of(x: Value, dims: Dims) -> Shape:
-    if dims is None or dims == ():
+    if dims is None or (isinstance(dims, tuple) and not dims):
         return tuple(range(x.ndim))
     axes = tuple(axis_of(dim, x.ndim) for dim in (dims if isinstance(dims, tuple) else (dims,)))
     expect(len(set(axes)) == len(axes), "each dimension at most once", dims)
