@@ -10,6 +10,7 @@ from dlcore.backends.cuda.lowering import sweeps
 from tests.backends import (
     test_convolution,
     test_copies,
+    test_indexing,
     test_pooling,
     test_random,
     test_recurrent,
@@ -72,6 +73,8 @@ def test_the_checks_against_the_oracle_reach_every_kernel(recorder, monkeypatch)
     test_copies.test_slices("cuda", "float32")
     test_copies.test_gather_gives_zeros_out_of_range("cuda", "float32")
     test_copies.test_scatter_add_adds_in_order("cuda")
+    test_indexing.test_argsort_is_stable("cuda", "float32", 777, 777)
+    test_indexing.check_scan("cuda", "sum", (3, 200, 1))
     test_pooling.test_pooling("cuda", "overlapping")
     test_random.test_a_device_draws_the_first_known_answer("cuda")
     test_random.test_a_draw_may_be_written_in_another_order("cuda")
