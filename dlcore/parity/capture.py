@@ -47,6 +47,11 @@ class Run(NamedTuple):
     given: dict[Value, np.ndarray]
 
 
+def constants_of(program: Program) -> dict[Value, np.ndarray]:
+    """Returns the contents of each constant that the program reads."""
+    return {x: x.constant for op in program.ops for x in op.inputs if x.constant is not None}
+
+
 class Capture(NamedTuple):
     """A step is several runs if `forward` reads a value, or if the optimizer has a `step` of its own."""
 
@@ -118,8 +123,7 @@ def _watching(precision: str) -> Iterator[list[Run]]:
         given = {v: s.to_array() for v, s in zip(program.inputs, inputs, strict=True)}
         with np.errstate(over="ignore"):
             given |= {v: np.array(n, v.dtype) for v, n in zip(program.scalars, scalars, strict=True)}
-        given |= {v: v.constant for op in program.ops for v in op.inputs if v.constant is not None}
-        runs.append(Run(program, frozenset(compiled.invariant), given))
+        runs.append(Run(program, frozenset(compiled.invariant), given | constants_of(program)))
 
     context.on_program = see
     try:

@@ -8,6 +8,8 @@ import numpy as np
 from dlcore.backends.base import Backend
 from dlcore.backends.numpy.arrays import Array
 from dlcore.compiler.bind import Compiled
+from dlcore.compiler.passes.decompose import decompose
+from dlcore.compiler.passes.layout import assign_layouts
 from dlcore.compiler.storage import Storage
 from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
@@ -15,7 +17,8 @@ from dlcore.ir.dtypes import BFLOAT16, FLOATS, compute_dtype
 from dlcore.ir.formula import COMPARISONS
 from dlcore.ir.graph import Op, Program, Value, View, ops_behind
 from dlcore.ir.indexing import Argsort
-from dlcore.parity.capture import Run
+from dlcore.ir.rewrite import rewrite
+from dlcore.parity.capture import Run, constants_of
 from dlcore.parity.compare import Difference, Judge, difference
 from dlcore.parity.tolerances import EXACT, POINTWISE, is_sum
 
@@ -109,10 +112,26 @@ def _in_memory(program: Program) -> tuple[set[Value], set[Value]]:
 
 
 def fused(run: Run, backend: Backend) -> Iterator[Outcome]:
-    """The program with the kernels that training uses, each judged on the inputs that it had there.
+    """Runs the program with the kernels that training uses, and judges each on the inputs that it had there.
 
-    Reading values out changes where they lie in memory, so the program also runs whole and unwatched.
+    Layouts are assigned first. Otherwise reading a value out would change its layout, and the order of sums.
     """
+    kernels = [op for op in run.program.ops if not isinstance(op.primitive, View)]
+    if not kernels:
+        return
+    numbered, number = rewrite(run.program, lambda op, inputs: None), 0
+    for op in numbered.ops:  # The passes keep each origin, which so leads back to the traced operation.
+        op.origin = str(min(number, len(kernels) - 1))
+        number += not isinstance(op.primitive, View)
+    program = assign_layouts(decompose(numbered, backend.implements))
+    for outcome in _watched_and_whole(
+        Run(program, run.invariant, run.given | constants_of(program)), backend
+    ):
+        yield outcome._replace(ops=[kernels[int(op.origin)] for op in outcome.ops])
+
+
+def _watched_and_whole(run: Run, backend: Backend) -> Iterator[Outcome]:
+    """Reading values out changes where they lie in the arena, so the program also runs unwatched."""
     program, (starts, stored) = run.program, _in_memory(run.program)
     watched = [v for op in program.ops for v in op.outputs if v in stored and v not in program.results]
     exposed = Program(program.inputs, program.scalars, [*program.outputs, *watched], program.writes)

@@ -86,6 +86,16 @@ def test_an_array_on_the_gpu_is_copied_before_its_owner_goes_on(gpu):
     np.testing.assert_array_equal(ours.numpy(), IMAGES)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_narrow_float_is_held_and_lent_as_its_bits(gpu, dtype):
+    rounded = dl.tensor(IMAGES.ravel(), dtype, "numpy").numpy()
+    tensor = dl.tensor(rounded, dtype, "cuda") * 2
+    np.testing.assert_array_equal(tensor.numpy(), rounded + rounded, strict=True)
+    lent = backends.get_backend("cuda").lend(tensor._storage.buffer, tensor._storage.spec)
+    assert (lent.dtype.kind, lent.itemsize) in (("i", 2), ("u", 2))
+    assert ctypes.string_at(lent.data.ptr, lent.nbytes) == tensor.numpy().tobytes()
+
+
 def test_with_cupy_on_a_real_gpu():
     if not has_gpu():
         pytest.skip("the harness cannot run CuPy's own kernels")

@@ -27,6 +27,9 @@ class Twin(Backend):
     def download(self, buffer, spec):
         return self.real.download(buffer, spec)
 
+    def implements(self, primitive):
+        return self.real.implements(primitive)
+
     def takes_narrow(self, op):
         return self.real.takes_narrow(op)
 

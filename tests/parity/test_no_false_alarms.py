@@ -144,3 +144,20 @@ def test_assorted_operations(device):
     generator = np.random.default_rng(0)
     x = generator.standard_normal((6, 2, 8, 8)), generator.integers(0, 5, 6)
     assert_clear(check_parity(Assorted(), x, np.arange(6), devices=[Twin(device), "numpy"]))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_attention_whose_key_bias_has_a_gradient_of_zero(precision):
+    """AdamW magnifies the noise in that gradient, so both runs of the program must sum in one order."""
+
+    class SelfAttention(nn.Module):
+        def __init__(self):
+            self.qkv = nn.Linear(8, 24)
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).reshape(len(x), -1, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
+            return nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+    x, y = np.random.default_rng(0).standard_normal((2, 3, 5, 8), np.float32)
+    report = check_parity(SelfAttention(), x, y, devices=["cpu", "numpy"], precision=precision)
+    assert report.passed, report.verdict()

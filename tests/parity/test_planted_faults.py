@@ -122,8 +122,12 @@ def test_a_thousandth_in_a_kernel_that_only_predict_uses():
 
 def test_a_fault_that_watching_hides(step):
     """A buffer that is reused too early goes wrong only while nobody reads it out."""
-    unwatched = step.runs[0].program
-    faulty = Faulty(changing(is_second_conv, a_thousandth_more), when=lambda program, _: program is unwatched)
+    traced = step.runs[0].program
+
+    def is_unwatched(program, inference):
+        return bool(program.writes) and len(program.outputs) == len(traced.outputs)
+
+    faulty = Faulty(changing(is_second_conv, a_thousandth_more), when=is_unwatched)
     assert try_on(step, [faulty]).first_failure.trial == "whole"
 
 
