@@ -91,12 +91,24 @@ def test_a_thousandth_in_any_operation_of_a_layer_or_the_loss(step):
     cancelled = p.Reduce, "conv1"
     tried = 0
     for wanted, (op, place) in first_use.items():
+        if isinstance(op.primitive, p.Reshape):  # The layout pass replaces it, and the next test covers that.
+            continue
         if op.origin and op.outputs[0].dtype == "float32" and (type(op.primitive), place.layer) != cancelled:
             faulty = Faulty(changing(lambda op, wanted=wanted: key(op) == wanted, a_thousandth_more))
             failure = try_on(step, [faulty]).first_failure
             assert failure and (failure.layer, failure.phase) == place, op
             tried += 1
-    assert tried > 40
+    assert tried >= 40
+
+
+def test_a_thousandth_in_a_copy(step):
+    faulty = Faulty(
+        changing(
+            lambda op: isinstance(op.primitive, p.Copy) and op.outputs[0].size == 8 * 216, a_thousandth_more
+        )
+    )
+    failure = try_on(step, [faulty]).first_failure
+    assert (failure.layer, failure.phase) == ("flatten", "forward")
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
@@ -107,7 +119,10 @@ def test_a_thousandth_in_a_fused_kernel_alone(step, phase):
         for op, place in step.places.items()
         if place == ("norm", phase) and op.outputs[0].shape == (8, 4, 14, 14)
     ][-1]
-    faulty = Faulty(changing(lambda op: op is last, a_thousandth_more))
+    faulty = Faulty(
+        changing(lambda op: op.primitive == last.primitive, a_thousandth_more),
+        when=lambda program, inference: bool(program.writes),
+    )
     failure = try_on(step, [faulty]).first_failure
     assert (failure.trial, failure.phase) == ("fused", phase)
     assert "'norm'" in str(failure) and "'relu1'" in str(failure)
