@@ -3,9 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
-from dlcore import augment, callbacks, cuda, data, filters, metrics, models, nn, optim, ranks, utils
+from dlcore import augment, autograd, callbacks, cuda, data, filters, metrics, models, nn, optim, ranks, utils
 from dlcore.backends import available_devices
 from dlcore.backends.threads import get_num_threads, set_num_threads
+from dlcore.compiling import compile
 from dlcore.errors import Error
 from dlcore.export import export_onnx, summary
 from dlcore.ops.attributes import DTYPES as _DTYPES
@@ -86,9 +87,11 @@ __all__ = [
     "as_tensor",
     "augment",
     "autocast",
+    "autograd",
     "available_devices",
     "callbacks",
     "cat",
+    "compile",
     "cuda",
     "data",
     "device",

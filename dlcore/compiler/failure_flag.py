@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -49,16 +51,7 @@ class FailureFlag:
         if can_fail and ranks.count() > 1:
             found = self._noted(_on_any_rank(found[0]), found, step)
         gated = dict(zip(record, found, strict=True)) if can_fail else {}
-        # Values that are made together are gated together, so that they still fuse into one pass.
-        together = defaultdict(list)
-        for target, new in writes.items():
-            together[new.producer or new, new.shape].append(target)
-        for targets in together.values():
-            chosen = build.elementwise_multi(
-                _new_unless_failed, found[0], *targets, *(writes[t] for t in targets)
-            )
-            gated.update(zip(targets, chosen, strict=True))
-        return gated
+        return gated | _gated(writes, found[0])
 
     def _noted(self, check: Check, record: tuple[Value, ...], step: Value) -> tuple[Value, ...]:
         number = self._number((check.error, check.message, check.layer), check.to_error)
@@ -91,6 +84,22 @@ class FailureFlag:
         which, detail, step = (int(storage.to_array()) for storage in self.record)
         number.overwrite(np.zeros(1))
         return step, list(self._errors.values())[which - 1](detail)
+
+
+def unless_failed(writes: dict[Value, Value], checks: Sequence[Check]) -> dict[Value, Value]:
+    """Makes writes conditional on a program's own checks, where the host reads those after each run."""
+    return _gated(writes, reduce(partial(build.elementwise, or_), (check.failed for check in checks)))
+
+
+def _gated(writes: dict[Value, Value], failure: Value) -> dict[Value, Value]:
+    # Values that are made together are gated together, so that they still fuse into one pass.
+    together, gated = defaultdict(list), dict[Value, Value]()
+    for target, new in writes.items():
+        together[new.producer or new, new.shape].append(target)
+    for targets in together.values():
+        chosen = build.elementwise_multi(_new_unless_failed, failure, *targets, *(writes[t] for t in targets))
+        gated.update(zip(targets, chosen, strict=True))
+    return gated
 
 
 def _on_any_rank(failure: Value) -> Check:

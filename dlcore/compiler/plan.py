@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from dlcore.compiler.cache_size import CACHE_BYTES, TABLE_BYTES
 from dlcore.compiler.op_graph import Check, raise_failed
 from dlcore.compiler.step_log import DebugInfo, Executed, StepLog
 from dlcore.compiler.storage import Scalar, Storage, values_of
+from dlcore.ir.graph import Spec
 
 
 @dataclass
@@ -26,6 +27,10 @@ class Plan:
     more_scalars: list[Scalar]
     debug_info: DebugInfo
     step_log: StepLog | None  # where each run is noted
+    output_slots: Sequence[int]
+    # The `grad`s that deferred work sets: each tensor, with an output's place and spec, or no spec for None.
+    grads: Sequence[tuple[Any, int, Spec | None]]
+    fingerprint: int | None  # by which `Admission` knows it
 
     def run(self, inputs: list[Storage], scalars: list[Scalar]) -> list[Buffer]:
         inputs = inputs + self.more_inputs

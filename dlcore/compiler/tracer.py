@@ -1,20 +1,20 @@
-"""Recording: the one door that every operation goes through, and the tracer behind it."""
+"""The tracer, which records operations to run later, and `call`, which every operation goes through."""
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, MutableMapping, Sequence
 from functools import cache, partial, reduce
 from itertools import islice
 from operator import or_
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from dlcore.backends.base import Backend, Buffer
 from dlcore.compiler import unfused
 from dlcore.compiler.admission import BYTES_PER_OP, Admission
 from dlcore.compiler.bind import Compiled
-from dlcore.compiler.failure_flag import FailureFlag
+from dlcore.compiler.failure_flag import FailureFlag, unless_failed
 from dlcore.compiler.finite_check import StateName
 from dlcore.compiler.footprint import check_fits
 from dlcore.compiler.inline import Describe, Recording, inline
@@ -42,27 +42,14 @@ class Holder(Protocol):
         """Takes `storage` back, and forgets any history that is younger than the version `since`."""
 
 
-class Run(NamedTuple):
-    """What a tracer ran, with all that it takes to run it again."""
-
-    plan: Plan
-    inputs: list[Storage]
-    scalars: list[Scalar]
-    kept: tuple[int, ...]  # the slot of each output
-
-
-class _Extent(NamedTuple):
-    """How much of a program is recorded anew for each run."""
-
-    calls: int
-    inputs: int
-    scalars: int
+# What a tracer ran: the plan, the inputs and scalars that it was given, and the slot of each output.
+type Launch = tuple[Plan, list[Storage], list[Scalar], tuple[int, ...]]
 
 
 def call(op_graph: OpGraph, backend: Backend, inputs: list[Storage], scalars: list[Scalar]) -> list[Storage]:
     """Runs a op graph now or, if this thread is recording, promises its results."""
     tracer = context.tracer
-    if tracer is not None and tracer.backend is backend:
+    if tracer is not None and (tracer.backend is backend or tracer.takes_device(backend)):
         return tracer.append(op_graph, inputs, scalars)
     return op_graph.run(backend, inputs, values_of(scalars) if scalars else ())
 
@@ -73,11 +60,14 @@ class Tracer:
     Each value has a slot: results count up from 0, and inputs from outside count down from -1.
     Changes to tensors that are older than the tracer are held back until the program's end, so leaving
     the block with an exception changes nothing.
+
+    Work that follows from the calls so far, such as a backward pass or an optimizer's update, can be
+    deferred. It is recorded only if something needs its effects, or if no plan has it yet.
     """
 
     def __init__(
         self,
-        backend: Backend,
+        backend: Backend | None,
         plans: PlanCache,
         *,
         failure_flag: FailureFlag | None = None,
@@ -86,8 +76,16 @@ class Tracer:
         samples: int = 0,
         precision: str = "float32",
         describe: Describe = lambda owners: [("", "")] * len(owners),
+        is_transparent: bool = False,
+        written: MutableMapping[int, Any] | None = None,
     ) -> None:
-        self.backend, self.plans, self.failure_flag, self.inference = backend, plans, failure_flag, inference
+        self.backend: Any = backend  # None until the first operation decides
+        self.plans, self.failure_flag, self.inference = plans, failure_flag, inference
+        # Whether the traced code must behave as it would eagerly: autograd graphs and `grad`s outlive it.
+        self.is_transparent = is_transparent
+        self.written = {} if written is None else written  # gets each tensor that a new plan writes, by id
+        self.recorded = self.bypassed = 0  # calls on its backend, and on another
+        self.other_backend: Backend | None = None
         self._step_log = failure_flag.step_log if failure_flag and not inference else None
         self.admission = admission  # Without it, every recording is compiled.
         self.describe, self.precision = describe, precision
@@ -98,9 +96,17 @@ class Tracer:
         self.must_be_finite: dict[Holder, StateName] = {}  # Under a guard, an overflow here fails the step.
         # Where gradients flow, which the calls do not show. `repeatable` is false if even this does not.
         self.gradient_graph: list[Hashable] = []  # numbers and parameters
-        self.parameters: Sequence[Any] = ()  # those that the tail may update
+        self.parameters: Sequence[Any] = ()  # those that deferred work may update
         self.node_numbers: dict[int, int] = {}  # by the version of each node of that graph
+        self.nodes: list[Callable[[], Any]] = []  # weak references to those that have saved something
         self.repeatable = True
+        self.has_read_values = False
+        self.deferred: list[Callable[[], object]] = []
+        self.deferred_key: list[Hashable] = []
+        self.deferred_state: set[Any] = set()  # the tensors that it reads or writes
+        self.spent_nodes: set[Any] = set()  # those that it releases
+        self._deferred_grads: list[Any] = []  # the tensors whose `grad` it sets
+        self.is_finishing = False  # whether what is being recorded will be skipped in later calls
         self.undo: list[Callable[[], object]] = []  # for changes that cannot be held back
         # Bit masks by a storage's version, which tell what a value was computed from: see `propagate_taints`.
         self.taints: dict[int, int] = {}
@@ -115,10 +121,14 @@ class Tracer:
         self.scalars: list[Scalar] = []
         self.promised: list[Storage] = []
         self.holders: list[Callable[[], Holder | None]] = []  # mostly weak references
+        self._fingerprint: int | None = None  # by which `admission` knows it
+        self._wanted: Storage | None = None  # the value that someone is waiting for
         # The calls from here on are compiled, though the others are not.
         self.update_start: int | None = None
 
     def __enter__(self) -> Tracer:
+        if context.tracer is not None:
+            context.tracer.run_deferred()
         self._outer, context.tracer = context.tracer, self
         return self
 
@@ -138,6 +148,14 @@ class Tracer:
         except BaseException as error:
             self.__exit__(type(error))
             raise
+
+    def takes_device(self, backend: Backend) -> bool:
+        """Takes `backend` if it has none yet. Otherwise it counts a call that runs eagerly."""
+        if self.backend is None:
+            self.backend = backend
+            return True
+        self.bypassed, self.other_backend = self.bypassed + 1, backend
+        return False
 
     def slot_of(self, storage: Storage) -> int:
         if storage.tracer is self:
@@ -176,6 +194,42 @@ class Tracer:
         self.undo.append(partial(holder._rewind, old, self.born))
         return False
 
+    def defer(
+        self,
+        work: Callable[[], object],
+        key: Hashable,
+        state: Collection[Any] = (),
+        sets_grads: Sequence[Any] = (),
+    ) -> None:
+        """Puts off `work`, whose calls follow from those so far, from `gradient_graph` and from `key`.
+
+        Using one of the tensors in `state`, or any tensor's `grad`, runs it first. Besides writing to
+        tensors, it may only set the `grad` of those in `sets_grads`.
+        """
+        self.deferred.append(work)
+        self.deferred_key.append(key)
+        self.deferred_state.update(state)
+        self._deferred_grads += sets_grads
+
+    def are_state(self, tensors: Sequence[Any]) -> bool:
+        """Whether writes to these tensors would be held back and made in place, as deferred ones must be."""
+        born, writes = self.born, self.writes
+        return not [x for x in tensors if x._view is not None or (x._held.version > born and x not in writes)]
+
+    def run_deferred(self) -> None:
+        if self.deferred:
+            deferred, owner = self.deferred, self.owner
+            self.deferred, self.deferred_key, self._deferred_grads = [], [], []
+            self.deferred_state, self.spent_nodes, self.owner = set(), set(), None
+            for work in deferred:
+                work()
+            self.owner = owner
+
+    def stop_deferring(self) -> None:
+        """Notes that the gradient graph no longer shows all that a backward pass will do."""
+        self.run_deferred()
+        self.repeatable = False
+
     def producer_of(self, storage: Storage) -> tuple[OpGraph, list[Storage]] | None:
         """The pending call that gives `storage`, with its inputs. None for a value that exists already."""
         end, by_slot = len(self.promised), [*self.promised, *reversed(self.inputs)]
@@ -201,73 +255,108 @@ class Tracer:
                 "another thread is in the middle of a step that writes this tensor: read the model with "
                 "predict() or state_dict(), which wait for the step"
             )
+        self._wanted = storage
         self.flush()
 
     def flush(self) -> None:
         """Runs what has been recorded so far, because someone wants to read a value."""
-        self.repeatable = False
-        self.propagate_taints()
-        slots = tuple(range(len(self.promised)))
-        if not self._is_admitted(has_tail=False):
+        self.repeatable, self.has_read_values = False, True
+        if self.is_transparent:
+            self.run_deferred()
+            needed = [self._wanted, *(holder._held for holder in self.writes)]
+            slots = self._kept([storage for storage in needed if storage is not None])
+        else:
+            self.propagate_taints()
+            slots = tuple(range(len(self.promised)))
+        key = self._key(("part", slots))
+        plan = self.plans.get(key)
+        if self._is_admitted(plan):
+            plan = plan or self._compile(key, slots, (), None)
+            self._deliver(slots, plan.run(list(self.inputs), self.scalars))
+        else:
             self._run_unfused(len(self.calls), slots)
-            return
-        key = self._key("part")
-        plan = self.plans.get(key) or self._compile(key, slots, (), None)
-        self._deliver(slots, plan.run(list(self.inputs), self.scalars))
 
-    def finish(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Run | None:
+    def finish(self, key: Hashable = None) -> Launch | None:
         """Runs the program, and fills in the tensors that someone still holds. None if it ran unfused.
 
-        `tail` records the rest of the step. It is skipped when its calls follow from the ones before it,
-        `gradient_graph` and `tail_key`, and a plan for those exists.
+        `key` settles whatever else the program depends on, such as `must_be_finite`.
         """
-        if tail is not None and not self.repeatable:
-            tail()
-            tail = None
-        if self._is_admitted(has_tail=tail is not None):
-            return self.run_compiled(tail, tail_key)
-        if tail is not None:
-            tail()
-        self._run_unfused(
-            len(self.calls) if self.update_start is None else self.update_start, (), self._state_slots()
-        )
-        if self.calls or self.writes:
-            self._step_log = None  # It has the whole step already.
-            self.run_compiled(None, tail_key)
-        return None
+        if not self.repeatable:
+            self.run_deferred()
+        if self.is_transparent:
+            self.must_be_finite.clear()
+            self._keep_needed_contents()
+            if not (self.calls or self.writes or self.deferred):
+                self.run_deferred()
+                return None
+        launch = self._run_compiled(key, self._is_admitted)
+        if launch is None:
+            self.run_deferred()
+            stop = len(self.calls) if self.update_start is None else self.update_start
+            self._run_unfused(stop, (), self._state_slots())
+            if self.calls or self.writes:
+                self._step_log = self._fingerprint = None  # The log has the whole step already.
+                self._run_compiled(key, lambda plan: True)
+        return launch
 
-    def run_compiled(self, tail: Callable[[], None] | None = None, tail_key: Hashable = None) -> Run:
-        """Finishes as one program, whether or not that pays."""
+    def _run_compiled(self, extra: Hashable, is_admitted: Callable[[Plan | None], bool]) -> Launch | None:
         kept, writes = self._kept(), self._write_slots()
-        key = self._key((kept, writes, tail_key, *(self.gradient_graph if tail else ())))
-        inputs, scalars = list(self.inputs), list(self.scalars)
+        deferred = (*self.deferred_key, *self.gradient_graph) if self.deferred else ()
+        key = self._key((kept, writes, extra, deferred))
         plan = self.plans.get(key)
+        if not is_admitted(plan):
+            return None
+        inputs, scalars = list(self.inputs), list(self.scalars)
         if plan is None:
-            given = _Extent(len(self.calls), len(inputs), len(scalars))
-            if tail is not None:
-                tail()
-            plan = self._compile(key, kept, self._write_slots(), self.failure_flag, given)
-        self._deliver(kept, plan.run(inputs, scalars))
-        return Run(plan, inputs, scalars, kept)
+            plan = self._compile_with_deferred(key, kept)
+            self._deliver(plan.output_slots, plan.run(inputs, scalars))
+        else:
+            outputs = plan.run(inputs, scalars)
+            for tensor, place, spec in plan.grads:
+                tensor._set_grad(None if spec is None else Storage(self.backend, spec, outputs[place]))
+            for node in self.spent_nodes:
+                node.release()
+            self._deliver(kept, outputs)
+        return plan, inputs, scalars, kept
+
+    def _compile_with_deferred(self, key: Hashable, kept: tuple[int, ...]) -> Plan:
+        given = len(self.calls), len(self.inputs), len(self.scalars)
+        before = {tensor: tensor._grad for tensor in self._deferred_grads}
+        self.is_finishing = True
+        self.run_deferred()
+        grads = []
+        for tensor, old in before.items():
+            if tensor._grad is None:
+                grads.append((tensor, 0, None))
+            elif tensor._grad is not old:
+                grads.append((tensor, len(kept), tensor._grad._held.spec))
+                kept += (self.slot_of(tensor._grad._held),)
+        self.written.update({id(holder): holder for holder in self.writes})
+        return self._compile(key, kept, self._write_slots(), self.failure_flag, given, grads)
 
     def pending(self) -> Recording:
         return Recording(self.calls, self.details, self.describe)
 
-    def _is_admitted(self, has_tail: bool) -> bool:
+    def _is_admitted(self, plan: Plan | None) -> bool:
+        """Counts one run of the pending calls, for which `plan` is the cached program if there is one."""
+
         def measure() -> tuple[int, int]:
             size = len(self.inputs) + sum(1 + len(call[0].program.ops) for call in self.calls)
             moved = sum(s.spec.nbytes for s in self.inputs) + sum(sum(c[0].result_bytes) for c in self.calls)
-            scale = _STEP_PER_FORWARD if has_tail else 1
+            scale = _STEP_PER_FORWARD if self.deferred else 1
             return scale * size, scale * (size + moved // BYTES_PER_OP)
 
         if self.admission is None:
             return True
-        # Of whole numbers alone, which hash alike in every process.
-        outline: list[Hashable] = [(call[0].fingerprint, call[1:]) for call in self.calls]
-        if has_tail:
-            places = {parameter: place for place, parameter in enumerate(self.parameters)}
-            outline += [x if type(x) is int else places.get(x, -1) for x in self.gradient_graph]
-        return self.admission.admits(hash(tuple(outline)), measure)
+        self._fingerprint = None if plan is None else plan.fingerprint
+        if self._fingerprint is None:
+            # Of whole numbers alone, which hash alike in every process.
+            outline: list[Hashable] = [(call[0].fingerprint, call[1:]) for call in self.calls]
+            if self.deferred:
+                places = {parameter: place for place, parameter in enumerate(self.parameters)}
+                outline += [x if type(x) is int else places.get(x, -1) for x in self.gradient_graph]
+            self._fingerprint = hash(tuple(outline))
+        return self.admission.admits(self._fingerprint, measure)
 
     def _run_unfused(self, stop: int, kept: Sequence[int], state: Sequence[StateSlots] = ()) -> None:
         """Runs the first `stop` calls one by one, and leaves the others pending."""
@@ -306,11 +395,30 @@ class Tracer:
             )
 
     def _key(self, extra: Hashable) -> Hashable:
-        return self.backend, self.failure_flag, tuple(self.calls), tuple(s.spec for s in self.inputs), extra
+        specs = tuple([storage.spec for storage in self.inputs])
+        return self.backend, self.failure_flag, self.precision, tuple(self.calls), specs, extra
 
-    def _kept(self) -> tuple[int, ...]:
-        holders = [holder for ref in self.holders if (holder := ref()) is not None]
-        return tuple({h._held.slot: 0 for h in holders if h._held.tracer is self and h not in self.writes})
+    def _saved_for_later(self) -> list[Storage]:
+        """What the autograd nodes that outlive the pending calls have saved."""
+        nodes = [node for ref in self.nodes if (node := ref()) is not None and node not in self.spent_nodes]
+        return [storage for node in nodes for storage in (*(node.saved or ()), *(node.inputs or ()))]
+
+    def _kept(self, also: Sequence[Storage] = ()) -> tuple[int, ...]:
+        """The slots of the results that someone still holds."""
+        writes = self.writes
+        held = [h._held for ref in self.holders if (h := ref()) is not None and h not in writes]
+        return tuple({s.slot: 0 for s in (*held, *also, *self._saved_for_later()) if s.tracer is self})
+
+    def _keep_needed_contents(self) -> None:
+        """Gives a written tensor new memory, as eager code does, if autograd needs both its contents."""
+        saved = set(self._saved_for_later())
+        for holder, old in list(self.writes.items()):
+            node = getattr(holder, "_node", None)
+            if old in saved or (node is not None and node.version > self.born):
+                self.run_deferred()
+                del self.writes[holder]
+                self.undo.append(partial(holder._rewind, old, self.born))
+                self.holders.append(weakref.ref(holder))
 
     def _write_slots(self) -> tuple[tuple[int, int], ...]:
         return tuple((self.slot_of(old), self.slot_of(holder._held)) for holder, old in self.writes.items())
@@ -327,8 +435,9 @@ class Tracer:
             self.promised[slot].buffer = buffer
         for storage in self.promised:
             storage.tracer = None
+        self.recorded += len(self.calls)
         self.calls, self.details, self.scalars, self.promised, self.holders = [], [], [], [], []
-        self.inputs, self.update_start = {}, None
+        self.inputs, self.update_start, self._wanted = {}, None, None
 
     def _compile(
         self,
@@ -336,12 +445,18 @@ class Tracer:
         kept: Sequence[int],
         write_slots: Sequence[tuple[int, int]],
         failure_flag: FailureFlag | None,
-        given: _Extent | None = None,
+        given: tuple[int, int, int] | None = None,
+        grads: Sequence[tuple[Any, int, Spec | None]] = (),
     ) -> Plan:
-        given = given or _Extent(len(self.calls), len(self.inputs), len(self.scalars))
+        """`given` counts the calls, inputs and scalars that are recorded anew for each run."""
+        calls_given, inputs_given, scalars_given = given or (
+            len(self.calls),
+            len(self.inputs),
+            len(self.scalars),
+        )
         record = [self.slot_of(storage) for storage in failure_flag.record] if failure_flag else []
         inputs = [Value(storage.spec) for storage in self.inputs]
-        values, scalars, checks, _ = graph = inline(inputs, self.pending(), given.calls)
+        values, scalars, checks, _ = graph = inline(inputs, self.pending(), calls_given)
         writes = {values[target]: values[new] for target, new in write_slots}
         state = self._state_slots() if write_slots else []
         if failure_flag:
@@ -352,6 +467,8 @@ class Tracer:
                 failure_flag.gate(writes, checks, finite, [values[slot] for slot in record], step),
                 [],
             )
+        elif checks and writes:
+            writes = unless_failed(writes, checks)
         invariant: set[Value] = set()
         if self.inference:
             invariant.update(v for v, s in zip(inputs, self.inputs, strict=True) if s.version < self.born)
@@ -370,10 +487,13 @@ class Tracer:
             compiled,
             checks,
             written=[position for position, value in enumerate(inputs) if value in writes],
-            more_inputs=list(self.inputs)[given.inputs :],
-            more_scalars=list(scalars.values())[given.scalars :],
+            more_inputs=list(self.inputs)[inputs_given:],
+            more_scalars=list(scalars.values())[scalars_given:],
             debug_info=DebugInfo.of(program, graph, state),
             step_log=self._step_log,
+            output_slots=kept,
+            grads=grads,
+            fingerprint=self._fingerprint,
         )
         self.plans.add(key, plan)
         return plan

@@ -8,10 +8,13 @@ each sample's own end.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import add, lt
 
-from dlcore.ir.dtypes import BOOL, FLOAT32
+from dlcore.ir import build
+from dlcore.ir.dtypes import BOOL, FLOAT32, INT64
 from dlcore.ir.formula import Expr, Formula, exp, tanh, where
 from dlcore.ir.graph import Primitive, Spec, Value
+from dlcore.ir.primitives import Concat, MatMul, Slice
 
 GATES = 4
 
@@ -39,6 +42,21 @@ class Lstm(Recurrence):
         gates, states = (Spec((*x.shape[:2], width), x.dtype) for width in weight.shape)
         return [states, h.spec, c.spec, gates, states, states]
 
+    def decompose(self, *inputs: Value) -> Sequence[Value]:
+        x, input_weight, weight, bias, h, c, lengths = inputs
+        biases, by_step = _gates_of(build.view(bias, (1, bias.size))), {}
+        for t in self.order(x.shape[1]):
+            products = (
+                MatMul(transpose_b=True)(*pair) for pair in ((_step_of(x, t), input_weight), (h, weight))
+            )
+            sums = _gates_of(build.elementwise(add, *products))
+            new_h, new_c, output, *gates = build.elementwise_multi(
+                cell, _is_active(lengths, t), h, c, *sums, *biases
+            )
+            by_step[t], h, c = (output, Concat(1)(*gates), h, c), new_h, new_c
+        output, *kept = map(_sequence_of, zip(*(by_step[t] for t in sorted(by_step)), strict=True))
+        return [output, h, c, *kept]
+
 
 @dataclass(frozen=True)
 class LstmGrad(Recurrence):
@@ -49,6 +67,36 @@ class LstmGrad(Recurrence):
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         _, h_grad, c_grad, _, gates, _, _ = inputs
         return [gates.spec, h_grad.spec, c_grad.spec]
+
+    def decompose(self, *inputs: Value) -> Sequence[Value]:
+        grad, h_grad, c_grad, weight, gates, all_c, lengths = inputs
+        by_step = {}
+        for t in self.order(grad.shape[1])[::-1]:
+            state = _is_active(lengths, t), h_grad, c_grad, _step_of(grad, t), _step_of(all_c, t)
+            passed_on, c_grad, *sums = build.elementwise_multi(
+                cell_grad, *state, *_gates_of(_step_of(gates, t))
+            )
+            by_step[t] = Concat(1)(*sums)
+            h_grad = build.elementwise(add, passed_on, MatMul()(by_step[t], weight))
+        return [_sequence_of([by_step[t] for t in sorted(by_step)]), h_grad, c_grad]
+
+
+def _step_of(sequences: Value, t: int) -> Value:
+    samples, _, width = sequences.shape
+    return build.view(Slice((0, t, 0), (1, 1, 1), (samples, 1, width))(sequences), (samples, width))
+
+
+def _sequence_of(steps: Sequence[Value]) -> Value:
+    return Concat(1)(*(build.view(x, (x.shape[0], 1, x.shape[1])) for x in steps))
+
+
+def _gates_of(rows: Value) -> list[Value]:
+    shape = rows.shape[0], rows.shape[1] // GATES
+    return [Slice((0, gate * shape[1]), (1, 1), shape)(rows) for gate in range(GATES)]
+
+
+def _is_active(lengths: Value, t: int) -> Value:
+    return build.elementwise(lt, build.scalar(t, INT64), build.view(lengths, (lengths.size, 1)))
 
 
 def _sigmoid(x: Expr) -> Expr:

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
-from types import FunctionType, ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from types import FunctionType, ModuleType
+from typing import Any
 
-from dlcore.compiler.replay import Guards
+from dlcore.nn.tree import Module
 from dlcore.ops.tensor import Tensor
 
-if TYPE_CHECKING:
-    from dlcore.nn.module import Module
-
-RUNNER = "_dlcore_runner"
+JIT, VERSION = "_dlcore_jit", "_dlcore_version"
+_held, _view, _requires_grad, _hooks = map(attrgetter, ("_held", "_view", "_requires_grad", "_hooks"))
 _NEVER_PATCHED = "check", "expect", "type"  # Error messages use these names. Each guard costs time.
 
 
@@ -39,35 +38,66 @@ def is_built_in(function: object) -> bool:
     return guards_for(function) is not None
 
 
-def guards_for(*models: Any) -> Guards | None:
-    """Returns the attributes that decide what these models record, or None if they must run on every call."""
+class ModelGuards:
+    """Tells, when called, whether some models' attributes, tensors and code are as they were."""
+
+    def __init__(
+        self, modules: Sequence[Module], tensors: list[Tensor], code: list[Any], tracks: bool
+    ) -> None:
+        # A model holds its guards, so they must not hold it.
+        self._model, self._dicts = weakref.ref(modules[0]), list(map(vars, modules[1:]))
+        self._first, *self._attributes = map(_attributes_of, modules)
+        self._owners, self._names = [owner for owner, _ in code], [name for _, name in code]
+        self._functions = list(map(getattr, self._owners, self._names))
+        self._tensors, self._storages = tensors, list(map(_held, tensors))
+        self._flags = list(map(_requires_grad, tensors)) if tracks else None
+
+    def __call__(self) -> bool:
+        tensors, flags = self._tensors, self._flags
+        try:
+            return (
+                self._first == self._model().__dict__
+                and self._attributes == self._dicts
+                and list(map(_held, tensors)) == self._storages
+                and not any(map(_view, tensors))
+                and list(map(getattr, self._owners, self._names)) == self._functions
+                and (
+                    flags is None
+                    or (list(map(_requires_grad, tensors)) == flags and not any(map(_hooks, tensors)))
+                )
+            )
+        except Exception:  # An attribute has gone, or has become something that compares by element.
+            return False
+
+
+def guards_for(*models: Any, tracks_gradients: bool = False) -> ModelGuards | None:
+    """Returns guards on all that decides what these models record, or None if they must run on every call."""
     modules = []
     for model in models:
         if not hasattr(model, "named_modules"):
             return None
         for _, module in model.named_modules():
-            if not (type(module).__module__.startswith("dlcore.") and has_built_in_forward(module)):
+            is_ours = type(module).__module__.startswith("dlcore.") and has_built_in_forward(module)
+            if not is_ours or module._dlcore_hooks:
                 return None
             modules.append(module)
-    places = list(dict.fromkeys(p for kind in dict.fromkeys(map(type, modules)) for p in _code_of(kind)))
-    functions = [getattr(*place) for place in places]
-    if not all(map(_is_ours, functions)):
+    code = list(dict.fromkeys(p for kind in dict.fromkeys(map(type, modules)) for p in _code_of(kind)))
+    if not all(_is_ours(getattr(*place)) for place in code):
         return None
-    # A model holds its guards, so they must not hold it. Those inside it are compared in one go.
-    inner = [module for module in modules if module is not models[0]]
-    places += [
-        (weakref.proxy(models[0]), "__dict__"),
-        (SimpleNamespace(dicts=list(map(vars, inner))), "dicts"),
-    ]
-    values = [*functions, _attributes_of(models[0]), list(map(_attributes_of, inner))]
-    return Guards([owner for owner, _ in places], [name for _, name in places], values)
+    tensors = [x for module in modules for x in vars(module).copy().values() if isinstance(x, Tensor)]
+    for tensor in tensors:
+        tensor._holder()  # The last alias of some memory stops being a view.
+    return ModelGuards(
+        [models[0], *(m for m in modules if m is not models[0])], tensors, code, tracks_gradients
+    )
 
 
 def _attributes_of(module: Module) -> dict[str, Any]:
-    found = {
-        name: value.copy() if type(value) is list else value for name, value in vars(module).copy().items()
-    }
-    return found | {RUNNER: weakref.proxy(found[RUNNER])} if RUNNER in found else found
+    """A copy that starts with the version, so that a comparison ends before it meets a replaced tensor."""
+    own = vars(module).copy()
+    found = {VERSION: own[VERSION]} if VERSION in own else {}
+    found |= {name: value.copy() if type(value) is list else value for name, value in own.items()}
+    return found | {JIT: weakref.proxy(found[JIT])} if JIT in found else found
 
 
 def _code_of(kind: type) -> Iterator[tuple[Any, str]]:

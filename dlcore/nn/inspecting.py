@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import RuntimeScalar
 from dlcore.context import context
+from dlcore.nn.tree import Module
 from dlcore.ops import random
 from dlcore.ops.rebinding import checkpoint
 from dlcore.ops.tensor import Tensor
-
-if TYPE_CHECKING:
-    from dlcore.nn.module import Module
 
 
 @contextmanager
@@ -36,7 +33,6 @@ def leaving_unchanged(model: Module) -> Iterator[None]:
             if _identities(now) != _identities(old):
                 now.clear()
                 (now.update if isinstance(now, dict) else now.extend)(old)
-                changes.note()
 
 
 def _identities(container: Any) -> list[int]:

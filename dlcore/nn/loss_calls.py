@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 from dlcore.compiler.storage import Storage
 from dlcore.context import context
-from dlcore.ops.autograd import Node
 from dlcore.ops.functions import as_tensor
+from dlcore.ops.nodes import Node
 from dlcore.ops.rules import reductions
 from dlcore.ops.tensor import Tensor
 
@@ -67,7 +67,7 @@ def observed(
         return result
     calls, is_training = observer
     if not is_training and reduction != "none" and result._node is None:
-        result = Tensor(result._storage, Node(None, [], [], [], None))
+        result = Tensor(result._storage, Node(lambda node, grad: [], []))
         context.grad_enabled = True  # The evaluation's `no_grad` block puts it back.
     input, target = map(_snapshot, operands[:2])
     weight = operands[2] if kind == "classes" and len(operands) > 2 else None

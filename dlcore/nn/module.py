@@ -7,23 +7,24 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from dlcore.backends.base import Backend
 from dlcore.compiler.claims import with_claim
-from dlcore.compiler.replay import changes
+from dlcore.compiler.jit import Jit
 from dlcore.compiler.signals import uninterrupted
-from dlcore.compiler.storage import Storage
+from dlcore.compiler.storage import Storage, next_version
 from dlcore.compiler.tracer import Tracer
 from dlcore.context import context
 from dlcore.data.preparation import PreparationSlot
 from dlcore.errors import Error, UsageError
 from dlcore.ir.dtypes import FLOATS, UINT8
-from dlcore.nn.guards import RUNNER, has_built_in_forward
+from dlcore.nn.guards import JIT, VERSION, has_built_in_forward
+from dlcore.nn.hooks import ForwardHook, ModuleHooks, hooks_of
 from dlcore.nn.parameter import Parameter, zero_grads
-from dlcore.nn.runner import Runner
+from dlcore.nn.prediction import predict
 from dlcore.nn.tree import (
     join_path,
     named_tensors,
@@ -37,6 +38,7 @@ from dlcore.ops.conversion import as_array
 from dlcore.ops.core import StandIn, choose_backend
 from dlcore.ops.functions import tensor
 from dlcore.ops.grad_mode import no_grad
+from dlcore.ops.hooks import RemovableHandle
 from dlcore.ops.rebinding import as_state
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor, device_and_dtype
@@ -72,6 +74,9 @@ class Module:
     _dlcore_training = True
     _dlcore_device: str | None = None  # of a module that has no tensors
     _dlcore_frozen = False
+    _dlcore_version = 0  # changes when a tensor, a child or a hook is added, replaced or removed
+    _dlcore_hooks: ModuleHooks | None = None
+    _dlcore_base: ClassVar[type]  # `Module`
     _dlcore_takes_any_input = False  # whether it only passes its input on
     _dlcore_calls_users_code = False  # which is then recorded anew at each step
     _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
@@ -91,7 +96,8 @@ class Module:
                 if not isinstance(value, Tensor):
                     inputs = tuple(map(partial(as_input, self), inputs))
                     break
-            output = self.forward(*inputs, **options)
+            hooks = self._dlcore_hooks
+            output = self.forward(*inputs, **options) if hooks is None else hooks.call(self, inputs, options)
             return output if _watcher.see is None else _watcher.see(self, output)
         except Error as error:
             if error.module is None:
@@ -123,11 +129,12 @@ class Module:
         elif isinstance(old, Module | Parameter):
             self._dlcore_none_members |= {name}
         object.__setattr__(self, name, value)
-        changes.note()
+        if isinstance(value, Tensor | Module | ModuleHooks):  # Guards compare other attributes by value.
+            self.__dict__[VERSION] = next_version()
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
-        changes.note()
+        self.__dict__[VERSION] = next_version()
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Adds state that moves and is saved with the module, but is not trained."""
@@ -148,6 +155,46 @@ class Module:
         expect(isinstance(module, Module), f"a module as '{name}'", repr(module))
         expect(name and "." not in name, "a module name that is not empty and has no dot", repr(name))
         setattr(self, name, module)
+
+    # Hooks
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, args)` before each `forward`. It may return other arguments.
+
+        `with_kwargs` makes it `hook(module, args, kwargs)`, which may return `(args, kwargs)`.
+        """
+        return RemovableHandle(hooks_of(self).before_forward, ForwardHook(hook, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> RemovableHandle:
+        """Calls `hook(module, args, output)` after each `forward`. It may return another output.
+
+        `with_kwargs` adds `kwargs` before `output`. With `always_call` it also runs if `forward` raises.
+        """
+        return RemovableHandle(
+            hooks_of(self).after_forward, ForwardHook(hook, with_kwargs, always_call), prepend
+        )
+
+    def register_full_backward_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, grad_output)` before each backward pass. It may return another tuple."""
+        return RemovableHandle(hooks_of(self).before_backward, hook, prepend)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Calls `hook(module, grad_input, grad_output)` after each backward pass.
+
+        It may return a tuple to replace `grad_input`, which has an entry for each positional argument.
+        """
+        return RemovableHandle(hooks_of(self).after_backward, hook, prepend)
 
     # Walking the tree
 
@@ -311,12 +358,16 @@ class Module:
         _store_all(self, loaded)
         return report
 
-    def predict(self, x: Any, batch_size: int = 256) -> Any:
-        """The outputs for an array, a tuple of arrays or a dataset, in evaluation mode, as NumPy arrays."""
-        runner = self.__dict__.get(RUNNER)
-        if runner is None or runner.owner() is not self:  # A shallow copy has the original's.
-            runner = self.__dict__[RUNNER] = Runner(self)
-        return with_claim(False, tensors_of, self, runner.predict, self, x, batch_size)
+    def predict(self, x: Any, batch_size: int = 256, precision: str = "float32") -> Any:
+        """Returns the outputs in evaluation mode, as NumPy arrays.
+
+        `x` is an array, a tuple of arrays or a dataset, and runs in batches of `batch_size`. `precision` is
+        "float32", "tf32" or "bfloat16", as in `Trainer`.
+        """
+        jit = self.__dict__.get(JIT)
+        if jit is None or jit.owner() is not self:
+            jit = self.__dict__[JIT] = Jit(self)
+        return with_claim(False, tensors_of, self, predict, jit, self, x, batch_size, precision)
 
     # Description
 
@@ -330,7 +381,9 @@ class Module:
 
     def _dlcore_code_as_settings(self) -> dict[str, Any] | None:
         """What a saved file keeps in place of the user's code in this instance. None if nothing would do."""
-        return None if "forward" in vars(self) else {}
+        hooks = self._dlcore_hooks
+        has_forward_hooks = hooks is not None and (hooks.before_forward or hooks.after_forward)
+        return None if "forward" in vars(self) or has_forward_hooks else {}
 
     def extra_repr(self) -> str:
         defaults = _parameters_of(type(self))
@@ -347,6 +400,9 @@ class Module:
             f"\n({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()
         )
         return f"{type(self).__name__}({self.extra_repr()}{children}{chr(10) if children else ''})"
+
+
+Module._dlcore_base = Module
 
 
 def as_input(module: Module, value: Any) -> Any:

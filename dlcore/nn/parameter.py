@@ -1,8 +1,10 @@
 """A tensor that a module trains."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from dlcore.context import context
 from dlcore.ops.functions import tensor, zeros_like
 from dlcore.ops.tensor import Tensor
 
@@ -26,6 +28,14 @@ class Parameter(Tensor):
 
 
 def zero_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    if (tracer := context.tracer) is not None and tracer.deferred and tracer.is_transparent:
+        if set_to_none:
+            listed = tuple(parameters)
+            tracer.defer(
+                partial(zero_grads, listed, True), ("zero_grad", *map(id, listed)), sets_grads=listed
+            )
+            return
+        tracer.run_deferred()
     for parameter in parameters:
         if set_to_none or parameter._grad is None:
             parameter._grad = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dlcore.backends.base import Backend
 from dlcore.ir.dtypes import FLOAT32, FLOATS
@@ -11,8 +11,7 @@ from dlcore.nn.parameter import Parameter
 from dlcore.ops.core import choose_backend
 from dlcore.ops.tensor import Tensor
 
-if TYPE_CHECKING:
-    from dlcore.nn.module import Module
+type Module = Any  # `nn.Module`, whose file imports this one
 
 
 def join_path(prefix: str, name: str) -> str:
@@ -57,7 +56,19 @@ def saved_tensors(model: Module) -> Iterator[tuple[str, Module, Tensor]]:
 
 def placement_of(model: Module) -> tuple[Backend, str]:
     """Returns the backend that a model computes on, and its floating type."""
-    for value in tensors_of(model):
-        if value._storage.spec.dtype in FLOATS:
-            return value._storage.backend, value._storage.spec.dtype
-    return choose_backend(model._dlcore_device), FLOAT32
+    return _first_placement(model, set()) or (choose_backend(model._dlcore_device), FLOAT32)
+
+
+def _first_placement(module: Module, seen: set[int]) -> tuple[Backend, str] | None:
+    """That of the first floating tensor in `tensors_of`. Each step asks, so it stops as soon as it can."""
+    seen.add(id(module))
+    values = [*vars(module).values()]
+    tensors = [x for x in values if isinstance(x, Parameter)]
+    for x in (*tensors, *own_buffers(module).values()) if module._buffers else tensors:
+        if (storage := x._held).spec.dtype in FLOATS:
+            return storage.backend, storage.spec.dtype
+    for child in values:
+        is_new = isinstance(child, module._dlcore_base) and id(child) not in seen
+        if is_new and (found := _first_placement(child, seen)):
+            return found
+    return None

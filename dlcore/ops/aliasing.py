@@ -9,7 +9,6 @@ from __future__ import annotations
 import weakref
 from typing import Any, Self
 
-from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import Storage
 from dlcore.context import context
 from dlcore.errors import GradientError
@@ -17,6 +16,7 @@ from dlcore.ir.dtypes import can_cast
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ops import views
+from dlcore.ops.autograd import tensor_backward
 from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.grad_mode import set_grad_enabled
 from dlcore.ops.memory import Memory, View, assign
@@ -35,6 +35,7 @@ class Aliasing(TensorCore):
     """The part of `Tensor` that makes aliases and writes in place."""
 
     __slots__ = ()
+    backward = tensor_backward
 
     # Making aliases
 
@@ -160,7 +161,7 @@ class Aliasing(TensorCore):
 
     def _take_history(self, new: TensorCore) -> None:
         if self._node is not None and new._node is not None:
-            new._node.watcher, self._node.watcher = self._node.watcher, None
+            new._node.retainer, self._node.retainer = self._node.retainer, None
         self._node, self._requires_grad = new._node, new._node is not None
 
     # Writes
@@ -204,6 +205,8 @@ class Aliasing(TensorCore):
 
     def _store(self, storage: Storage, chain: Chain = ()) -> None:
         """Writes contents and leaves the history. Contents of another kind move the tensor to new memory."""
+        if (tracer := context.tracer) is not None and tracer.deferred_state:
+            self._await_deferred(tracer)
         held, memory = self._held, self._memory
         if memory is None and not chain:
             assign(self, storage)
@@ -217,9 +220,7 @@ class Aliasing(TensorCore):
             holder, path = self._holder(), self._path() + chain
             if not path:
                 assign(holder, storage)
-            elif context.tracer is None and views.scatter_in_place(holder._held, path, storage):
-                changes.note()
-            else:
+            elif context.tracer is not None or not views.scatter_in_place(holder._held, path, storage):
                 whole, part = self.plain_type(holder._held), self.plain_type(storage)
                 assign(holder, views.scatter(whole, path, part)._held)
 

@@ -1,141 +1,290 @@
-"""Reverse-mode differentiation. Nodes hold storage, never tensors, apart from the leaves."""
+"""The autograd engine: runs the graph backwards, and hands the gradients to leaves or to the caller."""
 
 from __future__ import annotations
 
 import heapq
-import weakref
-from functools import lru_cache
+from collections.abc import Collection, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from dlcore.compiler.op_graph import OpGraph
-from dlcore.compiler.storage import Scalar, Storage, next_version
+from dlcore.compiler.storage import Storage
 from dlcore.compiler.tracer import Tracer, call
 from dlcore.context import context
-from dlcore.errors import GradientError
+from dlcore.errors import GradientError, UsageError
 from dlcore.ir import build
 from dlcore.ir.graph import Spec
-from dlcore.ops.rules import pointwise
-from dlcore.ops.tracing import trace
+from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.grad_mode import set_grad_enabled
+from dlcore.ops.hooks import AfterAccumulation
+from dlcore.ops.nodes import Node, graph_behind, note_edges, pass_through, python_node
+from dlcore.ops.rules import expect, pointwise
 
 
-class Node:
-    """How a tensor was made. Each parent is a node, or a leaf tensor."""
-
-    __slots__ = ("op_graph", "owner", "parents", "saved", "scalars", "version", "watcher")
-
-    def __init__(
-        self, op_graph: Any, saved: list[Storage], scalars: list[Scalar], parents: list[Any], owner: Any
-    ) -> None:
-        self.op_graph, self.scalars, self.parents, self.owner = op_graph, scalars, parents, owner
-        self.saved: list[Storage] | None = saved
-        self.watcher: weakref.ref[Any] | None = None  # the tensor that retains its gradient
-        self.version = next_version()
-        if (tracer := context.tracer) is not None:
-            tracer.node_numbers[self.version] = len(tracer.node_numbers)
-            note_edges(tracer, parents)
-
-    def backward(self, grad: Any, retain: bool) -> list[Any]:
-        """`grad` is a storage or, if the node has `branches`, a list with a place for each of them."""
-        saved = self.saved
-        if saved is None:
-            raise GradientError(
-                "backward has already run through this graph: pass retain_graph=True the first time, "
-                "or detach() what is carried over"
-            )
-        for storage in saved:
-            if storage.version > self.version:
-                raise GradientError("a weight that this gradient needs was updated after the forward pass")
-            if storage.tag is not None and self.version in storage.tag.invalid_for:
-                raise GradientError(
-                    "a tensor that this gradient needs was changed after the forward pass, and .data hides "
-                    "such a change from PyTorch, which may use either value: change it after backward(), "
-                    "or use a clone() in the forward pass"
-                )
-        if saved and not retain:
-            self.saved = None
-        if context.tracer is not None:
-            context.tracer.owner = self.owner
-        if type(grad) is not list:
-            return call(self.op_graph, grad.backend, [*saved, grad], self.scalars)
-        backend = next(filter(None, grad)).backend
-        wanted = zip(grad, self.op_graph.program.inputs[len(saved) :], strict=True)
-        grads = [given or call(_zeros(value.spec), backend, [], [])[0] for given, value in wanted]
-        return call(self.op_graph, backend, saved + grads, self.scalars)
+def edge_of(x: Any) -> Any:
+    """Returns where a tensor's gradient arrives: at its node or, for a leaf, at the tensor itself."""
+    return x._node or x
 
 
-def note_edges(tracer: Tracer, parents: list[Any]) -> None:
-    """Adds to the tracer's `gradient_graph`, which must stay on the tracer and end at parameters."""
-    graph = tracer.gradient_graph
-    graph.append(~len(tracer.calls))  # Negative, so that it also separates the nodes.
-    for parent in parents:
-        if isinstance(parent, Node):
-            graph.append(tracer.node_numbers.get(parent.version))
-            tracer.repeatable &= graph[-1] is not None
-        else:
-            graph.append(parent)
-            tracer.repeatable &= parent.is_parameter
+def tensor_with_history(storage: Storage, edge: Any) -> Any:
+    """Makes a tensor whose gradient goes to `edge`, which is a node, a leaf or None."""
+    node = edge if edge is None or type(edge) is Node else Node(pass_through, [edge])
+    return TensorCore.plain_type(storage, node)
+
+
+def device_copy_node(source: Any) -> Node:
+    """Makes the node of a copy of `source` on another device."""
+    device = source._held.backend
+    return python_node(lambda node, grad: [grad.to(device)], [edge_of(source)])
+
+
+# One node
 
 
 @lru_cache(maxsize=256)
-def _zeros(spec: Spec) -> OpGraph:
+def _zeros_graph(spec: Spec) -> OpGraph:
     return OpGraph([], [], [build.full(spec.shape, 0, spec.dtype)])
 
 
-class _Branch(Node):
-    """One of several outputs of its parent, which is older and so runs after them all."""
-
-    __slots__ = ("count", "place")
-
-    def __init__(self, parent: Node, place: int, count: int) -> None:
-        super().__init__(None, [], [], [parent], parent.owner)
-        self.place, self.count = place, count
-
-    def backward(self, grad: Storage, retain: bool) -> list[Any]:
-        return [[grad if place == self.place else None for place in range(self.count)]]
+def zeros(spec: Spec, backend: Any) -> Any:
+    return TensorCore.plain_type(call(_zeros_graph(spec), backend, [], [])[0])
 
 
-def branches(node: Node, count: int) -> list[Any]:
-    """A node for each output of an operation whose first `count` outputs have gradients."""
-    return [_Branch(node, place, count) for place in range(count)]
+def node_backward(node: Node, grad: Any, wanted: tuple[bool, ...] | None = None) -> Sequence[Any]:
+    """Returns a gradient or None for each of a node's parents. They are tracked if grad mode is on.
+
+    `grad` is a tensor or, for a node with several outputs, a list. `wanted` may rule out some parents.
+    """
+    saved, traced = node.checked(node.saved), node.rule
+    if context.tracer is not None:
+        context.tracer.owner = node.owner
+    if callable(traced):
+        return traced(node, grad)
+    if type(grad) is list:
+        backend = next(part for part in grad if part is not None)._held.backend
+        pairs = zip(grad, traced.backward.program.inputs[len(saved) :], strict=True)
+        grads = [zeros(value.spec, backend) if part is None else part for part, value in pairs]
+    else:
+        grads = [grad]
+    if context.grad_enabled:
+        found = _tracked_backward(node, grads, wanted or (True,) * len(node.parents))
+    else:
+        op_graph = traced.backward if wanted is None else traced.pruned_backward(wanted)
+        given = [part._storage for part in grads]
+        storages = call(op_graph, given[0].backend, [*saved, *given], node.scalars)  # type: ignore[arg-type]
+        found = list(map(TensorCore.plain_type, storages))
+    return found if wanted is None else [found.pop(0) if is_wanted else None for is_wanted in wanted]
 
 
-class Transfer(Node):
-    """A move between devices."""
+def _tracked_backward(node: Node, grads: list[Any], wanted: tuple[bool, ...]) -> list[Any]:
+    """Runs a node's backward pass as an operation on tensors, which makes a node of its own."""
+    traced = node.rule
+    if not wanted:
+        return []
+    parents = dict(zip(traced.differentiated, node.parents, strict=True))
+    edges = [parents.get(place) for place in traced.tensor_places]
 
-    __slots__ = ("source",)
+    def edge_at(place: int) -> Any:
+        output = place - len(edges)
+        return (
+            edges[place] if output < 0 else node.output_node(output) if output < node.output_count else None
+        )
 
-    def __init__(self, parent: Any, source: Storage) -> None:
-        super().__init__(None, [], [], [parent], None)
-        self.source = source.backend
-        if context.tracer is not None:  # Its backward pass is no call on the tracer.
-            context.tracer.repeatable = False
-
-    def backward(self, grad: Storage, retain: bool) -> list[Storage]:
-        return [Storage.from_array(grad.to_array(), self.source)]
+    if traced.recomputes:
+        known = list(map(tensor_with_history, node.checked(node.inputs), edges))
+    else:
+        known = list(map(tensor_with_history, node.checked(node.saved), map(edge_at, traced.saved)))
+    found = apply(traced.backward_rule, (*known, *grads, *node.scalars), (wanted,))
+    return found if type(found) is list else [found]
 
 
 def add(a: Any, b: Any) -> Any:
-    if type(a) is list:  # Each branch fills its own place.
-        return [mine or theirs for mine, theirs in zip(a, b, strict=True)]
-    op_graph = trace(pointwise.add, ((a.spec, False), (b.spec, False)), ()).forward
-    return call(op_graph, a.backend, [a, b], [])[0]
+    """Adds two gradients, or two lists of them. None stands for zeros."""
+    if a is None or b is None:
+        return b if a is None else a
+    return list(map(add, a, b)) if type(a) is list else apply(pointwise.add, (a, b))
 
 
-def backward(root: Any, grad: Storage, retain: bool = False) -> dict[Any, Storage]:
-    """The gradient at each leaf behind `root`. Nodes run latest first, which needs no recursion."""
-    grads: dict[Any, Storage] = {root: grad}
-    waiting = [(-root.version, root)] if isinstance(root, Node) else []
+def _after_hooks(grad: Any, hooks: dict[int, Any]) -> Any:
+    for hook in list(hooks.values()):
+        if type(hook) is not AfterAccumulation and (new := hook(grad)) is not None:
+            expect(isinstance(new, TensorCore), "a hook to return a tensor or None", type(new).__name__)
+            expected = f"a hook to return a gradient of {grad.dtype} and shape {grad.shape}"
+            expect(new._held.spec == grad._held.spec, expected, f"{new.dtype} and shape {new.shape}")
+            grad = new
+    return grad.clone()  # A hook may keep it.
+
+
+# The whole graph
+
+
+def run_backward(
+    outputs: Sequence[Any],
+    seeds: Sequence[Any],
+    inputs: Collection[Any] | None = None,
+    retain_graph: bool = False,
+    create_graph: bool = False,
+) -> dict[Any, Any]:
+    """Returns the gradient at each edge in `inputs` that is reached, or by default at each leaf."""
+    tracer, was_enabled = context.tracer, context.grad_enabled
+    if tracer is not None:
+        tracer.run_deferred()
+        owner = tracer.owner
+    try:
+        context.grad_enabled = create_graph
+        grads: dict[Any, Any] = {}
+        for edge, seed in zip(map(edge_of, outputs), seeds, strict=True):
+            grads[edge] = add(grads.get(edge), seed)
+        found = _propagate(grads, inputs, retain_graph)
+        return {
+            edge: _after_hooks(grad, edge._hooks) if type(edge) is not Node and edge._hooks else grad
+            for edge, grad in found.items()
+        }
+    finally:
+        context.grad_enabled = was_enabled
+        if tracer is not None:
+            tracer.owner = owner
+
+
+def _propagate(grads: dict[Any, Any], inputs: Collection[Any] | None, retain_graph: bool) -> dict[Any, Any]:
+    """Runs the nodes latest first, which is a topological order and needs no recursion."""
+    useful = None if inputs is None else _leading_to(inputs, list(grads))
+    waiting = sorted((-edge.version, edge) for edge in grads if type(edge) is Node)
+    captured, wanted = {}, None
     while waiting:
         _, node = heapq.heappop(waiting)
         grad = grads.pop(node)
-        if node.watcher is not None and (retainer := node.watcher()) is not None:
-            retainer._add_grad(grad)
-        for parent, part in zip(node.parents, node.backward(grad, retain), strict=True):
-            if parent in grads:
-                part = add(grads[parent], part)
-            elif isinstance(parent, Node):
-                heapq.heappush(waiting, (-parent.version, parent))
-            grads[parent] = part
+        if useful is not None and node not in useful:
+            continue
+        if node.hooks:
+            grad = _after_hooks(grad, node.hooks)
+        if inputs is not None and node in inputs:
+            captured[node] = grad
+        elif node.retainer is not None and (retainer := node.retainer()) is not None:
+            accumulate(retainer, grad.clone())
+        if useful is not None and not any(wanted := tuple(parent in useful for parent in node.parents)):
+            continue
+        parts = node_backward(node, grad, None if wanted is None or all(wanted) else wanted)
+        if not retain_graph:
+            node.release()
+        for parent, part in zip(node.parents, parts, strict=True):
+            if part is not None:
+                if parent in grads:
+                    part = add(grads[parent], part)
+                elif type(parent) is Node:
+                    heapq.heappush(waiting, (-parent.version, parent))
+                grads[parent] = part
+    return grads if inputs is None else {leaf: g for leaf, g in grads.items() if leaf in inputs} | captured
+
+
+def _leading_to(inputs: Collection[Any], roots: list[Any]) -> set[Any]:
+    """Returns `inputs`, and the nodes behind `roots` through which a gradient reaches one of them."""
+    useful = set(inputs)
+    for node in sorted(graph_behind(roots)[0], key=lambda node: node.version):
+        if not useful.isdisjoint(node.parents):
+            useful.add(node)
+    return useful
+
+
+def seed_for(output: Any, grad: Any, create_graph: bool = False) -> Any:
+    """Returns the gradient that a backward pass starts from at `output`: `grad`, or 1 for a single value."""
+    if not output.requires_grad:
+        raise GradientError("this tensor does not depend on any tensor that requires gradients")
+    if grad is None:
+        if output._held.spec.size != 1:
+            raise UsageError(f"expected a gradient argument, or a single value, got shape {output.shape}")
+        return apply(pointwise.ones_like, (output,))
+    with set_grad_enabled(create_graph):
+        seed = output._like(grad)
+    expect(seed.shape == output.shape, f"a gradient of shape {output.shape}", seed.shape)
+    return seed
+
+
+def leaf_grads(loss: Any, retain_graph: bool = False) -> dict[Any, Any]:
+    """Returns the gradient of a single value at each leaf, and leaves their `grad` alone."""
+    return run_backward([loss], [seed_for(loss, None)], None, retain_graph)
+
+
+def accumulate(x: Any, grad: Any) -> None:
+    """Adds to a tensor's `grad`. As in PyTorch, a leaf's accumulates in place, and so in its aliases too."""
+    old = x._grad
+    if old is not None and x._node is None and not context.grad_enabled:
+        old._store(add(old, grad)._storage)
+        return
+    x._grad = add(old, grad)
+    x._grad._is_permuted = x._is_permuted
     if context.tracer is not None:
-        context.tracer.owner = None
-    return grads
+        context.tracer.undo.append(partial(setattr, x, "_grad", old))
+
+
+def backward(
+    outputs: Sequence[Any],
+    grads: Sequence[Any],
+    retain_graph: bool | None,
+    create_graph: bool,
+    inputs: Sequence[Any] | None,
+) -> None:
+    """Adds the outputs' gradients to the `grad` of each of `inputs`, or by default of every leaf."""
+    seeds = [seed_for(output, grad, create_graph) for output, grad in zip(outputs, grads, strict=True)]
+    targets = None if inputs is None else input_edges(inputs)
+    retain_graph = create_graph if retain_graph is None else retain_graph
+    found = run_backward(outputs, seeds, targets, retain_graph, create_graph)
+    with set_grad_enabled(create_graph):
+        for edge, grad in found.items():
+            x = edge if targets is None else targets[edge]
+            accumulate(x, grad)
+            for hook in list(x._hooks.values()) if x._hooks else ():
+                if type(hook) is AfterAccumulation:
+                    hook.hook(x)
+
+
+def input_edges(inputs: Sequence[Any]) -> dict[Any, Any]:
+    """Returns the tensors to differentiate by, under their edges."""
+    expect(inputs, "at least one tensor in inputs", "none")
+    for place, x in enumerate(inputs):
+        expect(isinstance(x, TensorCore), "tensors as inputs", type(x).__name__)
+        if not x.requires_grad:
+            raise GradientError(
+                f"input {place} does not require gradients: call requires_grad_() on it first"
+            )
+    return {edge_of(x): x for x in inputs}
+
+
+def tensor_backward(
+    self: Any,
+    gradient: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+    *,
+    grad: Any = None,
+) -> None:
+    """Adds this tensor's gradient to the `grad` of every leaf that it was computed from.
+
+    `gradient`, also called `grad`, has this tensor's shape, and may be left out for a single value.
+    `retain_graph` keeps the graph for another pass. `create_graph` makes the gradients differentiable, and
+    retains the graph by default. `inputs` names the only tensors to accumulate into.
+    """
+    gradient, tracer = grad if gradient is None else gradient, context.tracer
+    is_plain = gradient is None and inputs is None and not retain_graph and not create_graph
+    if not (is_plain and tracer is not None and tracer.is_transparent and _deferred(self, tracer)):
+        inputs = [inputs] if isinstance(inputs, TensorCore) else None if inputs is None else list(inputs)
+        backward([self], [gradient], retain_graph, create_graph, inputs)
+
+
+def _deferred(loss: Any, tracer: Tracer) -> bool:
+    """Leaves a backward pass to the tracer, which skips it if it has the program. False if it cannot."""
+    if not loss.requires_grad or loss._node is None or loss._held.spec.size != 1:
+        return False
+    note_edges(tracer, [loss._node])
+    if not tracer.repeatable:
+        return False
+    nodes, leaves = graph_behind([loss._node])
+    if any(leaf._grad is not None for leaf in leaves) or not tracer.spent_nodes.isdisjoint(nodes):
+        return False
+    for node in nodes:
+        node.checked(node.saved)
+    root = TensorCore.plain_type(loss._storage, loss._node)  # `loss` may yet be changed in place.
+    tracer.spent_nodes.update(nodes)
+    tracer.defer(partial(backward, [root], [None], False, False, None), "backward", sets_grads=leaves)
+    return True

@@ -10,17 +10,17 @@ import numpy as np
 
 from dlcore.backends import get_backend
 from dlcore.backends.base import Backend
-from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import RuntimeScalar, Storage
 from dlcore.compiler.tracer import call
 from dlcore.context import context
 from dlcore.errors import DeviceError, GradientError, UsageError
 from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64, compute_dtype
-from dlcore.ops import attributes, autograd, conversion
+from dlcore.ops import attributes, conversion
 from dlcore.ops.attributes import DTYPES, Size, device_named
 from dlcore.ops.autocast import policy_on
-from dlcore.ops.autograd import Node
 from dlcore.ops.conversion import as_array, check_range
+from dlcore.ops.hooks import AfterAccumulation, RemovableHandle
+from dlcore.ops.nodes import Node
 from dlcore.ops.rules import Result, expect, linalg, pointwise, reductions
 from dlcore.ops.tracing import trace
 
@@ -32,7 +32,8 @@ _CONTIGUOUS_RULES = linalg.matmul, linalg.linear, reductions.softmax
 
 def choose_backend(device: Device) -> Backend:
     """While a step is being recorded, new tensors are on its device unless they ask for another."""
-    return context.tracer.backend if device is None and context.tracer else get_backend(device)
+    tracer = context.tracer
+    return tracer.backend if device is None and tracer and not tracer.is_transparent else get_backend(device)
 
 
 class TensorCore:
@@ -42,6 +43,7 @@ class TensorCore:
         "__weakref__",
         "_grad",
         "_held",
+        "_hooks",
         "_is_permuted",
         "_memory",
         "_node",
@@ -56,6 +58,7 @@ class TensorCore:
             raise UsageError("make a tensor with dlcore.tensor(array), not by calling the class")
         self._held, self._node, self._requires_grad = storage, node, node is not None
         self._grad: Any = None
+        self._hooks: dict[int, Any] | None = None  # of a leaf; those of other tensors are on their nodes
         self._memory: Any = None  # what it shares with its aliases
         self._view: Any = None  # where it lies in that, unless it is the owner
         self._is_permuted = False  # whether its axes may lie in another order in PyTorch's memory
@@ -65,7 +68,14 @@ class TensorCore:
     @property
     def _storage(self) -> Storage:
         """The present contents. Reading them also brings a view's `_node` and `_requires_grad` up to date."""
+        if (tracer := context.tracer) is not None and tracer.deferred_state:
+            self._await_deferred(tracer)
         return self._held if self._view is None else self._refresh()
+
+    def _await_deferred(self, tracer: Any) -> None:
+        """Runs the tracer's deferred work, if that reads or writes this tensor."""
+        if (self if self._memory is None else self._memory.holder()) in tracer.deferred_state:
+            tracer.run_deferred()
 
     def _refresh(self) -> Storage:
         raise NotImplementedError
@@ -143,10 +153,10 @@ class TensorCore:
             raise GradientError("only a leaf can stop requiring gradients: use detach()")
         dtype = self._held.spec.dtype
         expect(not wanted or dtype in FLOATS, "a floating tensor to require gradients", dtype)
+        _run_deferred()
         if wanted and self._view is not None and self._node is None:
             self._leave_base()
         self._requires_grad = bool(wanted)
-        changes.note()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -158,6 +168,7 @@ class TensorCore:
 
     @property
     def grad(self) -> Any:
+        _run_deferred()
         return self._grad
 
     @grad.setter
@@ -167,43 +178,45 @@ class TensorCore:
             if grad._held.spec != self._held.spec:
                 expected, got = (f"{t.dtype} of shape {t.shape}" for t in (self, grad))
                 raise UsageError(f"expected a gradient of {expected}, got {got}")
+        _run_deferred()
         self._grad = grad
+
+    def _set_grad(self, storage: Storage | None) -> None:
+        self._grad = None if storage is None else self.plain_type(storage)
+        if storage is not None:
+            self._grad._is_permuted = self._is_permuted
+
+    @property
+    def grad_fn(self) -> Node | None:
+        """The node of the operation that made this tensor. None for a leaf."""
+        return None if self.is_leaf else self._node
 
     def retain_grad(self) -> None:
         """Fills in `grad` on the backward pass, although this tensor is no leaf."""
-        if not self.requires_grad:
-            raise GradientError("retain_grad() needs a tensor that requires gradients")
+        self._before_watching("retain_grad()")
         if self._node is not None:
-            self._node.watcher = weakref.ref(self)
-        if context.tracer is not None:
-            context.tracer.repeatable = False
+            self._node.retainer = weakref.ref(self)
 
-    def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
-        """Adds this tensor's gradient to the `grad` of every leaf that it was computed from."""
-        for leaf, storage in self._leaf_grads(grad, retain_graph).items():
-            leaf._add_grad(storage)
-
-    def _leaf_grads(self, grad: Any = None, retain_graph: bool = False) -> dict[Any, Storage]:
-        if not self.requires_grad:
-            raise GradientError("this tensor does not depend on any tensor that requires gradients")
-        if grad is None:
-            if self._held.spec.size != 1:
-                raise UsageError(f"expected a gradient argument, or a single value, got shape {self.shape}")
-            seed = apply(pointwise.ones_like, (self,))._storage
+    def register_hook(self, hook: Callable[[Any], Any]) -> RemovableHandle:
+        """Has each backward pass call `hook(grad)`, whose result replaces the gradient unless None."""
+        self._before_watching("register_hook()")
+        if self._node is None:
+            self._hooks = hooks = {} if self._hooks is None else self._hooks
         else:
-            seed = self._like(grad)._storage
-            expect(seed.spec.shape == self.shape, f"a gradient of shape {self.shape}", seed.spec.shape)
-        return autograd.backward(self._node or self, seed, retain_graph)
+            self._node.hooks = hooks = {} if self._node.hooks is None else self._node.hooks
+        return RemovableHandle(hooks, hook)
 
-    def _add_grad(self, grad: Storage) -> None:
-        """As in PyTorch, a leaf's gradient accumulates in place, and so in its aliases too."""
-        if self._grad is not None:
-            grad = autograd.add(self._grad._storage, grad)
-            if self._node is None:
-                self._grad._store(grad)
-                return
-        self._grad = self.plain_type(grad)
-        self._grad._is_permuted = self._is_permuted
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Any], None]) -> RemovableHandle:
+        """Has each `backward` call `hook(self)` once it has updated this leaf's `grad`."""
+        if not self.is_leaf:
+            raise GradientError("register_post_accumulate_grad_hook() needs a leaf tensor")
+        return self.register_hook(AfterAccumulation(hook))  # type: ignore[arg-type]
+
+    def _before_watching(self, method: str) -> None:
+        if not self.requires_grad:
+            raise GradientError(f"{method} needs a tensor that requires gradients")
+        if context.tracer is not None:
+            context.tracer.stop_deferring()
 
     def _like(self, data: Any) -> Any:
         """`data` as a new tensor of this one's dtype and device."""
@@ -211,6 +224,11 @@ class TensorCore:
         if isinstance(data, TensorCore) and data._held.backend is backend:
             return apply(pointwise.cast, (data,), (dtype,))
         return self.plain_type(Storage.from_array(as_array(data, dtype), backend))
+
+
+def _run_deferred() -> None:
+    if (tracer := context.tracer) is not None and tracer.is_transparent:
+        tracer.run_deferred()
 
 
 class StandIn:
@@ -225,7 +243,11 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     signature: list[Any] = []
     storages: list[Storage] = []
     scalars: list[Any] = []
-    backend, tracking, is_permuted = None, context.grad_enabled, False
+    backend, tracking, is_permuted, tracer = None, context.grad_enabled, False, context.tracer
+    if tracer is not None and tracer.deferred_state:
+        for operand in operands:
+            if isinstance(operand, TensorCore):
+                operand._await_deferred(tracer)
     for operand in operands:
         kind = type(operand)
         if isinstance(operand, TensorCore):
@@ -254,25 +276,31 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     if backend is None:
         backend = choose_backend(None)
     traced = trace(rule, tuple(signature), settings, context.shard, context.autocast and policy_on(backend))
-    forward, results, backward, saved, differentiated, with_gradient, bounded = traced
-    for place, dtype in bounded:
+    for place, dtype in traced.bounded:
         if type(scalars[place]) is not RuntimeScalar:
             check_range(scalars[place], dtype)
-    outputs = call(forward, backend, storages, scalars)
+    outputs, results = call(traced.forward, backend, storages, scalars), traced.results
     node = None
-    if backward is not None:
-        known, tracer = storages + outputs, context.tracer
-        parents = [operands[place]._node or operands[place] for place in differentiated]
-        kept = [known[place] for place in saved]
-        for storage in kept:
+    if traced.backward is not None:
+        known = storages + outputs
+        parents = [operands[place]._node or operands[place] for place in traced.differentiated]
+        saved = [known[place] for place in traced.saved]
+        for storage in saved:
             storage.is_saved = True
-        node = Node(backward, kept, scalars, parents, tracer and tracer.owner)
+        node = Node(traced, parents, saved, scalars)
+        if traced.recomputes:
+            node.inputs = storages
     tensor = TensorCore.plain_type
     if results == 1:
         result = tensor(outputs[0], node)
+    elif node is None:
+        result = list(map(tensor, outputs[:results]))
     else:
-        nodes = [node] if node is None or with_gradient == 1 else autograd.branches(node, with_gradient)
-        result = [*map(tensor, outputs, nodes), *map(tensor, outputs[len(nodes) : results])]
+        node.output_count = count = traced.with_gradient
+        result = [
+            *map(tensor, outputs, map(node.output_node, range(count))),
+            *map(tensor, outputs[count:results]),
+        ]
     if is_permuted and rule not in _CONTIGUOUS_RULES:
         for output in (result,) if results == 1 else result:
             output._is_permuted = len(output._held.spec.shape) > 1

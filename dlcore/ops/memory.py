@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import ContentsTag, Storage, next_version
 from dlcore.compiler.tracer import Tracer
 from dlcore.context import context
@@ -24,14 +23,9 @@ def assign(holder: Any, storage: Storage) -> None:
     tracer, old = context.tracer, holder._held
     is_held_back = tracer is not None and tracer.assign(holder, storage)
     holder._hold(storage)
-    if not is_held_back:  # Last, or another thread could record the old storage under the new version.
-        changes.note()
-    elif old.tag is None:
-        old.tag = ContentsTag()
+    if is_held_back and (old.tag is None or old.tracer is None):
+        old.tag = old.tag or ContentsTag()
         old.tag.is_state = True
-    elif not old.tag.is_state and old.tracer is None:
-        old.tag.is_state = True
-        changes.note()  # A replay may be reading a view's copy of the contents.
 
 
 class View:
@@ -99,6 +93,8 @@ class Memory:
 
     def invalidate_saved(self, after: int = -1, before: int | None = None) -> None:
         """Makes the backward pass fail at those nodes, between two versions, that saved these contents."""
+        if context.tracer is not None:
+            context.tracer.run_deferred()
         self.tag().invalid_for = range(after + 1, next_version() if before is None else before)
 
     # As a holder of storage, it has the methods that a tracer calls on a tensor.

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dlcore.compiler.replay import changes
 from dlcore.compiler.storage import Storage, next_version
 from dlcore.compiler.tracer import Tracer
 from dlcore.context import context
@@ -13,6 +12,8 @@ from dlcore.ops.memory import assign
 
 def rebind(x: Any, value: Any) -> None:
     """Makes `x` an alias of `value`. Its earlier aliases keep the memory that it leaves."""
+    if context.tracer is not None and context.tracer.is_transparent:
+        context.tracer.run_deferred()
     own, storage, memory, tracer = x._held, value._storage, value._shared_memory(), context.tracer
     if x._memory is memory and x._path() == value._path():
         return
@@ -30,7 +31,6 @@ def rebind(x: Any, value: Any) -> None:
         tracer.writes.pop(x, None)
         tracer.holders.append(weakref.ref(x))
     x._alias(value)
-    changes.note()
 
 
 def _rebind_state(x: Any, value: Any, tracer: Tracer) -> None:
@@ -39,7 +39,6 @@ def _rebind_state(x: Any, value: Any, tracer: Tracer) -> None:
         before = x._storage if x._path() else tracer.writes.get(x._holder(), x._held)
         _leave_memory(x)
         tracer.repeatable = False
-        changes.note()
         if before.tracer is None:
             x._held = before.alias(before.spec)
             tracer.adopt(x)
@@ -117,6 +116,5 @@ def checkpoint(x: Any) -> Callable[[], None]:
             memory.disown()
             memory.owner = weakref.ref(x)
         x._rewind(contents, since)
-        changes.note()
 
     return restore

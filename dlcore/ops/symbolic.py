@@ -152,9 +152,16 @@ class _Slopes:
         return self.derive(position)
 
 
+class _OnceDifferentiable(PointwiseRule):
+    """A rule whose gradient formula no longer shows which of its values were detached."""
+
+    is_once_differentiable = True
+
+
 @lru_cache(maxsize=256)
 def _rule(steps: Steps, result: int) -> PointwiseRule:
-    return PointwiseRule(
+    kind = _OnceDifferentiable if any(rule is detached for rule, _ in steps) else PointwiseRule
+    return kind(
         lambda *operands: _values(steps, operands)[result],
         partial(_Slopes, steps, result),
         lambda first, *others: expect_floats(input=first),

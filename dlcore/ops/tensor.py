@@ -17,7 +17,7 @@ from dlcore.errors import IndexingError, UnsupportedTypeError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
 from dlcore.ops import attributes, cumulative, random, scatter, sorting, subscripts, views
 from dlcore.ops.aliasing import Aliasing
-from dlcore.ops.autograd import Transfer
+from dlcore.ops.autograd import device_copy_node
 from dlcore.ops.conversion import as_scalar, check_range, dtype_name
 from dlcore.ops.core import StandIn, TensorCore, apply
 from dlcore.ops.interchange import Interchange
@@ -465,7 +465,7 @@ class Tensor(Aliasing, Interchange):
             return apply(pointwise.cast, (self,), (dtype,)).to(device)
         if device is None or get_backend(device) is source.backend:
             return self if dtype in (None, source.spec.dtype) else self.to(dtype=dtype)
-        node = Transfer(self._node or self, source) if self._requires_grad and context.grad_enabled else None
+        node = device_copy_node(self) if self._requires_grad and context.grad_enabled else None
         moved = Tensor(Storage.from_array(source.to_array(), device), node)
         moved._is_permuted = self._is_permuted
         return moved.to(dtype=dtype)

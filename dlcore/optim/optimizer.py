@@ -4,16 +4,17 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dlcore import ranks
+from dlcore.backends.base import Backend
 from dlcore.compiler.claims import with_claim
-from dlcore.compiler.replay import Repeater
+from dlcore.compiler.jit import Jit, Results
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import RuntimeScalar, Storage, next_version
+from dlcore.compiler.tracer import Tracer
 from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir import build
@@ -82,7 +83,7 @@ class Optimizer:
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self._readings: list[_Reading] = []
-        self._repeater = Repeater()
+        self._jit = Jit()
         # Recorded updates hold the state's storage and the readings' numbers. This changes when those do.
         self._version = next_version()
         self._recorded_state: list[Storage | None] = []
@@ -109,6 +110,7 @@ class Optimizer:
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Adds a dict of "params", any settings that differ from the defaults, and any keys of your own."""
+        self._await_update()
         name, given = type(self).__name__, param_group.get("params")
         check(name, "each group", param_group, given is not None, 'a dict with "params"')
         params = [given] if isinstance(given, Tensor) else list(given or ())
@@ -138,16 +140,68 @@ class Optimizer:
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        uninterrupted(with_claim, True, Optimizer.parameters, self, self._update_from_grads)
+        if (tracer := context.tracer) is not None and tracer.is_transparent:
+            self._trace_update(tracer)
+        else:
+            uninterrupted(with_claim, True, Optimizer.parameters, self, self._update_from_grads)
         return loss
 
+    def _grads(self) -> dict[Tensor, Tensor]:
+        return {p: p._grad for p in self.parameters() if p._grad is not None and p._requires_grad}
+
     def _update_from_grads(self) -> None:
-        key = self.refresh(1.0)
-        grads = {p: p._grad for p in self.parameters() if p._grad is not None and p._requires_grad}
-        for backend in {param._storage.backend for param in grads}:
-            own = {p: grad for p, grad in grads.items() if p._storage.backend is backend}
-            fixed, given = [param._storage for param in own], [grad._storage for grad in own.values()]
-            self._repeater.run(backend, partial(self.record_update, own), (key, fixed), given)
+        key, grads = self.refresh(1.0), self._grads()
+        for backend in {param._held.backend for param in grads}:
+            self._update_on(backend, {p: g for p, g in grads.items() if p._held.backend is backend}, key)
+
+    def _update_on(self, backend: Backend, grads: dict[Tensor, Tensor], settings: Hashable) -> None:
+        key, given = (settings, *(p._storage for p in grads)), [grad._storage for grad in grads.values()]
+        if (replay := self._jit.replay(key)) and all(
+            s.backend is backend and s.ready() is not None for s in given
+        ):
+            replay(given)
+            return
+
+        def update() -> Results:
+            self.record_update(grads)
+            return [], None
+
+        self._jit.forget_replays()  # They would keep outdated state alive.
+        # The key is its own guard. It is no part of the program, which outlives a parameter's storage.
+        self._jit.run(
+            self._jit.tracer(backend, always_compiles=True), update, given, key, lambda: True, is_keyed=False
+        )
+
+    def _trace_update(self, tracer: Tracer) -> None:
+        """Adds the update to a compiled function. Where it can, it leaves that to the tracer to skip."""
+        key: list[Hashable] = [self.refresh(1.0)]
+        params = self.parameters()
+        if any(
+            p._held.backend is not tracer.backend and not tracer.takes_device(p._held.backend) for p in params
+        ):
+            tracer.run_deferred()
+            self._update_from_grads()
+            return
+        state = [x for entries in self.state.values() for x in entries.values() if type(x) is Tensor]
+        grads = [p._grad for p in params if p._grad is not None]
+        # A first step makes state, which the function may go on to read.
+        if not (state and tracer.repeatable and tracer.are_state([*params, *state])) or any(
+            g._view for g in grads
+        ):
+            tracer.run_deferred()
+            self.record_update(self._grads())
+            return
+        for p in params:
+            key += (
+                tracer.slot_of(p._held),
+                p._grad is not None and (tracer.slot_of(p._grad._held),),
+                p._requires_grad,
+            )
+        tracer.defer(lambda: self.record_update(self._grads()), tuple(key), [self, *params, *grads, *state])
+
+    def _await_update(self) -> None:
+        if (tracer := context.tracer) is not None and self in tracer.deferred_state:
+            tracer.run_deferred()
 
     def step_with(self, grads: Mapping[Tensor, Tensor], rate_factor: float) -> None:
         """Calls `step` as a hand-written loop would, with these gradients and every rate scaled."""
@@ -166,6 +220,7 @@ class Optimizer:
 
     def refresh(self, rate_factor: float) -> Hashable:
         """Reads the groups' settings for the next update. Returns all that decides what it records."""
+        self._await_update()
         groups, readings, state = self.param_groups, self._readings, self._state_storage()
         if len(readings) != len(groups):
             readings = self._readings = [self._read(group, rate_factor, None) for group in groups]
@@ -195,7 +250,13 @@ class Optimizer:
         return _Reading(settings, others, rate_factor, recipe, numbers)
 
     def _state_storage(self) -> list[Storage | None]:
-        return [getattr(value, "_storage", None) for state in self.state.values() for value in state.values()]
+        """Where the state lies, or will lie again once the step that is being traced has ended."""
+        values = [value for state in self.state.values() for value in state.values()]
+        if (tracer := context.tracer) is not None and tracer.is_transparent and tracer.writes:
+            return [tracer.writes.get(x, x._held) if isinstance(x, Tensor) else None for x in values]
+        return [
+            x._held if type(x) is Tensor and x._view is None else getattr(x, "_storage", None) for x in values
+        ]
 
     def record_update(self, grads: Mapping[Tensor, Tensor]) -> None:
         """Records the next values of the parameters in `grads`, and of their state. Call `refresh` first."""
@@ -205,8 +266,13 @@ class Optimizer:
         ]
         self._recorded_state = self._state_storage()
         for table, (*_, recipe, numbers) in zip(tables, self._readings, strict=True):
+            # Until the trace ends, another step may change the settings.
+            is_early = context.tracer.is_transparent and not context.tracer.is_finishing
             for rows in _without_aliases(table):
-                operands = [*numbers, *(value for row in rows for value in row)]
+                operands = [
+                    *([n.value for n in numbers] if is_early else numbers),
+                    *(value for row in rows for value in row),
+                ]
                 settings = recipe.update, len(numbers), len(rows[0]), recipe.switches
                 with no_grad():
                     updated = apply(_update_all, operands, settings)
@@ -233,6 +299,7 @@ class Optimizer:
         return with_claim(False, Optimizer.parameters, self, self._copy_state)
 
     def _copy_state(self) -> dict[str, Any]:
+        self._await_update()
         numbers = {param: number for number, param in enumerate(self.parameters())}
         states = {
             number: {
@@ -256,6 +323,7 @@ class Optimizer:
 
         Each group takes the saved group's keys, the user's own included. A setting that was not saved stays.
         """
+        self._await_update()
         saved_groups, saved_states = state_dict["param_groups"], state_dict["state"]
         sizes, saved_sizes = ([len(g["params"]) for g in gs] for gs in (self.param_groups, saved_groups))
         expect(sizes == saved_sizes, f"optimizer state for groups of {sizes} parameters", saved_sizes)

@@ -8,8 +8,7 @@ import numpy as np
 
 from dlcore.backends.rows import Rows, Table
 from dlcore.data.batches import Arrays, Indices, Source, SubsetSource
-from dlcore.nn.module import Module
-from dlcore.nn.runner import Runner
+from dlcore.nn.runner import Placement, host_arrays
 
 # Rows this short, labels above all, are cheaper to send with the indices than to gather by another launch.
 _SHORT_ROW_BYTES = 32
@@ -18,10 +17,10 @@ _SHORT_ROW_BYTES = 32
 class _Resident(Source):
     """Arrays as they were at the last `load`. Those that the device has no room for are cut on the host."""
 
-    def __init__(self, source: Arrays, model: Module, runner: Runner, new_epoch: Callable[[], None]) -> None:
+    def __init__(self, source: Arrays, placement: Placement, new_epoch: Callable[[], None]) -> None:
         self.input_count, self.target_is_tuple = source.input_count, source.target_is_tuple
-        self._backend, self._new_epoch = runner.placement(model)[0], new_epoch
-        self._tables = [Table(x, lambda rows: runner.host_arrays(model, [rows])[0]) for x in source.arrays]
+        self._backend, self._new_epoch = placement[0], new_epoch
+        self._tables = [Table(x, lambda rows: host_arrays(placement, [rows])[0]) for x in source.arrays]
         self._long = [table for table in self._tables if table.row_bytes > _SHORT_ROW_BYTES]
         self._parts: list[Table | np.ndarray] = []
 
@@ -52,7 +51,7 @@ class _Resident(Source):
 
 @contextmanager
 def kept_on_device(
-    model: Module, runner: Runner, training: Source, held_out: Source | None, may_change: bool
+    placement: Placement, training: Source, held_out: Source | None, may_change: bool
 ) -> Iterator[tuple[Source, Source | None]]:
     """The two sources, with their arrays on the model's device if that helps and they fit.
 
@@ -74,11 +73,11 @@ def kept_on_device(
         if not isinstance(source, Arrays):
             return source
         if source not in residents:
-            resident = _Resident(source, model, runner, new_epoch)
+            resident = _Resident(source, placement, new_epoch)
             residents[source] = resident if resident.load() else None
         return residents[source] or source
 
-    if not runner.placement(model)[0].is_asynchronous:
+    if not placement[0].is_asynchronous:
         yield training, held_out
         return
     try:

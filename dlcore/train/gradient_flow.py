@@ -1,6 +1,6 @@
 """How much error reaches each layer in one backward pass, and where it vanishes, explodes or is cut off."""
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from math import hypot, isfinite, sqrt
 from typing import Any
@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from dlcore import nn
-from dlcore.compiler.storage import Storage
 from dlcore.data.batches import Arrays
 from dlcore.nn.arguments import check
 from dlcore.nn.inspecting import leaving_unchanged
-from dlcore.nn.module import watching_outputs
-from dlcore.nn.runner import Runner
+from dlcore.nn.runner import host_arrays
 from dlcore.nn.tree import own_parameters, placement_of
-from dlcore.ops.autograd import Node
+from dlcore.ops.autograd import leaf_grads
 from dlcore.ops.functions import tensor
 from dlcore.ops.grad_mode import enable_grad
 from dlcore.ops.rules import expect
@@ -64,20 +62,6 @@ class GradientFlow:
         return "\n".join(aligned(rows, "<<>>><"))
 
 
-class _Tap(Node):
-    """Shows a gradient on its way back, so that no layer's has to be kept."""
-
-    __slots__ = ("see",)
-
-    def __init__(self, parent: Node, see: Callable[[np.ndarray], None]) -> None:
-        super().__init__(None, [], [], [parent], None)
-        self.see = see
-
-    def backward(self, grad: Storage, retain: bool) -> list[Storage]:
-        self.see(grad.to_array())
-        return [grad]
-
-
 def _squares(values: np.ndarray, axis: int) -> np.ndarray:
     """Summed over the other axes, in float64, where the square of a vanishing error is still above 0."""
     return np.einsum(values, range(values.ndim), values, range(values.ndim), [axis], dtype=np.float64)
@@ -95,7 +79,8 @@ class _Errors:
             if not output.requires_grad:
                 return output
             copy = output.clone()
-            copy._node = _Tap(copy._node, self._add) if copy._node else None
+            if copy.requires_grad:  # Each gradient is summed on its way back, so that none has to be kept.
+                copy.register_hook(lambda grad: self._add(grad.numpy()))
             return copy
         self.has_one_output = False
         if isinstance(output, dict):
@@ -117,8 +102,8 @@ class _Errors:
         return len(self.squares[0]), int(np.count_nonzero(np.sum(self.squares, 0) == 0))
 
 
-def _norm(grads: list[Storage]) -> float | None:
-    norms = [sqrt(_squares(grad.to_array().reshape(-1, 1), 1)[0]) for grad in grads]
+def _norm(grads: list[Tensor]) -> float | None:
+    norms = [sqrt(_squares(grad.numpy().reshape(-1, 1), 1)[0]) for grad in grads]
     return hypot(*norms) if norms else None
 
 
@@ -161,22 +146,24 @@ def gradient_flow(model: nn.Module, loss: Loss, x: Any, y: Any) -> GradientFlow:
     paths = {module: path for path, module in model.named_modules() if own_parameters(module)}
     errors: dict[nn.Module, _Errors] = {}
 
-    def see(module: nn.Module, output: Any) -> Any:
-        return errors.setdefault(module, _Errors(module)).tapped(output) if module in paths else output
+    def see(module: nn.Module, args: Any, output: Any) -> Any:
+        return errors.setdefault(module, _Errors(module)).tapped(output)
 
     backend, floats = placement_of(model)
-    arrays = Runner().host_arrays(model, batch.arrays)
+    arrays = host_arrays((backend, floats), batch.arrays)
     targets = [tensor(array, array.dtype, backend) for array in arrays[batch.input_count :]]
     loss_module = loss if isinstance(loss, nn.Module) else nn.Identity()
     with leaving_unchanged(loss_module), leaving_unchanged(model), enable_grad():
         loss_module.to(backend, floats)
         fit_statistics(model, batch)
-        with watching_outputs(see):
+        with ExitStack() as hooks:
+            for module in paths:
+                hooks.enter_context(module.register_forward_hook(see))
             output = model(*arrays[: batch.input_count])
         value = loss(output, tuple(targets) if batch.target_is_tuple else targets[0])
         expect(isinstance(value, Tensor), "the loss function to return a tensor", type(value).__name__)
         expect(value.numel() == 1, "the loss to be one number, the batch mean", f"shape {value.shape}")
-        grads = value._leaf_grads() if value.requires_grad else {}
+        grads = leaf_grads(value) if value.requires_grad else {}
     errors |= {module: _Errors(module) for module in paths if module not in errors}
     layers = [
         Layer(

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dlcore.compiler.op_graph import Check
-from dlcore.compiler.storage import Storage
 from dlcore.context import context
 from dlcore.errors import DivergenceError
 from dlcore.ir import build
@@ -12,13 +11,15 @@ from dlcore.ir.dtypes import INT64
 from dlcore.ir.formula import is_finite, sqrt
 from dlcore.ir.graph import Value
 from dlcore.ops import autograd
+from dlcore.ops.grad_mode import no_grad
+from dlcore.ops.nodes import note_edges
 from dlcore.ops.rules import Result, clipping
 from dlcore.ops.tensor import Tensor
 
 
 def with_inner_gradients[T](
     params: Sequence[Tensor], forward: Callable[..., T], *arguments: Any
-) -> tuple[T, dict[Tensor, Storage]]:
+) -> tuple[T, dict[Tensor, Tensor]]:
     """Calls `forward` as if after `zero_grad`. Also returns what it left in `grad`, which is put back."""
     tracer, before = context.tracer, [param._grad for param in params]
     assert tracer is not None
@@ -26,13 +27,13 @@ def with_inner_gradients[T](
         for param in params:
             param._grad = None
         result = forward(*arguments)
-        grads = {p: p._grad._storage for p in params if p._grad is not None and p._requires_grad}
+        grads = {p: Tensor(p._grad._storage) for p in params if p._grad is not None and p._requires_grad}
     finally:
         for param, grad in zip(params, before, strict=True):
             param._grad = grad
     tracer.parameters = params
     for param, grad in grads.items():
-        tracer.gradient_graph += param, tracer.slot_of(grad)
+        tracer.gradient_graph += param, tracer.slot_of(grad._storage)
     return result, grads
 
 
@@ -40,17 +41,22 @@ def note_root(loss: Tensor) -> None:
     """Tells the tracer where a backward pass will start that may not be recorded again."""
     assert context.tracer is not None
     if loss._requires_grad:
-        autograd.note_edges(context.tracer, [loss._node or loss])
+        note_edges(context.tracer, [loss._node or loss])
 
 
 def gradients_of(
-    loss: Tensor, retain_graph: bool = False, onto: Mapping[Tensor, Storage] | None = None
+    loss: Tensor, retain_graph: bool = False, onto: Mapping[Tensor, Tensor] | None = None
 ) -> dict[Tensor, Tensor]:
     """The gradient of `loss` at each leaf that it depends on, added to those in `onto`."""
-    found = loss._leaf_grads(None, retain_graph) if loss.requires_grad else {}
-    for leaf, grad in (onto or {}).items():
-        found[leaf] = autograd.add(grad, found[leaf]) if leaf in found else grad
-    return {leaf: Tensor(grad) for leaf, grad in found.items()}
+    # A `Function` may call `backward` in its own backward pass, as activation checkpointing does.
+    found, inner = with_inner_gradients(
+        context.tracer.parameters,
+        lambda: autograd.leaf_grads(loss, retain_graph) if loss.requires_grad else {},
+    )
+    with no_grad():
+        for leaf, grad in (*(onto or {}).items(), *inner.items()):
+            found[leaf] = autograd.add(grad, found.get(leaf))
+    return found
 
 
 def _finite(value: Value, message: str, watched: Sequence[Value]) -> Check:

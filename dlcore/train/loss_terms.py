@@ -13,8 +13,9 @@ from dlcore.context import context
 from dlcore.ir.formula import where
 from dlcore.nn.loss_calls import LossCall
 from dlcore.ops import autograd
-from dlcore.ops.autograd import Node
 from dlcore.ops.core import apply
+from dlcore.ops.grad_mode import no_grad
+from dlcore.ops.nodes import Node
 from dlcore.ops.rules import pointwise
 from dlcore.ops.tensor import Tensor
 from dlcore.train.taints import INPUT, TARGET, comes_from
@@ -103,7 +104,7 @@ class LossSplitter:
 
 def depends_on_data() -> bool:
     """Whether this step has read a value, so that its shapes and branches may depend on the data."""
-    return context.tracer is not None and not context.tracer.repeatable
+    return context.tracer is not None and context.tracer.has_read_values
 
 
 def _has_own_denominator(call: LossCall) -> bool:
@@ -142,10 +143,10 @@ def _has_addend(root: Node | None, nodes: Collection[Node | None]) -> bool:
         node = pending.pop()
         if node in nodes:
             return True
-        if node.op_graph is not None:
-            given = node.op_graph.program.inputs[-1]
+        if not callable(node.rule):
+            given = node.rule.backward.program.inputs[-1]
             passed_on = (
-                p for p, g in zip(node.parents, node.op_graph.outputs, strict=True) if g.root is given
+                p for p, g in zip(node.parents, node.rule.backward.outputs, strict=True) if g.root is given
             )
             pending += [parent for parent in passed_on if isinstance(parent, Node)]
     return False
@@ -167,7 +168,7 @@ def _coefficients(
         if not isinstance(node, Node) or node.version < oldest or node in ancestors or node in targets:
             continue
         # Scalars, or a stack of them. A mean that is broadcast back over the samples is no term.
-        if node.op_graph is None or node.op_graph.program.inputs[-1].size <= call_count:
+        if callable(node.rule) or node.rule.backward.program.inputs[-1].size <= call_count:
             ancestors.add(node)
             pending += node.parents
     reaches = {node: {node} for node in targets}  # the targets behind a node
@@ -176,15 +177,19 @@ def _coefficients(
             reaches[node] = behind
     if loss._node not in reaches:
         return {}, {}, True
-    grads, learned = {loss._node: apply(pointwise.ones_like, (loss,))._storage}, defaultdict(list)
+    grads, learned = {loss._node: apply(pointwise.ones_like, (loss,))}, defaultdict(list)
     for node in [node for node in reversed(reaches) if node not in targets]:
-        for parent, grad in zip(node.parents, node.backward(grads.pop(node), retain=True), strict=True):
-            grads[parent] = autograd.add(grads[parent], grad) if parent in grads else grad
+        with no_grad():
+            parts = autograd.node_backward(node, grads.pop(node)) if node in grads else ()
+        for parent, grad in zip(node.parents, parts, strict=False):
+            if grad is None:
+                continue
+            grads[parent] = autograd.add(grads.get(parent), grad)
             # A product saves its operands, and a sum does not.
             if parent not in reaches and node.saved and len(reaches[node]) == 1:
-                factor = Tensor(grad, parent) if isinstance(parent, Node) else parent
-                learned[next(iter(reaches[node]))].append(((factor - factor.detach()) * Tensor(grad)).sum())
+                factor = Tensor(grad._storage, parent) if isinstance(parent, Node) else parent
+                learned[next(iter(reaches[node]))].append(((factor - factor.detach()) * grad).sum())
     if context.tracer is not None:
         context.tracer.owner = None
-    found = {node: apply(_finite_or_zero, (Tensor(grads[node]),)) for node in targets if node in grads}
+    found = {node: apply(_finite_or_zero, (grads[node],)) for node in targets if node in grads}
     return found, learned, len(grads) > len(found)

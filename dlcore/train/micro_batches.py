@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.compiler.op_graph import Check
-from dlcore.compiler.storage import Storage
 from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.formula import where
@@ -122,9 +121,9 @@ class Pooled:
         for term in terms:
             self._is_sum[term.slot] = term.is_sum
 
-    def add_inner(self, grads: Mapping[Tensor, Storage], fraction: float) -> None:
+    def add_inner(self, grads: Mapping[Tensor, Tensor], fraction: float) -> None:
         """Takes the gradients of `backward` calls inside a part, as those of a mean over its samples."""
-        _add_gradients(self._inner, {param: Tensor(grad) * fraction for param, grad in grads.items()})
+        _add_gradients(self._inner, {param: grad * fraction for param, grad in grads.items()})
 
     def run_backward(self) -> None:
         """For the latest part. Before the next part's forward pass, which then takes over its memory."""

@@ -14,7 +14,7 @@ from dlcore.errors import DivergenceError, Error
 from dlcore.nn.module import Module
 from dlcore.train.divergence import Batch, Finding, investigate, overflow_of
 
-type Convert = Callable[[Module, Sequence[np.ndarray]], list[np.ndarray]]
+type Convert = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 _PASSED = "the loss and the gradients are finite"
 _SCALE_DOWN = "Lower the learning rate, or scale the data"
@@ -29,7 +29,7 @@ class Epoch(NamedTuple):
 
 
 class RecentSteps:
-    """It holds the latest batch alone, so queued steps cost no device memory."""
+    """Remembers recent steps, so that a NaN can be traced to its layer. Only the latest batch is kept."""
 
     def __init__(self, step_log: StepLog) -> None:
         self.epoch: Epoch | None = None
@@ -82,7 +82,7 @@ class RecentSteps:
         if step == latest and self._step_log and self._step_log[-1].debug_info().watched:
             parts = self._step_log
         elif epoch and indices is not None and step in self._queued:
-            parts, arrays = [self._queued[step]], convert(model, epoch.source.batch(indices))
+            parts, arrays = [self._queued[step]], convert(epoch.source.batch(indices))
         else:
             return None
         original = epoch.source.original_indices(indices) if epoch and indices is not None else None

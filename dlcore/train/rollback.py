@@ -22,7 +22,7 @@ from dlcore.train.recent_steps import overflow_in_own_step
 from dlcore.train.update_check import require_finite_model
 
 # The base class's record of what it has compiled, which follows the state by itself.
-_CACHES = ("_readings", "_repeater", "_version", "_recorded_state")
+_CACHES = ("_readings", "_jit", "_version", "_recorded_state")
 
 
 class Rollback:

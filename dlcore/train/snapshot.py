@@ -87,7 +87,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
             "steps": steps.done,
         },
         **steps.training_totals.state(),
-        "admissions": {use: each.state() for use, each in steps.runner.replayer.admissions.items()},
+        "admissions": {use: each.state() for use, each in steps.jit.admissions.items()},
         "history": trainer.history,
         "callbacks": {
             name: kept
@@ -120,7 +120,7 @@ def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) 
     trainer._index, steps.count.value = draws["trainer_index"], draws["steps"]
     trainer._note_training()
     steps.training_totals.load(state)
-    for use, admission in steps.runner.replayer.admissions.items():
+    for use, admission in steps.jit.admissions.items():
         admission.load(state.get("admissions", {}).get(use, {}))
     trainer.history[:] = state["history"]
 

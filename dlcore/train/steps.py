@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,20 +10,21 @@ import numpy as np
 from dlcore import ranks
 from dlcore.augment import Compose
 from dlcore.compiler.failure_flag import FailureFlag
-from dlcore.compiler.replay import Recorded, Results, changes
+from dlcore.compiler.jit import Jit, Results
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import RuntimeScalar, Storage
 from dlcore.context import context
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, UsageError
-from dlcore.nn.guards import guards_for
+from dlcore.nn.guards import ModelGuards, guards_for
 from dlcore.nn.loss_calls import observing_losses
 from dlcore.nn.module import Module
-from dlcore.nn.runner import Runner, evaluating
+from dlcore.nn.runner import evaluating, host_arrays, replay_batch, run_batch
 from dlcore.nn.tree import placement_of
-from dlcore.ops import random
+from dlcore.ops import autograd, random
 from dlcore.ops.core import apply
 from dlcore.ops.grad_mode import enable_grad, no_grad
+from dlcore.ops.hooks import AfterAccumulation
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
@@ -39,6 +41,7 @@ from dlcore.train.totals import Metrics, Totals
 from dlcore.train.update_check import UpdateCheck
 
 type Loss = Callable[[Any, Any], Tensor]
+type Outputs = tuple[list[Tensor], None]
 type Grads = dict[Tensor, Tensor]
 
 
@@ -74,7 +77,7 @@ class Steps:
         self.augment = Compose()
         self.metrics: Metrics = {}
         self.training_metrics: Metrics = {}
-        self.runner = Runner(precision=precision)
+        self.jit, self.precision = Jit(), precision
         self.placement = backend, floats = placement_of(model)
         self.failure_flag = FailureFlag(backend, count)
         self.recent_steps, self.update_check = RecentSteps(self.failure_flag.step_log), UpdateCheck(model)
@@ -95,43 +98,44 @@ class Steps:
         if isinstance(loss_function, Module):
             loss_function.to(*self.placement)
         self.loss_function, self._splitter = loss_function, LossSplitter(loss_function)
-        changes.note()
+        self.jit.forget_replays()
 
     def use_augment(self, augment: Compose) -> None:
         self.augment = augment
-        changes.note()
+        self.jit.forget_replays()
 
     def screen_labels(self, sources: list[Source]) -> None:
         """Has the next step, which learns how many classes there are, refuse any bad label in `sources`."""
         self._unchecked_labels = labels_at_hand(self.loss_function, sources)
         if self._unchecked_labels:
-            changes.note()  # A replay would not look.
+            self.jit.forget_replays()  # A replay would not look.
 
     def use_metrics(self, metrics: Metrics) -> None:
         self.metrics = metrics
         # Only numbers have a place in the history.
         self.training_metrics = {k: m for k, m in metrics.items() if getattr(m, "is_one_number", True)}
-        changes.note()
+        self.jit.forget_replays()
 
     def train(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, update: Update) -> Storage:
         """One update. Returns the loss."""
         optimizer, rate_factor, self._seed.value, clip_value, clip_norm = update
-        batch = self.runner.host_arrays(self.model, arrays)
+        batch = host_arrays(self.placement, arrays)
         self.recent_steps.begin(self.done, batch, batch_spec.input_count)
         self._clip_value.value, self._clip_norm.value = float(clip_value or 0), float(clip_norm or 0)
         if optimizer.has_own_step:
             return self._train_with_own_step(batch, batch_spec, update)
         settings = optimizer.refresh(rate_factor), self.update_check.begin_step(optimizer)
         key = batch_spec, settings, clip_value is None, clip_norm is None
-        results = self.runner.replayer.replay(batch, key)
+        results = replay_batch(self.jit, batch, key)
         if results is None:
 
-            def step(tensors: list[Tensor]) -> Recorded:
+            def step(tensors: list[Tensor]) -> Outputs:
                 loss, backward = self._forward(tensors, batch_spec, update)
-                return Recorded([loss], lambda: self.update_check.record_update(optimizer, backward()))
+                context.tracer.defer(lambda: self.update_check.record_update(optimizer, backward()), None)
+                return [loss], None
 
             with enable_grad(), context.using(random_stream=random.Stream(self._seed, self.count)):
-                results = self._record(step, batch, batch_spec, key)
+                results = self._trace(step, batch, batch_spec, key, self._guards())
         self.update_check.end_step(optimizer)
         self.count.value += 1
         return results[0][0]
@@ -141,16 +145,14 @@ class Steps:
         grads: dict[Tensor, Tensor] = {}
         rollback = Rollback(self.model)
 
-        def step(tensors: list[Tensor]) -> Recorded:
+        def step(tensors: list[Tensor]) -> Outputs:
             loss, backward = self._forward(tensors, batch_spec, update)
             grads.update(backward())
             rollback.keep_recorded_writes()
-            return Recorded([loss])
+            return [loss], None
 
         with enable_grad(), context.using(random_stream=random.Stream(self._seed, self.count)):
-            (loss,), _ = self.runner.record(
-                self.model, step, batch, batch_spec.input_count, None, None, self.failure_flag
-            )
+            (loss,), _ = self._trace(step, batch, batch_spec, None, None)
         self.raise_failure()
         with rollback.guarding(update.optimizer, self.done):
             update.optimizer.step_with(grads, update.rate_factor)
@@ -158,21 +160,21 @@ class Steps:
         return loss
 
     def evaluate(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec) -> None:
-        batch = self.runner.host_arrays(self.model, arrays)
+        batch = host_arrays(self.placement, arrays)
 
-        def step(tensors: list[Tensor]) -> Recorded:
+        def step(tensors: list[Tensor]) -> Outputs:
             for part, shard in (
                 batch_spec.micro_batch_plan.cut(tensors) if batch_spec.micro_batch_plan else [(tensors, None)]
             ):
                 with context.using(shard=shard):
                     self._loss(part, batch_spec, is_training=False)
-            return Recorded([])
+            return [], None
 
         def record() -> None:
             with evaluating():
-                self._record(step, batch, batch_spec, batch_spec)
+                self._trace(step, batch, batch_spec, batch_spec, self._guards())
 
-        if self.runner.replayer.replay(batch, batch_spec) is None:
+        if replay_batch(self.jit, batch, batch_spec) is None:
             uninterrupted(record)
 
     def raise_failure(self) -> None:
@@ -183,24 +185,30 @@ class Steps:
                 if isinstance(error, DivergenceError):
                     with ranks.alone():  # Each rank looks at its own samples.
                         error = self.recent_steps.explained(
-                            failure[0], error, self.model, self.runner.host_arrays
+                            failure[0], error, self.model, partial(host_arrays, self.placement)
                         )
                 raise error
         finally:
             self.recent_steps.clear()
 
-    def _record(
+    def _guards(self) -> ModelGuards | None:
+        is_fixed = all(isinstance(metric, Metric) for metric in self.metrics.values())
+        return (
+            guards_for(self.model, self.loss_function, self.augment, tracks_gradients=True)
+            if is_fixed
+            else None
+        )
+
+    def _trace(
         self,
-        step: Callable[[list[Tensor]], Recorded],
+        step: Callable[[list[Tensor]], Outputs],
         batch: list[np.ndarray],
         batch_spec: BatchSpec,
         key: Hashable,
+        guards: ModelGuards | None,
     ) -> Results:
-        is_fixed = all(isinstance(metric, Metric) for metric in self.metrics.values())
-        guards = guards_for(self.model, self.loss_function, self.augment) if is_fixed else None
-        return self.runner.record(
-            self.model, step, batch, batch_spec.input_count, key, guards, self.failure_flag
-        )
+        call = self.jit, self.model, self.placement, step, batch, batch_spec.input_count, key, guards
+        return run_batch(*call, failure_flag=self.failure_flag, precision=self.precision)
 
     def _forward(
         self, tensors: list[Tensor], batch_spec: BatchSpec, update: Update
@@ -272,9 +280,14 @@ class Steps:
         clip_norm = None if update.clip_norm is None else self._clip_norm
         operands = loss, clip_value, clip_norm, *map(found.pop, params)
         self._warn_of_missing([leaf for leaf in found if leaf.is_parameter])
-        for leaf, grad in found.items():
-            if not leaf.is_parameter:
-                leaf._add_grad(grad._storage)
+        if any(type(hook) is AfterAccumulation for p in params for hook in (p._hooks or {}).values()):
+            raise UsageError(
+                "a Trainer fills in no `grad`, so it cannot call post-accumulate hooks: use register_hook"
+            )
+        with no_grad():
+            for leaf, grad in found.items():
+                if not leaf.is_parameter:
+                    autograd.accumulate(leaf, grad)
         assert context.tracer is not None
         context.tracer.update_start = len(context.tracer.calls)  # From here on, no shape follows the batch.
         with no_grad():

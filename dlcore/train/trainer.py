@@ -21,7 +21,7 @@ from dlcore.data.splits import batch_bounds, split_indices
 from dlcore.errors import UsageError
 from dlcore.nn.arguments import check, is_number, non_negative, whole
 from dlcore.nn.module import Module
-from dlcore.nn.runner import check_batch_size
+from dlcore.nn.runner import PRECISIONS, check_batch_size
 from dlcore.nn.tree import placement_of, tensors_of
 from dlcore.ops import random
 from dlcore.ops.core import Device
@@ -49,7 +49,6 @@ from dlcore.train.totals import Metrics
 # On a GPU, how many steps may be queued before the host looks whether one has failed.
 _STEPS_BETWEEN_CHECKS = 256
 _DEFAULT_BATCH = 128
-PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
 class Trainer:
@@ -165,7 +164,7 @@ class Trainer:
     def _current_steps(self) -> Steps:
         """The recorded steps, made anew if the model has moved or has been replaced."""
         steps = self._steps
-        if steps.model is not self.model or steps.runner.placement(self.model) != steps.placement:
+        if steps.model is not self.model or placement_of(self.model) != steps.placement:
             steps.raise_failure()
             steps = self._steps = self._new_steps(steps.count)
         if steps.loss_function is not self.loss:
@@ -323,7 +322,7 @@ class Trainer:
                 interruptions = stack.enter_context(deferred_signals(with_termination=run is not None))
                 may_change = not all(type(c).__module__.startswith("dlcore.") for c in self.callbacks)
                 training, held_out = stack.enter_context(
-                    kept_on_device(self.model, self._current_steps().runner, training, held_out, may_change)
+                    kept_on_device(self._current_steps().placement, training, held_out, may_change)
                 )
                 course = FitConfig(training, held_out, epochs, shuffle, checkpoint_seconds)
                 Loop(self, course, position, run, interruptions).finish()

@@ -74,7 +74,10 @@ class UpdateCheck:
 def _versions(optimizer: Optimizer) -> object:
     """Differs after any write to a trainable parameter or to the state, and after any regrouping."""
     groups = optimizer.param_groups
-    weights = [[p._storage.version for p in group["params"] if p._requires_grad] for group in groups]
+    weights = [
+        [(p._storage if p._view else p._held).version for p in group["params"] if p._requires_grad]
+        for group in groups
+    ]
     return weights, [storage and storage.version for storage in optimizer._recorded_state]
 
 

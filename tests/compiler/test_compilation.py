@@ -193,7 +193,7 @@ import numpy as np, dlcore as dl
 model = dl.models.cnn()
 trainer = dl.Trainer(model, dl.nn.CrossEntropyLoss(), dl.optim.Adam(model.parameters()), augment="flip")
 trainer.step(np.ones((2, 1, 28, 28)), [0, 1])
-print(trainer._steps.runner.replayer.admissions["training"].state())
+print(trainer._steps.jit.admissions["training"].state())
 """
     run = partial(subprocess.check_output, [sys.executable, "-c", script])
     assert run(env=os.environ | {"PYTHONHASHSEED": "1"}) == run(env=os.environ | {"PYTHONHASHSEED": "2"})

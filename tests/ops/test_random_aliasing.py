@@ -1,17 +1,13 @@
-"""Random programs of views, writes and `.data` give PyTorch's values and gradients, or a clear error."""
+"""Random programs of views, writes, `.data` and hooks give PyTorch's results, or a clear error."""
 
 import operator
 import re
-from contextlib import nullcontext
 from random import Random
 
 import numpy as np
 import pytest
 
 import dlcore as dl
-from dlcore.backends import get_backend
-from dlcore.compiler.plan import PlanCache
-from dlcore.compiler.tracer import Tracer
 from tests.pytorch import FLOAT64_TOLERANCE, TOLERANCE, assert_close, normal, torch
 
 SHAPES = [(4, 3), (2, 3, 2), (2, 2, 3, 2)]
@@ -84,6 +80,11 @@ def write(random, shape):
         with lib.no_grad():
             x[index(lib)] -= 1
 
+    def add_hook(lib, x, other):
+        if lib is torch and x._is_view():
+            raise TypeError("PyTorch drops a view's hooks when its base is written")
+        x.register_hook(lambda grad: grad * 0.5 + 1)
+
     def assign_data(lib, x, other):
         if lib is torch and x._is_view():
             raise TypeError("PyTorch goes on sending a view's gradient to the base that it has left")
@@ -104,6 +105,7 @@ def write(random, shape):
             add_to_part,
             without_gradients,
             assign_data,
+            add_hook,
         ]
     )
 
@@ -152,17 +154,19 @@ def random_program(seed):
     return program, outcome
 
 
+def trained(program, leaves, constants):
+    tensors, loss = run(dl, program, leaves, constants)
+    loss.backward()
+    return tensors
+
+
 def is_refused(seed, dtype, is_traced):
     """Checks one program. Returns whether dlcore refused it."""
     program, (expected, expected_leaves) = random_program(seed)
     leaves, constants = start(dl, dtype)
     tolerance = FLOAT64_TOLERANCE if dtype == np.float64 else TOLERANCE
     try:
-        with Tracer(get_backend(), PlanCache()) if is_traced else nullcontext() as tracer:
-            tensors, loss = run(dl, program, leaves, constants)
-            loss.backward()
-            if is_traced:
-                tracer.finish()
+        tensors = (dl.compile(trained) if is_traced else trained)(program, leaves, constants)
         found = [x.numpy() for x in tensors]
     except dl.Error as error:
         if not REFUSALS.search(str(error)):
@@ -176,7 +180,7 @@ def is_refused(seed, dtype, is_traced):
 
 
 @pytest.mark.filterwarnings("ignore:Use of index_put_ on expanded")
-@pytest.mark.parametrize("is_traced", [False, True], ids=["eager", "traced"])
+@pytest.mark.parametrize("is_traced", [False, True], ids=["eager", "compiled"])
 class TestRandomPrograms:
     def test_in_float64(self, monkeypatch, is_traced):
         monkeypatch.setenv("DLCORE_DEVICE", "numpy")

@@ -75,8 +75,8 @@ REFUSALS = [
     (lambda: BasicBlock(2, 2), without("children", "bn2"), "bn2 to be a module"),
     (
         lambda: nn.ReLU(),
-        lambda record, _: record["children"].update(_dlcore_runner=0),
-        r"would replace ReLU\._dlcore_runner",
+        lambda record, _: record["children"].update(_dlcore_jit=0),
+        r"would replace ReLU\._dlcore_jit",
     ),
 ]
 

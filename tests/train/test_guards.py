@@ -10,7 +10,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.compiler.replay import Replayer
+from dlcore.compiler.jit import Jit
 from dlcore.nn import functional as F
 from dlcore.nn.guards import is_built_in
 from tests.pytorch import assert_close, assert_identical, cases, normal, torch
@@ -102,7 +102,7 @@ def test_built_in_layers_are_recorded_once(name, monkeypatch):
         trainer.step(x, Y[:2])
 
     work(), work()
-    monkeypatch.setattr(Replayer, "record", None)
+    monkeypatch.setattr(Jit, "run", None)
     work()
 
 

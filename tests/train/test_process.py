@@ -146,7 +146,7 @@ def test_steady_training_compiles_once(device):
     trainer = new_trainer(subclassed, schedule=dl.optim.OneCycle(), clip_norm=1.0)
     trainer.fit((X, Y), epochs=5)
     trainer.loss = lambda output, target: 2 * dl.nn.functional.cross_entropy(output, target)
-    plans = trainer._steps.runner.replayer.plans
+    plans = trainer._steps.jit.plans
     assert len(plans) == 1
     for _ in range(3):
         trainer.step(X, Y)
@@ -158,14 +158,14 @@ def test_built_in_layers_are_recorded_once_even_when_they_work_in_place(device, 
     for _ in range(2):  # The first calls add attributes to the model, which its guards notice.
         trainer.step(X, Y)
         trainer.model.predict(X)
-    monkeypatch.setattr(type(trainer._steps.runner.replayer), "record", None)
+    monkeypatch.setattr(type(trainer._steps.jit), "run", None)
     assert float(trainer.step(X, Y)) > 0 and trainer.model.predict(X).shape == (8, 3)
 
 
 def test_the_cache_of_plans_is_bounded(monkeypatch):
     monkeypatch.setenv("DLCORE_DEVICE", "numpy")
     trainer = new_trainer(lambda lib: lib.nn.Linear(4, 2**18))
-    plans = trainer._steps.runner.replayer.plans
+    plans = trainer._steps.jit.plans
     plans.limit = (
         20 * 2**20
     )  # room for two plans with 5 MiB of tables each, and one earlier momentum of 5 MiB

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from math import inf, isfinite
 from typing import Any
 
-from dlcore.compiler.plan import PlanCache
-from dlcore.compiler.tracer import Tracer
+from dlcore.compiler.jit import Jit
 from dlcore.errors import DivergenceError, UsageError
 from dlcore.ir import build
 from dlcore.ir.formula import sqrt
@@ -18,7 +17,7 @@ from dlcore.ops.rules import Result, clipping
 from dlcore.ops.tensor import Tensor
 
 type Parameters = Tensor | Iterable[Tensor]
-_plans = PlanCache()
+_jit = Jit()
 
 
 def _grads(owner: str, parameters: Parameters, name: str, limit: float, foreach: None) -> list[Tensor]:
@@ -57,11 +56,13 @@ def _by_value(limit: Value, *grads: Value) -> Result:
 
 
 def _change(grads: list[Tensor], rule: Callable[..., Result], *settings: Any) -> None:
-    """On a tracer, which writes them where they lie."""
-    with Tracer(grads[0]._storage.backend, _plans) as tracer:
+    """Replaces the gradients in a compiled function, which writes them where they lie."""
+
+    def change() -> None:
         for grad, clipped in zip(grads, apply(rule, (*settings, *grads))[1:], strict=True):
             grad._store(clipped._storage)
-        tracer.finish()
+
+    _jit.call(change)
 
 
 @no_grad()

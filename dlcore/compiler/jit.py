@@ -1,0 +1,142 @@
+"""The JIT: traces a function, compiles what it records, and keeps the programs for later calls.
+
+`dlcore.compile`, `Trainer`, `predict` and the optimizers each run their functions through a `Jit`.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from dlcore.backends.base import Backend, Buffer
+from dlcore.compiler.admission import Admission
+from dlcore.compiler.claims import with_claim
+from dlcore.compiler.plan import Plan, PlanCache
+from dlcore.compiler.signals import uninterrupted
+from dlcore.compiler.storage import Scalar, Storage
+from dlcore.compiler.tracer import Tracer
+from dlcore.context import context
+from dlcore.ir.graph import Spec
+
+# What a traced function returns: the storage of its results, and anything that describes them.
+type Results = tuple[list[Storage], Any]
+# Tells whether all that a function read, apart from its arguments, is still as it was.
+type Guards = Callable[[], bool]
+
+_MOST_REPLAYS = 8
+
+
+class Replay(NamedTuple):
+    """A call that can run again without its Python: a plan, with all its inputs but the arguments."""
+
+    plan: Plan
+    guards: Guards
+    argument_specs: list[Spec]
+    other_inputs: list[Storage]
+    scalars: list[Scalar]
+    results: list[tuple[int, Spec]]  # each one's place among the plan's outputs
+    description: Any
+
+    def __call__(self, arguments: list[Storage]) -> Results:
+        outputs: Sequence[Buffer] = self.plan.run(arguments + self.other_inputs, self.scalars)
+        backend = self.plan.backend
+        return [Storage(backend, spec, outputs[place]) for place, spec in self.results], self.description
+
+
+class Jit:
+    """One client's compiled programs. Copying or pickling gives an empty one."""
+
+    def __init__(self, owner: object = None) -> None:
+        # The module that it belongs to. A shallow copy of that holds it too, and must not use it.
+        self.owner: Callable[[], Any] = (lambda: None) if owner is None else weakref.ref(owner)
+        self.plans = PlanCache()
+        self._replays: dict[Hashable, Replay] = {}
+        # Apart, so that evaluating has no effect on training. A replay must not outlast an eviction.
+        self.admissions = {use: Admission(self._replays.clear) for use in ("training", "inference")}
+        # What `call` has learnt: the device, unless it is the first operation's, and the tensors written.
+        self._backend: Backend | None = None
+        self._written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def tracer(self, backend: Backend | None, always_compiles: bool = False, **options: Any) -> Tracer:
+        """Makes a tracer that shares these programs. `options` are those of `Tracer`."""
+        admission = self.admissions["inference" if options.get("inference") else "training"]
+        return Tracer(backend, self.plans, admission=None if always_compiles else admission, **options)
+
+    def call[T](self, function: Callable[[], T]) -> T:
+        """Traces a user's function and runs it, with the results and side effects that it has eagerly."""
+        if context.tracer is not None:  # It becomes part of the caller's program.
+            return function()
+        tracer = self.tracer(self._backend, is_transparent=True, written=self._written)
+        try:
+            return with_claim(True, _state_of, tracer, tracer.run, partial(_finished, function, tracer))
+        finally:
+            if tracer.bypassed > tracer.recorded:  # A tracer records for one device: take the busier one.
+                self._backend = tracer.other_backend
+
+    def replay(self, key: Hashable) -> Replay | None:
+        """Returns the replay that `run` has kept under `key`, if its guards still hold."""
+        replay = self._replays.get(key)
+        return replay if replay is not None and replay.guards() else None
+
+    def forget_replays(self) -> None:
+        self._replays.clear()
+
+    def run(
+        self,
+        tracer: Tracer,
+        function: Callable[[], Results],
+        arguments: Sequence[Storage] = (),
+        key: Hashable = None,
+        guards: Guards | None = None,
+        is_keyed: bool = True,
+    ) -> Results:
+        """Traces `function`, and runs what it records.
+
+        `key` settles whatever the program depends on that the recorded calls do not show. With `guards`,
+        the function would record the same again for `arguments` of the same shapes, under the same key,
+        so a replay is kept. Unless `is_keyed`, the key is for that replay alone.
+        """
+
+        def traced() -> Results:
+            slots = list(map(tracer.slot_of, arguments))
+            storages, description = function()
+            is_fixed = tracer.repeatable and slots == [~place for place in range(len(slots))]
+            is_fixed = is_fixed and all(storage.tracer is tracer for storage in storages)
+            launch = tracer.finish(key if is_keyed else None)
+            if guards is not None and launch is not None and is_fixed:
+                plan, inputs, scalars, kept = launch
+                if min(plan.written, default=len(slots)) >= len(slots):
+                    specs, others = [storage.spec for storage in arguments], inputs[len(slots) :]
+                    results = [(kept.index(storage.slot), storage.spec) for storage in storages]
+                    self._keep(key, Replay(plan, guards, specs, others, scalars, results, description))
+            return storages, description
+
+        return tracer.run(traced)
+
+    def _keep(self, key: Hashable, replay: Replay) -> None:
+        """Replays keep their plans and inputs alive, so outdated ones go, and their tables must fit."""
+        for known_key, known in list(self._replays.items()):
+            if not known.guards():
+                self._replays.pop(known_key, None)
+        plans = [replay.plan, *(known.plan for known in list(self._replays.values()))]
+        if len(plans) > _MOST_REPLAYS or sum(p.compiled.table_bytes for p in plans) > self.plans.table_limit:
+            self._replays.clear()
+        self._replays[key] = replay
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jit, ()
+
+
+def _state_of(tracer: Tracer) -> list[Any]:
+    """The tensors that a call has written so far, and those that earlier calls did."""
+    return [*tracer.writes.copy(), *tracer.written.values()]
+
+
+def _finished[T](function: Callable[[], T], tracer: Tracer) -> T:
+    try:
+        result = function()
+    except Exception:
+        uninterrupted(tracer.finish)  # What came before the error takes effect, as it does eagerly.
+        raise
+    uninterrupted(tracer.finish)
+    return result
