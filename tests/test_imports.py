@@ -16,8 +16,6 @@ _TABLE = (ROOT / "docs/architecture.md").read_text("utf-8").split("## Packages")
 ORDER = [
     name for row in re.findall(r"^\| (`.*?) \|", _TABLE, re.MULTILINE) for name in re.findall(r"`(\w+)`", row)
 ]
-# Files of their own package still import these in a circle.
-KNOWN_CYCLES = "dlcore.nn.module", "dlcore.train.trainer", "dlcore.train.callbacks"
 
 
 def imported(path):
@@ -62,10 +60,6 @@ def test_files_form_no_cycle():
         module: {name if name in files else name.rpartition(".")[0] for name in imported(path)} - {module}
         for module, path in files.items()
     }
-    for target in KNOWN_CYCLES:
-        for module in graph:
-            if module.split(".")[:2] == target.split(".")[:2]:
-                graph[module].discard(target)
     TopologicalSorter(graph).prepare()
 
 

@@ -29,8 +29,8 @@ from bench.workloads import STANDARD
 from dlcore.backends import get_backend
 from dlcore.backends.threads import get_num_threads
 from dlcore.errors import DeviceError
+from dlcore.nn.runner import PRECISIONS
 from dlcore.storage.atomic import write_atomically
-from dlcore.train.trainer import PRECISIONS
 
 _SHARE_BEFORE_TIMING = 0.3
 # The headline first. "default" is each library's own default.

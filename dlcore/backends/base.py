@@ -95,6 +95,9 @@ class Backend(ABC):
     def bind(self, program: Program) -> Executable:
         """Chooses kernels and plans memory for a program in normal form."""
 
+    def expect_repeats(self, executable: Any) -> None:  # noqa: B027
+        """Says that a bound program is a compiled function's, and so is worth capturing as a graph."""
+
     def bytes_needed(self, program: Program, executable: Any) -> int:
         """What a run of a bound program takes beyond its inputs. By default, each value while it is live."""
         return peak_live_bytes(program)

@@ -10,9 +10,9 @@ from dlcore.cli.arguments import add_device, add_encoding, add_labels, amount, c
 from dlcore.cli.outcome import CommandResult
 from dlcore.data.loading import FASHION_MINI
 from dlcore.data.preparation import RESIZES
+from dlcore.nn.runner import PRECISIONS
 from dlcore.storage.run_dir import MODEL_FILE
 from dlcore.text import printable
-from dlcore.train.trainer import PRECISIONS
 from dlcore.workflow.scores import Scores
 
 

@@ -29,7 +29,9 @@ class Compiled:
     depends on them alone (packed filters, folded statistics) is kept, until one of them does change.
     """
 
-    def __init__(self, program: Program, backend: Backend, invariant: Collection[Value] = ()) -> None:
+    def __init__(
+        self, program: Program, backend: Backend, invariant: Collection[Value] = (), repeats: bool = False
+    ) -> None:
         self.recorded, self.invariant = program, invariant
         backend = backend.backend_for(program)
         program = widen(autocast(decompose(program, backend.implements), backend), backend)
@@ -44,7 +46,9 @@ class Compiled:
                 lambda part: partial(_in_backend, _in_backend(_bind, part, backend)[0]),
             )
             program = self.kept.rest
-        self._run, self.working_bytes, held_bytes = _in_backend(_bind, program, backend)
+        self._run, self.working_bytes, held_bytes = _in_backend(
+            partial(_bind, repeats=repeats), program, backend
+        )
         self.table_bytes += held_bytes
         self.nbytes += self.table_bytes
 
@@ -68,7 +72,7 @@ def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:
         context.is_in_backend = False
 
 
-def _bind(program: Program, backend: Backend) -> tuple[Executable, int, int]:
+def _bind(program: Program, backend: Backend, repeats: bool = False) -> tuple[Executable, int, int]:
     """The executable, the bytes that a run needs, and those that it holds between runs."""
     program = _normal_form(fuse(program, backend))
     values = dict.fromkeys(value for op in program.ops for value in (*op.inputs, *op.outputs))
@@ -78,6 +82,8 @@ def _bind(program: Program, backend: Backend) -> tuple[Executable, int, int]:
     held = [Storage.from_array(value.constant, backend).buffer for value in constants]  # type: ignore[arg-type]
     program = Program([*program.inputs, *constants], program.scalars, program.outputs, program.writes)
     run = backend.bind(program)
+    if repeats:
+        backend.expect_repeats(run)
     needed = backend.bytes_needed(program, run)
     nbytes = backend.bytes_held(run) + sum(value.spec.nbytes for value in constants)
     return (lambda buffers, scalars: run([*buffers, *held], scalars)) if held else run, needed, nbytes

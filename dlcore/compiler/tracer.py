@@ -477,7 +477,7 @@ class Tracer:
             )
         outputs = [*(values[slot] for slot in kept), *verdicts(checks)]
         program = Program(inputs, list(scalars), outputs, writes, self.precision)
-        compiled = Compiled(program, self.backend, invariant - writes.keys())
+        compiled = Compiled(program, self.backend, invariant - writes.keys(), self.is_transparent)
         if self.samples:
             state_bytes = sum(target.spec.nbytes for target in writes)
             fetched = sum(self.backend.bytes_to_fetch(storage.buffer) for storage in self.inputs)

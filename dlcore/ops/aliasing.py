@@ -19,7 +19,7 @@ from dlcore.ops import views
 from dlcore.ops.autograd import tensor_backward
 from dlcore.ops.core import TensorCore, apply
 from dlcore.ops.grad_mode import set_grad_enabled
-from dlcore.ops.memory import Memory, View, assign
+from dlcore.ops.memory import Memory, ViewState, assign
 from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.views import Chain, Strides, ViewOp
@@ -57,13 +57,15 @@ class Aliasing(TensorCore):
         source, is_tracked = memory._held, context.grad_enabled
         if view is None or view.base is None:
             base_path = () if view is None else view.base_path
-            result._view = View(self, base_path, (op,), is_tracked or not self._requires_grad, source.version)
+            result._view = ViewState(
+                self, base_path, (op,), is_tracked or not self._requires_grad, source.version
+            )
         else:
             chain = (*view.chain, op)
             if len(chain) > _LONGEST_CHAIN:
                 chain = _collapsed(memory, view.base_path, chain)
             is_tracked = view.is_tracked and (is_tracked or not self._requires_grad)
-            result._view = View(view.base, view.base_path, chain, is_tracked, source.version)
+            result._view = ViewState(view.base, view.base_path, chain, is_tracked, source.version)
         result._memory, result._held.tag = memory, source.tag or memory.tag()
         return result
 
@@ -73,7 +75,7 @@ class Aliasing(TensorCore):
         if len(path) > _LONGEST_CHAIN:
             path = _collapsed(memory, (), path)
         self._memory, self._is_permuted = memory, other._is_permuted
-        self._view = View(None, path, (), False, memory._held.version)
+        self._view = ViewState(None, path, (), False, memory._held.version)
 
     def _as_possible_view(self, result: Any) -> Any:
         """Notes that `result` is a copy here, but may be an alias of this tensor in PyTorch."""
@@ -157,7 +159,7 @@ class Aliasing(TensorCore):
 
     def _leave_base(self) -> None:
         view = self._view
-        self._view = View(None, self._path(), (), False, view.version)
+        self._view = ViewState(None, self._path(), (), False, view.version)
 
     def _take_history(self, new: TensorCore) -> None:
         if self._node is not None and new._node is not None:

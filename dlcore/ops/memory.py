@@ -28,7 +28,7 @@ def assign(holder: Any, storage: Storage) -> None:
         old.tag.is_state = True
 
 
-class View:
+class ViewState:
     """Where an alias lies in its memory, and what its value and history were last read from.
 
     `base` is the tensor whose history it follows, as `_base` in PyTorch; `detach()` and `.data` have none.
@@ -68,7 +68,7 @@ class Memory:
     def disown(self) -> None:
         """Makes the owner, if there is one, an ordinary alias."""
         if (owner := self.live_owner()) is not None:
-            owner._view = View(None, (), (), False, -1)
+            owner._view = ViewState(None, (), (), False, -1)
         self.owner = None
 
     def holder(self) -> Any:

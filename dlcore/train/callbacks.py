@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,24 +14,22 @@ from dlcore.optim.monitor import Best
 from dlcore.storage import save
 from dlcore.storage.run_dir import BEST_FILE
 from dlcore.train.identity import validation_facts
-
-if TYPE_CHECKING:
-    from dlcore.train.trainer import Trainer
+from dlcore.train.state import TrainState
 
 
 class Callback:
     """Override what you need. If a hook raises, `fit` writes a checkpoint and then lets the error out."""
 
-    def on_fit_begin(self, trainer: Trainer) -> None:
+    def on_fit_begin(self, trainer: TrainState) -> None:
         """On a resume too, and then before `load_state_dict`."""
 
-    def on_step_end(self, trainer: Trainer, loss: Tensor) -> None:
+    def on_step_end(self, trainer: TrainState, loss: Tensor) -> None:
         """On a GPU, reading `loss` waits for the step."""
 
-    def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+    def on_epoch_end(self, trainer: TrainState, metrics: dict[str, float]) -> None:
         """`metrics` is the epoch's row of the history, and takes entries of your own."""
 
-    def on_fit_end(self, trainer: Trainer) -> None:
+    def on_fit_end(self, trainer: TrainState) -> None:
         """After the last epoch or `trainer.stop()`; not after an error or an interrupt."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,10 +49,10 @@ class EarlyStopping(Callback, Best):
         super().__init__(type(self).__name__, monitor, mode, min_delta)
         self.patience, self.waited = whole("EarlyStopping", "patience", patience), 0
 
-    def on_fit_begin(self, trainer: Trainer) -> None:
+    def on_fit_begin(self, trainer: TrainState) -> None:
         self.best, self.waited = None, 0
 
-    def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+    def on_epoch_end(self, trainer: TrainState, metrics: dict[str, float]) -> None:
         self.waited = 0 if self.note(metrics) else self.waited + 1
         if self.waited >= self.patience:
             trainer.stop()
@@ -87,17 +85,17 @@ class BestWeights(Callback, Best):
     def _forget(self) -> None:
         self.best, self.epoch, self.weights = None, None, {}
 
-    def on_fit_begin(self, trainer: Trainer) -> None:
+    def on_fit_begin(self, trainer: TrainState) -> None:
         if self.weights and _shapes(self.weights) != _shapes(trainer.model.state_dict()):  # a new head, say
             self._forget()
 
-    def on_epoch_end(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+    def on_epoch_end(self, trainer: TrainState, metrics: dict[str, float]) -> None:
         if self.note(metrics):
             self.epoch, self.weights = len(trainer.history), trainer.model.state_dict()
             if trainer.run_dir is not None:
                 save(trainer.model, trainer.run_dir / BEST_FILE)
 
-    def on_fit_end(self, trainer: Trainer) -> None:
+    def on_fit_end(self, trainer: TrainState) -> None:
         if self.restore and self.weights:
             trainer.model.load_state_dict(self.weights)
 

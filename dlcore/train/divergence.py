@@ -20,13 +20,13 @@ from dlcore.ir.primitives import Elementwise, Reduce
 _LOWER_THE_RATE = "Lower the learning rate, or check what is computed there"
 
 
-class Batch(NamedTuple):
+class FailedBatch(NamedTuple):
     arrays: Sequence[np.ndarray]
     input_count: int
     indices: np.ndarray | None  # of its samples in the user's data
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     what: str
     cause: str
     advice: str
@@ -57,7 +57,7 @@ def _place(layer: tuple[str, str]) -> str:
     return f"layer '{path}', {description}" if path else description or "the loss function"
 
 
-def _bad_sample(batch: Batch, place: int) -> _Cause | None:
+def _bad_sample(batch: FailedBatch, place: int) -> _Cause | None:
     array = batch.arrays[place]
     if (flaw := _flaw(array)) is None:
         return None
@@ -86,7 +86,9 @@ class _Replay:
         # A `forward` that reads a value splits its step, and buffers carry causes from part to part.
         self._by_buffer: dict[int, _Cause | None] = {}
 
-    def run(self, executed: Executed, batch: Batch | None, is_last: bool, state: Sequence[Write]) -> None:
+    def run(
+        self, executed: Executed, batch: FailedBatch | None, is_last: bool, state: Sequence[Write]
+    ) -> None:
         program, layers, watched, _ = executed.debug_info()
         self._load(executed, batch)
         wanted = [*watched, *(write.new for write in state)] if is_last else program.outputs
@@ -106,7 +108,7 @@ class _Replay:
         for value, buffer in zip(program.outputs, executed.outputs, strict=False):
             self._by_buffer[id(buffer)] = self.causes.get(value)
 
-    def _load(self, executed: Executed, batch: Batch | None) -> None:
+    def _load(self, executed: Executed, batch: FailedBatch | None) -> None:
         """The batch, if this part has it, is the first of the inputs."""
         program = executed.debug_info().program
         self.arrays = {
@@ -157,8 +159,8 @@ def overflow_of(suspects: Sequence[StateName], names: Mapping[Storage, str]) -> 
 
 
 def investigate(
-    parts: Sequence[Executed], batch: Batch, names: Mapping[Storage, str], suspects: Sequence[StateName]
-) -> Finding | None:
+    parts: Sequence[Executed], batch: FailedBatch, names: Mapping[Storage, str], suspects: Sequence[StateName]
+) -> Diagnosis | None:
     """Explains a failed step. `suspects` is the state that overflowed, if the loss and gradients passed.
 
     Returns None if the replay stays finite, as it may at the very edge of overflow.
@@ -174,20 +176,20 @@ def investigate(
             for write in state:
                 if cause := replay.causes.get(write.new):
                     what = overflow_of([write.name], names)
-                    return Finding(what, cause.text, cause.advice, cause.layer_path)
+                    return Diagnosis(what, cause.text, cause.advice, cause.layer_path)
             return None
         debug_info = parts[-1].debug_info()
         loss, *grads = debug_info.watched
         for what, values in (("the loss", [loss]), ("a gradient", grads)):
             if causes := [cause for value in values if (cause := replay.causes.get(value))]:
                 first = min(causes)
-                return Finding(f"{what} is NaN or infinite", first.text, first.advice, first.layer_path)
+                return Diagnosis(f"{what} is NaN or infinite", first.text, first.advice, first.layer_path)
         arrays = {grad: replay.arrays[grad] for grad in grads if grad in replay.arrays}
         if np.isfinite(sum(np.sum(array * array) for array in arrays.values())):
             return None
     worst = max(arrays, key=lambda grad: _largest([arrays[grad]]))
     layer = debug_info.layers.get(worst.producer, ("", "")) if worst.producer else ("", "")
-    return Finding(
+    return Diagnosis(
         f"the gradients are finite, but too large to square in {worst.dtype}",
         f"the largest, {_largest([arrays[worst]]):.2g}, is in {_place(layer)}",
         "Lower the learning rate, or scale the data",

@@ -28,7 +28,7 @@ _UNITS_COME_LAST = nn.Linear, nn.LayerNorm, nn.Embedding
 
 
 @dataclass
-class Layer:
+class LayerFlow:
     """A module that has parameters of its own. A norm is None where the backward pass had nothing to do."""
 
     name: str
@@ -45,7 +45,7 @@ class Layer:
 class GradientFlow:
     """The layers, in the order in which they ran, and the batch's loss."""
 
-    layers: list[Layer]
+    layers: list[LayerFlow]
     loss: float
 
     def as_dict(self) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _norm(grads: list[Tensor]) -> float | None:
     return hypot(*norms) if norms else None
 
 
-def _flag(layers: list[Layer]) -> None:
+def _flag(layers: list[LayerFlow]) -> None:
     """Each trainable layer is held against the last one, whose error comes straight from the loss."""
     judged = [
         (layer, (layer.gradient_norm if layer.error_norm is None else layer.error_norm, layer.gradient_norm))
@@ -166,7 +166,7 @@ def gradient_flow(model: nn.Module, loss: Loss, x: Any, y: Any) -> GradientFlow:
         grads = leaf_grads(value) if value.requires_grad else {}
     errors |= {module: _Errors(module) for module in paths if module not in errors}
     layers = [
-        Layer(
+        LayerFlow(
             paths[module],
             type(module).__name__,
             found.norm(),

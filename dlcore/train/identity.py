@@ -5,16 +5,13 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from dataclasses import fields, is_dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dlcore.data.batches import Source
 from dlcore.data.fingerprint import fingerprint
 from dlcore.nn.module import Module
 from dlcore.optim.monitor import Best
-
-if TYPE_CHECKING:
-    from dlcore.train.callbacks import Callback
-    from dlcore.train.trainer import Trainer
+from dlcore.train.state import TrainState
 
 type Fingerprint = dict[str, str]
 SEED, LOSS, FROZEN = "the seed", "the loss", "the list of frozen parameters"
@@ -22,7 +19,7 @@ LOSS_WEIGHTS = "the weighting of the loss"
 _ABSENT, _MOST_LISTED = "absent", 5
 
 
-class Identity(NamedTuple):
+class RunIdentity(NamedTuple):
     fixed: Fingerprint  # A resume with other ones is refused.
     adjustable: Fingerprint  # Other ones take effect, and the resume is reported as not exact.
 
@@ -55,7 +52,7 @@ def setting_name(name: str, group: int) -> str:
     return f"{name} of parameter group {group}"
 
 
-def named_callbacks(trainer: Trainer) -> dict[str, Callback]:
+def named_callbacks(trainer: TrainState) -> dict[str, Any]:
     """By class, so that adding or dropping one callback leaves the others their state."""
     seen, found = Counter[str](), {}
     for callback in trainer.callbacks:
@@ -65,7 +62,7 @@ def named_callbacks(trainer: Trainer) -> dict[str, Callback]:
     return found
 
 
-def identify(trainer: Trainer, arguments: Fingerprint, batch_size: int) -> Identity:
+def identify(trainer: TrainState, arguments: Fingerprint, batch_size: int) -> RunIdentity:
     model, optimizer = trainer.model, trainer.optimizer
     names: dict[Any, str] = {param: name for name, param in model.named_parameters()}
     fixed = arguments | {SEED: str(trainer.seed), "the optimizer": type(optimizer).__name__}
@@ -93,7 +90,7 @@ def identify(trainer: Trainer, arguments: Fingerprint, batch_size: int) -> Ident
         adjustable |= {
             setting_name(name, place): _described(x) for name, x in group.items() if name != "params"
         }
-    return Identity(fixed, adjustable)
+    return RunIdentity(fixed, adjustable)
 
 
 def _loss_weights(loss: Any) -> str:

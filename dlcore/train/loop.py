@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,11 +27,9 @@ from dlcore.train.interrupts import Interruptions
 from dlcore.train.modes import Modes
 from dlcore.train.progress import Progress, announce
 from dlcore.train.recent_steps import Epoch
-from dlcore.train.run import Position, Run
+from dlcore.train.run import Run
+from dlcore.train.state import Position, TrainState
 from dlcore.train.steps import BatchSpec
-
-if TYPE_CHECKING:
-    from dlcore.train.trainer import Trainer
 
 
 class FitConfig(NamedTuple):
@@ -49,7 +47,7 @@ class _Batch(NamedTuple):
     batch_spec: BatchSpec
 
 
-def _epoch_for_trail(source: Source, batches: list[_Batch], first_step: int) -> Epoch:
+def _epoch_of(source: Source, batches: list[_Batch], first_step: int) -> Epoch:
     edges = accumulate((len(batch.indices) for batch in batches), initial=0)
     order = np.concatenate([np.arange(0), *(batch.indices for batch in batches)])
     return Epoch(source, order, dict(enumerate(pairwise(edges), first_step)))
@@ -60,14 +58,14 @@ class Loop:
 
     def __init__(
         self,
-        trainer: Trainer,
-        course: FitConfig,
+        trainer: TrainState,
+        config: FitConfig,
         position: Position,
         run: Run | None,
         interruptions: Interruptions,
     ) -> None:
         self.trainer, self.position, self.run, self.interruptions = trainer, position, run, interruptions
-        self.training, self.held_out, self.epochs, self.shuffle, self.checkpoint_seconds = course
+        self.training, self.held_out, self.epochs, self.shuffle, self.checkpoint_seconds = config
         self._has_batch_norm = any(isinstance(module, BatchNorm) for module in trainer.model.modules())
         self._batches_in_epoch = len(self._bounds_from(0))
         # The first step is saved, so that a full disk shows at once.
@@ -132,7 +130,7 @@ class Loop:
             trainer._current_steps().training_totals.clear()
         source, recent_steps = self.training.seeded(trainer._draw_seed, number), trainer._steps.recent_steps
         batches = self._batches()
-        recent_steps.epoch = _epoch_for_trail(source, batches, trainer._steps.done)
+        recent_steps.epoch = _epoch_of(source, batches, trainer._steps.done)
         try:
             try:
                 with closing(source.batches(batch.indices for batch in batches)) as arrays:
@@ -182,8 +180,8 @@ class Loop:
     def _batches(self) -> list[_Batch]:
         """Those that remain of this epoch."""
         order, bounds = self._order(), self._bounds_from(self.position.samples)
-        forms = {size: self.trainer._form(self.training, size) for size in {b - a for a, b in bounds}}
-        return [_Batch(a, b, forms[b - a].own(order[a:b]), forms[b - a]) for a, b in bounds]
+        specs = {size: self.trainer._batch_spec(self.training, size) for size in {b - a for a, b in bounds}}
+        return [_Batch(a, b, specs[b - a].own(order[a:b]), specs[b - a]) for a, b in bounds]
 
     def _scores(self) -> dict[str, float]:
         steps = self.trainer._steps

@@ -14,7 +14,7 @@ from dlcore.errors import UsageError
 from dlcore.ir import build
 from dlcore.ir.formula import where
 from dlcore.ir.graph import Value
-from dlcore.ir.primitives import Slice
+from dlcore.ir.primitives import Concat, Slice
 from dlcore.ops.core import apply
 from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.rules import Result
@@ -25,36 +25,36 @@ from dlcore.train.loss_terms import DENOMINATOR, SAMPLES, SLOTS, WEIGHTED_SUM, T
 
 
 class MicroBatchPlan(NamedTuple):
-    shares: tuple[Shard, ...]  # one for each micro-batch
+    shards: tuple[Shard, ...]  # one for each micro-batch
 
     @property
     def has_ranks(self) -> bool:
-        return len(self.shares[0].counts) > 1
+        return len(self.shards[0].counts) > 1
 
     @property
     def fractions(self) -> list[float]:
         """The part of the whole batch that this rank runs in each micro-batch."""
-        total = sum(sum(shard.counts) for shard in self.shares)
-        return [shard.samples / total for shard in self.shares]
+        total = sum(sum(shard.counts) for shard in self.shards)
+        return [shard.samples / total for shard in self.shards]
 
     def own(self, indices: np.ndarray) -> np.ndarray:
         if not self.has_ranks:
             return indices
-        starts = accumulate((sum(shard.counts) for shard in self.shares), initial=0)
+        starts = accumulate((sum(shard.counts) for shard in self.shards), initial=0)
         firsts = [
             start + shard.first * (shard.samples > 0)
-            for start, shard in zip(starts, self.shares, strict=False)
+            for start, shard in zip(starts, self.shards, strict=False)
         ]
         return np.concatenate(
-            [indices[a : a + max(shard.samples, 1)] for a, shard in zip(firsts, self.shares, strict=True)]
+            [indices[a : a + max(shard.samples, 1)] for a, shard in zip(firsts, self.shards, strict=True)]
         )
 
     def cut(self, tensors: list[Tensor]) -> Iterator[tuple[list[Tensor], Shard | None]]:
         """From this rank's samples, each micro-batch; with its share, if there are other ranks."""
         start = 0
-        for shard in self.shares:
+        for shard in self.shards:
             stop = start + max(shard.samples, 1)
-            part = tensors if len(self.shares) == 1 else [tensor[start:stop] for tensor in tensors]
+            part = tensors if len(self.shards) == 1 else [tensor[start:stop] for tensor in tensors]
             yield part, shard if self.has_ranks else None
             start = stop
 
@@ -75,7 +75,7 @@ def divide(samples: int, micro_batch_size: int | None, rank: int, ranks: int) ->
 def _added(total: Value, term: Value) -> Result:
     """The copy keeps fusion from putting off all the additions, with every term still in memory."""
     flat = build.elementwise(lambda a, b: a + b, *(build.view(x, (x.size,)) for x in (total, term)))
-    return Result(build.view(Slice((0,), (1,), flat.shape)(flat), total.shape), None)
+    return Result(build.view(Concat(0)(flat), total.shape), None)
 
 
 def _normalised(*arguments: Any) -> Result:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.train.identity import FROZEN, Fingerprint, Identity
+from dlcore.train.identity import FROZEN, Fingerprint, RunIdentity
 from dlcore.train.loss_terms import DENOMINATOR, SAMPLES, TABLE_SIZE, WEIGHTED_SUM
 
 
-def migrate_checkpoint(state: dict[str, Any], given: Identity) -> None:
+def migrate_checkpoint(state: dict[str, Any], given: RunIdentity) -> None:
     """Changes a checkpoint's `state` in place, for a trainer with the identity `given`."""
     if "trainer_index" in state["random"]:  # Format 1 has none.
         return
@@ -22,7 +22,7 @@ def migrate_checkpoint(state: dict[str, Any], given: Identity) -> None:
 
 
 def _match_torchvision(saved: Fingerprint, given: Fingerprint) -> None:
-    """In format 1 a ResNet is a `Sequential` with a `flatten`, and a plain shortcut is an `Identity`."""
+    """In format 1 a ResNet is a `Sequential` with a `flatten`, and a plain shortcut is an `RunIdentity`."""
     for name, layer in list(saved.items()):
         attribute = name.removesuffix("'").replace("'", ".").rpartition(".")[2]  # of "layer '1.flatten'"
         if (layer, given.get(name)) == ("Sequential", "ResNet"):
@@ -31,7 +31,7 @@ def _match_torchvision(saved: Fingerprint, given: Fingerprint) -> None:
             del saved[name]
 
 
-def _reorder_parameters(state: dict[str, Any], given: Identity) -> None:
+def _reorder_parameters(state: dict[str, Any], given: RunIdentity) -> None:
     """Format 1 lists a layer where its attribute was first set, even if that was to None."""
     for place, group in enumerate(state["optimizer"]["param_groups"]):
         name = f"parameter group {place}"

@@ -12,7 +12,7 @@ from dlcore.compiler.storage import Storage
 from dlcore.data.batches import Source
 from dlcore.errors import DivergenceError, Error
 from dlcore.nn.module import Module
-from dlcore.train.divergence import Batch, Finding, investigate, overflow_of
+from dlcore.train.divergence import Diagnosis, FailedBatch, investigate, overflow_of
 
 type Convert = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
@@ -76,7 +76,7 @@ class RecentSteps:
 
     def _investigate(
         self, step: int, model: Module, convert: Convert, suspects: Sequence[StateName]
-    ) -> Finding | None:
+    ) -> Diagnosis | None:
         epoch, (latest, arrays, input_count) = self.epoch, self._latest
         indices = epoch.order[slice(*epoch.bounds[step])] if epoch and step in epoch.bounds else None
         if step == latest and self._step_log and self._step_log[-1].debug_info().watched:
@@ -86,7 +86,7 @@ class RecentSteps:
         else:
             return None
         original = epoch.source.original_indices(indices) if epoch and indices is not None else None
-        batch = Batch(list(map(np.asarray, arrays)), input_count, original)
+        batch = FailedBatch(list(map(np.asarray, arrays)), input_count, original)
         return investigate(parts, batch, _names(model), suspects)
 
 

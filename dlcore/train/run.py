@@ -6,9 +6,9 @@ import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from dlcore import ranks
 from dlcore.data.fingerprint import UNREPEATABLE
@@ -18,37 +18,21 @@ from dlcore.storage import save
 from dlcore.storage.run_dir import MODEL_FILE, RunDir, locked
 from dlcore.train import snapshot
 from dlcore.train.generators import HostGenerators
-from dlcore.train.identity import SEED, Fingerprint, Identity, differences, identify, listed, named_callbacks
+from dlcore.train.identity import (
+    SEED,
+    Fingerprint,
+    RunIdentity,
+    differences,
+    identify,
+    listed,
+    named_callbacks,
+)
 from dlcore.train.migration import migrate_checkpoint
 from dlcore.train.progress import announce
-
-if TYPE_CHECKING:
-    from dlcore.train.trainer import Trainer
+from dlcore.train.state import Position, RunState, TrainState
 
 # Settings that a script changes to fit a machine, or that leave the weights alone.
 _PER_MACHINE = {"precision", "micro_batch_size", "the list of metrics"}
-
-
-@dataclass
-class Position:
-    """How far a `fit` has come. It counts samples, so that it holds for any batch size."""
-
-    batch_size: int
-    epoch: int = 0
-    samples: int = 0
-    shuffle: tuple[int, int] | None = None  # the seed and the number of this epoch's order
-    seconds: float = 0.0
-    rate_factor: float = 1.0
-    is_stopping: bool = False
-    is_finished: bool = False
-
-
-class RunState(NamedTuple):
-    """What a trainer remembers of its last call in a folder."""
-
-    call: int
-    batch_size: int
-    finished_as: Identity | None
 
 
 @contextmanager
@@ -58,7 +42,7 @@ def shared_folder(path: Path) -> Iterator[RunDir]:
         yield ranks.on_first(lambda: stack.enter_context(locked(path)))
 
 
-def _adjustments(given: Identity, began: Identity, saved: Identity) -> dict[str, str]:
+def _adjustments(given: RunIdentity, began: RunIdentity, saved: RunIdentity) -> dict[str, str]:
     """The differences in adjustable facts. One that the script or the checkpoint lacks is no difference."""
     changed = differences(given.adjustable, began.adjustable, saved.adjustable)
     return {
@@ -67,10 +51,10 @@ def _adjustments(given: Identity, began: Identity, saved: Identity) -> dict[str,
 
 
 class Run:
-    def __init__(self, trainer: Trainer, folder: RunDir, arguments: Fingerprint) -> None:
+    def __init__(self, trainer: TrainState, folder: RunDir, arguments: Fingerprint) -> None:
         self.trainer, self.folder, self._arguments = trainer, folder, arguments
         self._call = 1
-        self._began: Identity | None = None
+        self._began: RunIdentity | None = None
         # The checkpoint and what was adjusted, until `finish_restoring`.
         self._resumed: tuple[dict[str, Any], dict[str, str]] | None = None
         self.generators = HostGenerators({})
@@ -79,9 +63,9 @@ class Run:
         """Where this call starts. If that is at a checkpoint, the trainer now has its state."""
         path = self.folder.path
         last_call, holds_a_run = ranks.on_first(lambda: (self.folder.last_call(), self.folder.holds_a_run()))
-        visit = self.trainer._visits.get(path) if last_call else None
-        if visit is not None:
-            self._call = visit.call if resume and visit.finished_as is None else visit.call + 1
+        last = self.trainer._run_states.get(path) if last_call else None
+        if last is not None:
+            self._call = last.call if resume and last.finished_as is None else last.call + 1
         is_on_disk = self._call <= last_call
         ranks.on_first(self.folder.expect_writable)
         if (is_on_disk and not resume) or (not last_call and holds_a_run):
@@ -93,7 +77,7 @@ class Run:
             announce(f"skipping fit {self._call} of the run in {path}: a later one has begun")
             self._remember(position := Position(fresh.batch_size, is_finished=True))
             return position
-        is_repeat = visit is not None and visit.finished_as == self._identity(batch_size or visit.batch_size)
+        is_repeat = last is not None and last.finished_as == self._identity(batch_size or last.batch_size)
         if resume and is_repeat and not is_on_disk:
             announce(f"this fit has already finished in {path}")
             return Position(fresh.batch_size, is_finished=True)
@@ -109,7 +93,7 @@ class Run:
             warnings.warn(f"{error}. Using the checkpoints of the run's other fits", stacklevel=2)
             return None
 
-    def _identity(self, batch_size: int) -> Identity:
+    def _identity(self, batch_size: int) -> RunIdentity:
         return identify(self.trainer, self._arguments, batch_size)
 
     def _resume(self, state: dict[str, Any], batch_size: int | None, last_call: int) -> Position:
@@ -118,14 +102,14 @@ class Run:
         position = Position(**state["position"])
         position.batch_size = batch_size or position.batch_size
         given = self._identity(position.batch_size)
-        began, saved = Identity(**state["began"]), Identity(**state["identity"])
+        began, saved = RunIdentity(**state["began"]), RunIdentity(**state["identity"])
         conflicts = differences(given.fixed, began.fixed, saved.fixed)
         if self.trainer._own_seed is None:  # The global seed is state, which the checkpoint brings.
             conflicts.pop(SEED, None)
         if conflicts:
             raise UsageError(f"cannot resume the run in {path}: {listed(list(conflicts.values()))}")
         adjusted = _adjustments(given, began, saved)
-        self._began = Identity(began.fixed, began.adjustable | {k: given.adjustable[k] for k in adjusted})
+        self._began = RunIdentity(began.fixed, began.adjustable | {k: given.adjustable[k] for k in adjusted})
         if not position.is_finished:
             self._report_inexact(list(adjusted.values()))
         elif adjusted:
@@ -177,7 +161,7 @@ class Run:
                 callback.load_state_dict(states.pop(name))
         for name in states:
             warnings.warn(f"this resume is not exact: the callback {name} is missing", stacklevel=2)
-        saved = Identity(**state["identity"])
+        saved = RunIdentity(**state["identity"])
         lost = _adjustments(self._identity(state["position"]["batch_size"]), saved, saved)
         if reasons := [text for name, text in lost.items() if name not in adjusted]:
             advice = "A callback that changes these must set them again in its load_state_dict"
@@ -213,4 +197,4 @@ class Run:
 
     def _remember(self, position: Position) -> None:
         finished_as = self._identity(position.batch_size) if position.is_finished else None
-        self.trainer._visits[self.folder.path] = RunState(self._call, position.batch_size, finished_as)
+        self.trainer._run_states[self.folder.path] = RunState(self._call, position.batch_size, finished_as)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from dlcore.ops import random
 from dlcore.ops.functions import tensor
 from dlcore.ops.tensor import Tensor
 from dlcore.train.identity import FROZEN, LOSS, LOSS_WEIGHTS, named_callbacks, setting_name
+from dlcore.train.state import TrainState
 
-if TYPE_CHECKING:
-    from dlcore.train.trainer import Trainer
-
-_TRAINER_SETTINGS = ("clip_norm", "clip_value", "micro_batch_size")  # under these names in an `Identity` too
+_TRAINER_SETTINGS = (
+    "clip_norm",
+    "clip_value",
+    "micro_batch_size",
+)  # under these names in an `RunIdentity` too
 
 
 def _tensors(module: object) -> dict[str, Tensor]:
@@ -29,7 +31,7 @@ def _tensors(module: object) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
-def _outside_model(trainer: Trainer) -> dict[str, Tensor]:
+def _outside_model(trainer: TrainState) -> dict[str, Tensor]:
     """The loss's own state, and whatever else the optimizer updates."""
     inside = set(trainer.model.parameters())
     others = [param for param in trainer.optimizer.parameters() if param not in inside]
@@ -52,7 +54,7 @@ def _restore_settings(module: object, saved: dict[str, Any]) -> None:
         setattr(module, name, saved[name])
 
 
-def capture(trainer: Trainer) -> dict[str, Any]:
+def capture(trainer: TrainState) -> dict[str, Any]:
     model, steps = trainer.model, trainer._current_steps()
     weights = {key: value.numpy() for key, value in _tensors(model).items()}
     for key, param in model.named_parameters():
@@ -97,7 +99,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def restore(trainer: Trainer, state: dict[str, Any], adjusted: Collection[str]) -> None:
+def restore(trainer: TrainState, state: dict[str, Any], adjusted: Collection[str]) -> None:
     """Loads all but the callbacks, into a trainer of the same identity. The `adjusted` facts stay."""
     groups = zip(state["optimizer"]["param_groups"], trainer.optimizer.param_groups, strict=False)
     for place, (saved, given) in enumerate(groups):

@@ -1,7 +1,7 @@
-"""The trainer: its settings, single steps, evaluation, and the way into a `fit`."""
+"""The trainer: its arguments, single steps, evaluation, and the way into a `fit`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,16 @@ import numpy as np
 
 from dlcore import ranks
 from dlcore.augment import Compose
-from dlcore.compiler.claims import with_claim
 from dlcore.compiler.signals import uninterrupted
-from dlcore.compiler.storage import RuntimeScalar, Storage
-from dlcore.context import context
 from dlcore.data.batches import Arrays, Source, SubsetSource, open_source
 from dlcore.data.matching import for_fit, for_model
 from dlcore.data.preparation import attach, preparation_of
-from dlcore.data.splits import batch_bounds, split_indices
-from dlcore.errors import UsageError
+from dlcore.data.splits import split_indices
 from dlcore.nn.arguments import check, is_number, non_negative, whole
 from dlcore.nn.module import Module
 from dlcore.nn.runner import PRECISIONS, check_batch_size
-from dlcore.nn.tree import placement_of, tensors_of
 from dlcore.ops import random
 from dlcore.ops.core import Device
-from dlcore.ops.functions import tensor
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
@@ -36,22 +30,17 @@ from dlcore.train.feeding import kept_on_device
 from dlcore.train.identity import Fingerprint, argument_facts, data_facts, identify
 from dlcore.train.interrupts import deferred_signals
 from dlcore.train.loop import FitConfig, Loop
-from dlcore.train.metrics import by_name
-from dlcore.train.micro_batches import divide
 from dlcore.train.modes import Modes, training_mode
 from dlcore.train.past_training import PastTraining
-from dlcore.train.progress import announce
-from dlcore.train.run import Position, Run, RunState, shared_folder
+from dlcore.train.run import Run, shared_folder
 from dlcore.train.standardizing import empty_layers, fit_statistics
-from dlcore.train.steps import BatchSpec, Loss, Steps, Update
-from dlcore.train.totals import Metrics
+from dlcore.train.state import Position, TrainState
+from dlcore.train.steps import Loss
 
-# On a GPU, how many steps may be queued before the host looks whether one has failed.
-_STEPS_BETWEEN_CHECKS = 256
 _DEFAULT_BATCH = 128
 
 
-class Trainer:
+class Trainer(TrainState):
     """Trains a model. Each step is recorded as one fused program, which later steps replay.
 
     `loss` is any callable of (output, target) that returns the batch mean. `schedule` takes the progress
@@ -91,123 +80,19 @@ class Trainer:
         check(
             "Trainer", "callbacks", callbacks, are_callbacks, "a list of dlcore.callbacks.Callback instances"
         )
-        self.callbacks, self.augment = list(callbacks), augment
         self.model, self.loss, self.optimizer, self.schedule = model, loss, optimizer, schedule
-        self.clip_norm, self.clip_value = clip_norm, clip_value
-        self.metrics, self.micro_batch_size = metrics, micro_batch_size
-        self.history: list[dict[str, float]] = []
-        self._own_seed = None if seed is None else random.checked_seed(seed)
-        self._split_seed: int | None = None
-        self._index: int | None = None  # among the model's trainers: see `_draw_seed`
-        self._has_noted_training = False
-        self._shuffles = 0
-        self._has_stepped = False
-        self._visits: dict[Path, RunState] = {}
-        # Those of the `fit` that is running.
-        self.run_dir: Path | None = None
-        self._position: Position | None = None
+        self.callbacks, self.augment, self.metrics = list(callbacks), augment, metrics
+        self.clip_norm, self.clip_value, self.micro_batch_size = clip_norm, clip_value, micro_batch_size
+        own_seed = None if seed is None else random.checked_seed(seed)
         if device is not None:
             model.to(device)
-        self._precision = precision
-        self._steps = self._new_steps(RuntimeScalar(0))
-
-    @property
-    def device(self) -> str:
-        return placement_of(self.model)[0].name
-
-    @property
-    def seed(self) -> int:
-        return random.initial_seed() if self._own_seed is None else self._own_seed
-
-    @property
-    def _draw_seed(self) -> int:
-        """The seed of shuffles, masks and noise. Under the global seed, it is new for each trainer."""
-        if self._index is None:
-            self._index = (
-                PastTraining(self.model, self.optimizer).trainer_count if self._own_seed is None else 0
-            )
-        return random.seed_for_trainer(self.seed, self._index)
-
-    def _note_training(self) -> None:
-        PastTraining(self.model, self.optimizer).add(self._index or 0, self._split_seed)
-        self._has_noted_training = True
-
-    @property
-    def augment(self) -> Compose:
-        return self._augment
-
-    @augment.setter
-    def augment(self, augment: Sequence[Any] | Compose) -> None:
-        self._augment = Compose.of(augment)
-
-    @property
-    def precision(self) -> str:
-        """The precision that was asked for. A device that lacks it computes in float32."""
-        return self._precision
-
-    @property
-    def metrics(self) -> Metrics:
-        """By their names in the history. To change them, assign a new list."""
-        return dict(self._metrics)
-
-    @metrics.setter
-    def metrics(self, metrics: Any) -> None:
-        self._metrics = by_name(metrics)
-
-    def _new_steps(self, count: RuntimeScalar) -> Steps:
-        backend = placement_of(self.model)[0]
-        if self.precision in backend.precisions:
-            return Steps(self.model, count, self.precision)
-        announce(f'the device "{backend.name}" has no {self.precision}, so it trains in float32')
-        return Steps(self.model, count, "float32")
-
-    def _current_steps(self) -> Steps:
-        """The recorded steps, made anew if the model has moved or has been replaced."""
-        steps = self._steps
-        if steps.model is not self.model or placement_of(self.model) != steps.placement:
-            steps.raise_failure()
-            steps = self._steps = self._new_steps(steps.count)
-        if steps.loss_function is not self.loss:
-            steps.use_loss(self.loss)
-        if steps.augment is not self._augment:
-            steps.use_augment(self._augment)
-        if steps.metrics is not self._metrics:
-            steps.use_metrics(self._metrics)
-        return steps
-
-    def _form(self, source: Source, samples: int) -> BatchSpec:
-        job = ranks.job()
-        place = (job.rank, job.count) if job else (0, 1)
-        return BatchSpec(
-            source.input_count, source.target_is_tuple, divide(samples, self.micro_batch_size, *place)
-        )
+        super().__init__(own_seed, precision)
 
     def _agree(self, call: str, arguments: Fingerprint, batch_size: int) -> None:
         fixed, adjustable = identify(self, arguments, batch_size)
         kind = "the kind of device (each rank needs a GPU of its own, unless none has one)"
         place = {kind: self.device.partition(":")[0], "the step": str(self._steps.done)}
         agree(call, fixed | adjustable | place | weight_facts(self.model))
-
-    def _train(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, factor: float) -> Storage:
-        grad_enabled = context.grad_enabled
-        try:
-            return with_claim(True, Trainer._tensors, self, self._update, arrays, batch_spec, factor)
-        finally:
-            context.grad_enabled = grad_enabled  # A second Ctrl-C can cut the end of a `no_grad` block short.
-
-    def _tensors(self) -> list[Tensor]:
-        return [*tensors_of(self.model), *self.optimizer.parameters()]
-
-    def _update(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, factor: float) -> Storage:
-        steps = self._current_steps()
-        update = Update(self.optimizer, factor, self._draw_seed, self.clip_value, self.clip_norm)
-        loss = steps.train(arrays, batch_spec, update)
-        is_cheap = not loss.backend.is_asynchronous or steps.recent_steps.is_split
-        if is_cheap or steps.count.value % _STEPS_BETWEEN_CHECKS == 0:
-            steps.raise_failure()
-        if not self._has_noted_training:
-            self._note_training()
-        return loss
 
     def step(self, x: Any, y: Any) -> Tensor:
         """One update on one batch, in the model's present mode and at the optimizer's own rates.
@@ -219,7 +104,7 @@ class Trainer:
 
     def _step(self, batch: Arrays) -> Tensor:
         expect(len(batch), "a batch with at least one sample", "none")
-        batch_spec = self._form(batch, len(batch))
+        batch_spec = self._batch_spec(batch, len(batch))
         if ranks.job() is None:
             return self._as_loss(self._train(batch.arrays, batch_spec, 1.0))
         with ranks.together():
@@ -232,9 +117,6 @@ class Trainer:
             self._steps.raise_failure()  # Now, with all ranks here: only some may read the loss.
             return Tensor(loss)
 
-    def _as_loss(self, loss: Storage) -> Tensor:
-        return _QueuedLoss(loss, self._steps) if loss.backend.is_asynchronous else Tensor(loss)
-
     def evaluate(self, data: Any, batch_size: int = _DEFAULT_BATCH) -> dict[str, Any]:
         """In evaluation mode: the mean `loss`, a classifier's `accuracy`, and the `metrics`."""
         check_batch_size(batch_size)
@@ -243,25 +125,6 @@ class Trainer:
             if ranks.job():
                 self._agree("evaluate", data_facts("evaluation", source), batch_size)
             return self._evaluate(source, batch_size)
-
-    def _evaluate(self, source: Source, batch_size: int) -> dict[str, Any]:
-        return with_claim(False, tensors_of, self.model, self._scores, source, batch_size)
-
-    def _scores(self, source: Source, batch_size: int) -> dict[str, Any]:
-        batch_size = min(batch_size, self.micro_batch_size or batch_size)
-        steps = self._current_steps()
-        steps.raise_failure()
-        steps.evaluation_totals.clear()
-        bounds = batch_bounds(len(source), batch_size, join_lone_sample=False)
-        parts = [np.arange(start, stop) for start, stop in bounds]
-        forms = {size: self._form(source, size) for size in set(map(len, parts))}
-        try:
-            with closing(source.batches(forms[len(indices)].own(indices) for indices in parts)) as batches:
-                for indices, arrays in zip(parts, batches, strict=True):
-                    steps.evaluate(arrays, forms[len(indices)])
-        finally:
-            steps.raise_failure()
-        return steps.evaluation_totals.read(steps.metrics)
 
     def fit(
         self,
@@ -324,15 +187,9 @@ class Trainer:
                 training, held_out = stack.enter_context(
                     kept_on_device(self._current_steps().placement, training, held_out, may_change)
                 )
-                course = FitConfig(training, held_out, epochs, shuffle, checkpoint_seconds)
-                Loop(self, course, position, run, interruptions).finish()
+                config = FitConfig(training, held_out, epochs, shuffle, checkpoint_seconds)
+                Loop(self, config, position, run, interruptions).finish()
         return list(self.history)
-
-    def stop(self) -> None:
-        """Ends the running `fit` after the present step, as if the epoch were whole and the last."""
-        if self._position is None:
-            raise UsageError("no fit is running, so there is none to stop")
-        self._position.is_stopping = True
 
     @contextmanager
     def _fitting(self) -> Iterator[None]:
@@ -393,18 +250,3 @@ def _not_empty(data: Any) -> Source:
     source = open_source(data)
     expect(len(source), "data with at least one sample", "none")
     return source
-
-
-class _QueuedLoss(Tensor):
-    """The loss of a step that the device may not have run yet."""
-
-    def __init__(self, storage: Storage, steps: Steps) -> None:
-        super().__init__(storage)
-        self._steps = steps
-
-    def numpy(self) -> np.ndarray:
-        self._steps.raise_failure()
-        return super().numpy()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tensor, (self.numpy(), self.dtype, self.device)

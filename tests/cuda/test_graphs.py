@@ -13,6 +13,7 @@ from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.backends.cuda.runtime import arena, executable, graphs
 from dlcore.errors import DeviceError, DivergenceError
+from tests.compiler.test_compile import gan, gan_batch, gan_step
 from tests.pytorch import assert_identical, normal
 from tests.train.runs import X, Y, built_in, everything, new_trainer, subclassed
 
@@ -208,3 +209,34 @@ def test_other_kinds_of_step_run_once_a_step_and_outside_graphs(recorder, monkey
     recorder.requests.clear()
     assert steps(new_trainer(), 8) == expected
     assert (len(runs), recorder.count("capture")) == (8, 2)
+
+
+def test_a_compiled_gan_step_is_one_graph_launch(recorder, monkeypatch):
+    def story():
+        dl.manual_seed(0)
+        models = gan(dl)
+        step, batches = dl.compile(gan_step(dl, *models)), [gan_batch(dl, seed) for seed in range(12)]
+        for number, batch in enumerate(batches):
+            if number == 9:
+                recorder.requests.clear()
+            losses = step(*batch)
+        return work(recorder), models.state_dict() | {name: loss.numpy() for name, loss in losses.items()}
+
+    counts, state = story()
+    # Three inputs are copied in, and two losses out. The gradients are written where they stay.
+    assert counts == {"send": 3, "replay": 3, "copy": 3 * 5}
+    assert_identical(state, plainly(monkeypatch, story)[1])
+
+
+def test_a_gradient_that_is_kept_survives_the_next_replay(recorder):
+    models = gan(dl)
+    step, weight = dl.compile(gan_step(dl, *models)), models[0][0].weight
+    batches = [gan_batch(dl, seed) for seed in range(12)]
+    for batch in batches[:9]:
+        step(*batch)
+    assert recorder.count("replay")
+    kept, values = weight.grad, weight.grad.numpy()
+    for batch in batches[9:]:
+        step(*batch)
+    assert_identical(kept.numpy(), values)
+    assert not np.array_equal(weight.grad.numpy(), values)

@@ -110,6 +110,9 @@ class CudaBackend(Backend):
     def bind(self, program: Program) -> Executable:
         return BoundProgram(program, plan_program(program), self._queue)
 
+    def expect_repeats(self, executable: BoundProgram) -> None:
+        executable.is_repeated = True
+
     def bytes_needed(self, program: Program, executable: BoundProgram) -> int:
         return executable.bytes_needed
 

@@ -29,7 +29,7 @@ def _places(values: Iterable[Value]) -> dict[Value, int]:
     return {value: place for place, value in enumerate(values)}
 
 
-class _Part:
+class _FoldedGroup:
     """Values that depend on steady inputs alone, and are computed together."""
 
     def __init__(self, results: list[Value], given: _Places, bind: Callable[[Program], Executable]) -> None:
@@ -69,7 +69,7 @@ class FoldedConstants:
         values = _read_from_steady(program, invariant)
         self.rest, self._backend = _with_inputs(program, values), backend
         given = _places(program.inputs), _places(program.scalars)
-        self._parts = [_Part(group, given, bind) for group in _groups(values, program)]
+        self._parts = [_FoldedGroup(group, given, bind) for group in _groups(values, program)]
         self._inputs = sorted({place for part in self._parts for place in part.places[0]})
         self._numbers = sorted({place for part in self._parts for place in part.places[1]})
         self._current: tuple[Any, list[_Kept], list[Buffer]] = None, [], []

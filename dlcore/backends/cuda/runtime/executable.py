@@ -1,5 +1,6 @@
 """Binds a plan to memory, and runs it: as a flat list of launches over the arena, or as a CUDA graph."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial, singledispatch
@@ -11,7 +12,7 @@ from dlcore.backends.base import AllocationError
 from dlcore.backends.cuda.lowering.plan import Launch, Plan, Product, Slot, SumOverRanks
 from dlcore.backends.cuda.runtime.arena import ALIGNMENT, ArenaLayout
 from dlcore.backends.cuda.runtime.device import Array, Device
-from dlcore.backends.cuda.runtime.graphs import CapturePolicy, Graph, MovingInput, Segment
+from dlcore.backends.cuda.runtime.graphs import CapturePolicy, Graph, GraphOutput, MovingInput, Segment
 from dlcore.backends.cuda.runtime.queue import Queue
 from dlcore.backends.cuda.runtime.staging import InputStaging, Part, split_batch
 from dlcore.backends.memory import Lifetime, NumberPacker, plan_arena
@@ -75,7 +76,7 @@ class _Variant:
 
 
 class BoundProgram:
-    """A runnable program. It launches kernel by kernel, and one that keeps taking batches becomes a graph."""
+    """A runnable program. It launches kernel by kernel, and one that keeps being repeated becomes a graph."""
 
     def __init__(self, program: Program, plan: Plan, queue: Queue) -> None:
         self._queue, self._packer = queue, NumberPacker(program.scalars)
@@ -89,6 +90,8 @@ class BoundProgram:
         self.table_bytes = sum(slot.nbytes for slot in plan.tables)
         self._calls = _calls(plan.steps, queue.device)
         self._variants: dict[Hashable, _Variant] = {}
+        self.is_repeated = False  # A program that takes a batch from the host always counts as such.
+        self._last_outputs: dict[Slot, weakref.ref[Array]] = {}  # of one that `is_repeated`
 
     @property
     def bytes_needed(self) -> int:
@@ -103,7 +106,7 @@ class BoundProgram:
         batch, resident = split_batch(inputs)
         variant = self._variant(batch)
         try:
-            if batch:
+            if batch or self.is_repeated:
                 addresses, graph = device.addresses(resident), arena.graphs.get(variant)
                 if graph is not None and graph.fits(addresses):
                     variant.policy.note_replay()
@@ -121,6 +124,8 @@ class BoundProgram:
             )
             raise
         arrays.update(zip(self._outputs, outputs, strict=True))
+        if self.is_repeated:
+            self._last_outputs = dict(zip(self._outputs, map(weakref.ref, outputs), strict=True))
         for function, arguments, _ in variant.calls:
             function([arrays[given] if type(given) is Slot else given for given in arguments])
         return outputs
@@ -160,9 +165,12 @@ class BoundProgram:
     ) -> Graph | None:
         """Captures and verifies a graph, with the outputs and the `moving` inputs staged in the arena."""
         queue, layout = self._queue, variant.layout.copy()
-        if _LAUNCHES_PER_COPY * (len(moving) + len(self._outputs)) > len(variant.calls):
+        # What the caller has dropped by the next run, as `zero_grad` does gradients, needs no copy.
+        direct = {slot for slot, output in self._last_outputs.items() if output() is None and slot.size}
+        copied = [slot for slot in self._outputs if slot not in direct]
+        if _LAUNCHES_PER_COPY * (len(moving) + len(copied)) > len(variant.calls):
             return None
-        for slot in (*self._outputs, *(variant.resident[index] for index in moving)):
+        for slot in (*copied, *(variant.resident[index] for index in moving)):
             layout.append(slot)
         whole = layout.span(0)
         try:
@@ -175,7 +183,8 @@ class BoundProgram:
                     )
                     for index in moving
                 ]
-                outputs = {slot: arrays[slot] for slot in self._outputs}
+                arrays |= {slot: queue.device.allocate(slot.size, slot.dtype) for slot in direct}
+                outputs = [GraphOutput(slot, arrays[slot], slot in direct) for slot in self._outputs]
                 send = partial(variant.staging.send, queue.device, scratch)
                 graph = Graph(queue.device, queue.device.addresses(resident), send, moving_inputs, outputs)
                 state = [

@@ -75,12 +75,19 @@ class MovingInput(NamedTuple):
     is_written: bool
 
 
-class _Output:
-    """Provides the buffers that a graph's output is copied to, and reuses those that the user has dropped."""
+class GraphOutput:
+    """Hands a graph's output to the caller, in a buffer that the caller has dropped since an earlier run.
 
-    def __init__(self, slot: Slot, source: Array) -> None:
-        self.slot, self.source = slot, source
+    Kernels write to `source`. That is in the arena, and is copied out, unless the output `is_direct`: then
+    it is handed out itself, and the graph can run only when the caller has dropped it.
+    """
+
+    def __init__(self, slot: Slot, source: Array, is_direct: bool) -> None:
+        self.slot, self.source, self.is_direct = slot, source, is_direct
         self._lent: deque[tuple[Array, weakref.ref[Array]]] = deque(maxlen=_SPARE_OUTPUTS)
+
+    def is_in_use(self) -> bool:
+        return self.is_direct and any(borrower() is not None for _, borrower in self._lent)
 
     def reserve(self, device: Device) -> Array:
         for index, (_, borrower) in enumerate(self._lent):
@@ -89,7 +96,7 @@ class _Output:
                 del self._lent[index]
                 break
         else:
-            memory = device.allocate(self.slot.nbytes, UINT8)
+            memory = self.source if self.is_direct else device.allocate(self.slot.nbytes, UINT8)
         array = device.carve(memory, 0, self.slot.size, self.slot.dtype)
         self._lent.append((memory, weakref.ref(array)))
         return array
@@ -104,7 +111,7 @@ class Graph:
         addresses: list[int],
         send: Callable[[bytes, list[Part]], None],
         moving_inputs: list[MovingInput],
-        outputs: dict[Slot, Array],
+        outputs: list[GraphOutput],
     ) -> None:
         self._device, self._addresses, self._send, self._moving_inputs = (
             device,
@@ -112,19 +119,20 @@ class Graph:
             send,
             moving_inputs,
         )
-        self._outputs = [_Output(slot, array) for slot, array in outputs.items()]
+        self._outputs = outputs
         self._segments: list[Segment] = []
 
     def fits(self, addresses: list[int]) -> bool:
         for moving in self._moving_inputs:
             self._addresses[moving.position] = addresses[moving.position]
-        return addresses == self._addresses
+        return addresses == self._addresses and not any(map(GraphOutput.is_in_use, self._outputs))
 
     def run(self, scalars: bytes, batch: list[Part], resident: Sequence[Array]) -> list[Array]:
         results = [output.reserve(self._device) for output in self._outputs]
         self._queue(self._segments, scalars, batch, resident)
         for result, output in zip(results, self._outputs, strict=True):
-            self._device.copy(result, output.source)
+            if not output.is_direct:
+                self._device.copy(result, output.source)
         return results
 
     def _queue(
@@ -151,7 +159,9 @@ class Graph:
 
         def outcome(segments: list[Segment]) -> list[int]:
             try:
-                device.scramble(scratch)  # A launch that the graph lacks must not find its result there.
+                # A launch that the graph lacks must not find its result there.
+                for array in (scratch, *(output.source for output in self._outputs if output.is_direct)):
+                    device.scramble(array)
                 self._queue([segment for segment in segments if segment.can_capture], *given)
                 results = [*state, *(output.source for output in self._outputs)]
                 return [zlib.crc32(device.read(array).data) for array in results]
