@@ -23,7 +23,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_memory_stays_within_the_bounds(device, case, call, monkeypatch):
     monkeypatch.setattr(rule_budget, "limit", LIMIT)
-    monkeypatch.setattr(buffers, "_IDLE_LIMIT", 0)
+    monkeypatch.setattr(buffers, "_MAX_FREE_BYTES", 0)
     trace.cache_clear()
     build, shape = CASES[case]
     model = build()

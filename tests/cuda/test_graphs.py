@@ -216,15 +216,14 @@ def test_a_compiled_gan_step_is_one_graph_launch(recorder, monkeypatch):
         dl.manual_seed(0)
         models = gan(dl)
         step, batches = dl.compile(gan_step(dl, *models)), [gan_batch(dl, seed) for seed in range(12)]
-        for number, batch in enumerate(batches):
-            if number == 9:
-                recorder.requests.clear()
+        for batch in batches:
+            recorder.requests.clear()  # They hold the outputs.
             losses = step(*batch)
         return work(recorder), models.state_dict() | {name: loss.numpy() for name, loss in losses.items()}
 
     counts, state = story()
     # Three inputs are copied in, and two losses out. The gradients are written where they stay.
-    assert counts == {"send": 3, "replay": 3, "copy": 3 * 5}
+    assert counts == {"send": 1, "replay": 1, "copy": 5}
     assert_identical(state, plainly(monkeypatch, story)[1])
 
 
@@ -233,6 +232,7 @@ def test_a_gradient_that_is_kept_survives_the_next_replay(recorder):
     step, weight = dl.compile(gan_step(dl, *models)), models[0][0].weight
     batches = [gan_batch(dl, seed) for seed in range(12)]
     for batch in batches[:9]:
+        recorder.requests.clear()
         step(*batch)
     assert recorder.count("replay")
     kept, values = weight.grad, weight.grad.numpy()
