@@ -12,7 +12,7 @@ from dlcore import nn
 from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.lowering.algorithms import algorithm_for
 from dlcore.backends.cuda.lowering.gemm import Algorithm
-from dlcore.backends.cuda.lowering.plan import Launch, Plan, Product, Slot
+from dlcore.backends.cuda.lowering.plan import GemmCall, Launch, Plan, Slot
 from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.ir.graph import Primitive, Program
 
@@ -87,7 +87,7 @@ def _traffic(program: Program, plan: Plan) -> Iterator[Traffic]:
     values = {plan.slot(value) for op in program.ops for value in (*op.inputs, *op.outputs)}
     seen = set()
     for step in plan.steps:
-        if isinstance(step, Product):
+        if isinstance(step, GemmCall):
             yield _product_traffic(step)
         elif isinstance(step, Launch):
             parts = step.parts or [step]
@@ -100,11 +100,11 @@ def _traffic(program: Program, plan: Plan) -> Iterator[Traffic]:
             yield Traffic(step.kernel.name.removeprefix("dlcore_"), nbytes)
 
 
-def _product_traffic(step: Product) -> Traffic:
+def _product_traffic(step: GemmCall) -> Traffic:
     gemm = step.gemm
     sizes = (
-        gemm.rows * gemm.depth,
-        gemm.depth * gemm.columns,
+        gemm.rows * gemm.k,
+        gemm.k * gemm.columns,
         gemm.rows * gemm.columns * (1 + gemm.accumulate),
     )
     nbytes = sum(size * slot.nbytes // slot.size for size, slot in zip(sizes, step.arguments, strict=True))

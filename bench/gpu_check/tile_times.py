@@ -32,8 +32,10 @@ _REPEATS = 8
 _MOST_ERROR = 6e-3  # Both sides round to bfloat16.
 
 
-def _layer(batch: int, channels: int, filters: int, size: int, taps: int, stride: int = 1) -> ConvShape:
-    axis = ConvDim(size, (size - 1) // stride + 1, taps, stride, taps // 2, 1)
+def _layer(
+    batch: int, channels: int, filters: int, size: int, kernel_size: int, stride: int = 1
+) -> ConvShape:
+    axis = ConvDim(size, (size - 1) // stride + 1, kernel_size, stride, kernel_size // 2, 1)
     return ConvShape(batch, channels, filters, 1, axis, axis)
 
 
@@ -155,7 +157,8 @@ def main() -> None:
             name = str(tuple(map(int, trial.tile)))
             timed.append((microseconds, name + " WRONG" * (not is_right)))
         conv = op.conv
-        layer = f"{conv.input} to {conv.out_channels}, taps {conv.rows.taps}, stride {conv.rows.stride}"
+        window = f"kernel size {conv.rows.kernel_size}, stride {conv.rows.stride}"
+        layer = f"{conv.input} to {conv.out_channels}, {window}"
         figures = "; ".join(f"{name}: {microseconds:.0f}" for microseconds, name in sorted(timed))
         print(f"{type(op).__name__} {layer}. cuDNN: {peer:.0f}; {figures}", flush=True)
 
