@@ -58,11 +58,12 @@ def weighted_sum(lib, y):
     return (y * as_tensor(lib, normal(*y.shape, seed=7))).sum()
 
 
-def traced_step(model, x):
+def traced_step(model, x, **options):
     """Returns the loss and the gradients of one step of `Trainer`, which is one program."""
     before, dl_loss = model.state_dict(), lambda y, _: weighted_sum(dl, y)
     dl.manual_seed(1)
-    loss = dl.Trainer(model, dl_loss, dl.optim.SGD(model.parameters(), lr=1)).step(x, np.zeros(len(x), "f"))
+    trainer = dl.Trainer(model, dl_loss, dl.optim.SGD(model.parameters(), lr=1), **options)
+    loss = trainer.step(x, np.zeros(len(x), "f"))
     changes = [before[name] - weight.numpy() for name, weight in model.named_parameters()]
     model.load_state_dict(before)
     return np.concatenate([[float(loss)], *(change.ravel() for change in changes)])
@@ -119,6 +120,15 @@ def test_plain_attention_copies_neither_its_scores_nor_its_heads(device, split):
     with without_the_pass(), bound_ops() as ops:
         assert_close(found, traced_step(ours, x))
     assert copied_sizes(ops).count(BATCH * HEADS * STEPS * STEPS) >= 4
+
+
+def test_the_casts_of_autocast_add_no_copy(device):
+    model, x = attention(dl, split_by_chunk, dropout=0.0), normal(BATCH, STEPS, WIDTH)
+    with bound_ops() as ops:
+        found = traced_step(model, x, precision="bfloat16")
+    assert [size for size in copied_sizes(ops) if size > STEPS * STEPS] == [3 * x.size]
+    with without_the_pass():  # A sum in another order may round to the next bfloat16.
+        assert_close(found, traced_step(model, x, precision="bfloat16"), tolerance=2**-8)
 
 
 def test_plain_attention_predicts_with_no_copy(device):

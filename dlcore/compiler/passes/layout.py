@@ -21,9 +21,10 @@ from typing import NamedTuple
 from dlcore.context import context
 from dlcore.ir import build
 from dlcore.ir import primitives as p
+from dlcore.ir.casts import is_cast
 from dlcore.ir.graph import Op, Program, Value, View
 from dlcore.ir.layout import Shape, memory_order, row_major_strides
-from dlcore.ir.strides import Layout, Order, common_shape, contiguous, inverse
+from dlcore.ir.strides import Layout, Order, coalesce, common_shape, contiguous, inverse
 
 # How many pointwise operations may follow a constant or a random draw and still be made again in any order.
 _MAX_REMATERIALIZED = 8
@@ -96,6 +97,14 @@ def _is_addition(primitive: p.Elementwise) -> bool:
     return steps == ["input", "input", "add"] and formula.results == (2,) and not primitive.sum_axes
 
 
+def _only_array(op: Op) -> Value | None:
+    """Returns the operand of a formula that maps one array element by element, such as a cast."""
+    if not isinstance(op.primitive, p.Elementwise) or op.primitive.sum_axes:
+        return None
+    arrays = [x for x in op.inputs if x.shape]
+    return arrays[0] if [x.shape for x in arrays] == [op.primitive.shape] else None
+
+
 def _has_no_elements(op: Op) -> bool:
     return any(0 in value.shape for value in (*op.inputs, *op.outputs))
 
@@ -115,7 +124,7 @@ def _preferred_layouts(program: Program) -> dict[Value, Layout]:
                 layout = wanted and wanted.reshape(x.shape)
             elif isinstance(primitive, View):
                 layout = wanted and wanted.reinterpret(x.shape)
-            elif _is_identity(primitive) and x.shape == primitive.shape:
+            elif x is _only_array(op):
                 layout = wanted
             elif isinstance(primitive, p.Elementwise | p.Softmax | p.SoftmaxGrad | p.Copy):
                 inherits = x.shape and not getattr(primitive, "sum_axes", ())
@@ -161,6 +170,7 @@ class _Assignment:
         self._padded: dict[Value, _Padded] = {}
         # Values that read no array of their own size, by the length of the chain that makes them.
         self._generated: dict[Value, int] = {}
+        self._mapped: dict[tuple[p.Elementwise, tuple[Value, ...]], Sequence[Value]] = {}
         self._remade: dict[tuple[Op, _Frame], Sequence[Value]] = {}
 
     def stored(self, x: Value) -> Value:
@@ -184,7 +194,7 @@ class _Assignment:
         elif isinstance(primitive, p.Moments):
             self._moments(op)
         elif isinstance(primitive, p.Elementwise | p.Random | p.Reduce | p.Softmax | p.SoftmaxGrad):
-            if not self._add_padded(op):
+            if not (self._add_padded(op) or self._map_buffer(op)):
                 self._in_best_order(op)
         else:
             self._keep(op)
@@ -299,6 +309,23 @@ class _Assignment:
         self._strided[y] = _Strided(copy(*(piece.source.buffer for piece in pieces)), whole)
 
     # Operations that run in any order of axes
+
+    def _map_buffer(self, op: Op) -> bool:
+        """Maps the whole buffer of heads whose batch axis is merged. Returns whether `op` is such a map."""
+        x = _only_array(op)
+        if x is None or x.ndim != 3:
+            return False
+        buffer, layout = self._find(x)
+        modes = sorted((mode for axis in layout.axes for mode in axis), key=lambda mode: -mode.stride)
+        is_whole = _Strided(buffer, Layout((coalesce(modes),))).is_whole_buffer
+        # The casts of q, k and v become one cast of the buffer that they are slices of.
+        if layout.strides is not None or not (is_whole or (is_cast(op) and buffer.size <= 3 * x.size)):
+            return False
+        inputs = tuple(buffer if operand is x else self.stored(operand) for operand in op.inputs)
+        key = replace(op.primitive, shape=buffer.shape), inputs
+        outputs = self._mapped[key] = self._mapped.get(key) or Op(*key).outputs
+        self._strided |= {y: _Strided(new, layout) for y, new in zip(op.outputs, outputs, strict=True)}
+        return True
 
     def _in_best_order(self, op: Op) -> None:
         primitive = op.primitive
