@@ -166,6 +166,17 @@ def test_an_assignment_by_index_stays_inside_one_compiled_step(device, monkeypat
     assert programs[-1].recorded.writes and programs[-1] is programs[-2]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+def test_a_step_that_sorts_and_scans_passes_parity(device):
+    def loss(scores, labels):
+        best, places = scores.topk(3)
+        spread = scores.scatter_add(1, places, best.cumprod(1)).logcumsumexp(1).cumsum(0)
+        return spread.gather(1, labels[:, None]).norm()
+
+    dl.manual_seed(0)
+    dl.testing.assert_parity(nn.Linear(4, 6), normal(5, 4), indices(6, 5), loss, devices=("numpy", device))
+
+
 def test_refusals():
     x, index = dl.ones(2, 3, requires_grad=True), dl.tensor([[0]])
     with pytest.raises(GradientError, match="multiply"):
