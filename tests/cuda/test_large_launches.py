@@ -8,6 +8,7 @@ import dlcore as dl
 from bench.workloads import conv_norm_relu, residual
 from dlcore.backends import get_backend
 from dlcore.backends.cuda.lowering import sweeps
+from dlcore.compiler.passes.autocast import autocast
 from dlcore.compiler.passes.fuse import fuse
 from dlcore.ir import build
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
@@ -78,7 +79,7 @@ def run_fused(function, *arrays, dtype=FLOAT32):
     program = Program(
         [*inputs, *filters], [], outputs, precision="float32" if dtype == FLOAT32 else "bfloat16"
     )
-    bound = backend.bind(fuse(backend.lower(program, inference=False), backend))
+    bound = backend.bind(fuse(backend.lower(autocast(program), inference=False), backend))
     results = bound([upload("cuda", array) for array in (*arrays, *filters.values())], [])
     return [download("cuda", buffer, value) for buffer, value in zip(results, outputs, strict=True)]
 
