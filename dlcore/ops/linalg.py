@@ -81,11 +81,17 @@ def _norm(x: Value, p: float, dims: reductions.Dims, keepdim: bool, dtype: str |
         return reductions.total(terms, dims, keepdim).output
 
     if abs(p) == inf:
-        result = reductions.extreme(sizes, dims, keepdim, p < 0, nans_tie=True).output
-    elif p == 0:
+        extreme: Any = reductions.extreme(sizes, dims, keepdim, p < 0, nans_tie=True)
+
+        def backward(grad: Value) -> list[Value]:  # The derived one would spread a NaN to every element.
+            (shares,) = extreme.backward(build.cast(grad, wide.dtype))
+            return [build.elementwise(lambda g, x: where(x > 0, g, where(x < 0, -g, 0.0)), shares, wide)]
+
+        return Result(build.cast(extreme.output, dtype), backward)
+    if p == 0:
         counts = total(build.elementwise(lambda x: (x != 0).to(x.dtype), wide))
         return Result(build.cast(counts, dtype), lambda grad: [build.full(x.shape, 0, x.dtype)])
-    elif p == 1:
+    if p == 1:
         result = total(sizes)
     elif p == 2:
         squares = total(build.elementwise(lambda x: x * x, wide))
