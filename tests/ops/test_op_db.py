@@ -15,10 +15,11 @@ from tests.ops.op_db.samples import entries_for, samples, shared_names
 from tests.pytorch import torch
 
 # These compute nothing from their inputs, or `op_db` has no inputs that suit them. Other tests cover them.
-_FUNCTIONS = """device enable_grad from_dlpack from_numpy get_num_threads inference_mode load manual_seed
-    no_grad randperm save set_num_threads"""
+_FUNCTIONS = """compile device enable_grad from_dlpack from_numpy get_num_threads inference_mode load
+    manual_seed no_grad randperm save set_num_threads"""
 _METHODS = """__array__ __cuda_array_interface__ __dlpack__ __dlpack_device__ __format__ __getstate__ __init__
-    __repr__ __setstate__ backward device dtype grad is_leaf requires_grad requires_grad_ retain_grad"""
+    __repr__ __setstate__ backward device dtype grad grad_fn is_leaf register_hook
+    register_post_accumulate_grad_hook requires_grad requires_grad_ retain_grad"""
 WITHOUT_SAMPLES = {*_FUNCTIONS.split(), *(f"Tensor.{name}" for name in _METHODS.split())}
 NAMES = [name for name in shared_names() if name not in WITHOUT_SAMPLES]
 LARGE = 50_000  # elements
