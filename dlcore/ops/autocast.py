@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 from dlcore.backends.base import Backend
-from dlcore.compiler.passes.autocast import check_precision
+from dlcore.compiler.passes.autocast import confirm_precision
 from dlcore.context import context
 from dlcore.ir.dtypes import NARROW_FLOATS
 from dlcore.ops.attributes import DTYPES
@@ -27,7 +27,7 @@ def policy_on(backend: Backend) -> Policy | None:
     """Returns the policy for a backend's tensors, or None where autocast is off."""
     policy = context.autocast and context.autocast[backend.gpu_index is not None]
     if policy:
-        check_precision(policy.dtype, backend)
+        confirm_precision(policy.dtype, backend)
     return policy or None
 
 

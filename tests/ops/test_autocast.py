@@ -8,6 +8,7 @@ import torch
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.compiler.passes.autocast import confirm_precision
 from dlcore.errors import UsageError
 from tests.ops.test_dtypes import F, assert_rounded, batch, name_of, narrow_floats, network, sample, values
 
@@ -161,3 +162,57 @@ def test_a_gpu_uses_its_tensor_cores_in_both_passes(monkeypatch):
         loss = model(dl.tensor(sample(7, 8, 3, 3), device="cuda", requires_grad=True)).sum()
     loss.backward()
     assert chosen == ["bfloat16"] * 6
+
+
+def test_a_compiled_step_follows_the_autocast_around_it(device):
+    model, x = nn.Linear(8, 3), dl.tensor(sample(5, 8))
+
+    def step(x):
+        model.zero_grad()
+        y = model(x)
+        y.float().square().sum().backward()
+        return y, model.weight.grad
+
+    compiled = dl.compile(step)
+    for enabled in (True, False, True):
+        with dl.autocast(enabled=enabled):
+            for found, expected in zip(compiled(x), step(x), strict=True):
+                assert found.dtype == expected.dtype
+                np.testing.assert_allclose(values(found), values(expected), rtol=1e-5, atol=1e-5)
+
+
+def test_a_gradient_penalty_follows_pytorchs(on_numpy):
+    def build(lib):
+        layers = lib.nn
+        return layers.Sequential(
+            layers.Conv2d(1, 4, 3), layers.Tanh(), layers.Flatten(), layers.Linear(64, 1)
+        )
+
+    models = twins(build)
+    for lib, model in zip((dl, torch), models, strict=True):
+        x = lib.tensor(batch()[0], requires_grad=True)
+        with lib.autocast("cpu", dtype=lib.bfloat16):
+            score = model(x).sum()
+        (slope,) = lib.autograd.grad(score, x, create_graph=True)
+        slope.square().sum().backward()
+    for place in (0, 3):
+        assert_rounded(*(model[place].weight.grad for model in models), "bfloat16", roundings=4)
+
+
+def test_a_cpu_says_once_that_it_computes_in_float32(capsys):
+    confirm_precision.cache_clear()
+    x = dl.ones(2, 2, device="cpu")
+    with dl.autocast():
+        assert (x @ x @ x).dtype == dl.bfloat16
+    assert capsys.readouterr().err.count('"cpu" has no bfloat16, so it computes in float32') == 1
+
+
+def test_predict_rounds_its_factors_where_there_is_bfloat16_arithmetic(device):
+    model, x = nn.Linear(8, 3), sample(5, 8)
+    factors = [dl.tensor(x), model.weight]
+    for precision in ("float32", "bfloat16", "float32"):
+        is_rounded = precision == "bfloat16" and device != "cpu"
+        a, b = (values(factor.bfloat16() if is_rounded else factor) for factor in factors)
+        found = model.predict(x, precision=precision)
+        assert found.dtype == np.float32
+        np.testing.assert_allclose(found, a @ b.T + values(model.bias), atol=1e-5)

@@ -63,6 +63,13 @@ def test_a_model_on_the_default_device(parity):
     assert "cpu and numpy agree" in output and "conv2" in output and output.endswith("passed\n")
 
 
+def test_in_bfloat16(parity):
+    assert parity("run", "--precision", "bfloat16")[0] == 0
+    faulty = Faulty(changing(is_second_conv, faults.one_nan))
+    status, output, _ = parity("run", "--precision", "bfloat16", on=faulty)
+    assert status == 1 and "Conv giving bfloat16" in output.splitlines()[-1]
+
+
 def test_no_arguments_check_every_built_in_model(parity, monkeypatch):
     for name in ("cnn", "resnet9", "resnet18"):
         monkeypatch.setitem(dl.models.BY_NAME, name, small_cnn)

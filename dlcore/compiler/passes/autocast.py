@@ -27,7 +27,7 @@ _BATCH_NORM_OPERANDS = 4
 
 
 @cache
-def check_precision(precision: str, backend: Backend) -> bool:
+def confirm_precision(precision: str, backend: Backend) -> bool:
     """Returns whether the backend has arithmetic of that precision. If not, says so once in a process."""
     is_present = precision in backend.precisions
     if not is_present and sys.stderr is not None and not context.is_quiet and ranks.is_first():
@@ -40,7 +40,7 @@ def autocast(program: Program, backend: Backend | None = None) -> Program:
 
     A `backend` that lacks the precision would gain nothing from them, and gets the program as it is.
     """
-    if backend is not None and not check_precision(program.precision, backend):
+    if backend is not None and not confirm_precision(program.precision, backend):
         return replace(program, precision=FLOAT32)
     if program.precision != BFLOAT16:
         return program
