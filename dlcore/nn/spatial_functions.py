@@ -34,7 +34,8 @@ def pool_window(owner: str, dims: int, kernel_size: Size, stride: Size | None, p
     cells = per_axis(dims, owner, "padding", padding, 0)
     fits = all(2 * pad <= size for pad, size in zip(cells, kernel, strict=True))
     check(owner, "padding", padding, fits, "at most half the kernel size")
-    return kernel, kernel if stride is None else per_axis(dims, owner, "stride", stride), cells
+    is_default = stride is None or (isinstance(stride, tuple | list) and not stride)
+    return kernel, kernel if is_default else per_axis(dims, owner, "stride", stride), cells
 
 
 def _convolve(

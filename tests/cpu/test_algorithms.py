@@ -1,9 +1,14 @@
 """Each convolution algorithm and each way of dividing work, at sizes large enough to be chosen."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from dlcore.backends.cpu.lowering import direct, rewrites, space_to_depth, widening, winograd
+import dlcore as dl
+from dlcore import nn
+from dlcore.backends import get_backend
+from dlcore.backends.cpu.lowering import direct, recurrent, rewrites, space_to_depth, widening, winograd
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.graph import Program, Spec, Value
@@ -152,3 +157,11 @@ def test_long_rows_reduce_in_vectors(kind, length):
     x[1, -1], x[2, 17], x[3, -1], x[4] = np.nan, np.nan, 1e6, -x[4]
     check("cpu", lambda x: build.reduce(kind, x, (1,)), x[[0, 1, 2, 4]])
     check("cpu", lambda x: build.reduce(kind, x, (1,)), x[[3, 3]])
+
+
+def test_an_lstm_is_not_unrolled():
+    backend, ops = get_backend("cpu"), []
+    bind = backend.bind
+    with mock.patch.object(backend, "bind", lambda program: ops.extend(program.ops) or bind(program)):
+        nn.LSTM(3, 4, device="cpu")(dl.zeros(13, 2, 3, device="cpu"))[0].sum().backward()
+    assert sum(isinstance(op.primitive, recurrent.Prepared) for op in ops) == 2  # Forward and backward.

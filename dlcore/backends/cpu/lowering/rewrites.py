@@ -59,6 +59,12 @@ def _apply(op: Apply, a: Value, b: Value, output: Value) -> list[Job]:
     return op.algorithm.apply(a, b, output)
 
 
+@jobs_for.register
+def _lowered_first(op: Recurrence, *values: Value) -> list[Job]:
+    """Registers recurrences as implemented, so that they reach `lower` and are not unrolled step by step."""
+    raise TypeError(f"{type(op).__name__} must be lowered before it is bound")
+
+
 def lower(program: Program, inference: bool) -> Program:
     used = {*program.users(), *program.results}
 
