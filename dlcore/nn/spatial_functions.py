@@ -32,9 +32,10 @@ def pool_window(owner: str, dims: int, kernel_size: Size, stride: Size | None, p
     """Returns the three settings for each axis. The stride is the kernel size unless it is given."""
     kernel = per_axis(dims, owner, "kernel_size", kernel_size)
     cells = per_axis(dims, owner, "padding", padding, 0)
-    fits = all(2 * pad <= size for pad, size in zip(cells, kernel, strict=True))
-    check(owner, "padding", padding, fits, "at most half the kernel size")
-    is_default = stride is None or (isinstance(stride, tuple | list) and not stride)
+    if any(cells):
+        fits = all(2 * pad <= size for pad, size in zip(cells, kernel, strict=True))
+        check(owner, "padding", padding, fits, "at most half the kernel size")
+    is_default = stride is None or (type(stride) in (tuple, list) and not stride)
     return kernel, kernel if is_default else per_axis(dims, owner, "stride", stride), cells
 
 
