@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from dlcore.backends.cuda.kernel import Parameter, make_kernel
+from dlcore.backends.cuda.kernel import KernelParameter, make_kernel
 from dlcore.backends.cuda.target import Gemm, Grid, Matrix
 from dlcore.errors import DeviceError
 from tests.cuda.opening import require_harness
 
 pytestmark = pytest.mark.cuda
 
-PARAMETERS = (Parameter("x", "float32", "input"), Parameter("y", "float32", "output"))
+PARAMETERS = (KernelParameter("x", "float32", "input"), KernelParameter("y", "float32", "output"))
 SHARED = "constexpr int MAX_THREADS = 4;\n#define START __shared__ float cells[4]; const int t = threadIdx.x;"
 
 
