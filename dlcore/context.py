@@ -1,8 +1,7 @@
 """The execution context: all the ambient state that decides what an operation does, in one place."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 
@@ -24,15 +23,23 @@ class Context(threading.local):
     loss_calls: tuple[list[Any], bool] | None = None  # the losses called so far, and whether in training
     on_program: Callable[..., None] | None = None  # called with each program, its inputs and its scalars
 
-    @contextmanager
-    def using(self, **settings: Any) -> Iterator[None]:
+    def using(self, **settings: Any) -> "_Override":
         """Sets some fields for the length of a `with` block."""
-        outer = {name: getattr(self, name) for name in settings}
-        try:
-            vars(self).update(settings)
-            yield
-        finally:
-            vars(self).update(outer)
+        return _Override(settings)
+
+
+class _Override:
+    """Not a generator, which would add microseconds to each step."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def __enter__(self) -> None:
+        self._outer = {name: getattr(context, name) for name in self._settings}
+        context.__dict__.update(self._settings)
+
+    def __exit__(self, *exception: object) -> None:
+        context.__dict__.update(self._outer)
 
 
 context = Context()

@@ -11,7 +11,7 @@ from dlcore.compiler.bind import Compiled
 from dlcore.compiler.cache_size import CACHE_BYTES, TABLE_BYTES
 from dlcore.compiler.op_graph import Check, raise_failed
 from dlcore.compiler.step_log import DebugInfo, Executed, StepLog
-from dlcore.compiler.storage import Scalar, Storage, values_of
+from dlcore.compiler.storage import Scalar, Storage, prepare_all_for_write, values_of
 from dlcore.ir.graph import Spec
 
 
@@ -34,8 +34,8 @@ class Plan:
 
     def run(self, inputs: list[Storage], scalars: list[Scalar]) -> list[Buffer]:
         inputs = inputs + self.more_inputs
-        for position in self.written:
-            inputs[position].prepare_for_write()
+        if self.written:
+            prepare_all_for_write([inputs[position] for position in self.written])
         values = values_of(scalars + self.more_scalars)
         try:
             outputs = self.compiled(inputs, values)

@@ -16,7 +16,8 @@ def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
     """Calls `work`, then the handlers of the signals that came meanwhile. A second Ctrl-C does not wait."""
     if threading.get_ident() != threading.main_thread().ident:
         return work(*arguments)
-    handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
+    present = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
+    handlers = {number: handler for number, handler in present if type(handler) is not int and handler}
     # Not with their frames, whose tensors the step would have to deliver. That would change how it rounds.
     held: dict[int, None] = {}
     is_holding = True

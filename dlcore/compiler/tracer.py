@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache, partial, reduce
 from itertools import islice
 from operator import or_
@@ -20,7 +21,7 @@ from dlcore.compiler.footprint import check_fits
 from dlcore.compiler.inline import Describe, Recording, inline
 from dlcore.compiler.op_graph import OpGraph, verdicts
 from dlcore.compiler.plan import Plan, PlanCache
-from dlcore.compiler.step_log import DebugInfo, Executed, StateSlots, state_writes
+from dlcore.compiler.step_log import DebugInfo, Executed, StateSlots, StepLog, state_writes
 from dlcore.compiler.storage import RuntimeScalar, Scalar, Storage, next_version, values_of
 from dlcore.context import context
 from dlcore.errors import UsageError
@@ -54,6 +55,18 @@ def call(op_graph: OpGraph, backend: Backend, inputs: list[Storage], scalars: li
     return op_graph.run(backend, inputs, values_of(scalars) if scalars else ())
 
 
+@dataclass(slots=True)
+class DeferredWork:
+    """Work that a tracer has put off, and skips if it has a plan under the same `key`."""
+
+    functions: list[Callable[[], object]] = field(default_factory=list)
+    key: list[Hashable] = field(default_factory=list)
+    state: set[Any] = field(default_factory=set)  # what it reads or writes: using one of these runs it
+    grad_owners: list[Any] = field(default_factory=list)  # the tensors whose `grad` it sets
+    spent_nodes: set[Any] = field(default_factory=set)  # the autograd nodes that it releases
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Tracer:
     """Collects calls inside a `with` block; `finish` runs them as one program.
 
@@ -65,71 +78,67 @@ class Tracer:
     deferred. It is recorded only if something needs its effects, or if no plan has it yet.
     """
 
-    def __init__(
-        self,
-        backend: Backend | None,
-        plans: PlanCache,
-        *,
-        failure_flag: FailureFlag | None = None,
-        admission: Admission | None = None,
-        inference: bool = False,
-        samples: int = 0,
-        precision: str = "float32",
-        describe: Describe = lambda owners: [("", "")] * len(owners),
-        is_transparent: bool = False,
-        written: MutableMapping[int, Any] | None = None,
-    ) -> None:
-        self.backend: Any = backend  # None until the first operation decides
-        self.plans, self.failure_flag, self.inference = plans, failure_flag, inference
-        # Whether the traced code must behave as it would eagerly: autograd graphs and `grad`s outlive it.
-        self.is_transparent = is_transparent
-        self.written = {} if written is None else written  # gets each tensor that a new plan writes, by id
-        self.recorded = self.bypassed = 0  # calls on its backend, and on another
-        self.other_backend: Backend | None = None
-        self._step_log = failure_flag.step_log if failure_flag and not inference else None
-        self.admission = admission  # Without it, every recording is compiled.
-        self.describe, self.precision = describe, precision
-        self.samples = samples  # in the batch, if it records one
-        self.owner: Any = None  # the module that is running
-        self.born = next_version()
-        self.writes: dict[Holder, Storage] = {}  # each changed tensor's original storage
-        self.must_be_finite: dict[Holder, StateName] = {}  # Under a guard, an overflow here fails the step.
-        # Where gradients flow, which the calls do not show. `repeatable` is false if even this does not.
-        self.gradient_graph: list[Hashable] = []  # numbers and parameters
-        self.parameters: Sequence[Any] = ()  # those that deferred work may update
-        self.node_numbers: dict[int, int] = {}  # by the version of each node of that graph
-        self.nodes: list[Callable[[], Any]] = []  # weak references to those that have saved something
-        self.repeatable = True
-        self.has_read_values = False
-        self.deferred: list[Callable[[], object]] = []
-        self.deferred_key: list[Hashable] = []
-        self.deferred_state: set[Any] = set()  # the tensors that it reads or writes
-        self.spent_nodes: set[Any] = set()  # those that it releases
-        self._deferred_grads: list[Any] = []  # the tensors whose `grad` it sets
-        self.is_finishing = False  # whether what is being recorded will be skipped in later calls
-        self.undo: list[Callable[[], object]] = []  # for changes that cannot be held back
-        # Bit masks by a storage's version, which tell what a value was computed from: see `propagate_taints`.
-        self.taints: dict[int, int] = {}
-        self.on_quotient: Callable[[Any, Any], Any] | None = (
-            None  # (quotient, divisor) -> the quotient to use
-        )
-        self._outer, self._thread = context.tracer, threading.get_ident()
-        # The part that has not run yet.
-        self.calls: list[tuple[Any, ...]] = []  # a op graph, then the slots of its inputs
-        self.details: list[tuple[list[Scalar], Any]] = []  # each call's numbers and module
-        self.inputs: dict[Storage, int] = {}
-        self.scalars: list[Scalar] = []
-        self.promised: list[Storage] = []
-        self.holders: list[Callable[[], Holder | None]] = []  # mostly weak references
-        self._fingerprint: int | None = None  # by which `admission` knows it
-        self._wanted: Storage | None = None  # the value that someone is waiting for
-        # The calls from here on are compiled, though the others are not.
-        self.update_start: int | None = None
+    backend: Any  # None until the first operation decides
+    plans: PlanCache
+    _: KW_ONLY
+    failure_flag: FailureFlag | None = None
+    admission: Admission | None = None  # Without it, every trace is compiled.
+    inference: bool = False
+    samples: int = 0  # in the batch, if it traces one
+    precision: str = "float32"
+    describe: Describe = lambda owners: [("", "")] * len(owners)
+    # Whether the traced code must behave as it does eagerly, so that autograd graphs and `grad`s outlive it.
+    is_transparent: bool = False
+    written: MutableMapping[int, Any] = field(default_factory=dict)  # gets what each new plan writes, by id
+
+    born: int = field(default_factory=next_version)
+    owner: Any = None  # the module that is running
+    writes: dict[Holder, Storage] = field(default_factory=dict)  # each changed tensor's original storage
+    undo: list[Callable[[], object]] = field(default_factory=list)  # for changes that cannot be held back
+    must_be_finite: dict[Holder, StateName] = field(default_factory=dict)  # or the failure flag is set
+    recorded: int = 0  # calls so far
+    bypassed: int = 0  # calls that ran eagerly, since they were on `other_backend`
+    other_backend: Backend | None = None
+    has_read_values: bool = False
+
+    # Where gradients flow, which the calls do not show: node numbers and parameters.
+    gradient_graph: list[Hashable] = field(default_factory=list)
+    repeatable: bool = True  # whether the calls and that graph settle all that follows from them
+    node_numbers: dict[int, int] = field(default_factory=dict)  # by each node's version
+    nodes: list[Callable[[], Any]] = field(default_factory=list)  # weakly, those that have saved something
+    parameters: Sequence[Any] = ()  # those that a trainer's deferred work may update
+    deferred: DeferredWork | None = None
+    is_finishing: bool = False  # whether what is being recorded will be skipped in later calls
+
+    # For a trainer's loss: bit masks of what each value was computed from, by its storage's version, and a
+    # function from (quotient, divisor) to the quotient to use.
+    taints: dict[int, int] = field(default_factory=dict)
+    on_quotient: Callable[[Any, Any], Any] | None = None
+
+    # The part that has not run yet.
+    calls: list[tuple[Any, ...]] = field(default_factory=list)  # an op graph, then the slots of its inputs
+    details: list[tuple[list[Scalar], Any]] = field(default_factory=list)  # each call's scalars and module
+    inputs: dict[Storage, int] = field(default_factory=dict)
+    scalars: list[Scalar] = field(default_factory=list)
+    promised: list[Storage] = field(default_factory=list)
+    holders: list[Callable[[], Holder | None]] = field(default_factory=list)  # mostly weak references
+    update_start: int | None = None  # The calls from here on are compiled, even if the others are not.
+    _fingerprint: int | None = None  # by which `admission` knows the calls
+    _wanted: Storage | None = None  # the value that someone is waiting for
+
+    _is_logged: bool = False  # whether the step log has the whole step already
+    _outer: Tracer | None = None
+    _thread: int = field(default_factory=threading.get_ident)
+
+    @property
+    def _step_log(self) -> StepLog | None:
+        is_wanted = not self.inference and not self._is_logged
+        return self.failure_flag.step_log if self.failure_flag and is_wanted else None
 
     def __enter__(self) -> Tracer:
-        if context.tracer is not None:
-            context.tracer.run_deferred()
-        self._outer, context.tracer = context.tracer, self
+        if (outer := context.tracer) is not None:
+            outer.run_deferred()
+        self._outer, context.tracer = outer, self
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
@@ -138,10 +147,12 @@ class Tracer:
             holder._rewind(original, self.born)
         for undo in reversed(self.undo) if failure else ():
             undo()
-        self._deliver((), ())
+        if self.promised or self.inputs:
+            self._deliver((), ())
 
     def run[T](self, record: Callable[[], T]) -> T:
         """Calls `record` inside the block. If an interrupt cuts the block's end short, that is repeated."""
+        self._outer = context.tracer
         try:
             with self:
                 return record()
@@ -162,7 +173,8 @@ class Tracer:
             return storage.slot
         slot = self.inputs.get(storage)
         if slot is None:
-            storage.ready()
+            if storage.buffer is None:
+                storage.ready()
             slot = self.inputs[storage] = ~len(self.inputs)
         return slot
 
@@ -194,22 +206,15 @@ class Tracer:
         self.undo.append(partial(holder._rewind, old, self.born))
         return False
 
-    def defer(
-        self,
-        work: Callable[[], object],
-        key: Hashable,
-        state: Collection[Any] = (),
-        sets_grads: Sequence[Any] = (),
-    ) -> None:
+    def defer(self, work: Callable[[], object], key: Hashable) -> DeferredWork:
         """Puts off `work`, whose calls follow from those so far, from `gradient_graph` and from `key`.
 
-        Using one of the tensors in `state`, or any tensor's `grad`, runs it first. Besides writing to
-        tensors, it may only set the `grad` of those in `sets_grads`.
+        The caller adds what it touches to the result. Using any tensor's `grad` runs it too.
         """
-        self.deferred.append(work)
-        self.deferred_key.append(key)
-        self.deferred_state.update(state)
-        self._deferred_grads += sets_grads
+        deferred = self.deferred = self.deferred or DeferredWork()
+        deferred.functions.append(work)
+        deferred.key.append(key)
+        return deferred
 
     def are_state(self, tensors: Sequence[Any]) -> bool:
         """Whether writes to these tensors would be held back and made in place, as deferred ones must be."""
@@ -217,11 +222,9 @@ class Tracer:
         return not [x for x in tensors if x._view is not None or (x._held.version > born and x not in writes)]
 
     def run_deferred(self) -> None:
-        if self.deferred:
-            deferred, owner = self.deferred, self.owner
-            self.deferred, self.deferred_key, self._deferred_grads = [], [], []
-            self.deferred_state, self.spent_nodes, self.owner = set(), set(), None
-            for work in deferred:
+        if (deferred := self.deferred) is not None:
+            owner, self.deferred, self.owner = self.owner, None, None
+            for work in deferred.functions:
                 work()
             self.owner = owner
 
@@ -295,13 +298,13 @@ class Tracer:
             stop = len(self.calls) if self.update_start is None else self.update_start
             self._run_unfused(stop, (), self._state_slots())
             if self.calls or self.writes:
-                self._step_log = self._fingerprint = None  # The log has the whole step already.
+                self._is_logged, self._fingerprint = True, None
                 self._run_compiled(key, lambda plan: True)
         return launch
 
     def _run_compiled(self, extra: Hashable, is_admitted: Callable[[Plan | None], bool]) -> Launch | None:
         kept, writes = self._kept(), self._write_slots()
-        deferred = (*self.deferred_key, *self.gradient_graph) if self.deferred else ()
+        deferred = (*self.deferred.key, *self.gradient_graph) if self.deferred else ()
         key = self._key((kept, writes, extra, deferred))
         plan = self.plans.get(key)
         if not is_admitted(plan):
@@ -314,14 +317,14 @@ class Tracer:
             outputs = plan.run(inputs, scalars)
             for tensor, place, spec in plan.grads:
                 tensor._set_grad(None if spec is None else Storage(self.backend, spec, outputs[place]))
-            for node in self.spent_nodes:
+            for node in self.deferred.spent_nodes if self.deferred else ():
                 node.release()
             self._deliver(kept, outputs)
         return plan, inputs, scalars, kept
 
     def _compile_with_deferred(self, key: Hashable, kept: tuple[int, ...]) -> Plan:
         given = len(self.calls), len(self.inputs), len(self.scalars)
-        before = {tensor: tensor._grad for tensor in self._deferred_grads}
+        before = {tensor: tensor._grad for tensor in (self.deferred.grad_owners if self.deferred else ())}
         self.is_finishing = True
         self.run_deferred()
         grads = []
@@ -400,14 +403,16 @@ class Tracer:
 
     def _saved_for_later(self) -> list[Storage]:
         """What the autograd nodes that outlive the pending calls have saved."""
-        nodes = [node for ref in self.nodes if (node := ref()) is not None and node not in self.spent_nodes]
+        spent = self.deferred.spent_nodes if self.deferred else ()
+        nodes = [node for ref in self.nodes if (node := ref()) is not None and node not in spent]
         return [storage for node in nodes for storage in (*(node.saved or ()), *(node.inputs or ()))]
 
     def _kept(self, also: Sequence[Storage] = ()) -> tuple[int, ...]:
         """The slots of the results that someone still holds."""
         writes = self.writes
         held = [h._held for ref in self.holders if (h := ref()) is not None and h not in writes]
-        return tuple({s.slot: 0 for s in (*held, *also, *self._saved_for_later()) if s.tracer is self})
+        held += self._saved_for_later() if self.nodes else ()
+        return tuple({s.slot: 0 for s in (*held, *also) if s.tracer is self})
 
     def _keep_needed_contents(self) -> None:
         """Gives a written tensor new memory, as eager code does, if autograd needs both its contents."""
@@ -421,7 +426,7 @@ class Tracer:
                 self.holders.append(weakref.ref(holder))
 
     def _write_slots(self) -> tuple[tuple[int, int], ...]:
-        return tuple((self.slot_of(old), self.slot_of(holder._held)) for holder, old in self.writes.items())
+        return tuple([(self.slot_of(old), self.slot_of(holder._held)) for holder, old in self.writes.items()])
 
     def _state_slots(self) -> list[StateSlots]:
         return [

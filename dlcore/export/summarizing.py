@@ -1,6 +1,7 @@
 """Counts each layer's output shape, parameters and FLOPs from the recorded program."""
 
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from math import prod
 from typing import Any
@@ -15,8 +16,8 @@ from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Conv, MatMul
 from dlcore.ir.recurrent import Lstm
 from dlcore.nn.inspecting import leaving_unchanged
-from dlcore.nn.module import Module, watching_outputs
-from dlcore.nn.normalization import observer
+from dlcore.nn.module import Module
+from dlcore.nn.normalization import Standardize
 from dlcore.text import aligned
 
 _BATCH = 2  # A batch of 1 is special to `squeeze` and to batch norm.
@@ -80,22 +81,21 @@ class _CountingTracer(DryRunTracer):
 
     def record(self, *arguments: Any) -> Any:
         """An empty `Standardize` gets statistics, which the tracer takes back at its end."""
-        outer, observer.see = observer.see, lambda layer, x: layer.set_statistics(0, 1)
-        try:
-            with watching_outputs(self._note):
-                super().record(*arguments)
-        finally:
-            observer.see = outer
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                hooks.enter_context(module.register_forward_hook(self._note))
+                if isinstance(module, Standardize) and not module.is_fitted:
+                    hooks.enter_context(module.register_forward_pre_hook(lambda x, _: x.set_statistics(0, 1)))
+            super().record(*arguments)
         return self.returns
 
     def append(self, op_graph: OpGraph, inputs: list[Storage], scalars: list[Scalar]) -> list[Storage]:
         self._flops[self.owner] += sum(map(_flops, op_graph.program.ops))
         return super().append(op_graph, inputs, scalars)
 
-    def _note(self, module: Module, output: Any) -> Any:
+    def _note(self, module: Module, args: Any, output: Any) -> None:
         shapes = [tuple(tensor.shape) for tensor in tensors_in(output).values()]
         self.returns.append((module, shapes, self._flops.pop(module, 0)))
-        return output
 
     def flush(self) -> None:
         """Runs what is pending, since `forward` reads a value. Inputs are ones, which suit indices too."""

@@ -6,6 +6,8 @@ import numpy as np
 
 from dlcore.errors import UsageError
 
+_NUMBERS = float, int, np.integer, np.floating
+
 
 def check(owner: str, name: str, value: Any, valid: object, expected: str) -> None:
     if not valid:
@@ -19,7 +21,7 @@ def _is_whole(value: Any, least: int) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+    return isinstance(value, _NUMBERS) and type(value) is not bool
 
 
 def whole(owner: str, name: str, value: Any, least: int = 1) -> int:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -49,23 +47,6 @@ class KeyReport(NamedTuple):
     unexpected_keys: list[str]
 
 
-class _Watcher(threading.local):
-    see: Callable[[Module, Any], Any] | None = None
-
-
-_watcher = _Watcher()
-
-
-@contextmanager
-def watching_outputs(see: Callable[[Module, Any], Any]) -> Iterator[None]:
-    """Each module that this thread calls meanwhile returns `see(module, output)` in place of its output."""
-    outer, _watcher.see = _watcher.see, see
-    try:
-        yield
-    finally:
-        _watcher.see = outer
-
-
 class Module:
     """A layer or a model. Subclasses set parameters and modules as attributes, and define `forward`."""
 
@@ -97,8 +78,7 @@ class Module:
                     inputs = tuple(map(partial(as_input, self), inputs))
                     break
             hooks = self._dlcore_hooks
-            output = self.forward(*inputs, **options) if hooks is None else hooks.call(self, inputs, options)
-            return output if _watcher.see is None else _watcher.see(self, output)
+            return self.forward(*inputs, **options) if hooks is None else hooks.call(self, inputs, options)
         except Error as error:
             if error.module is None:
                 error.module = self

@@ -1,7 +1,5 @@
 """Layers that normalise each channel: by the batch, or by fixed statistics."""
 
-import threading
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -117,15 +115,6 @@ class BatchNorm3d(BatchNorm):
     input_shapes: ClassVar = {5: "(N, C, D, H, W)"}
 
 
-class _Observer(threading.local):
-    """While a trainer fits the statistics: what to call with the input of an empty `Standardize`."""
-
-    see: Callable[["Standardize", Tensor], None] | None = None
-
-
-observer = _Observer()
-
-
 class Standardize(Layer):
     """`(x - mean) / std` for each channel (dimension 1). The statistics are saved with the model.
 
@@ -170,7 +159,5 @@ class Standardize(Layer):
         return len(shape) == 1
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.is_fitted and observer.see is not None:
-            observer.see(self, input)
         expect(self.is_fitted, "a mean and std, from Trainer.fit or as Standardize(mean, std)", "none yet")
         return apply(normalization.standardize, (input, self.mean, self.std))

@@ -31,9 +31,8 @@ def zero_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     if (tracer := context.tracer) is not None and tracer.deferred and tracer.is_transparent:
         if set_to_none:
             listed = tuple(parameters)
-            tracer.defer(
-                partial(zero_grads, listed, True), ("zero_grad", *map(id, listed)), sets_grads=listed
-            )
+            deferred = tracer.defer(partial(zero_grads, listed, True), ("zero_grad", *map(id, listed)))
+            deferred.grad_owners += listed
             return
         tracer.run_deferred()
     for parameter in parameters:

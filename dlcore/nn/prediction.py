@@ -16,6 +16,7 @@ from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.joining import JoinedOutput
 from dlcore.nn.nesting import Structure, flatten, unflatten
 from dlcore.nn.runner import (
+    Placement,
     check_batch_size,
     check_precision,
     evaluating,
@@ -32,7 +33,8 @@ type _RunBatch = Callable[[Sequence[Any]], _Outputs]
 
 
 def predict(jit: Jit, model: Module, x: Any, batch_size: int, precision: str) -> Any:
-    check_batch_size(batch_size)
+    if type(batch_size) is not int or batch_size < 1:
+        check_batch_size(batch_size)
     if type(x) is np.ndarray and x.ndim and len(x) <= batch_size:
         outputs, structure = _predict_batch(jit, model, precision, [x])
     else:
@@ -48,14 +50,17 @@ def _predict_batch(jit: Jit, model: Module, precision: str, inputs: Sequence[Any
     # An array that needs no conversion finds its replay with no look at the model's tensors.
     results = replay_batch(jit, inputs, precision) if is_plain else None
     if results is None:
-        batch = host_arrays(placement_of(model), inputs)
+        placement = placement_of(model)
+        batch = host_arrays(placement, inputs)
         if not (is_plain and batch[0] is inputs[0]):
             results = replay_batch(jit, batch, precision)
-        results = results or uninterrupted(_trace_batch, jit, model, precision, batch)
+        results = results or uninterrupted(_trace_batch, jit, model, placement, precision, batch)
     return [storage.to_array() for storage in results[0]], results[1]
 
 
-def _trace_batch(jit: Jit, model: Module, precision: str, batch: list[np.ndarray]) -> Results:
+def _trace_batch(
+    jit: Jit, model: Module, placement: Placement, precision: str, batch: list[np.ndarray]
+) -> Results:
     def forward(tensors: list[Tensor]) -> tuple[list[Tensor], Structure]:
         outputs: list[Tensor] = []
         structure = flatten(model(*tensors), outputs)
@@ -63,7 +68,6 @@ def _trace_batch(jit: Jit, model: Module, precision: str, batch: list[np.ndarray
         # An output may be state, whose storage the step overwrites.
         return [part._snapshot() for part in outputs], structure
 
-    placement = placement_of(model)
     check_precision(precision)
     with evaluating():
         return run_batch(

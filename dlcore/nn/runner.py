@@ -1,7 +1,7 @@
 """Runs a function of a model on a batch from the host, through the JIT. `predict` and `Trainer` share it."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
@@ -30,14 +30,12 @@ _WHOLE_NUMBER = int, np.integer
 _shape_and_dtype = attrgetter("shape", "dtype")
 
 
-@contextmanager
-def evaluating() -> Iterator[None]:
+def evaluating() -> AbstractContextManager[None]:
     """Evaluation mode with no gradients, for this thread alone, whatever mode the modules are in.
 
     A call of `train` or `eval` meanwhile takes effect, and lasts until the block ends.
     """
-    with context.using(training_overrides={}, grad_enabled=False):
-        yield
+    return context.using(training_overrides={}, grad_enabled=False)
 
 
 def check_batch_size(batch_size: object) -> None:

@@ -62,13 +62,16 @@ def placement_of(model: Module) -> tuple[Backend, str]:
 def _first_placement(module: Module, seen: set[int]) -> tuple[Backend, str] | None:
     """That of the first floating tensor in `tensors_of`. Each step asks, so it stops as soon as it can."""
     seen.add(id(module))
-    values = [*vars(module).values()]
-    tensors = [x for x in values if isinstance(x, Parameter)]
+    base, children, tensors = module._dlcore_base, [], []
+    for value in [*module.__dict__.values()]:
+        if isinstance(value, base):
+            children.append(value)
+        elif isinstance(value, Parameter):
+            tensors.append(value)
     for x in (*tensors, *own_buffers(module).values()) if module._buffers else tensors:
         if (storage := x._held).spec.dtype in FLOATS:
             return storage.backend, storage.spec.dtype
-    for child in values:
-        is_new = isinstance(child, module._dlcore_base) and id(child) not in seen
-        if is_new and (found := _first_placement(child, seen)):
+    for child in children:
+        if id(child) not in seen and (found := _first_placement(child, seen)):
             return found
     return None

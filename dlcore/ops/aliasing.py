@@ -207,7 +207,7 @@ class Aliasing(TensorCore):
 
     def _store(self, storage: Storage, chain: Chain = ()) -> None:
         """Writes contents and leaves the history. Contents of another kind move the tensor to new memory."""
-        if (tracer := context.tracer) is not None and tracer.deferred_state:
+        if (tracer := context.tracer) is not None and tracer.deferred is not None:
             self._await_deferred(tracer)
         held, memory = self._held, self._memory
         if memory is None and not chain:

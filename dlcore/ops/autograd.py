@@ -280,11 +280,13 @@ def _deferred(loss: Any, tracer: Tracer) -> bool:
     if not tracer.repeatable:
         return False
     nodes, leaves = graph_behind([loss._node])
-    if any(leaf._grad is not None for leaf in leaves) or not tracer.spent_nodes.isdisjoint(nodes):
+    is_spent = tracer.deferred is not None and not tracer.deferred.spent_nodes.isdisjoint(nodes)
+    if is_spent or any(leaf._grad is not None for leaf in leaves):
         return False
     for node in nodes:
         node.checked(node.saved)
     root = TensorCore.plain_type(loss._storage, loss._node)  # `loss` may yet be changed in place.
-    tracer.spent_nodes.update(nodes)
-    tracer.defer(partial(backward, [root], [None], False, False, None), "backward", sets_grads=leaves)
+    deferred = tracer.defer(partial(backward, [root], [None], False, False, None), "backward")
+    deferred.grad_owners += leaves
+    deferred.spent_nodes.update(nodes)
     return True

@@ -68,13 +68,14 @@ class TensorCore:
     @property
     def _storage(self) -> Storage:
         """The present contents. Reading them also brings a view's `_node` and `_requires_grad` up to date."""
-        if (tracer := context.tracer) is not None and tracer.deferred_state:
+        if (tracer := context.tracer) is not None and tracer.deferred is not None:
             self._await_deferred(tracer)
         return self._held if self._view is None else self._refresh()
 
     def _await_deferred(self, tracer: Any) -> None:
         """Runs the tracer's deferred work, if that reads or writes this tensor."""
-        if (self if self._memory is None else self._memory.holder()) in tracer.deferred_state:
+        holder = self if self._memory is None else self._memory.holder()
+        if tracer.deferred is not None and holder in tracer.deferred.state:
             tracer.run_deferred()
 
     def _refresh(self) -> Storage:
@@ -243,14 +244,15 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     signature: list[Any] = []
     storages: list[Storage] = []
     scalars: list[Any] = []
+    tensor = TensorCore.plain_type
     backend, tracking, is_permuted, tracer = None, context.grad_enabled, False, context.tracer
-    if tracer is not None and tracer.deferred_state:
+    if tracer is not None and tracer.deferred is not None:
         for operand in operands:
             if isinstance(operand, TensorCore):
                 operand._await_deferred(tracer)
     for operand in operands:
         kind = type(operand)
-        if isinstance(operand, TensorCore):
+        if kind is tensor or isinstance(operand, TensorCore):
             storage = operand._held if operand._view is None else operand._refresh()
             is_permuted = is_permuted or operand._is_permuted
             if storage.backend is not backend:
@@ -290,7 +292,6 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
         node = Node(traced, parents, saved, scalars)
         if traced.recomputes:
             node.inputs = storages
-    tensor = TensorCore.plain_type
     if results == 1:
         result = tensor(outputs[0], node)
     elif node is None:

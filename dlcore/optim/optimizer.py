@@ -197,10 +197,11 @@ class Optimizer:
                 p._grad is not None and (tracer.slot_of(p._grad._held),),
                 p._requires_grad,
             )
-        tracer.defer(lambda: self.record_update(self._grads()), tuple(key), [self, *params, *grads, *state])
+        deferred = tracer.defer(lambda: self.record_update(self._grads()), tuple(key))
+        deferred.state.update([self], params, grads, state)
 
     def _await_update(self) -> None:
-        if (tracer := context.tracer) is not None and self in tracer.deferred_state:
+        if (tracer := context.tracer) is not None and tracer.deferred and self in tracer.deferred.state:
             tracer.run_deferred()
 
     def step_with(self, grads: Mapping[Tensor, Tensor], rate_factor: float) -> None:

@@ -1,14 +1,14 @@
 """Fits a model's empty `Standardize` layers to the data that reaches them."""
 
 from collections import defaultdict
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 
 from dlcore.data.batches import Source
 from dlcore.errors import UsageError
 from dlcore.nn.module import Module
-from dlcore.nn.normalization import Standardize, observer
+from dlcore.nn.normalization import Standardize
 from dlcore.nn.runner import evaluating
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
@@ -56,8 +56,8 @@ def fit_statistics(model: Module, source: Source) -> None:
 def _observe(model: Module, source: Source) -> dict[Standardize, _Moments]:
     found: dict[Standardize, _Moments] = defaultdict(_Moments)
 
-    def see(layer: Standardize, x: Tensor) -> None:
-        batch = x.numpy()
+    def see(layer: Standardize, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        batch = (args[0] if args else kwargs["input"]).numpy()
         expect(batch.ndim >= 2, "an input of shape (N, C, ...)", f"shape {batch.shape}")
         if not np.isfinite(batch).all():
             row, channel = np.argwhere(~np.isfinite(batch))[0, :2]
@@ -70,8 +70,9 @@ def _observe(model: Module, source: Source) -> dict[Standardize, _Moments]:
         raise _Seen
 
     step = max(2, _BATCH_ELEMENTS // max(1, sum(part.size for part in source.inputs(slice(0, 1)))))
-    observer.see = see
-    try:
+    with ExitStack() as hooks:
+        for layer in empty_layers(model):
+            hooks.enter_context(layer.register_forward_pre_hook(see, with_kwargs=True))
         starts = range(0, len(source), step)
         with evaluating(), closing(source.batches(slice(first, first + step) for first in starts)) as batches:
             for start, batch in zip(starts, batches, strict=True):  # noqa: B007 (`see` reads it)
@@ -80,6 +81,4 @@ def _observe(model: Module, source: Source) -> dict[Standardize, _Moments]:
                 except _Seen:
                     continue
                 break  # `forward` does not use the empty layers.
-    finally:
-        observer.see = None
     return found

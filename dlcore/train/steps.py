@@ -23,7 +23,7 @@ from dlcore.nn.runner import evaluating, host_arrays, replay_batch, run_batch
 from dlcore.nn.tree import placement_of
 from dlcore.ops import autograd, random
 from dlcore.ops.core import apply
-from dlcore.ops.grad_mode import enable_grad, no_grad
+from dlcore.ops.grad_mode import no_grad
 from dlcore.ops.hooks import AfterAccumulation
 from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
@@ -134,7 +134,7 @@ class Steps:
                 context.tracer.defer(lambda: self.update_check.record_update(optimizer, backward()), None)
                 return [loss], None
 
-            with enable_grad(), context.using(random_stream=random.Stream(self._seed, self.count)):
+            with context.using(grad_enabled=True, random_stream=random.Stream(self._seed, self.count)):
                 results = self._trace(step, batch, batch_spec, key, self._guards())
         self.update_check.end_step(optimizer)
         self.count.value += 1
@@ -151,7 +151,7 @@ class Steps:
             rollback.keep_recorded_writes()
             return [loss], None
 
-        with enable_grad(), context.using(random_stream=random.Stream(self._seed, self.count)):
+        with context.using(grad_enabled=True, random_stream=random.Stream(self._seed, self.count)):
             (loss,), _ = self._trace(step, batch, batch_spec, None, None)
         self.raise_failure()
         with rollback.guarding(update.optimizer, self.done):
