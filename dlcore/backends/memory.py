@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlcore.ir.formula import Step
+from dlcore.ir.formula import Instruction
 from dlcore.ir.graph import Op, Program, Spec, Value, View
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Elementwise
@@ -88,7 +88,7 @@ def _temporary_bytes(op: Op) -> int:
         return _COPIES * max(value.spec.nbytes for value in (*op.inputs, *op.outputs))
     steps: list[Spec] = []
 
-    def shape_of(step: Step, *shapes: Shape) -> Shape:
+    def shape_of(step: Instruction, *shapes: Shape) -> Shape:
         steps.append(Spec(np.broadcast_shapes(*shapes), step.dtype))
         return steps[-1].shape
 

@@ -26,7 +26,7 @@ from dlcore.storage.run_dir import MODEL_FILE
 from dlcore.workflow import SavedRun, reading
 from dlcore.workflow.building import build_model, build_trainer
 from dlcore.workflow.model_source import ModelSource
-from dlcore.workflow.recipes import Recipe
+from dlcore.workflow.recipes import TrainingRecipe
 from dlcore.workflow.run_folder import Settings
 
 # With no model named, all are checked, and the float64 reference would spend minutes on these at full size.
@@ -39,7 +39,7 @@ class _Subject(NamedTuple):
 
     source: ModelSource | None
     run: SavedRun | None = None
-    batch_size: int = Recipe.batch_size
+    batch_size: int = TrainingRecipe.batch_size
 
     @property
     def name(self) -> str:
@@ -73,7 +73,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="file.py:function", help="the code that builds the model")
     add("--data", metavar="NAME_OR_PATH", help=f"gives the batch (default: a run's own, or {FASHION_MINI})")
     add("--precision", choices=PRECISIONS, default="float32", help="(default: %(default)s)")
-    add("--batch-size", type=count, metavar="N", help=f"samples in the batch (default: {Recipe.batch_size})")
+    add(
+        "--batch-size",
+        type=count,
+        metavar="N",
+        help=f"samples in the batch (default: {TrainingRecipe.batch_size})",
+    )
 
 
 def _subjects(target: str | None, code: str | None) -> list[_Subject]:
@@ -81,7 +86,7 @@ def _subjects(target: str | None, code: str | None) -> list[_Subject]:
     if target is None:
         if source is not None:
             return [_Subject(source)]
-        sizes = {name: _SMALLER_BATCHES.get(name, Recipe.batch_size) for name in dl.models.BY_NAME}
+        sizes = {name: _SMALLER_BATCHES.get(name, TrainingRecipe.batch_size) for name in dl.models.BY_NAME}
         return [_Subject(ModelSource(name), None, size) for name, size in sizes.items()]
     file = Path(target, MODEL_FILE)
     if file.is_file():
@@ -134,7 +139,7 @@ def _reports(
             data = subject.data(arguments.data)
             x, y = open_source(data).batch(slice(0, arguments.batch_size or subject.batch_size))
             print(f"checking {subject.name} on a batch of {len(x)}", file=sys.stderr)
-            trainer = build_trainer(subject.model(data), Recipe(), data)
+            trainer = build_trainer(subject.model(data), TrainingRecipe(), data)
             reports[subject.name] = check(subject.name, Case(trainer, x, y, arguments.precision))
     return reports
 

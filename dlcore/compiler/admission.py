@@ -9,7 +9,7 @@ from typing import Any
 
 # Sizes and work are in operations of the IR, each of which stands for the time that it adds to an eager run.
 FREE_SIZE = 16_384  # compiled at first sight, in all
-CAPACITY = 40_000  # of all that is admitted, which then fits in a `PlanCache`
+CAPACITY = 40_000  # of all that is admitted, which then fits in a `ProgramCache`
 RUNS_PER_COMPILATION = 64  # Compiling takes about as long as this many eager runs on small tensors.
 RUNS_PER_EVICTION = 1024  # More, or programs that do not all fit would keep displacing each other.
 BYTES_PER_OP = 4096  # Moving these takes about as long as an operation's Python.

@@ -15,8 +15,9 @@ from dlcore.compiler.storage import Storage, check_dtype
 from dlcore.context import context
 from dlcore.errors import UsageError
 from dlcore.ir import build
-from dlcore.ir.graph import Program, Value, View, ops_behind
+from dlcore.ir.graph import Op, Program, Value, View, ops_behind
 from dlcore.ir.primitives import Elementwise
+from dlcore.ir.rewrite import rewrite
 
 # Python objects and argument lists, roughly. Activations do not count: all programs share one arena.
 _BYTES_PER_OP = 16_384
@@ -33,7 +34,7 @@ class Compiled:
         self, program: Program, backend: Backend, invariant: Collection[Value] = (), repeats: bool = False
     ) -> None:
         self.recorded, self.invariant = program, invariant
-        backend = backend.backend_for(program)
+        backend, program = backend.backend_for(program), _without_input_copies(program)
         program = widen(autocast(decompose(program, backend.implements), backend), backend)
         program = backend.lower(assign_layouts(program), inference=bool(invariant))
         self.nbytes, self.table_bytes = _BYTES_PER_OP * (len(program.ops) + 1), table_bytes(program)
@@ -59,6 +60,23 @@ class Compiled:
         if self.kept is not None:
             buffers += self.kept.buffers(inputs, scalars)
         return _in_backend(self._run, buffers, scalars)
+
+
+def _without_input_copies(program: Program) -> Program:
+    """Reads an input where it lies, in place of a plain copy of it, such as that of a batch from the host."""
+
+    def is_needless(op: Op) -> bool:
+        if not isinstance(op.primitive, Elementwise) or len(op.inputs) != 1 or len(op.outputs) != 1:
+            return False
+        (x,), (y,) = op.inputs, op.outputs
+        is_copy = len(op.primitive.formula.steps) == 1 and x.spec == y.spec
+        return is_copy and x.root.producer is None and x.root not in program.writes
+
+    if len(program.ops) < 3 or not any(map(is_needless, program.ops)):
+        return program
+    shorter = rewrite(program, lambda op, inputs: inputs if is_needless(op) else None)
+    shorter.precision = program.precision
+    return shorter
 
 
 def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from dlcore.backends.base import Backend, Buffer
 from dlcore.compiler.admission import Admission
+from dlcore.compiler.cache import CachedProgram, ProgramCache
 from dlcore.compiler.claims import with_claim
-from dlcore.compiler.plan import Plan, PlanCache
 from dlcore.compiler.signals import uninterrupted
 from dlcore.compiler.storage import Scalar, Storage
 from dlcore.compiler.tracer import Tracer
@@ -29,7 +29,7 @@ _MOST_REPLAYS = 8
 class Replay(NamedTuple):
     """A call that can run again without its Python: a plan, with all its inputs but the arguments."""
 
-    plan: Plan
+    plan: CachedProgram
     guards: Guards
     argument_specs: list[Spec]
     other_inputs: list[Storage]
@@ -49,7 +49,7 @@ class Jit:
     def __init__(self, owner: object = None) -> None:
         # The module that it belongs to. A shallow copy of that holds it too, and must not use it.
         self.owner: Callable[[], Any] = (lambda: None) if owner is None else weakref.ref(owner)
-        self.plans = PlanCache()
+        self.plans = ProgramCache()
         self._replays: dict[Hashable, Replay] = {}
         # Apart, so that evaluating has no effect on training. A replay must not outlast an eviction.
         self.admissions = {use: Admission(self._replays.clear) for use in ("training", "inference")}

@@ -15,12 +15,12 @@ from dlcore.backends.base import Backend, Buffer
 from dlcore.compiler import unfused
 from dlcore.compiler.admission import BYTES_PER_OP, Admission
 from dlcore.compiler.bind import Compiled
+from dlcore.compiler.cache import CachedProgram, ProgramCache
 from dlcore.compiler.failure_flag import FailureFlag, unless_failed
 from dlcore.compiler.finite_check import StateName
 from dlcore.compiler.footprint import check_fits
 from dlcore.compiler.inline import Describe, Recording, inline
 from dlcore.compiler.op_graph import OpGraph, verdicts
-from dlcore.compiler.plan import Plan, PlanCache
 from dlcore.compiler.step_log import DebugInfo, Executed, StateSlots, StepLog, state_writes
 from dlcore.compiler.storage import RuntimeScalar, Scalar, Storage, next_version, values_of
 from dlcore.context import context
@@ -44,7 +44,7 @@ class Holder(Protocol):
 
 
 # What a tracer ran: the plan, the inputs and scalars that it was given, and the slot of each output.
-type Launch = tuple[Plan, list[Storage], list[Scalar], tuple[int, ...]]
+type Launch = tuple[CachedProgram, list[Storage], list[Scalar], tuple[int, ...]]
 
 
 def call(op_graph: OpGraph, backend: Backend, inputs: list[Storage], scalars: list[Scalar]) -> list[Storage]:
@@ -79,7 +79,7 @@ class Tracer:
     """
 
     backend: Any  # None until the first operation decides
-    plans: PlanCache
+    plans: ProgramCache
     _: KW_ONLY
     failure_flag: FailureFlag | None = None
     admission: Admission | None = None  # Without it, every trace is compiled.
@@ -302,7 +302,9 @@ class Tracer:
                 self._run_compiled(key, lambda plan: True)
         return launch
 
-    def _run_compiled(self, extra: Hashable, is_admitted: Callable[[Plan | None], bool]) -> Launch | None:
+    def _run_compiled(
+        self, extra: Hashable, is_admitted: Callable[[CachedProgram | None], bool]
+    ) -> Launch | None:
         kept, writes = self._kept(), self._write_slots()
         deferred = (*self.deferred.key, *self.gradient_graph) if self.deferred else ()
         key = self._key((kept, writes, extra, deferred))
@@ -322,7 +324,7 @@ class Tracer:
             self._deliver(kept, outputs)
         return plan, inputs, scalars, kept
 
-    def _compile_with_deferred(self, key: Hashable, kept: tuple[int, ...]) -> Plan:
+    def _compile_with_deferred(self, key: Hashable, kept: tuple[int, ...]) -> CachedProgram:
         given = len(self.calls), len(self.inputs), len(self.scalars)
         before = {tensor: tensor._grad for tensor in (self.deferred.grad_owners if self.deferred else ())}
         self.is_finishing = True
@@ -340,7 +342,7 @@ class Tracer:
     def pending(self) -> Recording:
         return Recording(self.calls, self.details, self.describe)
 
-    def _is_admitted(self, plan: Plan | None) -> bool:
+    def _is_admitted(self, plan: CachedProgram | None) -> bool:
         """Counts one run of the pending calls, for which `plan` is the cached program if there is one."""
 
         def measure() -> tuple[int, int]:
@@ -452,7 +454,7 @@ class Tracer:
         failure_flag: FailureFlag | None,
         given: tuple[int, int, int] | None = None,
         grads: Sequence[tuple[Any, int, Spec | None]] = (),
-    ) -> Plan:
+    ) -> CachedProgram:
         """`given` counts the calls, inputs and scalars that are recorded anew for each run."""
         calls_given, inputs_given, scalars_given = given or (
             len(self.calls),
@@ -487,7 +489,7 @@ class Tracer:
             state_bytes = sum(target.spec.nbytes for target in writes)
             fetched = sum(self.backend.bytes_to_fetch(storage.buffer) for storage in self.inputs)
             check_fits(self.backend, compiled.working_bytes + fetched, state_bytes, self.samples)
-        plan = Plan(
+        plan = CachedProgram(
             self.backend,
             compiled,
             checks,

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from dlcore.compiler.cache import ProgramCache
 from dlcore.compiler.inline import Inlined, inline
-from dlcore.compiler.plan import PlanCache
 from dlcore.compiler.storage import Storage
 from dlcore.compiler.tracer import Tracer
 from dlcore.data.preparation import preparation_of
@@ -29,7 +29,7 @@ class DryRunTracer(Tracer):
         backend, self.floats = placement_of(model)
         names = {id(module): (path, type(module).__name__) for path, module in model.named_modules()}
         super().__init__(
-            backend, PlanCache(), describe=lambda owners: [names.get(id(x), ("", "")) for x in owners]
+            backend, ProgramCache(), describe=lambda owners: [names.get(id(x), ("", "")) for x in owners]
         )
         self.model, self.progress = model, 0
         self.given: list[Storage] = []

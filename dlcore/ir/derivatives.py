@@ -89,7 +89,7 @@ _TANGENTS: dict[str, Sequence[Callable[..., Expr]]] = {
 def _tangents(formula: Formula, operands: Sequence[Expr], position: int, seed: Expr) -> list[Expr | None]:
     """Differentiates by one operand in forward mode, so that `where` drops the NaN of a branch not taken."""
 
-    def run_step(step: f.Step, *pairs: tuple[Expr, Expr | None]) -> tuple[Expr, Expr | None]:
+    def run_step(step: f.Instruction, *pairs: tuple[Expr, Expr | None]) -> tuple[Expr, Expr | None]:
         args, tangents = tuple(x for x, _ in pairs), [t for _, t in pairs]
         y = Expr(step.op, step.dtype, args, step.value)
         if step.dtype not in FLOATS or all(t is None for t in tangents):

@@ -204,7 +204,7 @@ def is_finite(x: Expr) -> Expr:
     return abs(x) < float("inf")
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     op: str
     dtype: str
     args: tuple[int, ...]  # earlier steps
@@ -216,7 +216,7 @@ class Formula:
     """Straight-line code with no step repeated. Formulas are equal if their `repr`s are, in any process."""
 
     input_dtypes: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     results: tuple[int, ...]
 
     @cached_property
@@ -233,13 +233,13 @@ class Formula:
     @staticmethod
     def trace(function: Callable[..., Expr | Sequence[Expr]], dtypes: Sequence[str]) -> Formula:
         returned = function(*(Expr("input", dtype, value=i) for i, dtype in enumerate(dtypes)))
-        steps: list[Step] = []
+        steps: list[Instruction] = []
         distinct: dict[str, int] = {}
         visited: dict[int, int] = {}
 
         def visit(expr: Expr) -> int:
             if id(expr) not in visited:
-                step = Step(expr.op, expr.dtype, tuple(map(visit, expr.args)), expr.value)
+                step = Instruction(expr.op, expr.dtype, tuple(map(visit, expr.args)), expr.value)
                 visited[id(expr)] = distinct.setdefault(repr(step), len(steps))
                 if len(distinct) > len(steps):
                     steps.append(step)

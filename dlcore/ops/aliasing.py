@@ -16,8 +16,7 @@ from dlcore.ir.dtypes import can_cast
 from dlcore.ir.graph import Value
 from dlcore.ir.layout import Shape
 from dlcore.ops import views
-from dlcore.ops.autograd import tensor_backward
-from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.core import TensorBase, apply
 from dlcore.ops.grad_mode import set_grad_enabled
 from dlcore.ops.memory import Memory, ViewState, assign
 from dlcore.ops.rebinding import rebind
@@ -31,11 +30,10 @@ _BASE_HAS_MOVED = (
 )
 
 
-class Aliasing(TensorCore):
+class Aliasing(TensorBase):
     """The part of `Tensor` that makes aliases and writes in place."""
 
     __slots__ = ()
-    backward = tensor_backward
 
     # Making aliases
 
@@ -95,7 +93,7 @@ class Aliasing(TensorCore):
             if views.reshaped_strides(shape, strides, new_shape) is None:
                 result._is_permuted = False
                 return result
-        return self._as_view(result, views.Reshape(new_shape))
+        return self._as_view(result, views.ReshapeView(new_shape))
 
     def _has_view(self, other: Any, chain: Chain) -> bool:
         """Whether `other` is this tensor's view along `chain`, in its history too."""
@@ -161,7 +159,7 @@ class Aliasing(TensorCore):
         view = self._view
         self._view = ViewState(None, self._path(), (), False, view.version)
 
-    def _take_history(self, new: TensorCore) -> None:
+    def _take_history(self, new: TensorBase) -> None:
         if self._node is not None and new._node is not None:
             new._node.retainer, self._node.retainer = self._node.retainer, None
         self._node, self._requires_grad = new._node, new._node is not None
@@ -265,4 +263,4 @@ def _strides_after(memory: Memory, path: Chain) -> Strides:
 def _collapsed(memory: Memory, before: Chain, chain: Chain) -> Chain:
     """`chain`, which follows `before`, as one link."""
     places = views.positions(before[-1].shape if before else memory._held.spec.shape, chain)
-    return (views.Gather(places.shape, places, _strides_after(memory, before + chain)),)
+    return (views.GatherView(places.shape, places, _strides_after(memory, before + chain)),)

@@ -14,7 +14,7 @@ from dlcore.context import context
 from dlcore.errors import GradientError, UsageError
 from dlcore.ir import build
 from dlcore.ir.graph import Spec
-from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.core import TensorBase, apply
 from dlcore.ops.grad_mode import set_grad_enabled
 from dlcore.ops.hooks import AfterAccumulation
 from dlcore.ops.nodes import Node, graph_behind, note_edges, pass_through, python_node
@@ -29,7 +29,7 @@ def edge_of(x: Any) -> Any:
 def tensor_with_history(storage: Storage, edge: Any) -> Any:
     """Makes a tensor whose gradient goes to `edge`, which is a node, a leaf or None."""
     node = edge if edge is None or type(edge) is Node else Node(pass_through, [edge])
-    return TensorCore.plain_type(storage, node)
+    return TensorBase.plain_type(storage, node)
 
 
 def device_copy_node(source: Any) -> Node:
@@ -47,7 +47,7 @@ def _zeros_graph(spec: Spec) -> OpGraph:
 
 
 def zeros(spec: Spec, backend: Any) -> Any:
-    return TensorCore.plain_type(call(_zeros_graph(spec), backend, [], [])[0])
+    return TensorBase.plain_type(call(_zeros_graph(spec), backend, [], [])[0])
 
 
 def node_backward(node: Node, grad: Any, wanted: tuple[bool, ...] | None = None) -> Sequence[Any]:
@@ -72,7 +72,7 @@ def node_backward(node: Node, grad: Any, wanted: tuple[bool, ...] | None = None)
         op_graph = traced.backward if wanted is None else traced.pruned_backward(wanted)
         given = [part._storage for part in grads]
         storages = call(op_graph, given[0].backend, [*saved, *given], node.scalars)  # type: ignore[arg-type]
-        found = list(map(TensorCore.plain_type, storages))
+        found = list(map(TensorBase.plain_type, storages))
     return found if wanted is None else [found.pop(0) if is_wanted else None for is_wanted in wanted]
 
 
@@ -108,7 +108,7 @@ def add(a: Any, b: Any) -> Any:
 def _after_hooks(grad: Any, hooks: dict[int, Any]) -> Any:
     for hook in list(hooks.values()):
         if type(hook) is not AfterAccumulation and (new := hook(grad)) is not None:
-            expect(isinstance(new, TensorCore), "a hook to return a tensor or None", type(new).__name__)
+            expect(isinstance(new, TensorBase), "a hook to return a tensor or None", type(new).__name__)
             expected = f"a hook to return a gradient of {grad.dtype} and shape {grad.shape}"
             expect(new._held.spec == grad._held.spec, expected, f"{new.dtype} and shape {new.shape}")
             grad = new
@@ -242,7 +242,7 @@ def input_edges(inputs: Sequence[Any]) -> dict[Any, Any]:
     """Returns the tensors to differentiate by, under their edges."""
     expect(inputs, "at least one tensor in inputs", "none")
     for place, x in enumerate(inputs):
-        expect(isinstance(x, TensorCore), "tensors as inputs", type(x).__name__)
+        expect(isinstance(x, TensorBase), "tensors as inputs", type(x).__name__)
         if not x.requires_grad:
             raise GradientError(
                 f"input {place} does not require gradients: call requires_grad_() on it first"
@@ -268,7 +268,7 @@ def tensor_backward(
     gradient, tracer = grad if gradient is None else gradient, context.tracer
     is_plain = gradient is None and inputs is None and not retain_graph and not create_graph
     if not (is_plain and tracer is not None and tracer.is_transparent and _deferred(self, tracer)):
-        inputs = [inputs] if isinstance(inputs, TensorCore) else None if inputs is None else list(inputs)
+        inputs = [inputs] if isinstance(inputs, TensorBase) else None if inputs is None else list(inputs)
         backward([self], [gradient], retain_graph, create_graph, inputs)
 
 
@@ -285,7 +285,7 @@ def _deferred(loss: Any, tracer: Tracer) -> bool:
         return False
     for node in nodes:
         node.checked(node.saved)
-    root = TensorCore.plain_type(loss._storage, loss._node)  # `loss` may yet be changed in place.
+    root = TensorBase.plain_type(loss._storage, loss._node)  # `loss` may yet be changed in place.
     deferred = tracer.defer(partial(backward, [root], [None], False, False, None), "backward")
     deferred.grad_owners += leaves
     deferred.spent_nodes.update(nodes)

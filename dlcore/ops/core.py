@@ -36,7 +36,7 @@ def choose_backend(device: Device) -> Backend:
     return tracer.backend if device is None and tracer and not tracer.is_transparent else get_backend(device)
 
 
-class TensorCore:
+class TensorBase:
     """The state of a `Tensor`, and everything about it that is not an operation."""
 
     __slots__ = (
@@ -137,7 +137,7 @@ class TensorCore:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         storage, requires_grad, *is_permuted = state
-        TensorCore.__init__(self, storage.alias(storage.spec))  # `copy.copy` hands over the original's own.
+        TensorBase.__init__(self, storage.alias(storage.spec))  # `copy.copy` hands over the original's own.
         self._requires_grad, self._is_permuted = requires_grad, any(is_permuted)
 
     # Gradients
@@ -175,7 +175,7 @@ class TensorCore:
     @grad.setter
     def grad(self, grad: Any) -> None:
         if grad is not None:
-            expect(isinstance(grad, TensorCore), "a tensor or None as the gradient", type(grad).__name__)
+            expect(isinstance(grad, TensorBase), "a tensor or None as the gradient", type(grad).__name__)
             if grad._held.spec != self._held.spec:
                 expected, got = (f"{t.dtype} of shape {t.shape}" for t in (self, grad))
                 raise UsageError(f"expected a gradient of {expected}, got {got}")
@@ -222,7 +222,7 @@ class TensorCore:
     def _like(self, data: Any) -> Any:
         """`data` as a new tensor of this one's dtype and device."""
         dtype, backend = self._held.spec.dtype, self._held.backend
-        if isinstance(data, TensorCore) and data._held.backend is backend:
+        if isinstance(data, TensorBase) and data._held.backend is backend:
             return apply(pointwise.cast, (data,), (dtype,))
         return self.plain_type(Storage.from_array(as_array(data, dtype), backend))
 
@@ -244,15 +244,15 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
     signature: list[Any] = []
     storages: list[Storage] = []
     scalars: list[Any] = []
-    tensor = TensorCore.plain_type
+    tensor = TensorBase.plain_type
     backend, tracking, is_permuted, tracer = None, context.grad_enabled, False, context.tracer
     if tracer is not None and tracer.deferred is not None:
         for operand in operands:
-            if isinstance(operand, TensorCore):
+            if isinstance(operand, TensorBase):
                 operand._await_deferred(tracer)
     for operand in operands:
         kind = type(operand)
-        if kind is tensor or isinstance(operand, TensorCore):
+        if kind is tensor or isinstance(operand, TensorBase):
             storage = operand._held if operand._view is None else operand._refresh()
             is_permuted = is_permuted or operand._is_permuted
             if storage.backend is not backend:
@@ -310,19 +310,19 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
 
 def from_array(array: np.ndarray, backend: Backend) -> Any:
     """A tensor with a copy of an array that has one of the tensors' dtypes."""
-    result = TensorCore.plain_type(Storage.from_array(array, backend))
+    result = TensorBase.plain_type(Storage.from_array(array, backend))
     result._is_permuted = conversion.is_permuted(array)
     return result
 
 
 def _from_numpy(operands: Sequence[Any]) -> list[Any]:
     """Arrays and lists become tensors beside the other operands, and NumPy scalars become numbers."""
-    beside = next((operand._storage for operand in operands if isinstance(operand, TensorCore)), None)
+    beside = next((operand._storage for operand in operands if isinstance(operand, TensorBase)), None)
     backend = beside.backend if beside else choose_backend(None)
     floats = beside.spec.dtype if beside and beside.spec.dtype in FLOATS else FLOAT32
 
     def converted(operand: Any) -> Any:
-        if operand is None or isinstance(operand, TensorCore | RuntimeScalar | StandIn):
+        if operand is None or isinstance(operand, TensorBase | RuntimeScalar | StandIn):
             return operand
         if type(operand) is int:
             return operand

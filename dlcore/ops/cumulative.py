@@ -10,22 +10,22 @@ from dlcore.ir.formula import at_least, at_most, exp, log
 from dlcore.ir.graph import Value
 from dlcore.ir.scan import Scan, ScanKind
 from dlcore.ops.conversion import dtype_name
-from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.core import TensorBase, apply
 from dlcore.ops.rules import Result, axis_of, expect_floats
 from dlcore.ops.rules.indexing import around
 
 
-def cumsum(input: TensorCore, dim: int, *, dtype: Any = None) -> Any:
+def cumsum(input: TensorBase, dim: int, *, dtype: Any = None) -> Any:
     """Returns the running sums along `dim`, after a cast to `dtype`. Without one, integers give int64."""
     return apply(_accumulate, (input,), ("sum", dim, None if dtype is None else dtype_name(dtype)))
 
 
-def cumprod(input: TensorCore, dim: int, *, dtype: Any = None) -> Any:
+def cumprod(input: TensorBase, dim: int, *, dtype: Any = None) -> Any:
     """Returns the running products along `dim`, after a cast to `dtype`. Without one, integers give int64."""
     return apply(_accumulate, (input,), ("product", dim, None if dtype is None else dtype_name(dtype)))
 
 
-def logcumsumexp(input: TensorCore, dim: int) -> Any:
+def logcumsumexp(input: TensorBase, dim: int) -> Any:
     """Returns `log(cumsum(exp(input), dim))`, without overflow or underflow."""
     return apply(_logcumsumexp, (input,), (dim,))
 

@@ -90,7 +90,7 @@ class Function:
                 cls.setup_context(ctx, args, returned := cls.forward(*args))
         if not (parents and context.grad_enabled):
             return returned
-        outputs = _Call(cls, ctx, args).linked(
+        outputs = _FunctionCall(cls, ctx, args).linked(
             returned if isinstance(returned, tuple) else (returned,), parents
         )
         return outputs if isinstance(returned, tuple) else outputs[0]
@@ -104,7 +104,7 @@ def _place(x: Any) -> tuple[Spec, Any] | None:
     return (x._held.spec, x._held.backend) if isinstance(x, Tensor) else None
 
 
-class _Call:
+class _FunctionCall:
     """One tracked call of a `Function`, and its node's backward function. It holds no tensor but leaves."""
 
     def __init__(self, function: type[Function], ctx: FunctionCtx, args: tuple[Any, ...]) -> None:

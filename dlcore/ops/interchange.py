@@ -16,7 +16,7 @@ from dlcore.ir.graph import Spec
 from dlcore.ir.layout import from_memory
 from dlcore.ops.capsules import Bfloat16AsBits, labelled, numpy_from_dlpack
 from dlcore.ops.conversion import as_array, check_unmasked
-from dlcore.ops.core import Device, TensorCore, apply, choose_backend, from_array
+from dlcore.ops.core import Device, TensorBase, apply, choose_backend, from_array
 from dlcore.ops.rules import expect, shapes
 
 _HOST = 1, 0  # DLPack's kind of device, and its index
@@ -24,54 +24,51 @@ _CUDA, _CUDA_MANAGED = 2, 13
 _NO_STREAM = -1  # A copy is complete when it is handed over, so no stream needs to wait.
 
 
-class Interchange(TensorCore):
-    __slots__ = ("_lent",)
-    _lent: tuple[int, Any]  # a copy that another library may be reading, after the version of its source
+def dlpack_device(self: Any) -> tuple[int, int]:
+    index = self._storage.backend.gpu_index
+    return _HOST if index is None else (_CUDA, index)
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        index = self._storage.backend.gpu_index
-        return _HOST if index is None else (_CUDA, index)
 
-    def __dlpack__(
-        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
-    ) -> Any:
-        """A copy that belongs to the consumer, in the tensor's shape and with its strides."""
-        if copy is False:
-            raise BufferError("a dlcore tensor never shares its memory: allow a copy")
-        storage, own, dtype = self._storage, self.__dlpack_device__(), self.dtype.name
-        wanted = own if dl_device is None else tuple(dl_device)
-        if wanted == _HOST:
-            flat = storage.backend.download(storage.ready(), storage.spec).view(stored_as(dtype))
-            return labelled(from_memory(flat, self.shape).__dlpack__(max_version=max_version), dtype)
-        if wanted != own:
-            raise BufferError(f"a tensor on {self.device} cannot go to DLPack's device {wanted}: use to()")
-        lent = storage.backend.lend(storage.ready(), storage.spec)
-        return labelled(lent.__dlpack__(stream=_NO_STREAM, max_version=max_version), dtype)
+def to_dlpack(
+    self: Any, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+) -> Any:
+    """Returns a copy that belongs to the consumer, in the tensor's shape and with its strides."""
+    if copy is False:
+        raise BufferError("a dlcore tensor never shares its memory: allow a copy")
+    storage, own, dtype = self._storage, self.__dlpack_device__(), self.dtype.name
+    wanted = own if dl_device is None else tuple(dl_device)
+    if wanted == _HOST:
+        flat = storage.backend.download(storage.ready(), storage.spec).view(stored_as(dtype))
+        return labelled(from_memory(flat, self.shape).__dlpack__(max_version=max_version), dtype)
+    if wanted != own:
+        raise BufferError(f"a tensor on {self.device} cannot go to DLPack's device {wanted}: use to()")
+    lent = storage.backend.lend(storage.ready(), storage.spec)
+    return labelled(lent.__dlpack__(stream=_NO_STREAM, max_version=max_version), dtype)
 
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        """Describes a copy. This protocol cannot hand memory over, so the tensor keeps it alive."""
-        storage = self._storage
-        if storage.backend.gpu_index is None:
-            raise AttributeError(f'a tensor on "{self.device}" has no CUDA array interface: use to("cuda")')
-        if storage.spec.dtype == BFLOAT16:
-            raise AttributeError("the CUDA array interface has no bfloat16: use DLPack")
-        if not hasattr(self, "_lent"):
-            self._lent = storage.version, storage.backend.lend(storage.ready(), storage.spec)
-        version, lent = self._lent
-        if version != storage.version:
-            raise UsageError(
-                "this tensor has changed since it last gave its CUDA array interface, and another library "
-                "may still hold that value: pass tensor.detach(), or use from_dlpack"
-            )
-        return {
-            "version": 3,
-            "shape": self.shape,
-            "typestr": self.dtype.str,
-            "data": (lent.data.ptr, False),
-            "strides": None if lent.flags.c_contiguous else lent.strides,
-            "stream": None,
-        }
+
+def cuda_array_interface(self: Any) -> dict[str, Any]:
+    """Describes a copy. This protocol cannot hand memory over, so the tensor keeps it alive."""
+    storage = self._storage
+    if storage.backend.gpu_index is None:
+        raise AttributeError(f'a tensor on "{self.device}" has no CUDA array interface: use to("cuda")')
+    if storage.spec.dtype == BFLOAT16:
+        raise AttributeError("the CUDA array interface has no bfloat16: use DLPack")
+    if not hasattr(self, "_lent"):
+        self._lent = storage.version, storage.backend.lend(storage.ready(), storage.spec)
+    version, lent = self._lent
+    if version != storage.version:
+        raise UsageError(
+            "this tensor has changed since it last gave its CUDA array interface, and another library "
+            "may still hold that value: pass tensor.detach(), or use from_dlpack"
+        )
+    return {
+        "version": 3,
+        "shape": self.shape,
+        "typestr": self.dtype.str,
+        "data": (lent.data.ptr, False),
+        "strides": None if lent.flags.c_contiguous else lent.strides,
+        "stream": None,
+    }
 
 
 def from_dlpack(ext_tensor: Any, *, device: Device = None) -> Any:
@@ -100,5 +97,5 @@ def _from_gpu(source: Bfloat16AsBits, device: str) -> Any:
 
     backend = get_backend(device)
     buffer, spec = backend.take(source, dtype_for)
-    flat = TensorCore.plain_type(Storage(backend, Spec((spec.size,), spec.dtype), buffer))
+    flat = TensorBase.plain_type(Storage(backend, Spec((spec.size,), spec.dtype), buffer))
     return apply(shapes.batch_input, (flat,), spec)

@@ -11,31 +11,31 @@ from dlcore.ir.dtypes import FLOAT32, FLOATS, INT64, promote
 from dlcore.ir.formula import Expr, constant, sqrt, where
 from dlcore.ir.graph import Value
 from dlcore.ops.conversion import dtype_name
-from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.core import TensorBase, apply
 from dlcore.ops.rules import Result, expect, expect_floats, linalg, reductions
 
 
-def bmm(input: TensorCore, mat2: TensorCore) -> Any:
+def bmm(input: TensorBase, mat2: TensorBase) -> Any:
     """Multiplies two stacks of matrices, (B, N, M) by (B, M, P), with no broadcasting."""
     a, b = np.shape(input), np.shape(mat2)
     expect(len(a) == len(b) == 3 and a[0] == b[0], "shapes (B, N, M) and (B, M, P)", f"{a} and {b}")
     return apply(linalg.matmul, (input, mat2))
 
 
-def tril(input: TensorCore, diagonal: int = 0) -> Any:
+def tril(input: TensorBase, diagonal: int = 0) -> Any:
     """Zeroes each matrix above a diagonal. The main one is 0, and those above it count up."""
     expect(isinstance(diagonal, Integral), "a whole number as diagonal", repr(diagonal))
     return apply(_triangle, (input,), (int(diagonal), True))
 
 
-def triu(input: TensorCore, diagonal: int = 0) -> Any:
+def triu(input: TensorBase, diagonal: int = 0) -> Any:
     """Zeroes each matrix below a diagonal. The main one is 0, and those above it count up."""
     expect(isinstance(diagonal, Integral), "a whole number as diagonal", repr(diagonal))
     return apply(_triangle, (input,), (int(diagonal), False))
 
 
 def norm(
-    input: TensorCore,
+    input: TensorBase,
     p: float | str | None = "fro",
     dim: Any = None,
     keepdim: bool = False,

@@ -12,12 +12,12 @@ from dlcore.ir.graph import Value
 from dlcore.ir.indexing import Scatter, ScatterKind
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Gather, Pad, Slice
-from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.core import TensorBase, apply
 from dlcore.ops.rules import PythonScalar, Result, axis_of, expect
 from dlcore.ops.rules.indexing import around, check_on_device, gather_along, take
 
 
-def gather(input: TensorCore, dim: int, index: TensorCore, *, sparse_grad: bool = False) -> Any:
+def gather(input: TensorBase, dim: int, index: TensorBase, *, sparse_grad: bool = False) -> Any:
     """Picks elements along `dim`. For a matrix and `dim=1`, `result[i, j] = input[i, index[i, j]]`.
 
     `index` has as many dimensions as `input`, and is no larger in the others. The result has its shape.
@@ -26,7 +26,7 @@ def gather(input: TensorCore, dim: int, index: TensorCore, *, sparse_grad: bool 
     return apply(_gather, (input, index), (dim,))
 
 
-def take_along_dim(input: TensorCore, indices: TensorCore, dim: int | None = None) -> Any:
+def take_along_dim(input: TensorBase, indices: TensorBase, dim: int | None = None) -> Any:
     """Gathers with `indices` and `input` broadcast together. Negative indices count from the end.
 
     Without `dim`, both are flattened first.
@@ -34,13 +34,13 @@ def take_along_dim(input: TensorCore, indices: TensorCore, dim: int | None = Non
     return apply(_take_along_dim, (input, indices), (dim,))
 
 
-def index_select(input: TensorCore, dim: int, index: TensorCore) -> Any:
+def index_select(input: TensorBase, dim: int, index: TensorBase) -> Any:
     """Picks the slices along `dim` that the vector `index` names."""
     return apply(_index_select, (input, index), (dim,))
 
 
 def scatter(
-    input: Any, dim: int, index: TensorCore, src: Any = None, *, value: Any = None, reduce: str | None = None
+    input: Any, dim: int, index: TensorBase, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Any:
     """Returns `input` with `src` written along `dim`: for `dim=1`, `result[i, index[i, j]] = src[i, j]`.
 
@@ -59,23 +59,23 @@ def scatter(
 
 
 def scatter_(
-    input: Any, dim: int, index: TensorCore, src: Any = None, *, value: Any = None, reduce: str | None = None
+    input: Any, dim: int, index: TensorBase, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Any:
     """Does `scatter` in place."""
     return input._write(scatter(input, dim, index, src, value=value, reduce=reduce))
 
 
-def scatter_add(input: Any, dim: int, index: TensorCore, src: TensorCore) -> Any:
+def scatter_add(input: Any, dim: int, index: TensorBase, src: TensorBase) -> Any:
     """Returns `input` with `src` added where `scatter` would write it. Repeated places add up in order."""
     return scatter(input, dim, index, src, reduce="add")
 
 
-def scatter_add_(input: Any, dim: int, index: TensorCore, src: TensorCore) -> Any:
+def scatter_add_(input: Any, dim: int, index: TensorBase, src: TensorBase) -> Any:
     """Does `scatter_add` in place."""
     return input._write(scatter_add(input, dim, index, src))
 
 
-def index_add(input: Any, dim: int, index: TensorCore, source: TensorCore, *, alpha: float = 1) -> Any:
+def index_add(input: Any, dim: int, index: TensorBase, source: TensorBase, *, alpha: float = 1) -> Any:
     """Returns `input` with slice `i` of `alpha * source` added to slice `index[i]`, along `dim`.
 
     `index` is a vector. `source` has its length in `dim`, and the sizes of `input` elsewhere.
@@ -84,7 +84,7 @@ def index_add(input: Any, dim: int, index: TensorCore, source: TensorCore, *, al
     return apply(_index_add, (input, index, source, factor), (dim,))
 
 
-def index_add_(input: Any, dim: int, index: TensorCore, source: TensorCore, *, alpha: float = 1) -> Any:
+def index_add_(input: Any, dim: int, index: TensorBase, source: TensorBase, *, alpha: float = 1) -> Any:
     """Does `index_add` in place."""
     return input._write(index_add(input, dim, index, source, alpha=alpha))
 

@@ -7,7 +7,7 @@ from dlcore.ir import build
 from dlcore.ir.dtypes import FLOATS, INT64
 from dlcore.ir.graph import Value
 from dlcore.ir.indexing import Argsort
-from dlcore.ops.core import TensorCore, apply
+from dlcore.ops.core import TensorBase, apply
 from dlcore.ops.rules import Result, axis_of, expect
 from dlcore.ops.rules.indexing import around, gather_along
 
@@ -18,19 +18,19 @@ class ValuesAndIndices(NamedTuple):
 
 
 def sort(
-    input: TensorCore, dim: int = -1, descending: bool = False, *, stable: bool = False
+    input: TensorBase, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> ValuesAndIndices:
     """Returns the values sorted along `dim`, and the index that each had. The sort is always stable."""
     return ValuesAndIndices(*apply(_sort, (input,), (dim, bool(descending), None)))
 
 
-def argsort(input: TensorCore, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+def argsort(input: TensorBase, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
     """Returns the indices that `sort` gives."""
     return apply(_argsort, (input,), (dim, bool(descending), None))
 
 
 def topk(
-    input: TensorCore, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    input: TensorBase, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> ValuesAndIndices:
     """Returns the `k` largest or smallest values along `dim`, always sorted, and their indices.
 

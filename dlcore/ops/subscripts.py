@@ -10,11 +10,11 @@ from dlcore.errors import IndexingError
 from dlcore.ir.dtypes import INT32, INT64
 from dlcore.ir.layout import Shape
 from dlcore.ops.conversion import as_array
-from dlcore.ops.core import TensorCore, apply, from_array
+from dlcore.ops.core import TensorBase, apply, from_array
 from dlcore.ops.rules import expect, indexing
-from dlcore.ops.views import Chain, Select, Slice, Take
+from dlcore.ops.views import Chain, SelectView, SliceView, TakeView
 
-_ARRAY_TYPES = TensorCore, np.ndarray, list, range, tuple
+_ARRAY_TYPES = TensorBase, np.ndarray, list, range, tuple
 _LONGEST_TUPLE_LIST = 31  # PyTorch reads a nested list up to this length as a tuple, and NumPy as an array.
 
 
@@ -23,7 +23,7 @@ def _is_array(item: Any) -> bool:
 
 
 def _is_mask(index: Any) -> bool:
-    return isinstance(index, TensorCore) and index.dtype == bool
+    return isinstance(index, TensorBase) and index.dtype == bool
 
 
 def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
@@ -35,7 +35,7 @@ def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
         )
     items = []
     for item in index if isinstance(index, tuple) else (index,):
-        if _is_array(item) and not isinstance(item, TensorCore):
+        if _is_array(item) and not isinstance(item, TensorBase):
             item = as_array(item, None if np.size(item) else np.int64)
             item = item if item.ndim or item.dtype.name not in (INT32, INT64) else int(item)
         items.append(item)
@@ -62,7 +62,7 @@ def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
     return result + [slice(None)] * (len(shape) - sum(item is not None for item in result))
 
 
-def _parsed(x: TensorCore, index: Any) -> tuple[Chain, dict[int, Any]]:
+def _parsed(x: TensorBase, index: Any) -> tuple[Chain, dict[int, Any]]:
     """Returns the view that the index makes, and the array that then indexes each of some axes of that."""
     starts: list[int] = []
     steps: list[int] = []
@@ -92,7 +92,7 @@ def _parsed(x: TensorCore, index: Any) -> tuple[Chain, dict[int, Any]]:
         starts.append(cells.start if cells else 0)
         steps.append(cells.step)
         sizes.append(len(cells))
-    region = Slice(tuple(starts), tuple(steps), tuple(sizes), tuple(shape))
+    region = SliceView(tuple(starts), tuple(steps), tuple(sizes), tuple(shape))
     if not arrays:
         return (region,), arrays
     is_whole = region.sizes == region.shape == x.shape and min(steps) > 0
@@ -104,7 +104,7 @@ def _parsed(x: TensorCore, index: Any) -> tuple[Chain, dict[int, Any]]:
             remaining[axis] = array
         else:  # As in PyTorch, it counts as a plain integer, and makes a view.
             del shape[axis]
-            chain += (Select(tuple(shape), axis, array._snapshot()),)
+            chain += (SelectView(tuple(shape), axis, array._snapshot()),)
     return chain, remaining
 
 
@@ -134,17 +134,19 @@ def _pick_on_host(x: Any, mask: Any) -> Any:
     return picked
 
 
-def _take(x: Any, shape: Shape, arrays: dict[int, Any]) -> Take:
+def _take(x: Any, shape: Shape, arrays: dict[int, Any]) -> TakeView:
     """Returns the last link of an assignment by arrays. In a step or on a GPU, tensors are not read back."""
     is_on_device = context.tracer is not None or x._held.backend.is_asynchronous
     index: list[Any] = [slice(None)] * len(shape)
     for axis, array in arrays.items():
-        if is_on_device and isinstance(array, TensorCore) and array._held.backend is x._held.backend:
+        if is_on_device and isinstance(array, TensorBase) and array._held.backend is x._held.backend:
             index[axis] = array
         else:
             index[axis] = np.asarray(array)
             indexing.check_on_host(index[axis], axis, shape[axis])
-    return Take(indexing.taken_shape(shape, [a.shape for a in arrays.values()], tuple(arrays)), tuple(index))
+    return TakeView(
+        indexing.taken_shape(shape, [a.shape for a in arrays.values()], tuple(arrays)), tuple(index)
+    )
 
 
 def _fitted(value: Any, shape: Shape) -> Any:
@@ -163,6 +165,6 @@ def put(x: Any, index: Any, value: Any) -> None:
     chain, arrays = _parsed(x, index)
     if arrays:
         chain += (_take(x, chain[-1].shape if chain else x.shape, arrays),)
-    elif isinstance(value, TensorCore) and x._has_view(value, chain):  # as after `x[index] += 1`
+    elif isinstance(value, TensorBase) and x._has_view(value, chain):  # as after `x[index] += 1`
         return
     x._write(_fitted(x._like(value), chain[-1].shape), chain)

@@ -15,12 +15,11 @@ from dlcore.compiler.storage import Storage
 from dlcore.context import context
 from dlcore.errors import IndexingError, UnsupportedTypeError
 from dlcore.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, promote
-from dlcore.ops import attributes, cumulative, random, scatter, sorting, subscripts, views
+from dlcore.ops import attributes, cumulative, interchange, random, scatter, sorting, subscripts, views
 from dlcore.ops.aliasing import Aliasing
-from dlcore.ops.autograd import device_copy_node
+from dlcore.ops.autograd import device_copy_node, tensor_backward
 from dlcore.ops.conversion import as_scalar, check_range, dtype_name
-from dlcore.ops.core import StandIn, TensorCore, apply
-from dlcore.ops.interchange import Interchange
+from dlcore.ops.core import StandIn, TensorBase, apply
 from dlcore.ops.linalg import bmm, norm, tril, triu
 from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import Result, axis_of, expect, linalg, pointwise, reductions, sampling, shapes
@@ -104,13 +103,13 @@ def _scaled(other: Any, alpha: Any, dtype: Any) -> Any:
     return other * alpha
 
 
-class Tensor(Aliasing, Interchange):
+class Tensor(Aliasing):
     """An array on a device, with gradients. Make one with `dlcore.tensor`.
 
     Views, `detach()` and `.data` alias their tensor as in PyTorch: a write to one shows in all of them.
     """
 
-    __slots__ = ()
+    __slots__ = ("_lent",)  # a copy that another library may be reading, after the version of its source
     __array_ufunc__ = None  # Makes `array + tensor` a tensor.
     __hash__ = object.__hash__
 
@@ -142,6 +141,9 @@ class Tensor(Aliasing, Interchange):
     maximum, minimum = _binary(pointwise.maximum), _binary(pointwise.minimum)
 
     # These families have files of their own.
+    backward = tensor_backward
+    __dlpack__, __dlpack_device__ = interchange.to_dlpack, interchange.dlpack_device
+    __cuda_array_interface__ = property(interchange.cuda_array_interface)
     bmm, norm, tril, triu = bmm, norm, tril, triu
     cumsum, cumprod, logcumsumexp = cumulative.cumsum, cumulative.cumprod, cumulative.logcumsumexp
     sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
@@ -332,7 +334,7 @@ class Tensor(Aliasing, Interchange):
     def view(self, *shape: Any) -> Tensor:
         """Returns a view, also of a tensor that is not contiguous."""
         result = apply(shapes.reshape, (self,), (whole_numbers(shape),))
-        return self._as_view(result, views.Reshape(result._held.spec.shape))
+        return self._as_view(result, views.ReshapeView(result._held.spec.shape))
 
     def view_as(self, other: Tensor) -> Tensor:
         return self.view(other.shape)
@@ -352,7 +354,7 @@ class Tensor(Aliasing, Interchange):
     def permute(self, *dims: Any) -> Tensor:
         result = apply(shapes.permute, (self,), (dims := whole_numbers(dims),))
         result._is_permuted = len(dims) > 1
-        return self._as_view(result, views.Permute(result._held.spec.shape, dims))
+        return self._as_view(result, views.PermuteView(result._held.spec.shape, dims))
 
     def transpose(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
         a, b = axis_of(dim0, self.ndim), axis_of(dim1, self.ndim)
@@ -366,7 +368,7 @@ class Tensor(Aliasing, Interchange):
 
     def expand(self, *sizes: Any) -> Tensor:
         result = apply(shapes.expand, (self,), (whole_numbers(sizes),))
-        return self._as_view(result, views.Expand(result._held.spec.shape))
+        return self._as_view(result, views.ExpandView(result._held.spec.shape))
 
     def split(
         self, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0
@@ -399,7 +401,7 @@ class Tensor(Aliasing, Interchange):
         expect(len(set(axes)) == len(axes), "each dimension at most once", listed or dims)
         steps = tuple(-1 if axis in axes else 1 for axis in range(self.ndim))
         starts = tuple(max(size - 1, 0) if axis in axes else 0 for axis, size in enumerate(self.shape))
-        return views.Slice(starts, steps, self.shape, self.shape).read(self)
+        return views.SliceView(starts, steps, self.shape, self.shape).read(self)
 
     def contiguous(self) -> Tensor:
         """Returns this tensor if PyTorch would hold it in row-major order, and otherwise a copy."""
@@ -518,7 +520,7 @@ class Tensor(Aliasing, Interchange):
         return self.to(dtype=BOOL)
 
 
-TensorCore.plain_type = Tensor
+TensorBase.plain_type = Tensor
 
 # Python's message for a wrong argument names the function, so those from a factory get their method's name.
 for _name, _method in vars(Tensor).items():

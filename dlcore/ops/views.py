@@ -53,7 +53,7 @@ class ViewOp:
 
 
 @dataclass(slots=True)
-class Reshape(ViewOp):
+class ReshapeView(ViewOp):
     shape: Shape
 
     def read(self, x: Any) -> Any:
@@ -70,7 +70,7 @@ class Reshape(ViewOp):
 
 
 @dataclass(slots=True)
-class Permute(ViewOp):
+class PermuteView(ViewOp):
     shape: Shape
     dims: Shape  # may count from the end
 
@@ -89,7 +89,7 @@ class Permute(ViewOp):
 
 
 @dataclass(slots=True)
-class Expand(ViewOp):
+class ExpandView(ViewOp):
     shape: Shape
     may_repeat = True
 
@@ -105,7 +105,7 @@ class Expand(ViewOp):
 
 
 @dataclass(slots=True)
-class Slice(ViewOp):
+class SliceView(ViewOp):
     """Basic indexing: `sizes` elements along each axis, then reshaped to drop and add axes of size 1."""
 
     starts: Shape
@@ -134,7 +134,7 @@ class Slice(ViewOp):
 
 
 @dataclass(slots=True, eq=False)
-class Select(ViewOp):
+class SelectView(ViewOp):
     """Indexing of one axis by a tensor with no dimensions, whose value stays on the device."""
 
     shape: Shape
@@ -157,7 +157,7 @@ class Select(ViewOp):
 
 
 @dataclass(slots=True, eq=False)
-class Gather(ViewOp):
+class GatherView(ViewOp):
     """Any choice of elements, by their row-major positions. It stands in for a whole chain."""
 
     shape: Shape
@@ -166,15 +166,17 @@ class Gather(ViewOp):
     may_repeat = True
 
     def read(self, x: Any) -> Any:
-        return apply(indexing.take, (Reshape((prod(x.shape),)).read(x), self.positions), ((0,),))
+        return apply(indexing.take, (ReshapeView((prod(x.shape),)).read(x), self.positions), ((0,),))
 
     def write(self, x: Any, part: Any) -> Any:
         """Where a position repeats, the last value stays."""
         count, added = prod(x.shape), self.positions.size
         sources = np.arange(count)
         sources[self.positions.reshape(-1)] = count + np.arange(added)
-        both = apply(shapes.concatenate, (Reshape((count,)).read(x), Reshape((added,)).read(part)), (0,))
-        return Gather(x.shape, sources.reshape(x.shape)).read(both)
+        both = apply(
+            shapes.concatenate, (ReshapeView((count,)).read(x), ReshapeView((added,)).read(part)), (0,)
+        )
+        return GatherView(x.shape, sources.reshape(x.shape)).read(both)
 
     def read_array(self, array: np.ndarray) -> np.ndarray:
         return np.asarray(array.reshape(-1)[self.positions])
@@ -184,7 +186,7 @@ class Gather(ViewOp):
 
 
 @dataclass(slots=True, eq=False)
-class Take(ViewOp):
+class TakeView(ViewOp):
     """Indexing by arrays. That makes a copy, so it only ever ends the chain of an assignment."""
 
     shape: Shape
@@ -224,7 +226,7 @@ def scatter(x: Any, chain: Chain, part: Any) -> Any:
                 "cannot write to an expanded tensor, since several of its elements are one in memory: "
                 "clone() it first"
             )
-        return Gather(places.shape, places).write(x, part)
+        return GatherView(places.shape, places).write(x, part)
     inputs = [x]
     for op in chain[:-1]:
         inputs.append(op.read(inputs[-1]))
@@ -241,7 +243,7 @@ def scatter_in_place(whole: Storage, chain: Chain, part: Storage) -> bool:
     *earlier, last = chain
     if whole.is_saved or any(op.may_repeat for op in chain) or (part.spec.size == whole.spec.size > 1):
         return False
-    index, chain = (last.index, tuple(earlier)) if isinstance(last, Take) else (..., chain)
+    index, chain = (last.index, tuple(earlier)) if isinstance(last, TakeView) else (..., chain)
     if (array := whole.host_array()) is None or not np.may_share_memory(read_array(array, chain), array):
         return False
     whole.prepare_for_write()  # It may give the storage another buffer.

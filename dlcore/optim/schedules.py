@@ -11,7 +11,7 @@ from dlcore.optim.monitor import Best
 type Factors = Callable[[int], float]  # from a step's number in the run, from 0
 
 
-class Stage(NamedTuple):
+class FitProgress(NamedTuple):
     """Where a run stands when an epoch begins. Nothing else decides a rate, so a resume needs no state."""
 
     epochs: int
@@ -27,7 +27,7 @@ class Stage(NamedTuple):
 class Staged:
     """A schedule that needs more than the progress."""
 
-    def factors(self, stage: Stage) -> Factors:
+    def factors(self, stage: FitProgress) -> Factors:
         raise NotImplementedError
 
 
@@ -40,7 +40,7 @@ def check_schedule(owner: str, name: str, schedule: object) -> None:
     check(owner, name, schedule, valid, "a function, or a schedule such as OneCycle()")
 
 
-def rate_factors(schedule: Schedule | None, stage: Stage) -> Factors:
+def rate_factors(schedule: Schedule | None, stage: FitProgress) -> Factors:
     """The factors for the epoch that begins at `stage`."""
     if schedule is None or isinstance(schedule, Staged):
         return (schedule or Constant()).factors(stage)
@@ -58,7 +58,7 @@ class Constant(Staged):
     def __post_init__(self) -> None:
         non_negative("Constant", "factor", self.factor)
 
-    def factors(self, stage: Stage) -> Factors:
+    def factors(self, stage: FitProgress) -> Factors:
         return lambda step: self.factor
 
 
@@ -74,7 +74,7 @@ class Step(Staged):
         _check_length("Step", self.epochs, self.steps)
         fraction("Step", "factor", self.factor)
 
-    def factors(self, stage: Stage) -> Factors:
+    def factors(self, stage: FitProgress) -> Factors:
         length = self.steps or (self.epochs or 0) * stage.steps_per_epoch
         return lambda step: self.factor ** (step // length)
 
@@ -95,7 +95,7 @@ class Cosine(Staged):
     def __post_init__(self) -> None:
         fraction("Cosine", "final", self.final)
 
-    def factors(self, stage: Stage) -> Factors:
+    def factors(self, stage: FitProgress) -> Factors:
         return lambda step: half_cosine(1.0, self.final, step / stage.steps)
 
 
@@ -112,7 +112,7 @@ class Warmup(Staged):
         check_schedule("Warmup", "then", self.then)
         _check_length("Warmup", self.epochs, self.steps)
 
-    def factors(self, stage: Stage) -> Factors:
+    def factors(self, stage: FitProgress) -> Factors:
         length = self.steps or (self.epochs or 0) * stage.steps_per_epoch
         later = rate_factors(self.then, stage._replace(skipped=stage.skipped + length))
         return lambda step: (step + 1) / length if step < length else later(step - length)
@@ -143,7 +143,7 @@ class OneCycle(Staged):
             return half_cosine(first, 1.0, progress / peak)
         return half_cosine(1.0, first / self.final_div_factor, (progress - peak) / (1 - self.pct_start))
 
-    def factors(self, stage: Stage) -> Factors:
+    def factors(self, stage: FitProgress) -> Factors:
         steps = stage.steps
         return lambda step: self(step / steps, steps)
 
@@ -168,7 +168,7 @@ class Plateau(Staged):
         whole("Plateau", "patience", self.patience, least=0)
         Best("Plateau", self.monitor or "loss", self.mode, self.min_delta)
 
-    def factors(self, stage: Stage) -> Factors:
+    def factors(self, stage: FitProgress) -> Factors:
         usual = "val_loss" if any("val_loss" in row for row in stage.history) else "loss"
         best, waited, factor = Best("Plateau", self.monitor or usual, self.mode, self.min_delta), 0, 1.0
         for row in stage.history:

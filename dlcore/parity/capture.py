@@ -39,7 +39,7 @@ class Place(NamedTuple):
     phase: str
 
 
-class Run(NamedTuple):
+class CapturedRun(NamedTuple):
     """An unfused program, with the contents that its inputs and numbers had."""
 
     program: Program
@@ -55,7 +55,7 @@ def constants_of(program: Program) -> dict[Value, np.ndarray]:
 class Capture(NamedTuple):
     """A step is several runs if `forward` reads a value, or if the optimizer has a `step` of its own."""
 
-    runs: list[Run]
+    runs: list[CapturedRun]
     places: dict[Op, Place]  # of every operation that runs a kernel, in order
     kinds: dict[str, str]  # each layer's class
     divergence: DivergenceError | None
@@ -111,8 +111,8 @@ def _copies(model: Module, loss: Loss, optimizer: Optimizer) -> tuple[Module, Lo
 
 
 @contextmanager
-def _watching(precision: str) -> Iterator[list[Run]]:
-    runs: list[Run] = []
+def _watching(precision: str) -> Iterator[list[CapturedRun]]:
+    runs: list[CapturedRun] = []
 
     def see(compiled: Compiled, inputs: Sequence[Storage], scalars: Sequence[float]) -> None:
         program = compiled.recorded
@@ -123,7 +123,7 @@ def _watching(precision: str) -> Iterator[list[Run]]:
         given = {v: s.to_array() for v, s in zip(program.inputs, inputs, strict=True)}
         with np.errstate(over="ignore"):
             given |= {v: np.array(n, v.dtype) for v, n in zip(program.scalars, scalars, strict=True)}
-        runs.append(Run(program, frozenset(compiled.invariant), given | constants_of(program)))
+        runs.append(CapturedRun(program, frozenset(compiled.invariant), given | constants_of(program)))
 
     context.on_program = see
     try:
@@ -132,7 +132,7 @@ def _watching(precision: str) -> Iterator[list[Run]]:
         context.on_program = None
 
 
-def _kernel_ops(runs: list[Run]) -> list[Op]:
+def _kernel_ops(runs: list[CapturedRun]) -> list[Op]:
     return [op for run in runs for op in run.program.ops if not isinstance(op.primitive, View)]
 
 

@@ -9,7 +9,7 @@ from dlcore.backends import get_backend
 from dlcore.backends.base import Backend
 from dlcore.errors import UsageError
 from dlcore.parity import trials
-from dlcore.parity.capture import Capture, Run
+from dlcore.parity.capture import Capture, CapturedRun
 from dlcore.parity.compare import norm
 from dlcore.parity.report import Finding, Report
 from dlcore.parity.trials import Outcome
@@ -30,7 +30,7 @@ def backends_to_try(devices: Sequence[str | Backend]) -> list[Backend]:
     return [backend for backend in backends if backend.name != REFERENCE]
 
 
-def _outcomes(run: Run, backends: Sequence[Backend]) -> Iterator[Outcome]:
+def _outcomes(run: CapturedRun, backends: Sequence[Backend]) -> Iterator[Outcome]:
     in_one_piece = (trials.fused(run, backend) for backend in backends)
     return chain(trials.each_op_alone(run, backends), trials.crafted_ties(run, backends), *in_one_piece)
 

@@ -8,7 +8,7 @@ import numpy as np
 from dlcore.backends.base import is_registered
 from dlcore.backends.numpy.arrays import Array, Arrays, compute, run_step
 from dlcore.ir.dtypes import NARROW_FLOATS, is_float
-from dlcore.ir.formula import Step
+from dlcore.ir.formula import Instruction
 from dlcore.ir.graph import Op, Value, ops_behind
 from dlcore.ir.layout import Shape
 from dlcore.ir.primitives import Elementwise
@@ -26,7 +26,7 @@ def rounded(array: Array, dtype: str) -> Array:
     return widened(array.astype(np.float32).astype(dtype)) if dtype in NARROW_FLOATS else array
 
 
-def wide_step(step: Step, *arguments: Array) -> Array:
+def wide_step(step: Instruction, *arguments: Array) -> Array:
     """Constants and casts round to their own dtype first, because that rounding is part of their meaning."""
     return widened(run_step(step, *arguments))
 

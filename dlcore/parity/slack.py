@@ -15,7 +15,7 @@ import numpy as np
 from dlcore.backends.numpy.arrays import Array, Arrays, compute
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOATS, NARROW_FLOATS
-from dlcore.ir.formula import COMPARISONS, LOGIC, Step
+from dlcore.ir.formula import COMPARISONS, LOGIC, Instruction
 from dlcore.ir.graph import Op, Primitive, Value, View
 from dlcore.ir.indexing import Scatter
 from dlcore.ir.layout import Shape
@@ -37,7 +37,7 @@ class Loose(NamedTuple):
     slack: Array
 
 
-def _is_discontinuous(step: Step) -> bool:
+def _is_discontinuous(step: Instruction) -> bool:
     return step.op in (*COMPARISONS, "floor") or (step.op == "cast" and step.dtype in NARROW_FLOATS)
 
 
@@ -70,7 +70,7 @@ def _after_rounding(op: Op, inputs: Sequence[Loose], slacks: Arrays) -> Arrays:
     """Only a result whose slack reaches halfway between two narrow floats may be stored as either."""
     results = map(Loose, unrounded_results(op, [x.value for x in inputs]), slacks)
     return [
-        _loose_step(Step("cast", y.dtype, (0,), None), result).slack
+        _loose_step(Instruction("cast", y.dtype, (0,), None), result).slack
         if y.dtype in NARROW_FLOATS
         else result.slack
         for y, result in zip(op.outputs, results, strict=True)
@@ -82,7 +82,7 @@ def _finite(array: Array) -> Array:
     return np.where(np.isfinite(array), array, 0.0)
 
 
-def _effect(step: Step, arguments: Sequence[Loose], moved: int, result: Array) -> Array:
+def _effect(step: Instruction, arguments: Sequence[Loose], moved: int, result: Array) -> Array:
     """How much a step's result changes when one argument moves by its slack."""
     value, slack = arguments[moved]
     is_bool = value.dtype == bool
@@ -93,7 +93,7 @@ def _effect(step: Step, arguments: Sequence[Loose], moved: int, result: Array) -
     return reduce(np.maximum, changes) * (_JUMP if is_bool or _is_discontinuous(step) else 1.0)
 
 
-def _loose_step(step: Step, *arguments: Loose) -> Loose:
+def _loose_step(step: Instruction, *arguments: Loose) -> Loose:
     result = wide_step(step, *(argument.value for argument in arguments))
     if step.op in COMPARISONS:
         (a, a_slack), (b, b_slack) = arguments
@@ -107,7 +107,7 @@ def _loose_step(step: Step, *arguments: Loose) -> Loose:
     return Loose(result, reduce(np.maximum, causes, NO_SLACK))
 
 
-def _step_without_kinks(step: Step, *arguments: Loose) -> Loose:
+def _step_without_kinks(step: Instruction, *arguments: Loose) -> Loose:
     if _is_discontinuous(step):
         return Loose(wide_step(step, *(argument.value for argument in arguments)), NO_SLACK)
     return _loose_step(step, *arguments)

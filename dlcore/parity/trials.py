@@ -18,7 +18,7 @@ from dlcore.ir.formula import COMPARISONS
 from dlcore.ir.graph import Op, Program, Value, View, ops_behind
 from dlcore.ir.indexing import Argsort
 from dlcore.ir.rewrite import rewrite
-from dlcore.parity.capture import Run, constants_of
+from dlcore.parity.capture import CapturedRun, constants_of
 from dlcore.parity.compare import Difference, Judge, difference
 from dlcore.parity.tolerances import EXACT, POINTWISE, is_sum
 
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     difference: Difference
 
 
-def _execute(run: Run, backend: Backend) -> dict[Value, Array]:
+def _execute(run: CapturedRun, backend: Backend) -> dict[Value, Array]:
     """The outputs and written values of a program, compiled as in training."""
     program = run.program
     inputs = {value: Storage.from_array(run.given[value], backend) for value in program.inputs}
@@ -55,14 +55,16 @@ def _on_each(
     fresh = {x: Value((casts.narrow_source(x, BFLOAT16) or x).spec) for x in op.inputs}
     twin = Op(op.primitive, [build.cast(fresh[x], x.dtype) for x in op.inputs])
     program = Program(list(fresh.values()), [], list(twin.outputs))
-    run = Run(program, frozenset(), {new: np.asarray(given[x], new.dtype) for x, new in fresh.items()})
+    run = CapturedRun(
+        program, frozenset(), {new: np.asarray(given[x], new.dtype) for x, new in fresh.items()}
+    )
     for backend in backends:
         actual = _execute(run, backend)
         for result, new in zip(op.outputs, twin.outputs, strict=True):
             yield Outcome(trial, backend, [op], judge.difference(result, actual[new]))
 
 
-def each_op_alone(run: Run, backends: Sequence[Backend]) -> Iterator[Outcome]:
+def each_op_alone(run: CapturedRun, backends: Sequence[Backend]) -> Iterator[Outcome]:
     """Every device gets the same inputs for each operation: the reference's results, in their own dtypes."""
     given = dict(run.given)
     last_reader = {value: op for op in run.program.ops for value in op.inputs}
@@ -86,7 +88,7 @@ def _has_tie_rule(op: Op) -> bool:
     return isinstance(primitive, p.MaxPool | p.Reduce | Argsort) and not is_sum(primitive)
 
 
-def crafted_ties(run: Run, backends: Sequence[Backend]) -> Iterator[Outcome]:
+def crafted_ties(run: CapturedRun, backends: Sequence[Backend]) -> Iterator[Outcome]:
     """Each operation that compares floats, on inputs full of equal values, zeros and NaN."""
     generator = np.random.default_rng(0)
     for op in filter(_has_tie_rule, run.program.ops):
@@ -111,7 +113,7 @@ def _in_memory(program: Program) -> tuple[set[Value], set[Value]]:
     return starts, starts | ends | {value.root for value in program.results}
 
 
-def fused(run: Run, backend: Backend) -> Iterator[Outcome]:
+def fused(run: CapturedRun, backend: Backend) -> Iterator[Outcome]:
     """Runs the program with the kernels that training uses, and judges each on the inputs that it had there.
 
     Layouts are assigned first. Otherwise reading a value out would change its layout, and the order of sums.
@@ -125,12 +127,12 @@ def fused(run: Run, backend: Backend) -> Iterator[Outcome]:
         number += not isinstance(op.primitive, View)
     program = assign_layouts(decompose(numbered, backend.implements))
     for outcome in _watched_and_whole(
-        Run(program, run.invariant, run.given | constants_of(program)), backend
+        CapturedRun(program, run.invariant, run.given | constants_of(program)), backend
     ):
         yield outcome._replace(ops=[kernels[int(op.origin)] for op in outcome.ops])
 
 
-def _watched_and_whole(run: Run, backend: Backend) -> Iterator[Outcome]:
+def _watched_and_whole(run: CapturedRun, backend: Backend) -> Iterator[Outcome]:
     """Reading values out changes where they lie in the arena, so the program also runs unwatched."""
     program, (starts, stored) = run.program, _in_memory(run.program)
     watched = [v for op in program.ops for v in op.outputs if v in stored and v not in program.results]

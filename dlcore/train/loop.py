@@ -22,7 +22,7 @@ from dlcore.nn.guards import is_built_in
 from dlcore.nn.normalization import BatchNorm
 from dlcore.ops import random
 from dlcore.optim.scheduled_rates import showing_rates
-from dlcore.optim.schedules import Factors, Stage, rate_factors
+from dlcore.optim.schedules import Factors, FitProgress, rate_factors
 from dlcore.train.interrupts import Interruptions
 from dlcore.train.modes import Modes
 from dlcore.train.progress import Progress, announce
@@ -194,7 +194,9 @@ class Loop:
 
     def _rate_factors(self) -> Factors:
         history = self.trainer.history
-        stage = Stage(self.epochs, self._batches_in_epoch, history[len(history) - self.position.epoch :])
+        stage = FitProgress(
+            self.epochs, self._batches_in_epoch, history[len(history) - self.position.epoch :]
+        )
         return rate_factors(self.trainer.schedule, stage)
 
     def _steps(self, arrays: Iterator[list[np.ndarray]], batches: list[_Batch], progress: Progress) -> None:

@@ -75,8 +75,8 @@ def _versions(optimizer: Optimizer) -> object:
     """Differs after any write to a trainable parameter or to the state, and after any regrouping."""
     groups = optimizer.param_groups
     weights = [
-        [(p._storage if p._view else p._held).version for p in group["params"] if p._requires_grad]
-        for group in groups
+        [(p._storage if p._view else p._held).version for p in g["params"] if p._requires_grad]
+        for g in groups
     ]
     return weights, [storage and storage.version for storage in optimizer._recorded_state]
 

@@ -16,7 +16,7 @@ from dlcore.ops.tensor import Tensor
 from dlcore.train.standardizing import fit_statistics
 from dlcore.train.trainer import Trainer
 from dlcore.workflow.model_source import ModelSource
-from dlcore.workflow.recipes import Recipe
+from dlcore.workflow.recipes import TrainingRecipe
 from dlcore.workflow.run_folder import Settings
 
 _SOFTPLUS_BETA = 4.0
@@ -123,7 +123,9 @@ def build_loss(
     return ScaledMSELoss(last.std) if isinstance(last, nn.Unstandardize) else nn.MSELoss()
 
 
-def build_trainer(model: nn.Module, recipe: Recipe, data: Dataset, precision: str = "float32") -> Trainer:
+def build_trainer(
+    model: nn.Module, recipe: TrainingRecipe, data: Dataset, precision: str = "float32"
+) -> Trainer:
     assert recipe.weight_decay is not None  # It has been tuned by now.
     task, weight = data.preparation.task, tensor(class_weights(data)) if recipe.balance else None
     return Trainer(

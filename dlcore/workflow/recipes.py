@@ -8,7 +8,7 @@ from dlcore.data.dataset import Dataset
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class TrainingRecipe:
     """Hyperparameters for AdamW under a one-cycle schedule. The defaults suit small images."""
 
     epochs: int = 5
@@ -24,22 +24,22 @@ class Recipe:
 IMAGES, PHOTOS, TABLE, REGRESSION = "images", "photos", "table", "regression table"
 FINE_TUNING, FROZEN = "fine-tuning", "frozen"
 
-_TABLE = Recipe(epochs=30, batch_size=256, label_smoothing=0.0)
+_TABLE = TrainingRecipe(epochs=30, batch_size=256, label_smoothing=0.0)
 _TABLE_MLP = replace(_TABLE, weight_decay=None, options={"batch_norm": False, "dropout": 0.2})
 # A model's own row comes before the row for any model, None.
-RECIPES: dict[tuple[str | None, str], Recipe] = {
-    (None, IMAGES): Recipe(),
+RECIPES: dict[tuple[str | None, str], TrainingRecipe] = {
+    (None, IMAGES): TrainingRecipe(),
     # Half as wide, so that a CPU finishes in minutes. No flips, which would spoil digits.
-    ("resnet9", IMAGES): Recipe(
+    ("resnet9", IMAGES): TrainingRecipe(
         epochs=28, lr=5e-3, weight_decay=0.1, augment="translate=2,cutout", options={"width": 32}
     ),
-    (None, PHOTOS): Recipe(epochs=15, batch_size=64, lr=2e-3, weight_decay=0.05),
+    (None, PHOTOS): TrainingRecipe(epochs=15, batch_size=64, lr=2e-3, weight_decay=0.05),
     (None, TABLE): _TABLE,
     (None, REGRESSION): _TABLE,
     ("mlp", TABLE): _TABLE_MLP,
     ("mlp", REGRESSION): replace(_TABLE_MLP, options={"batch_norm": False, "dropout": 0.0}),
-    (None, FINE_TUNING): Recipe(batch_size=32, lr=1e-3, label_smoothing=0.0),
-    (None, FROZEN): Recipe(batch_size=64, lr=1e-2, label_smoothing=0.0),
+    (None, FINE_TUNING): TrainingRecipe(batch_size=32, lr=1e-3, label_smoothing=0.0),
+    (None, FROZEN): TrainingRecipe(batch_size=64, lr=1e-2, label_smoothing=0.0),
 }
 # The fewest and the most steps that a run should have. Small data gets more epochs, and large data fewer.
 _STEPS = {
@@ -73,7 +73,7 @@ def held_out_fraction(samples: int) -> float:
     return 0.2 if samples < 2000 else 0.1
 
 
-def choose(model: str, kind: str, samples: int) -> Recipe:
+def choose(model: str, kind: str, samples: int) -> TrainingRecipe:
     """Returns the recipe for a model and a kind of data, with a batch size and epochs to suit `samples`."""
     recipe = RECIPES.get((model, kind)) or RECIPES[None, kind]
     fitting = 2 ** int(log2(max(samples / _MIN_BATCHES, _MIN_BATCH_SIZE)))

@@ -17,14 +17,14 @@ from dlcore.storage.atomic import write_atomically
 from dlcore.storage.container import FORMAT, check_format
 from dlcore.storage.outputs import Output, expect_replaceable
 from dlcore.storage.run_dir import LOCK_FILE, OTHER_FOLDER, RunDir, locked
-from dlcore.workflow.recipes import Recipe
+from dlcore.workflow.recipes import TrainingRecipe
 
 SETTINGS_FILE, SCORES_FILE = "run.json", "scores.json"
 _REQUIRED_KEYS = {SETTINGS_FILE: {"model", "data", "held_out"}, SCORES_FILE: {"baseline", "digest"}}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Recipe):
+class Settings(TrainingRecipe):
     """Everything needed to repeat a run, with every default spelt out. It is saved as run.json."""
 
     model: str

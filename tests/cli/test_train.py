@@ -66,7 +66,7 @@ def test_the_default_recipe_learns_fashion_mini(command):
 
 def test_fashion_mini_gets_the_benchmarks_recipe():
     data = dl.data.load("fashion-mini")[0]
-    assert recipes.choose("cnn", recipes.kind_of(data), len(data)) == recipes.Recipe()
+    assert recipes.choose("cnn", recipes.kind_of(data), len(data)) == recipes.TrainingRecipe()
 
 
 def test_holds_out_a_part_when_there_is_no_test_split(command):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import dlcore as dl
 from dlcore.backends import get_backend
-from dlcore.compiler.plan import PlanCache
+from dlcore.compiler.cache import ProgramCache
 from dlcore.compiler.tracer import Tracer
 from dlcore.errors import UsageError
 from tests.pytorch import assert_close, normal
@@ -58,7 +58,7 @@ def check_graph(graph, flush_at):
     eager, recorded = (
         [dl.tensor(normal(*shape, seed=n)) for n, shape in enumerate(SHAPES)] for _ in range(2)
     )
-    plans = PlanCache()
+    plans = ProgramCache()
     for _ in range(2):  # The second round replays the plan on what the first one wrote.
         expected = run(graph, eager)
         with Tracer(get_backend(), plans) as tracer:
@@ -84,7 +84,7 @@ def test_many_random_graphs_on_the_reference(monkeypatch, graph, flush_at):
 
 def test_two_tensors_swap_their_contents(device):
     a, b = dl.tensor([1.0, 2.0]), dl.tensor([3.0, 4.0])
-    with Tracer(get_backend(), PlanCache()) as tracer:
+    with Tracer(get_backend(), ProgramCache()) as tracer:
         a.data, b.data = b.clone(), a.clone()
         tracer.finish()
     assert (a.tolist(), b.tolist()) == ([3, 4], [1, 2])
@@ -92,7 +92,7 @@ def test_two_tensors_swap_their_contents(device):
 
 def test_a_value_from_an_abandoned_recording_says_so(device):
     x = dl.ones(2)
-    with Tracer(get_backend(), PlanCache()):
+    with Tracer(get_backend(), ProgramCache()):
         x += 1
         promised = x * 2
     assert x.tolist() == [1, 1]

@@ -9,7 +9,7 @@ import dlcore as dl
 from dlcore import nn
 from dlcore.errors import UsageError
 from dlcore.optim import Constant, Cosine, OneCycle, Plateau, Step, Warmup
-from dlcore.optim.schedules import Stage, rate_factors
+from dlcore.optim.schedules import FitProgress, rate_factors
 from tests.pytorch import cases, torch
 
 theirs = torch.optim.lr_scheduler
@@ -45,13 +45,13 @@ def their_rates(build, steps):
 @pytest.mark.parametrize(**cases(SCHEDULES))
 def test_the_rates_of_pytorch(case):
     schedule, build = case
-    assert list(map(rate_factors(schedule, Stage(4, 5, [])), range(20))) == their_rates(build, 20)
+    assert list(map(rate_factors(schedule, FitProgress(4, 5, [])), range(20))) == their_rates(build, 20)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 50])
 @pytest.mark.parametrize("options", [{}, {"pct_start": 0.15, "div_factor": 10, "final_div_factor": 5}])
 def test_one_cycle(steps, options):
-    ours = list(map(OneCycle(**options).factors(Stage(1, steps, [])), range(steps)))
+    ours = list(map(OneCycle(**options).factors(FitProgress(1, steps, [])), range(steps)))
     assert ours == their_rates(lambda o: theirs.OneCycleLR(o, 1.0, steps, **options), steps)
 
 
@@ -63,7 +63,10 @@ def test_plateau(values, patience, monitor):
     for value in values:
         scheduler.step(value)
     ours = Plateau(factor=0.5, patience=patience, monitor=monitor, least=0.01)
-    assert ours.factors(Stage(30, 1, [{monitor: value} for value in values]))(0) == scheduler.get_last_lr()[0]
+    assert (
+        ours.factors(FitProgress(30, 1, [{monitor: value} for value in values]))(0)
+        == scheduler.get_last_lr()[0]
+    )
 
 
 class Interrupt(dl.callbacks.Callback):
@@ -103,7 +106,7 @@ MISTAKES = {
     "Warmup: expected then to be a function, or a schedule": lambda: Warmup(5, steps=1),
     "Step: expected epochs to be a whole number": lambda: Step(epochs=0.5),
     "Plateau: expected monitor to be one of loss": lambda: Plateau(monitor="x").factors(
-        Stage(2, 1, [{"loss": 1}])
+        FitProgress(2, 1, [{"loss": 1}])
     ),
 }
 

@@ -234,7 +234,7 @@ def test_steps_do_not_read_a_view_of_a_constant_again(monkeypatch):
     trainer.model.register_buffer("table", dl.zeros(3, 8).T)
     trainer.model.load_state_dict(trainer.model.state_dict())
     trainer.step(X, Y)
-    monkeypatch.delattr(views.Permute, "read")
+    monkeypatch.delattr(views.PermuteView, "read")
     trainer.step(X, Y)
 
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from dlcore.ir import philox
 from dlcore.ir import primitives as p
-from dlcore.ir.formula import Step
+from dlcore.ir.formula import Instruction
 from dlcore.ir.graph import Primitive, View
 from dlcore.ir.layout import Shape, from_memory, memory_order
 
@@ -31,7 +31,7 @@ def compute(primitive: Primitive, *inputs: Array) -> Arrays:
     raise NotImplementedError(type(primitive).__name__)
 
 
-def run_step(step: Step, *arguments: Array) -> Array:
+def run_step(step: Instruction, *arguments: Array) -> Array:
     if step.op == "constant":
         return np.array(step.value).astype(step.dtype)
     if step.op == "cast":

@@ -9,7 +9,7 @@ import numpy as np
 from dlcore.export.onnx.nodes import Builder, Wire, constant
 from dlcore.ir import formula as f
 from dlcore.ir.dtypes import BOOL, FLOAT32, INT32, UINT8
-from dlcore.ir.formula import Formula, Step
+from dlcore.ir.formula import Formula, Instruction
 from dlcore.ops.rules import pointwise
 
 _OPERATORS = {
@@ -35,11 +35,11 @@ def _idioms() -> list[tuple[Formula, str]]:
     return [(Formula.trace(made, [FLOAT32] * made.__code__.co_argcount), kind) for made, kind in functions]
 
 
-def _match(idiom: Formula, steps: Sequence[Step], place: int) -> list[int] | None:
+def _match(idiom: Formula, steps: Sequence[Instruction], place: int) -> list[int] | None:
     """Returns the steps that stand for the idiom's inputs, if the step at `place` is its result."""
     found: dict[int, int] = {}
 
-    def fits(wanted: Step, place: int) -> bool:
+    def fits(wanted: Instruction, place: int) -> bool:
         step = steps[place]
         if wanted.op == "input":
             return step.dtype == wanted.dtype and found.setdefault(wanted.value, place) == place
@@ -73,7 +73,7 @@ def translate_formula(graph: Builder, formula: Formula, inputs: Sequence[Wire]) 
     return [wires[result] for result in formula.results]
 
 
-def _step(graph: Builder, step: Step, operands: list[Wire], dtype: str) -> Wire:
+def _step(graph: Builder, step: Instruction, operands: list[Wire], dtype: str) -> Wire:
     """`dtype` is that of the operands."""
     if step.op == "cast":
         return graph.cast(operands[0], step.dtype)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from dlcore.backends.cuda.kernel import PAGE_ADDRESSES, PART_MARK, Kernel, expanded, load_kernel, make_kernel
 from dlcore.backends.cuda.lowering.lines import ONE_BLOCK
-from dlcore.backends.cuda.lowering.plan import Launch, Plan, Slot, Step, Task
+from dlcore.backends.cuda.lowering.plan import Instruction, Launch, Plan, Slot, Task
 from dlcore.ir.dtypes import INT32
 
 # A stage takes about half as long as a launch, so a chain must not hold up much that could run side by side.
@@ -32,13 +32,13 @@ class _Group:
     """Holds one step of the new plan: a launch of several jobs, or a step that cannot merge."""
 
     position: int
-    step: Step | None = None
+    step: Instruction | None = None
     jobs: list[list["_MergedStage"]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class _MergedStage:
-    step: Step
+    step: Instruction
     group: _Group
     job: list["_MergedStage"]
 
@@ -50,13 +50,13 @@ class _Conflict(NamedTuple):
     slot: Slot
 
 
-def _task_of(step: Step) -> Task | None:
+def _task_of(step: Instruction) -> Task | None:
     if isinstance(step, Launch) and sum(slot.nbytes for slot in step.reads | step.writes) <= _HUGE_BYTES:
         return step.task
     return None
 
 
-def _is_large(step: Step) -> bool:
+def _is_large(step: Instruction) -> bool:
     return sum(slot.nbytes for slot in step.writes) > _LARGE_BYTES
 
 
@@ -68,7 +68,7 @@ class _Schedule:
         self._writer: dict[Slot, _MergedStage] = {}
         self._readers: dict[Slot, list[_MergedStage]] = defaultdict(list)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Instruction) -> None:
         reads, writes = step.reads, step.writes
         conflicts = [_Conflict(self._writer[slot], slot) for slot in reads | writes if slot in self._writer]
         conflicts += [_Conflict(reader, slot) for slot in writes for reader in self._readers.pop(slot, [])]
@@ -81,7 +81,7 @@ class _Schedule:
         for slot in reads - writes:
             self._readers[slot].append(stage)
 
-    def _place(self, step: Step, task: Task, conflicts: list[_Conflict]) -> _MergedStage:
+    def _place(self, step: Instruction, task: Task, conflicts: list[_Conflict]) -> _MergedStage:
         latest = max((earlier.group.position for earlier, _ in conflicts), default=-1)
         earliest = len(self.groups) - 1 if _is_large(step) else 0
         waits = [conflict for conflict in conflicts if conflict.earlier.group.position == latest]

@@ -98,7 +98,7 @@ class AllReduceCall(NamedTuple):
         return self.reads
 
 
-Step = Launch | GemmCall | AllReduceCall
+Instruction = Launch | GemmCall | AllReduceCall
 
 
 class Plan:
@@ -108,7 +108,7 @@ class Plan:
     """
 
     def __init__(self, program: Program) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self.origin = ""  # that of the operation being planned
         self.tables: dict[Slot, np.ndarray] = {}
         self.task_kernels: set[Kernel] = set()

@@ -11,7 +11,7 @@ from dlcore.backends.cuda.lowering.lines import fastest_axis
 from dlcore.backends.cuda.lowering.sweeps import Sweep
 from dlcore.ir import layout
 from dlcore.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8
-from dlcore.ir.formula import COMPARISONS, Formula, Step
+from dlcore.ir.formula import COMPARISONS, Formula, Instruction
 from dlcore.ir.layout import Shape
 
 _FORMS = {
@@ -85,7 +85,7 @@ def _literal(number: float, dtype: str) -> str:
     return f"{float(stored)!r}f" if math.isfinite(stored) else f"__int_as_float({stored.view(INT32)})"
 
 
-def _is_zero(step: Step) -> bool:
+def _is_zero(step: Instruction) -> bool:
     return step.op == "constant" and step.value == 0
 
 
@@ -105,7 +105,7 @@ def _unrounded(formula: Formula, k: int) -> int:
     return k
 
 
-def _compared(formula: Formula, step: Step) -> tuple[int, ...]:
+def _compared(formula: Formula, step: Instruction) -> tuple[int, ...]:
     """Returns the cheapest operands that give a comparison its result, such as that of a ReLU's gradient."""
     if not any(_is_zero(formula.steps[k]) for k in step.args):
         return step.args
@@ -113,7 +113,7 @@ def _compared(formula: Formula, step: Step) -> tuple[int, ...]:
     choice = formula.steps[left]
     if step.op == "le" and choice.op == "where" and choice.args[1] == right:
         test, _, x = choice.args
-        if formula.steps[test] == Step("lt", BOOL, (x, right), None):
+        if formula.steps[test] == Instruction("lt", BOOL, (x, right), None):
             return x, right
     return left, right
 
@@ -124,7 +124,7 @@ def _statements(formula: Formula, inputs: Sequence[str], target: str, forms: dic
     A bfloat16 result is left unrounded, so that the caller can narrow two at a time.
     """
 
-    def expression(step: Step) -> str:
+    def expression(step: Instruction) -> str:
         if step.op == "input":
             return inputs[step.value]
         if step.op == "constant":

@@ -16,7 +16,7 @@ from dlcore.ir.graph import Spec
 
 
 @dataclass
-class Plan:
+class CachedProgram:
     """A recorded step, compiled. It also holds the inputs of the part that is not recorded each time."""
 
     backend: Backend
@@ -54,22 +54,22 @@ class Plan:
         return state | (self.compiled.kept.sizes if self.compiled.kept else {})
 
 
-class PlanCache:
+class ProgramCache:
     """Keeps the most recently used plans, up to a size in bytes. Copying or pickling one empties it."""
 
     def __init__(self, limit: int = CACHE_BYTES) -> None:
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._plans: OrderedDict[Hashable, CachedProgram] = OrderedDict()
         self._lock = threading.RLock()  # A signal handler may come here again.
         self.limit, self.table_limit = limit, TABLE_BYTES
 
-    def get(self, key: Hashable) -> Plan | None:
+    def get(self, key: Hashable) -> CachedProgram | None:
         with self._lock:
             plan = self._plans.get(key)
             if plan is not None:
                 self._plans.move_to_end(key)
             return plan
 
-    def add(self, key: Hashable, plan: Plan) -> None:
+    def add(self, key: Hashable, plan: CachedProgram) -> None:
         with self._lock:
             self._plans[key] = plan
             self._plans.move_to_end(key)
@@ -87,4 +87,4 @@ class PlanCache:
         return len(self._plans)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PlanCache, (self.limit,)
+        return ProgramCache, (self.limit,)
