@@ -155,6 +155,21 @@ class Program:
     def results(self) -> list[Value]:
         return [*self.outputs, *self.writes.values()]
 
+    def __str__(self) -> str:
+        """One line for each operation. Values are numbered in order, starting with the inputs."""
+        names: dict[Value, str] = {}
+
+        def listed(values: Iterable[Value], with_types: bool = False) -> str:
+            return ", ".join(names.setdefault(v, f"%{len(names)}") + f": {v}" * with_types for v in values)
+
+        lines = [f"program({listed([*self.inputs, *self.scalars], True)})"]
+        for op in self.ops:
+            formula, inputs = getattr(op.primitive, "formula", None), listed(op.inputs)
+            steps = f"[{' '.join(step.op for step in formula.steps if step.args)}]" if formula else ""
+            lines.append(f"  {listed(op.outputs, True)} = {type(op.primitive).__name__}{steps}({inputs})")
+        lines += [f"  {listed([target])} <- {listed([new])}" for target, new in self.writes.items()]
+        return "\n".join([*lines, f"  return {listed(self.outputs)}"])
+
     def users(self) -> dict[Value, list[Op]]:
         """The operations that read each value, in order, each named once."""
         users: dict[Value, list[Op]] = defaultdict(list)
