@@ -1,6 +1,7 @@
 """The documentation's examples run, and its links lead somewhere."""
 
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,10 @@ def test_the_reference_has_every_public_name():
     layers = [name for name in dl.nn.__all__ if name[0].isupper()]
     names = {*dl.__all__, *layers, *dl.optim.__all__, *dl.data.__all__, *dl.models.__all__, *dl.ranks.__all__}
     assert names - listed == {"nn"}
+
+
+def test_the_architecture_page_prints_what_it_shows(capsys, monkeypatch):
+    page = ROOT / "docs/architecture.md"
+    monkeypatch.setenv("DLCORE_DEVICE", "numpy")
+    exec(examples_in(page)[0], {})
+    assert textwrap.indent(capsys.readouterr().out, "   ") in page.read_text(encoding="utf-8")

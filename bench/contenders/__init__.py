@@ -35,6 +35,7 @@ GPU_PEERS = {name: peer for name, peer in PEERS.items() if peer.library == "pyto
 }
 
 
-def ours(device: str, subclass: bool = False) -> Contender:
-    name = f"dlcore-{device}{'-subclass' * subclass}"
-    return Contender(name, "ours", {"device": device, "subclass": subclass})
+def ours(device: str, subclass: bool = False, compiled_loop: bool = False) -> Contender:
+    name = f"dlcore-{device}{'-subclass' * subclass}{'-compiled-loop' * compiled_loop}"
+    options = {"device": device, "subclass": subclass}
+    return Contender(name, "ours", options | {"compiled_loop": True} if compiled_loop else options)

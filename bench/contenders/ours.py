@@ -40,13 +40,13 @@ def build_trainer(job: Job, model: nn.Module) -> dl.Trainer:
     return dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, **precision)
 
 
-def prepare(job: Job, device: str, subclass: bool) -> tuple[Any, list[Any]]:
+def prepare(job: Job, device: str, subclass: bool, compiled_loop: bool = False) -> tuple[Any, list[Any]]:
     case, model = job.case, build_model(job, device, subclass)
     if case.task == "predict":
         return model.predict, [(x, case.batch) for x, _ in case.batches()]
 
     criterion, optimizer = nn.CrossEntropyLoss(), dl.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
-    if case.task == "step":
+    if case.task == "step" and not compiled_loop:
         return dl.Trainer(model, criterion, optimizer).step, case.batches()
 
     def eager_step(x: dl.Tensor, y: dl.Tensor) -> dl.Tensor:
@@ -56,7 +56,8 @@ def prepare(job: Job, device: str, subclass: bool) -> tuple[Any, list[Any]]:
         optimizer.step()
         return loss.detach()
 
-    return eager_step, [(dl.tensor(x), dl.tensor(y)) for x, y in case.batches()]
+    step = dl.compile(eager_step) if compiled_loop else eager_step
+    return step, [(dl.tensor(x), dl.tensor(y)) for x, y in case.batches()]
 
 
 def prepare_epochs(

@@ -196,6 +196,23 @@ def eager(options: Options) -> Iterator[Table]:
     yield Table("A hand-written eager loop", rows)
 
 
+def compiled(options: Options) -> Iterator[Table]:
+    """A hand-written loop under dl.compile, against Trainer.step."""
+    table, device = Table("A hand-written loop under dl.compile"), options.host_device
+    for network in options.networks(("mlp", "cnn", "resnet9")):
+        results = options.race(_case(network), [ours(device), ours(device, compiled_loop=True)])
+        trainer, loop = (result.seconds for result in results)
+        limit = 1.3 if network == "mlp" else 1.05
+        row: Row = {
+            "Workload": network,
+            "Trainer.step, ms": Figure(1e3 * trainer, "{:.4g}"),
+            "dl.compile, ms": Figure(1e3 * loop, "{:.4g}"),
+            "Ratio": Figure(loop / trainer, "{:.2f}x"),
+        }
+        table.rows.append(row | verdict(f"at most {limit}x", loop / trainer <= limit))
+    yield table
+
+
 def memory(options: Options) -> Iterator[Table]:
     """The peak memory of a process that trains, against PyTorch's leanest mode."""
     table = Table("Peak memory of training")
