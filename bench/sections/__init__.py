@@ -20,6 +20,7 @@ SECTIONS = {
     "predict": races.predict,
     "tuning": races.fine_tuning,
     "eager": races.eager,
+    "compiled": races.compiled,
     "fit": whole_runs.fit,
     "train": whole_runs.train,
     "startup": whole_runs.startup,

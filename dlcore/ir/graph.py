@@ -165,7 +165,7 @@ class Program:
         lines = [f"program({listed([*self.inputs, *self.scalars], True)})"]
         for op in self.ops:
             formula, inputs = getattr(op.primitive, "formula", None), listed(op.inputs)
-            steps = f"[{' '.join(step.op for step in formula.steps if step.args)}]" if formula else ""
+            steps = f"<{' '.join(step.op for step in formula.steps if step.args)}>" if formula else ""
             lines.append(f"  {listed(op.outputs, True)} = {type(op.primitive).__name__}{steps}({inputs})")
         lines += [f"  {listed([target])} <- {listed([new])}" for target, new in self.writes.items()]
         return "\n".join([*lines, f"  return {listed(self.outputs)}"])

@@ -20,10 +20,6 @@ class ConvDim(NamedTuple):
     dilation: int
 
     @property
-    def taps(self) -> int:
-        return self.kernel_size
-
-    @property
     def reach(self) -> int:
         """How many cells, padding included, the outputs span."""
         return (self.out - 1) * self.stride + (self.kernel_size - 1) * self.dilation + 1

@@ -214,6 +214,3 @@ def load_kernel(
         body = f"store(&out[0], int(i) * LANES, {call});"
         return make_kernel(function, tuple(parameters), source, body, cooperative, value=call)
     return make_kernel(function, tuple(parameters), source, f"{call};", cooperative, "page" in passed)
-
-
-Parameter = KernelParameter

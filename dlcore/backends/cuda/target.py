@@ -40,7 +40,3 @@ class Gemm(NamedTuple):
     accumulate: bool = False
     precision: str = "float32"
     is_narrow: bool = False
-
-    @property
-    def depth(self) -> int:
-        return self.k

@@ -61,6 +61,7 @@ DIFFERENCES = [
 EXTENSIONS = [
     Departure("max|min|maximum|minimum|pow", r"must be Tensor, not (int|float|bool)|arguments - got \(int, "),
     Departure("numpy", "requires grad"),
+    Departure(r"conv\dd", "padding=.same. is not supported for strided"),
     Departure("binary_cross_entropy", "input should be between 0 and 1", lambda s: s.args[0].isnan().any()),
     Departure("__rmod__", "derivative for aten::remainder is not implemented"),
     Departure("clamp", "doesn't match the broadcast shape"),
@@ -88,7 +89,7 @@ REFUSALS = [
     Departure("linspace", r"that u?int\d+ can hold", _has_extreme_integer),
     Departure("norm", "got 'nuc'"),
     Departure("full|index_add_?", "that uint8 can hold, .* got -"),
-    Departure("avg_pool2d", "divisor_override .* got -"),
+    Departure("avg_pool[23]d", "divisor_override .* got -"),
     Departure("batch_norm", r"momentum .* got -|got shape \(0,\)"),
     Departure("(group|layer)_norm", "eps .* got -"),
     Departure("embedding", "expected (max_norm|scale_grad_by_freq|sparse) to be"),

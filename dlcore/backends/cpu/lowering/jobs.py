@@ -138,6 +138,3 @@ def pieces_within(cycles: float, overhead: float) -> int:
 def jobs_for(primitive: Primitive, *values: Value) -> list[Job]:
     """Returns the jobs of an operation, given its inputs and then its outputs. Not all outputs are empty."""
     raise NotImplementedError(type(primitive).__name__)
-
-
-Kernel = KernelRef

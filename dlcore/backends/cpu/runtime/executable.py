@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlcore.backends.cpu.lowering.jobs import CACHED_BYTES, Kernel, PiecesOf, Ref, Scratch
+from dlcore.backends.cpu.lowering.jobs import CACHED_BYTES, KernelRef, PiecesOf, Ref, Scratch
 from dlcore.backends.cpu.runtime import library
 from dlcore.backends.cpu.runtime.buffers import ALIGNMENT, HostBuffer
 from dlcore.backends.cpu.runtime.pool import ThreadPool
@@ -56,7 +56,7 @@ class CpuExecutable:
         self.padded_bytes = [round_up(n + SLACK, ALIGNMENT) for n in (self.arena_bytes, self.scratch_bytes)]
         self._tables: list[np.ndarray] = []
         words = [word for stage in stages for job in stage.jobs for word in (job.kernel, *job.words)]
-        functions = library.addresses(word for word in words if isinstance(word, Kernel))
+        functions = library.addresses(word for word in words if isinstance(word, KernelRef))
         self.stage_table = self._keep([self._stage_row(stage, layout, functions) for stage in stages])
 
     @property
@@ -80,12 +80,12 @@ class CpuExecutable:
         self._tables.append(np.ascontiguousarray(rows))
         return self._tables[-1].ctypes.data
 
-    def _word(self, argument: Any, layout: "_MemoryPlan", functions: dict[Kernel, int]) -> Word:
+    def _word(self, argument: Any, layout: "_MemoryPlan", functions: dict[KernelRef, int]) -> Word:
         if isinstance(argument, np.ndarray):
             return Word(ZERO_BASE, self._keep(argument), 0)
-        return layout.word(functions[argument] if isinstance(argument, Kernel) else argument)
+        return layout.word(functions[argument] if isinstance(argument, KernelRef) else argument)
 
-    def _stage_row(self, stage: Stage, layout: "_MemoryPlan", functions: dict[Kernel, int]) -> StageRow:
+    def _stage_row(self, stage: Stage, layout: "_MemoryPlan", functions: dict[KernelRef, int]) -> StageRow:
         calls = []
         for job in stage.jobs:
             words = [self._word(word, layout, functions) for word in job.words]

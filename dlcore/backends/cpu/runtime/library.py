@@ -20,17 +20,17 @@ import llvmlite.binding as llvm
 
 from dlcore.backends.cache import cache_root
 from dlcore.backends.cpu import target
-from dlcore.backends.cpu.lowering.jobs import Kernel
+from dlcore.backends.cpu.lowering.jobs import KernelRef
 
 _KERNELS_WORTH_A_MESSAGE = 6
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _IR_IN_KERNELS = "dtypes", "formula", "philox", "recurrent", "winograd"  # the modules that kernels import
 
-_loaded: dict[Kernel, int] = {}
+_loaded: dict[KernelRef, int] = {}
 _lock = threading.Lock()
 
 
-def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
+def addresses(kernels: Iterable[KernelRef]) -> dict[KernelRef, int]:
     """Returns each kernel's entry point, and compiles those that are not cached."""
     wanted = list(dict.fromkeys(kernels))
     with _lock:
@@ -50,7 +50,7 @@ def addresses(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
     return {kernel: _loaded[kernel] for kernel in wanted}
 
 
-def _with_progress(missing: list[Kernel]) -> Iterable[Kernel]:
+def _with_progress(missing: list[KernelRef]) -> Iterable[KernelRef]:
     if len(missing) < _KERNELS_WORTH_A_MESSAGE or sys.stderr is None:
         return missing
     from tqdm import tqdm

@@ -10,14 +10,14 @@ import sys
 import threading
 from typing import Any
 
-from dlcore.backends.cpu.lowering.jobs import Kernel
+from dlcore.backends.cpu.lowering.jobs import KernelRef
 from dlcore.backends.cpu.runtime import library
 from dlcore.backends.cpu.runtime.buffers import new_block
 from dlcore.backends.cpu.tables import ASLEEP, CONTROL_WORDS, LINE, YIELD
 from dlcore.backends.threads import get_num_threads
 
 _Native = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)
-_DRIVER = Kernel("driver.drive", tuple)
+_DRIVER = KernelRef("driver.drive", tuple)
 
 
 def _yield_function() -> int:

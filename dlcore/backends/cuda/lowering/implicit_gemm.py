@@ -184,6 +184,3 @@ def _implicit_gemm(how: ImplicitGemmConv, plan: Plan, op: Op) -> None:
         launch(splits, x=a, grad=b, steps=steps, partial_sums=parts)
         if splits > 1:
             sum_arrays(plan, _rows(splits, result.size), [parts], [result])
-
-
-ByImplicitGemm = ImplicitGemmConv

@@ -174,7 +174,3 @@ class Plan:
 
     def gemm(self, gemm: Gemm, a: Value | Slot, b: Value | Slot, c: Value | Slot) -> None:
         self.steps.append(GemmCall(gemm, [self.slot(a), self.slot(b), self.slot(c)], self.origin))
-
-
-Product = GemmCall
-SumOverRanks = AllReduceCall

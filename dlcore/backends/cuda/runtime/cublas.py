@@ -76,7 +76,7 @@ class Cublas:
             int(gemm.a.transposed),
             gemm.columns,
             gemm.rows,
-            gemm.depth,
+            gemm.k,
             byref(c_float(1)),
             *located(b, gemm.b, has_narrow_factors),
             *located(a, gemm.a, has_narrow_factors),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.base import AllocationError
-from dlcore.backends.cuda.lowering.plan import Launch, Plan, Product, Slot, SumOverRanks
+from dlcore.backends.cuda.lowering.plan import AllReduceCall, GemmCall, Launch, Plan, Slot
 from dlcore.backends.cuda.runtime.arena import ALIGNMENT, ArenaLayout
 from dlcore.backends.cuda.runtime.device import Array, Device
 from dlcore.backends.cuda.runtime.graphs import CapturePolicy, Graph, GraphOutput, MovingInput, Segment
@@ -41,12 +41,12 @@ def _launch(step: Launch, device: Device) -> Callable[[list[Any]], None]:
 
 
 @caller.register
-def _product(step: Product, device: Device) -> Callable[[list[Any]], None]:
+def _product(step: GemmCall, device: Device) -> Callable[[list[Any]], None]:
     return lambda arrays: device.gemm(step.gemm, *arrays)
 
 
 @caller.register
-def _sum_over_ranks(step: SumOverRanks, device: Device) -> Callable[[list[Any]], None]:
+def _sum_over_ranks(step: AllReduceCall, device: Device) -> Callable[[list[Any]], None]:
     return lambda arrays: device.all_reduce(*arrays)
 
 
@@ -61,7 +61,9 @@ class _Call(NamedTuple):
 
 
 def _calls(steps: Sequence[Any], device: Device) -> list[_Call]:
-    return [_Call(caller(step, device), step.arguments, isinstance(step, Launch | Product)) for step in steps]
+    return [
+        _Call(caller(step, device), step.arguments, isinstance(step, Launch | GemmCall)) for step in steps
+    ]
 
 
 class _Variant:

@@ -15,7 +15,7 @@ from dlcore.backends.cache import cache_root
 from dlcore.backends.cuda.kernel import Kernel
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.im2col import Im2col
-from dlcore.backends.cuda.lowering.implicit_gemm import ByImplicitGemm, kernel_of, moments_beside
+from dlcore.backends.cuda.lowering.implicit_gemm import ImplicitGemmConv, kernel_of, moments_beside
 from dlcore.backends.cuda.runtime.driver import driver_version
 from dlcore.backends.memory import ceil_div
 from dlcore.ir import build
@@ -49,7 +49,7 @@ def _shortened(axis: ConvDim, outputs: int) -> ConvDim:
     return axis._replace(size=axis.size - dropped * axis.stride, out=axis.out - dropped)
 
 
-def agrees_with_general_path(how: ByImplicitGemm, backend: Backend) -> bool:
+def agrees_with_general_path(how: ImplicitGemmConv, backend: Backend) -> bool:
     """Compares a kernel with im2col on a small batch of -1, 0 and 1, whose sums are exact in any order."""
     conv = _small(how.op.conv)
     how = replace(how, op=replace(how.op, conv=conv))
@@ -81,7 +81,7 @@ class Verdicts:
 
     def vetted(self, how: Algorithm) -> Algorithm:
         """Returns the algorithm itself, or im2col if its kernel gives wrong results on this machine."""
-        if not isinstance(how, ByImplicitGemm):
+        if not isinstance(how, ImplicitGemmConv):
             return how
         kernel = kernel_of(how)
         if kernel not in self._known:
@@ -104,7 +104,7 @@ class Verdicts:
     def _machine(self) -> str:
         return repr((self._backend.describe(), driver_version()))
 
-    def _verdict(self, how: ByImplicitGemm, kernel: Kernel) -> bool:
+    def _verdict(self, how: ImplicitGemmConv, kernel: Kernel) -> bool:
         """Looks up or tests a kernel. The verdict is a file's name, so none is ever half written."""
         digest = hashlib.sha256((self._machine + kernel.entry).encode()).hexdigest()[:32]
         paths = {

@@ -10,7 +10,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from dlcore.backends.base import AllocationError
-from dlcore.backends.cuda.kernel import Kernel, Parameter, make_kernel, page_of
+from dlcore.backends.cuda.kernel import Kernel, KernelParameter, make_kernel, page_of
 from dlcore.backends.cuda.runtime import cublas, libraries, nccl, uploads
 from dlcore.backends.cuda.runtime.device import Array, Device
 from dlcore.backends.cuda.runtime.driver import dotted
@@ -20,10 +20,10 @@ from dlcore.errors import DeviceError
 from dlcore.ir.dtypes import INT32, UINT8, stored_as
 
 _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
-_PROBE = make_kernel("probe", (Parameter("out", INT32, "output"),), "", "out[i] = 0;", False)
+_PROBE = make_kernel("probe", (KernelParameter("out", INT32, "output"),), "", "out[i] = 0;", False)
 
 
-def _elementwise_declaration(parameter: Parameter) -> str:
+def _elementwise_declaration(parameter: KernelParameter) -> str:
     return f"{'' if parameter.role == 'scalar' else 'raw '}{stored_as(parameter.dtype)} {parameter.name}"
 
 
