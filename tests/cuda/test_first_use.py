@@ -79,9 +79,9 @@ def plant(monkeypatch, right, wrong):
 
 def test_wrong_batch_norm_sums_are_found(monkeypatch):
     how, backend = algorithm_for(Conv(CONV), "bfloat16", wants_moments=True), backends.get_backend("cuda")
-    assert first_use.agrees_with_general_path(how, backend)
+    assert first_use.trial_of(how).passes(backend)
     plant(monkeypatch, "FOR_EACH(row, DOWN) total", "FOR_EACH(row, DOWN - 1) total")
-    assert not first_use.agrees_with_general_path(how, backend)
+    assert not first_use.trial_of(how).passes(backend)
 
 
 def test_a_wrong_kernel_gives_way_to_the_general_path(new_process, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlcore.backends.base import AllocationError, Backend, Buffer, Executable, is_registered
 from dlcore.backends.cuda.lowering import rewrites
-from dlcore.backends.cuda.lowering.algorithms import algorithm_for
+from dlcore.backends.cuda.lowering.algorithms import Library, candidates
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.backends.cuda.lowering.registry import schedule
@@ -41,6 +41,7 @@ class CudaBackend(Backend):
 
     is_asynchronous = True
     has_float64 = False
+    library: Library | None = None
 
     def __init__(self, device: Device) -> None:
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
@@ -105,7 +106,8 @@ class CudaBackend(Backend):
         return rewrites.lower(program, self._algorithm_for, has_tensor_cores=BFLOAT16 in self.precisions)
 
     def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
-        return self._verdicts.vetted(algorithm_for(op, precision, self.capability, wants_moments))
+        options = candidates(op, precision, self.capability, wants_moments, self.library)
+        return next(filter(None, map(self._verdicts.vetted, options)))
 
     def bind(self, program: Program) -> Executable:
         return BoundProgram(program, plan_program(program), self._queue)
