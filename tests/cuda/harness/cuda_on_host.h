@@ -27,15 +27,18 @@ extern "C" void wait_at_barrier(int line);
 
 extern "C" {
 float cosf(float), expf(float), expm1f(float), fabsf(float), floorf(float), fmodf(float, float), logf(float);
-float powf(float, float), sqrtf(float), tanhf(float);
+float fmaxf(float, float), powf(float, float), sqrtf(float), tanhf(float);
 double floor(double);
 }
 
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline float __expf(float x) { return expf(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+
+extern "C" float __shfl_xor_sync(unsigned members, float x, int lane_mask);
 
 // What kernels/ptx.cuh has on a GPU. An address in shared memory counts from the start of the block's.
 extern "C" {

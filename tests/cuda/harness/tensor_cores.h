@@ -164,6 +164,12 @@ void mma(float* c, const unsigned* a, unsigned b0, unsigned b1) {
   }
 }
 
+float __shfl_xor_sync(unsigned members, float x, int lane_mask) {
+  if (members != ~0u) fail("a shuffle in part of a warp");
+  const auto of = exchange({__builtin_bit_cast(unsigned, x)});
+  return __builtin_bit_cast(float, of((thread ^ lane_mask) % WARP)[0]);
+}
+
 void fence_proxy_async() { lanes[thread].has_unfenced_copies = false; }
 
 void start_wgmma(float* d, int columns, unsigned long long a, unsigned long long b, bool transpose_a,
