@@ -86,8 +86,11 @@ class _Lowering:
         is_narrow = (
             self._has_tensor_cores and result.dtype == gives and all(x.dtype == BFLOAT16 for x in stored)
         )
+        product = op.primitive
+        if isinstance(product, p.MatMul):  # Its algorithm depends on its sizes.
+            product = p.MatMul(strides=product.strides_for(*(x.shape for x in inputs)))
         how = self._algorithm_for(
-            op.primitive,
+            product,
             BFLOAT16 if is_narrow else self._precision,
             type(op.primitive) is p.Conv and self._is_normalised(result),
         )
