@@ -46,6 +46,8 @@ void cp_async(unsigned target, const void* source, bool is_valid);
 void cp_async_commit(), wait_for_copies(int pending);
 void load_matrices(unsigned* x, unsigned address, bool transposed);
 void mma(float* c, const unsigned* a, unsigned b0, unsigned b1);
+void mma_tf32(float* c, const unsigned* a, unsigned b0, unsigned b1);
+unsigned to_tf32(unsigned bits), ld_shared(unsigned address);
 void start_wgmma(float* d, int columns, unsigned long long a, unsigned long long b, bool transpose_a,
                  bool transpose_b);
 void fence_proxy_async(), wgmma_commit(), wait_for_wgmma(int pending);

@@ -170,6 +170,32 @@ float __shfl_xor_sync(unsigned members, float x, int lane_mask) {
   return __builtin_bit_cast(float, of((thread ^ lane_mask) % WARP)[0]);
 }
 
+unsigned ld_shared(unsigned address) {
+  const char* word = shared_chunk(address & ~15, false) + address % 16;
+  if (address % 4) fail("a misaligned ld.shared");
+  const auto of = exchange({address});
+  for (int other = 0; other < thread % WARP; ++other) {
+    if (of(other)[0] % 128 == address % 128 && of(other)[0] != address) fail("a bank conflict in ld.shared");
+  }
+  return *reinterpret_cast<const unsigned*>(word);
+}
+
+// Ties go away from zero.
+unsigned to_tf32(unsigned bits) { return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFFFFFF : bits + 0x1000; }
+
+// As CuTe's SM80_16x8x8_F32TF32TF32F32_TN. Tensor cores ignore the low 13 bits of a factor.
+void mma_tf32(float* c, const unsigned* a, unsigned b0, unsigned b1) {
+  const auto of = exchange({a[0], a[1], a[2], a[3], b0, b1});
+  const auto factor = [](unsigned bits) { return __builtin_bit_cast(float, bits >> 13 << 13); };
+  const int lane = thread % WARP;
+  for (int value = 0; value < 4; ++value) {
+    const int m = lane / 4 + value / 2 * 8, n = lane % 4 * 2 + value % 2;
+    for (int k = 0; k < 8; ++k) {
+      c[value] += factor(of(m % 8 * 4 + k % 4)[m / 8 + k / 4 * 2]) * factor(of(n * 4 + k % 4)[4 + k / 4]);
+    }
+  }
+}
+
 void fence_proxy_async() { lanes[thread].has_unfenced_copies = false; }
 
 void start_wgmma(float* d, int columns, unsigned long long a, unsigned long long b, bool transpose_a,
