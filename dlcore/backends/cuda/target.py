@@ -1,6 +1,8 @@
-"""What lowering and the runtime both know of a GPU: its capability, launch grids and cuBLAS calls."""
+"""What lowering and the runtime both know of a GPU: its capability, launch grids and library calls."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from dlcore.ir.windows import ConvShape
 
 Version = tuple[int, int]
 
@@ -40,3 +42,23 @@ class Gemm(NamedTuple):
     accumulate: bool = False
     precision: str = "float32"
     is_narrow: bool = False
+
+
+class ConvPass(NamedTuple):
+    """One pass of a convolution, on channels-last arrays that all have one `dtype`. No size is 0.
+
+    `result` names what it computes from the other two: the output "y", or the gradient of the input "x" or
+    of the weights "w". Sums are float32, and float32 factors may be rounded to tf32.
+    """
+
+    conv: ConvShape
+    result: Literal["x", "w", "y"]
+    dtype: str
+
+
+class CudnnEngine(NamedTuple):
+    """The way in which cuDNN computes a pass. `name` gives cuDNN's version, and the engine with its knobs."""
+
+    conv_pass: ConvPass
+    name: str
+    workspace_bytes: int
