@@ -8,7 +8,7 @@ import numpy as np
 
 from dlcore.backends.cuda.kernel import Kernel, KernelParameter
 from dlcore.backends.cuda.lowering.lines import Lines
-from dlcore.backends.cuda.target import Gemm, Grid
+from dlcore.backends.cuda.target import CudnnEngine, Gemm, Grid
 from dlcore.ir.dtypes import INT32, ITEMSIZE
 from dlcore.ir.graph import Program, Value
 
@@ -84,6 +84,23 @@ class GemmCall(NamedTuple):
         return {self.arguments[2]}
 
 
+class CudnnCall(NamedTuple):
+    """Runs a pass of convolution in cuDNN. Its arguments are x, w, y and the workspace."""
+
+    engine: CudnnEngine
+    arguments: list[Slot]
+    origin: str = ""
+
+    @property
+    def reads(self) -> set[Slot]:
+        result = self.engine.conv_pass.result
+        return {slot for name, slot in zip("xwy", self.arguments, strict=False) if name != result}
+
+    @property
+    def writes(self) -> set[Slot]:
+        return {self.arguments["xwy".index(self.engine.conv_pass.result)], self.arguments[3]}
+
+
 class AllReduceCall(NamedTuple):
     """Sums its one argument over all ranks, in place."""
 
@@ -98,7 +115,7 @@ class AllReduceCall(NamedTuple):
         return self.reads
 
 
-Instruction = Launch | GemmCall | AllReduceCall
+Instruction = Launch | GemmCall | CudnnCall | AllReduceCall
 
 
 class Plan:
