@@ -118,6 +118,10 @@ class Backend(ABC):
         """Whether it has a kernel for a primitive. If not, it gets the decomposition, if there is one."""
         return False
 
+    def substitute(self, program: Program) -> Program:
+        """Replaces the operations that it fuses only at some shapes or precisions, before they decompose."""
+        return program
+
     def backend_for(self, program: Program) -> "Backend":
         """Returns the backend that computes `program`: this one, or another that works on its buffers."""
         return self

@@ -35,7 +35,8 @@ class Compiled:
     ) -> None:
         self.recorded, self.invariant = program, invariant
         backend, program = backend.backend_for(program), _without_input_copies(program)
-        program = widen(autocast(decompose(program, backend.implements), backend), backend)
+        program = decompose(backend.substitute(program), backend.implements)
+        program = widen(autocast(program, backend), backend)
         program = backend.lower(assign_layouts(program), inference=bool(invariant))
         self.nbytes, self.table_bytes = _BYTES_PER_OP * (len(program.ops) + 1), table_bytes(program)
         self.kept = None
