@@ -28,11 +28,13 @@ class Attention(Primitive):
     and counts as a constant. A row whose scores are all -inf has zeros in all three.
 
     Dropout's draws are those of `Random` for the [N, H, L, S] weights in row-major order, from `first_draw`.
+    With `is_bfloat16` the operands were widened from that, and a kernel may round the weights to it as well.
     """
 
     is_causal: bool = False
     has_mask: bool = False
     first_draw: int | None = None  # None for no dropout
+    is_bfloat16: bool = False
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         query, _, value = inputs[:3]

@@ -5,9 +5,9 @@ from numbers import Real
 from typing import Any
 
 from dlcore.context import context
-from dlcore.ir import build
+from dlcore.ir import build, casts
 from dlcore.ir.attention import Attention
-from dlcore.ir.dtypes import BOOL, FLOAT32, NARROW_FLOATS, promote
+from dlcore.ir.dtypes import BFLOAT16, BOOL, FLOAT32, NARROW_FLOATS, promote
 from dlcore.ir.graph import Op, Value
 from dlcore.ir.layout import Shape
 from dlcore.nn.arguments import check, fraction
@@ -95,7 +95,8 @@ def _attention(
         weights = prod(lead), heads * query.shape[-2] * key.shape[-2]
         first_draw = sampling.draw(weights, *dropout[:3]).producer.primitive.first  # type: ignore[union-attr]
         operands += dropout
-    output, _, _ = Op(Attention(is_causal, mask is not None, first_draw), operands).outputs
+    is_bfloat16 = all(casts.narrow_source(x, BFLOAT16) for x in (query, key, value))
+    output, _, _ = Op(Attention(is_causal, mask is not None, first_draw, is_bfloat16), operands).outputs
     return Result(build.reshape(output, (*batch, *output.shape[2:])))
 
 

@@ -1,6 +1,7 @@
 """Turns a lowered program into its list of kernel launches."""
 
 from dlcore.backends.cuda.lowering import (
+    attention,  # noqa: F401
     collectives,  # noqa: F401
     copies,  # noqa: F401
     direct,  # noqa: F401
