@@ -44,7 +44,7 @@ class Gemm(NamedTuple):
     is_narrow: bool = False
 
 
-class ConvPass(NamedTuple):
+class CudnnConvPass(NamedTuple):
     """One pass of a convolution, on channels-last arrays that all have one `dtype`. No size is 0.
 
     `result` names what it computes from the other two: the output "y", or the gradient of the input "x" or
@@ -59,6 +59,6 @@ class ConvPass(NamedTuple):
 class CudnnEngine(NamedTuple):
     """The way in which cuDNN computes a pass. `name` gives cuDNN's version, and the engine with its knobs."""
 
-    conv_pass: ConvPass
+    conv_pass: CudnnConvPass
     name: str
     workspace_bytes: int

@@ -94,21 +94,21 @@ class HostCublas:
         right = _matrices(self.arrays[1], count, (n, k) if transb else (k, n), *b)
         target = _matrices(self.arrays[2], count, (m, n), *c)
         assert not np.may_share_memory(target, left) and not np.may_share_memory(target, right)
-        left, right = (_widened(x) for x in (left, right))
+        left, right = (widened(x) for x in (left, right))
         if compute == _COMPUTE_32F_FAST_TF32:
-            left, right = (_rounded(x, dropped_bits=13) for x in (left, right))
+            left, right = (rounded(x, dropped_bits=13) for x in (left, right))
         with np.errstate(all="ignore"):
             product = np.float32(alpha[0]) * ((left.mT if transa else left) @ (right.mT if transb else right))
             # With a beta of 0, C is not read: it may hold NaNs.
-            result = product + np.float32(beta[0]) * _widened(target) if beta[0] else product
-        target[...] = result if c[1] == _REAL_32F else _rounded(result, dropped_bits=16).view(np.uint32) >> 16
+            result = product + np.float32(beta[0]) * widened(target) if beta[0] else product
+        target[...] = result if c[1] == _REAL_32F else rounded(result, dropped_bits=16).view(np.uint32) >> 16
 
 
-def _widened(stored: np.ndarray) -> np.ndarray:
+def widened(stored: np.ndarray) -> np.ndarray:
     return stored if stored.dtype == np.float32 else (stored.astype(np.uint32) << 16).view(np.float32)
 
 
-def _rounded(x: np.ndarray, dropped_bits: int) -> np.ndarray:
+def rounded(x: np.ndarray, dropped_bits: int) -> np.ndarray:
     """To the nearest float with a shorter fraction, and ties to even."""
     bits = np.array(x).view(np.uint32)
     kept = (bits + ((1 << dropped_bits - 1) - 1) + (bits >> dropped_bits & 1)) >> dropped_bits

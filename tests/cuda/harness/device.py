@@ -12,12 +12,14 @@ import numpy as np
 from dlcore.backends.base import AllocationError
 from dlcore.backends.cuda.kernel import Kernel
 from dlcore.backends.cuda.runtime.cublas import Cublas
+from dlcore.backends.cuda.runtime.cudnn import Cudnn
 from dlcore.backends.cuda.runtime.device import Device
 from dlcore.backends.cuda.runtime.nccl import Nccl
-from dlcore.backends.cuda.target import Gemm, Grid
+from dlcore.backends.cuda.target import CudnnConvPass, CudnnEngine, Gemm, Grid
 from dlcore.errors import DeviceError
 from dlcore.ir.dtypes import stored_as
 from tests.cuda.harness.cublas import HostCublas
+from tests.cuda.harness.cudnn import HostCudnn
 from tests.cuda.harness.launching import HostArray, KernelFault, run_kernel
 from tests.cuda.harness.memory import ALIGNMENT, POISON, Frozen, Memory
 from tests.cuda.harness.nccl import HostNccl
@@ -32,7 +34,10 @@ class Node(NamedTuple):
 
 
 class HostDevice(Device):
-    def __init__(self, index: int = 0, capacity: int = 8 << 30) -> None:
+    """Unless it is given a stand-in for cuDNN, it has none, and dlcore's own kernels do all the work."""
+
+    def __init__(self, index: int = 0, capacity: int = 8 << 30, cudnn: HostCudnn | None = None) -> None:
+        self._cudnn_library = cudnn
         self.index, self.memory = index, Memory(capacity)
         self._user: int | None = None
         self._library = HostCublas()
@@ -111,6 +116,23 @@ class HostDevice(Device):
 
     def gemm(self, gemm: Gemm, a: HostArray, b: HostArray, c: HostArray) -> None:
         self._queue(lambda arrays: self._multiply(gemm, *arrays), [a, b, c])
+
+    @cached_property
+    def _cudnn(self) -> Cudnn:
+        cudnn = Cudnn(self._cudnn_library)
+        cudnn.attach(stream=1)
+        return cudnn
+
+    def cudnn_engine(self, conv_pass: CudnnConvPass) -> CudnnEngine | None:
+        self._check_current()
+        return self._cudnn_library and self._cudnn.engine_for(conv_pass)
+
+    def convolve(self, engine: CudnnEngine, *arrays: HostArray) -> None:
+        def run(arrays: list[HostArray]) -> None:
+            self._cudnn_library.sizes = {array.address: array.hidden.nbytes for array in arrays}
+            self._cudnn.convolve(engine, *self.addresses(arrays))
+
+        self._queue(run, arrays)
 
     @cached_property
     def _nccl(self) -> Nccl:

@@ -19,6 +19,7 @@ from cupy.cuda import runtime
 from dlcore.backends.cuda.runtime import gpu, libraries, nccl
 from dlcore.backends.cuda.target import Grid
 from tests.cuda.harness.cublas import HostCublas
+from tests.cuda.harness.cudnn import HostCudnn
 from tests.cuda.harness.launching import HostArray, run_kernel
 from tests.cuda.harness.memory import ALIGNMENT, POISON
 from tests.cuda.harness.nccl import HostNccl
@@ -135,6 +136,7 @@ class Driver:
     def __init__(self, is_side_stream_eager: bool) -> None:
         self.is_side_stream_eager = is_side_stream_eager
         self.cublas = HostCublas()
+        self.cudnn: HostCudnn | None = None
         self.properties = {"name": b"Host", "major": 9, "minor": 0, "totalGlobalMem": _CAPACITY}
         self.calls: Counter[str] = Counter()
         self.streams: dict[int, _Stream] = {}
@@ -200,6 +202,14 @@ class Driver:
         (memory,) = (memory for memory in self._memories if _lies_in([memory], address, 1))
         return HostArray(memory[address - memory.ctypes.data :])
 
+    def install_cudnn(self) -> HostCudnn:
+        def enqueue(stream: int, convolve) -> None:
+            self.note("launch")
+            self.streams[stream].enqueue(convolve)
+
+        self.cudnn = HostCudnn(enqueue)
+        return self.cudnn
+
     def gemm(self, multiply, device: gpu.Gpu, gemm, *arrays) -> None:
         self.note("launch")
         a, b, c = map(_on_host, arrays)
@@ -245,6 +255,7 @@ def host_driver(is_side_stream_eager: bool = False) -> Iterator[Driver]:
         (cupy.cuda, "Event", partial(_Event, driver)),
         (cupy.cuda, "PinnedMemory", partial(_PinnedMemory, driver)),
         (libraries, "load_cublas", lambda: driver.cublas),
+        (libraries, "load_cudnn", lambda: driver.cudnn),
         (gpu, "cupy_kernel", driver.kernel),
         (gpu.Gpu, "gemm", lambda *arguments: driver.gemm(multiply, *arguments)),
     ]

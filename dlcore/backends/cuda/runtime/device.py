@@ -1,4 +1,4 @@
-"""The interface between the CUDA backend and the hardware: memory, copies, launches and GEMMs."""
+"""The interface between the CUDA backend and the hardware: memory, copies, launches and library calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlcore.backends.cuda.kernel import Kernel
-from dlcore.backends.cuda.target import Gemm, Grid
+from dlcore.backends.cuda.target import CudnnConvPass, CudnnEngine, Gemm, Grid
 
 # A flat array in device memory.
 Array = Any
@@ -76,6 +76,17 @@ class Device(ABC):
     @abstractmethod
     def gemm(self, gemm: Gemm, a: Array, b: Array, c: Array) -> None:
         """Queues a batched GEMM."""
+
+    @abstractmethod
+    def cudnn_engine(self, conv_pass: CudnnConvPass) -> CudnnEngine | None:
+        """Plans a pass in cuDNN. Returns None if cuDNN is missing or has no engine for it.
+
+        Raises `CudnnError` if cuDNN is installed and does not work.
+        """
+
+    @abstractmethod
+    def convolve(self, engine: CudnnEngine, x: Array, w: Array, y: Array, workspace: Array) -> None:
+        """Queues a pass that `cudnn_engine` planned, which writes one of `x`, `w` and `y`."""
 
     @abstractmethod
     def all_reduce(self, array: Array) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlcore.backends.base import AllocationError
-from dlcore.backends.cuda.lowering.plan import AllReduceCall, GemmCall, Launch, Plan, Slot
+from dlcore.backends.cuda.lowering.plan import AllReduceCall, CudnnCall, GemmCall, Launch, Plan, Slot
 from dlcore.backends.cuda.runtime.arena import ALIGNMENT, ArenaLayout
 from dlcore.backends.cuda.runtime.device import Array, Device
 from dlcore.backends.cuda.runtime.graphs import CapturePolicy, Graph, GraphOutput, MovingInput, Segment
@@ -29,8 +29,8 @@ _LAUNCHES_PER_COPY = 2
 def caller(step: Any, device: Device) -> Callable[[list[Any]], None]:
     """Returns the function that queues a step of a plan, given the values of its `arguments`.
 
-    Steps other than launches and GEMMs may involve other processes. So they stay outside graphs and are
-    skipped when a graph is verified, which means that they must work in place.
+    Steps other than launches and library calls may involve other processes. So they stay outside graphs
+    and are skipped when a graph is verified, which means that they must work in place.
     """
     raise NotImplementedError(type(step).__name__)
 
@@ -43,6 +43,11 @@ def _launch(step: Launch, device: Device) -> Callable[[list[Any]], None]:
 @caller.register
 def _product(step: GemmCall, device: Device) -> Callable[[list[Any]], None]:
     return lambda arrays: device.gemm(step.gemm, *arrays)
+
+
+@caller.register
+def _convolution(step: CudnnCall, device: Device) -> Callable[[list[Any]], None]:
+    return lambda arrays: device.convolve(step.engine, *arrays)
 
 
 @caller.register
@@ -62,7 +67,8 @@ class _Call(NamedTuple):
 
 def _calls(steps: Sequence[Any], device: Device) -> list[_Call]:
     return [
-        _Call(caller(step, device), step.arguments, isinstance(step, Launch | GemmCall)) for step in steps
+        _Call(caller(step, device), step.arguments, isinstance(step, Launch | GemmCall | CudnnCall))
+        for step in steps
     ]
 
 

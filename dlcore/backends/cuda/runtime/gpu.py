@@ -12,10 +12,11 @@ from cupy.cuda import runtime
 from dlcore.backends.base import AllocationError
 from dlcore.backends.cuda.kernel import Kernel, KernelParameter, make_kernel, page_of
 from dlcore.backends.cuda.runtime import cublas, libraries, nccl, uploads
+from dlcore.backends.cuda.runtime.cudnn import Cudnn
 from dlcore.backends.cuda.runtime.device import Array, Device
 from dlcore.backends.cuda.runtime.driver import dotted
 from dlcore.backends.cuda.runtime.installation import install_fix
-from dlcore.backends.cuda.target import Gemm, Grid
+from dlcore.backends.cuda.target import CudnnConvPass, CudnnEngine, Gemm, Grid
 from dlcore.errors import DeviceError
 from dlcore.ir.dtypes import INT32, UINT8, stored_as
 
@@ -145,6 +146,20 @@ class Gpu(Device):
         self._cublas.gemm(gemm, a.data.ptr, b.data.ptr, c.data.ptr)
 
     @cached_property
+    def _cudnn(self) -> Cudnn | None:
+        """It is opened at its first use, since most programs need neither its time nor its memory."""
+        if (cudnn := libraries.open_cudnn()) is not None:
+            cudnn.attach(self._stream.ptr)
+        return cudnn
+
+    def cudnn_engine(self, conv_pass: CudnnConvPass) -> CudnnEngine | None:
+        return self._cudnn.engine_for(conv_pass) if self._cudnn else None
+
+    def convolve(self, engine: CudnnEngine, x: Array, w: Array, y: Array, workspace: Array) -> None:
+        assert self._cudnn is not None
+        self._cudnn.convolve(engine, *self.addresses([x, w, y, workspace]))
+
+    @cached_property
     def _nccl(self) -> nccl.Nccl:
         return nccl.Nccl(nccl.load_library(), self._stream.ptr, runtime.deviceGetPCIBusId(self.index))
 
@@ -186,6 +201,7 @@ class Gpu(Device):
             "cupy": cupy.__version__,
             "nvrtc": dotted(cupy.cuda.nvrtc.getVersion()),
             "cublas": dotted(self._cublas.version()),
+            "cudnn": libraries.describe_cudnn(),
         }
 
 

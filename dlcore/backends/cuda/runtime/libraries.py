@@ -1,10 +1,11 @@
-"""Loads NVRTC and cuBLAS in the major version of CUDA that CuPy was built for.
+"""Loads NVRTC, cuBLAS and cuDNN in the major version of CUDA that CuPy was built for.
 
 CuPy asks cuda-pathfinder for its libraries, which takes the newest that is loaded, or else the newest that is
 installed. Beside a PyTorch for another CUDA that is the wrong one, so wheels of CuPy's version come first.
 """
 
 import ctypes
+import os
 import re
 from functools import cache
 from importlib import metadata
@@ -13,6 +14,9 @@ from pathlib import Path
 import cupy
 from cuda import pathfinder
 
+from dlcore.backends.cuda.runtime.cudnn import MAJOR_VERSION, Cudnn
+from dlcore.backends.cuda.runtime.cudnn_api import CudnnError
+from dlcore.backends.cuda.runtime.driver import dotted
 from dlcore.errors import DeviceError
 
 
@@ -23,7 +27,8 @@ def cuda_major() -> int:
 
 def _wheel_files(component: str, pattern: str) -> list[Path]:
     """Returns the files of one of NVIDIA's wheels whose names match. With a system toolkit there are none."""
-    name = f"nvidia-{component}-cu12" if cuda_major() == 12 else f"nvidia-{component}"
+    has_suffix = cuda_major() == 12 or component == "cudnn"
+    name = f"nvidia-{component}-cu{cuda_major()}" if has_suffix else f"nvidia-{component}"
     files = [file for wheel in metadata.distributions(name=name) for file in wheel.files or ()]
     return [Path(str(file.locate())) for file in files if re.fullmatch(pattern, file.name)]
 
@@ -45,6 +50,35 @@ def check_major(name: str, major: int) -> None:
 
 def load_cublas() -> ctypes.CDLL:
     return ctypes.CDLL(_load("cublas", "cublas").abs_path)
+
+
+def load_cudnn() -> ctypes.CDLL | None:
+    """Returns cuDNN, or None if it is not installed."""
+    paths = _wheel_files("cudnn", rf"libcudnn\.so\.{MAJOR_VERSION}")
+    try:
+        return ctypes.CDLL(str(paths[0]) if paths else pathfinder.load_nvidia_dynamic_lib("cudnn").abs_path)
+    except pathfinder.DynamicLibNotFoundError:
+        return None
+    except (OSError, RuntimeError) as error:
+        raise CudnnError(f"cuDNN cannot be loaded ({error})") from error
+
+
+def open_cudnn() -> Cudnn | None:
+    """Returns None if cuDNN is missing or switched off, and raises `CudnnError` if it cannot be used."""
+    if os.environ.get("DLCORE_CUDNN") == "0" or (library := load_cudnn()) is None:
+        return None
+    cudnn = Cudnn(library)
+    if cudnn.cuda_major != cuda_major():
+        raise CudnnError(f"the installed cuDNN is for CUDA {cudnn.cuda_major}, and CuPy for {cuda_major()}")
+    return cudnn
+
+
+def describe_cudnn() -> str:
+    try:
+        cudnn = open_cudnn()
+    except CudnnError as error:
+        return f"none, because {error}"
+    return dotted(cudnn.version) if cudnn else "none"
 
 
 def load_nvrtc() -> None:
