@@ -1,12 +1,14 @@
 """Runs on a real GPU what the host can only imitate, and times it beside PyTorch. It installs nothing.
 
-It takes two commands, each under 8 minutes. Both write their results as they come.
+It takes three commands, each under 8 minutes. They write their results as they come.
 
-  python3 -m bench.gpu_check             # correctness: every stage but the benchmark
+  python3 -m bench.gpu_check             # correctness: every stage but the two below
   python3 -m bench.gpu_check benchmark   # speed
+  python3 -m bench.gpu_check tune        # the table that chooses each convolution's algorithm
 """
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -27,6 +29,7 @@ from bench.gpu_check.stages import CORRECTNESS, FAILED, STAGES, UNFINISHED, Setu
 from bench.processes import ROOT
 from bench.workloads import STANDARD
 from dlcore.backends import get_backend
+from dlcore.backends.cuda.lowering.timings import COMMITTED
 from dlcore.backends.threads import get_num_threads
 from dlcore.errors import DeviceError
 from dlcore.nn.runner import PRECISIONS
@@ -59,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("stages", nargs="*", type=_stage, help="default: all but the benchmark, and in a rehearsal all")
+    add("stages", nargs="*", type=_stage, help="default: all but benchmark and tune, and in a rehearsal all")
     add("--minutes", type=float, help=f"when to end whatever still runs (on a GPU: {FULL.minutes})")
     add(
         "--results", type=Path, default=TRACKED.parent, help="the folder for gpu.json, the tables and the log"
@@ -88,10 +91,17 @@ def _run(
     run_all(alone, 1, began + seconds, _ENVIRONMENT, save)
 
 
+def _timings_path(record: Record) -> Path:
+    return record.path.with_name(f"{record.path.stem}-timings.json")
+
+
 def _save(stages: Mapping[str, Stage], record: Record, log: Path) -> dict[str, Verdict]:
     """Writes all that is known so far, since the run may be killed at any time."""
     verdicts = {name: verdict for name, stage in stages.items() if (verdict := stage.verdict())}
-    if record.update(verdicts) and (launches := tables.launches(record)):
+    has_changed = record.update(verdicts)
+    if has_changed and "tune" in verdicts and (timings := record.timings_to_commit()):
+        write_atomically(_timings_path(record), json.dumps(timings, indent=1).encode() + b"\n")
+    if has_changed and (launches := tables.launches(record)):
         text = "\n".join(table.markdown() for table in launches)
         write_atomically(record.path.with_name(f"{record.path.stem}-launches.md"), text.encode())
     commands = [command for stage in stages.values() for command in stage.commands if command.has_started]
@@ -104,6 +114,10 @@ def _next_steps(record: Record, results: Path) -> list[str]:
     is_elsewhere = results.resolve() != TRACKED.parent.resolve()
     files = "gpu.json and gpu-launches.md" if tables.launches(record) else "gpu.json"
     steps = [f"Copy {files} to bench/results/ in your clone."] * is_elsewhere
+    if record.timings_to_commit():
+        steps.append(
+            f"To choose by these timings, copy {_timings_path(record)} to {COMMITTED.relative_to(ROOT)}."
+        )
     if not record.cases:
         command = "python3 -m bench.gpu_check benchmark" + f" --results {results}" * is_elsewhere
         steps.append(f"Speed is a second command, which adds to that gpu.json:\n  {command}")

@@ -7,13 +7,13 @@ from typing import Any
 
 from bench.case import Job
 from bench.contenders.ours import build_model, build_trainer
-from bench.worker import best_seconds
 from dlcore.backends import get_backend
 from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.lowering.plan import GemmCall, Launch
 from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.backends.cuda.runtime.device import Device
 from dlcore.backends.cuda.runtime.executable import BoundProgram, caller
+from dlcore.backends.cuda.tuning import seconds_of
 from dlcore.ir.graph import Program
 
 
@@ -33,10 +33,7 @@ def _run_and_time(timed: _TimedStep, device: Device) -> Callable[[list[Any]], No
     """A graph of repeats hides Python's overhead. It runs in the step's place, while its inputs are valid."""
 
     def run(values: list[Any]) -> None:
-        launch = partial(caller(timed.step, device), values)
-        launch()
-        graph = device.capture([launch] * timed.repeats)
-        timed.seconds = best_seconds(partial(device.replay, graph), device.synchronize) / timed.repeats
+        timed.seconds = seconds_of(device, [partial(caller(timed.step, device), values)], timed.repeats)
 
     return run
 

@@ -11,6 +11,7 @@ from typing import Any
 from bench.contenders import GPU_PEERS
 from bench.gpu_check.stages import Verdict
 from bench.processes import ROOT
+from dlcore.backends.cuda.lowering.timings import COMMITTED
 from dlcore.storage.atomic import write_atomically
 
 TRACKED = ROOT / "bench" / "results" / "gpu.json"
@@ -87,6 +88,17 @@ class Record:
     @property
     def cases(self) -> dict[str, Any]:
         return self.stages.get("benchmark", {}).get("cases", {})
+
+    def timings_to_commit(self) -> dict[str, Any]:
+        """Returns the committed table with what the `tune` stage measured, or nothing if it has not run."""
+        measured = self.stages.get("tune", {}).get("table")
+        if not measured:
+            return {}
+        table = json.loads(COMMITTED.read_text("utf-8"))
+        for architecture, entry in measured.items():
+            earlier = table.get(architecture, {}).get("timings", {})
+            table[architecture] = entry | {"timings": earlier | entry["timings"]}
+        return table
 
     def update(self, verdicts: Mapping[str, Verdict]) -> bool:
         """Writes the file if the verdicts change it, and returns whether they did."""

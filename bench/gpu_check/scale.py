@@ -19,6 +19,7 @@ class Scale:
     seeds: int
     least_accuracy: float
     workloads: tuple[str, ...]  # the most valuable first
+    tuned: dict[str, int]  # each workload's batch size, in the `tune` stage
     peers: tuple[str, ...]  # PyTorch's modes in bfloat16, which gives the headline
     other_peers: tuple[str, ...]  # and in the other precisions
     steps: dict[str, int]  # in an epoch
@@ -49,6 +50,7 @@ FULL = Scale(
     seeds=10,  # One run's accuracy varies by more than the gap that is looked for.
     least_accuracy=0.88,
     workloads=("resnet18", "resnet9", "cnn", "mlp", "lenet"),
+    tuned={name: STANDARD[name].gpu_batch for name in ("resnet18", "resnet9", "cnn", "lenet")},
     # Those that are likeliest to fail come last.
     peers=(
         *("torch-eager", "torch-channels-last", "torch-compiled-channels-last", "torch-reduce-overhead"),
@@ -73,6 +75,7 @@ REHEARSAL = Scale(
     seeds=2,
     least_accuracy=0.0,
     workloads=("mlp",),
+    tuned={"lenet": 1},
     peers=("torch-eager", "torch-channels-last"),
     other_peers=("torch-eager",),
     steps=dict.fromkeys(STANDARD, 2),

@@ -15,6 +15,7 @@ import numpy as np
 
 from bench.gpu_check.commands import Command
 from bench.gpu_check.scale import Scale
+from dlcore.backends.cuda.tuning import WRONG
 
 PASSED, FAILED, SKIPPED, UNFINISHED = "passed", "FAILED", "skipped", "UNFINISHED"
 _MOST_POINTS_LOST = 0.3  # of accuracy, by bfloat16
@@ -215,5 +216,39 @@ def benchmark(setup: Setup) -> Stage:
     return Stage(lambda: judge_benchmark(timing, wanted), preparing=preparing, alone=timing)
 
 
-STAGES = {stage.__name__: stage for stage in (tests, sanitizer, parity, train, ranks, benchmark)}
-CORRECTNESS = [name for name in STAGES if name != "benchmark"]
+def judge_tuning(command: Command) -> Verdict:
+    """A candidate with wrong results fails the stage, though the table only leaves it out."""
+    lines = command.json_lines()
+    wrong = [
+        f"{label} for {x['pass']}" for x in lines for label, why in x["rejected"].items() if why == WRONG
+    ]
+    table: dict[str, Any] = {}
+    for line in lines:
+        entry = table.setdefault(line["architecture"], {"machine": line["machine"], "timings": {}})
+        if line["microseconds"]:
+            entry["timings"][line["pass"]] = line["microseconds"]
+    ran = _by_status([command], "")
+    parts = [
+        f"timed {len(lines)} passes",
+        *(f"{WRONG}: {name}" for name in wrong[:_MOST_REASONS]),
+        ran.summary,
+    ]
+    return Verdict(FAILED if wrong else ran.result, "; ".join(filter(None, parts)), {"table": table})
+
+
+def tune(setup: Setup) -> Stage:
+    """each algorithm of each convolution, for the table that chooses among them"""
+    scale = setup.scale
+    precisions = ["float32" if name == "default" else name for name in setup.precisions]
+    cases = [
+        f"{workload}:{precision}:{batch}"
+        for precision in dict.fromkeys(precisions[:1] if scale.is_rehearsal else precisions)
+        for workload, batch in scale.tuned.items()
+        if scale.is_rehearsal or workload in scale.workloads
+    ]
+    command = setup.module("tune", "bench.gpu_check.tuning", *cases)
+    return Stage(lambda: judge_tuning(command), alone=[command])
+
+
+STAGES = {stage.__name__: stage for stage in (tests, sanitizer, parity, train, ranks, benchmark, tune)}
+CORRECTNESS = [name for name in STAGES if name not in ("benchmark", "tune")]

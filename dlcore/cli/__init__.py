@@ -11,10 +11,10 @@ from typing import Any
 
 import dlcore
 from dlcore import ranks
-from dlcore.cli import doctor, evaluate, export, parity, predict, report, resume, summary, train
+from dlcore.cli import doctor, evaluate, export, parity, predict, report, resume, summary, train, tune
 from dlcore.text import printable_lines
 
-_COMMANDS = train, resume, evaluate, predict, summary, report, export, parity, doctor
+_COMMANDS = train, resume, evaluate, predict, summary, report, export, parity, tune, doctor
 _ON_EVERY_RANK = train.run, resume.run
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # What shells report for Ctrl-C and for SIGPIPE.
 

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cuda
         ("3x3", "float32", "WinogradConv WinogradConv WinogradConv"),
         ("3x3", "bfloat16", "ImplicitGemmConv ImplicitGemmConv ImplicitGemmConv"),
         ("each axis its own", "bfloat16", "ImplicitGemmConv Im2col ImplicitGemmConv"),
-        ("3x3", "tf32", "Im2col Im2col Im2col"),
+        ("3x3", "tf32", "ImplicitGemmConv ImplicitGemmConv ImplicitGemmConv"),
         ("7x7 strided", "float32", "Im2col Im2col Im2col"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Convolution on tensor cores. The oracle computes in float64, from operands that bfloat16 holds exactly."""
+"""Convolution on tensor cores. The oracle computes in float64, from operands that need no rounding."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ from dlcore.backends.cuda.lowering.tiles import Tile
 from dlcore.ir.graph import Op
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad, Moments
 from dlcore.ir.windows import ConvShape
-from tests.backends.oracle import assert_close, reference, run
+from tests.backends.oracle import assert_close, reference, run, sample
 from tests.backends.test_convolution import CASES, slide, slides
 from tests.cuda.test_precision import as_bfloat16
 
@@ -37,7 +37,7 @@ TILES = {
 }
 
 
-def check_passes(conv):
+def check_passes(conv, precision="bfloat16"):
     """Sums of small integers are exact in any order, so each result must be the true one, rounded once."""
     rng = np.random.default_rng(0)
     x, weight, grad = (
@@ -48,32 +48,39 @@ def check_passes(conv):
         y = Conv(conv)(x, weight)
         return [y, *Op(Moments(), [y]).outputs]
 
-    y, mean, variance = run("cuda", with_moments, x, weight, precision="bfloat16")
+    y, mean, variance = run("cuda", with_moments, x, weight, precision=precision)
     assert_close(mean, y.mean((0, 2, 3), np.float64, keepdims=True), scale=1)
     assert_close(variance, y.var((0, 2, 3), np.float64, keepdims=True))
     for kind, a, b in [(Conv, x, weight), (ConvInputGrad, grad, weight), (ConvWeightGrad, x, grad)]:
-        if implicit_gemm.ImplicitGemmConv.suits(kind(conv), "bfloat16"):
+        if implicit_gemm.ImplicitGemmConv.suits(kind(conv), precision):
             (found,), (exact,) = (
-                run("cuda", kind(conv), a, b, precision="bfloat16"),
+                run("cuda", kind(conv), a, b, precision=precision),
                 reference(kind(conv), a, b),
             )
-            expected = exact if kind is ConvWeightGrad else as_bfloat16(exact.astype(np.float32))
+            is_float32 = kind is ConvWeightGrad or precision == "tf32"
+            expected = exact if is_float32 else as_bfloat16(exact.astype(np.float32))
             np.testing.assert_array_equal(found, expected, err_msg=kind.__name__)
 
 
 @pytest.mark.parametrize(
-    ("tile", "name"),
+    ("tile", "name", "precision"),
     [
-        *(("mma, narrow", "strided"), ("wgmma, wide", "wide"), ("mma, wide", "wide")),
-        *(("mma, narrow", "odd channels"), ("wgmma, narrow", "strided")),
+        ("mma, narrow", "strided", "bfloat16"),
+        ("mma, narrow", "strided", "tf32"),
+        ("wgmma, wide", "wide", "bfloat16"),
+        ("mma, wide", "wide", "bfloat16"),
+        ("mma, narrow", "odd channels", "bfloat16"),
+        ("wgmma, narrow", "strided", "bfloat16"),
+        ("mma, wide", "wide", "tf32"),
+        ("mma, narrow", "odd channels", "tf32"),
     ],
 )
-def test_each_tile(monkeypatch, tile, name):
+def test_each_tile(monkeypatch, tile, name, precision):
     tile = TILES[tile]
     if tile.wgmma and get_backend("cuda").capability != (9, 0):
         pytest.skip("only Hopper has wgmma")
     monkeypatch.setattr(algorithms, "tile_for", lambda problem, capability: tile)
-    check_passes(SHAPES[name])
+    check_passes(SHAPES[name], precision)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +105,22 @@ def test_moments_stay_accurate_when_the_mean_dwarfs_the_spread(monkeypatch):
 @given(st.integers(1, 9), *[st.sampled_from([1, 3, 8, 19, 24, 72])] * 2, slides(), slides())
 def test_any_shape(batch, inputs, outputs, rows, columns):
     check_passes(ConvShape(batch, inputs, outputs, 1, rows, columns))
+
+
+@settings(max_examples=4)
+@given(st.integers(1, 9), *[st.sampled_from([12, 3, 4, 19, 72])] * 2, slides(), slides())
+def test_any_shape_in_tf32(batch, inputs, outputs, rows, columns):
+    check_passes(ConvShape(batch, inputs, outputs, 1, rows, columns), "tf32")
+
+
+def test_tf32_rounds_each_factor_to_the_nearest():
+    """Float16 has tf32's ten bits of fraction. Truncation would be off by about 7e-4."""
+    conv = CASES["3x3"]
+    x, weight, grad = sample(conv.input), sample(conv.weight, seed=1), sample(conv.output, seed=2)
+    for kind, *factors in [(Conv, x, weight), (ConvInputGrad, grad, weight), (ConvWeightGrad, x, grad)]:
+        (found,) = run("cuda", kind(conv), *factors, precision="tf32")
+        (exact,) = reference(kind(conv), *(a.astype(np.float16).astype(np.float32) for a in factors))
+        assert np.linalg.norm(found - exact) < 5e-5 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("kind", [Conv, ConvInputGrad, ConvWeightGrad])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,19 @@ from dlcore.backends.cuda.lowering.algorithms import Library, candidates
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.backends.cuda.lowering.registry import schedule
+from dlcore.backends.cuda.lowering.timings import ConvPass, Timings
 from dlcore.backends.cuda.runtime.device import Device
-from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY
+from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY, driver_version
 from dlcore.backends.cuda.runtime.executable import BoundProgram
 from dlcore.backends.cuda.runtime.first_use import Verdicts
 from dlcore.backends.cuda.runtime.queue import Queue
 from dlcore.backends.cuda.runtime.staging import word_of
+from dlcore.backends.cuda.runtime.tuning_file import TuningFile, fingerprint
 from dlcore.backends.rows import Rows, Table
 from dlcore.ir.dtypes import BFLOAT16, ITEMSIZE, numpy_dtype, stored_as
 from dlcore.ir.graph import MAX_ELEMENTS, Op, Primitive, Program, Spec
 from dlcore.ir.layout import Shape, adjacent_runs
+from dlcore.version import __version__
 
 # Of the free memory. A step that needs more than the rest still gets it, but other processes would not.
 _SHARE_FOR_DATA = 0.5
@@ -106,8 +110,29 @@ class CudaBackend(Backend):
         return rewrites.lower(program, self._algorithm_for, has_tensor_cores=BFLOAT16 in self.precisions)
 
     def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
-        options = candidates(op, precision, self.capability, wants_moments, self.library)
+        return self.choose(ConvPass(op, precision, wants_moments), self._tuned)
+
+    def choose(self, layer: ConvPass, timings: Timings) -> Algorithm:
+        """Returns the first candidate that passes its first-use check, given the user's `timings`."""
+        options = candidates(layer, self.capability, self.library, timings)
         return next(filter(None, map(self._verdicts.vetted, options)))
+
+    @cached_property
+    def machine(self) -> dict[str, str]:
+        """The GPU and the versions that timings hold for."""
+        return self.describe() | {"driver": str(driver_version()), "dlcore": __version__}
+
+    @property
+    def tuning_file(self) -> TuningFile:
+        return TuningFile(self.machine)
+
+    @cached_property
+    def _tuned(self) -> Timings:
+        """They are read once, so that tuning meanwhile changes no process that is under way."""
+        return self.tuning_file.read()
+
+    def tuned_choices(self) -> str:
+        return fingerprint(self._tuned) if self._tuned else "none"
 
     def bind(self, program: Program) -> Executable:
         return BoundProgram(program, plan_program(program), self._queue)

@@ -1,9 +1,10 @@
-// The main loop of a bfloat16 GEMM on tensor cores: one block sums a TILE_M x TILE_N tile of A @ B in float.
+// The main loop of a GEMM on tensor cores: one block sums a TILE_M x TILE_N tile of A @ B in float.
 //
+// - The elements are T: bfloat16, or floats, which are rounded to tf32 on their way to the tensor cores.
 // - An operand is any matrix whose element lies at the sum of a row's offset and a column's, such as an
 //   image's im2col matrix. It is K-major if its columns run along K, and otherwise MN-major.
-// - Tiles pass through STAGES buffers in shared memory, as panels of 64 columns with the 128-byte swizzle.
-//   mma.sync reads them through ldmatrix. With WGMMA, Hopper's tensor cores read them where they lie.
+// - Tiles pass through STAGES buffers in shared memory, as panels with swizzled rows of 128 bytes.
+//   mma.sync reads them through ldmatrix. With WGMMA, Hopper's tensor cores read bfloat16 in place.
 // - Python chooses the tile, WARPS_M x WARPS_N warps, and IN_FLIGHT: how many steps of wgmma may still run
 //   while the next is issued.
 
@@ -11,16 +12,17 @@
 #include "ptx.cuh"
 
 constexpr int WARP = 32, THREADS = WARPS_M * WARPS_N * WARP;
-constexpr int CHUNK = 8;  // the elements in 16 bytes
-constexpr int PANEL = 64, PANEL_CHUNKS = PANEL / CHUNK, ROW_BYTES = 128;
-constexpr int TILE_K = PANEL, MMA_M = 16, MMA_N = 8, MMA_K = 16;
+constexpr bool IS_TF32 = sizeof(T) == sizeof(float);
+constexpr int CHUNK = IS_TF32 ? 4 : 8;  // the elements in 16 bytes
+constexpr int PANEL_CHUNKS = 8, PANEL = PANEL_CHUNKS * CHUNK, ROW_BYTES = 128;
+constexpr int TILE_K = PANEL, MMA_M = 16, MMA_N = 8, MMA_K = IS_TF32 ? 8 : 16;
 constexpr int MMAS_M = TILE_M / WARPS_M / MMA_M, MMAS_N = TILE_N / WARPS_N / MMA_N;
 
 __device__ constexpr int tiles_of(int size, int tile) { return (size + tile - 1) / tile; }
 
 __device__ constexpr bool is_whole_chunks(int size) { return size % CHUNK == 0; }
 
-typedef Pack<Bfloat, CHUNK> Chunk;
+typedef Pack<T, CHUNK> Chunk;
 typedef float Accumulators[MMAS_M][MMAS_N][4];
 
 // What a row or a column adds to an element's offset, and to its coordinates. Each term may wrap round.
@@ -46,21 +48,24 @@ struct RowMajor {
   static __device__ Position column(unsigned index) { return {index, 0, index}; }
 };
 
-// A chunk's place in a panel. The swizzle spreads each column of chunks over all the banks.
-__device__ inline unsigned swizzled(unsigned row, unsigned chunk) {
-  return row * ROW_BYTES + (chunk ^ row % 8) * sizeof(Chunk);
+// A chunk's place in a panel. The swizzle spreads what a warp reads at once over all the banks: one chunk of
+// eight rows for ldmatrix, or two neighbouring chunks of four rows if it reads BY_WORDS.
+template <bool BY_WORDS = false>
+__device__ unsigned swizzled(unsigned row, unsigned chunk) {
+  return row * ROW_BYTES + (chunk ^ (BY_WORDS ? (row & 1) << 2 | (row & 2) : row % 8)) * sizeof(Chunk);
 }
 
 // Brings an operand to shared memory and addresses it there: SIZE rows of A or columns of B, by TILE_K.
 template <typename Operand, bool K_MAJOR, int SIZE>
 struct Loader {
   static constexpr bool IS_K_MAJOR = K_MAJOR;
+  static constexpr bool BY_WORDS = IS_TF32 && !K_MAJOR;  // ldmatrix can transpose only 16-bit elements.
   static constexpr int ROWS = K_MAJOR ? SIZE : TILE_K, COLUMNS = K_MAJOR ? TILE_K : SIZE;
   static constexpr int PANELS = tiles_of(COLUMNS, PANEL), PANEL_BYTES = ROWS * ROW_BYTES;
   static constexpr int BYTES = PANELS * PANEL_BYTES;
 
   Operand operand;
-  const Bfloat* array;
+  const T* array;
   unsigned rows;   // of the operand, which is zero past them
   unsigned first;  // along M or N
 
@@ -71,7 +76,7 @@ struct Loader {
     const unsigned first_column = K_MAJOR ? step * TILE_K : first;
     const unsigned chunk = threadIdx.x % ACROSS, own_row = threadIdx.x / ACROSS;
     if (DOWN > ROWS && own_row >= ROWS) return;
-    char* own = buffer + swizzled(own_row, chunk);
+    char* own = buffer + swizzled<BY_WORDS>(own_row, chunk);
     FOR_EACH(turn, tiles_of(ROWS, DOWN)) {
       const unsigned index = first_row + own_row + turn * DOWN;
       Position row = operand.row(index);
@@ -98,10 +103,33 @@ struct Loader {
     }
   }
 
-  // The address for ldmatrix of a row of the 8 x 8 matrix that starts at `mn` and `k`.
+  // The address of the chunk that holds an element.
+  static __device__ unsigned chunk_at(unsigned buffer, unsigned mn, unsigned k) {
+    if constexpr (K_MAJOR) return buffer + swizzled(mn, k / CHUNK);
+    return buffer + mn / PANEL * PANEL_BYTES + swizzled<BY_WORDS>(k, mn % PANEL / CHUNK);
+  }
+
+  // The address for ldmatrix of a row of the matrix that starts at `mn` and `k`.
   static __device__ unsigned matrix_row(unsigned buffer, unsigned mn, unsigned k, unsigned row) {
-    if constexpr (K_MAJOR) return buffer + swizzled(mn + row, k / CHUNK);
-    return buffer + mn / PANEL * PANEL_BYTES + swizzled(k + row, mn % PANEL / CHUNK);
+    return K_MAJOR ? chunk_at(buffer, mn + row, k) : chunk_at(buffer, mn, k + row);
+  }
+
+  // Loads 16 x MMA_K elements from `mn` and `k` on, as a word of each of four matrices of 8 x CHUNK. The
+  // second matrix is the first's neighbour along M for A, and along K for B.
+  template <bool IS_A>
+  static __device__ void load_fragments(unsigned (&x)[4], unsigned buffer, unsigned mn, unsigned k) {
+    const unsigned lane = threadIdx.x % WARP;
+    const auto mn_of = [&](unsigned matrix) { return mn + (matrix >> !IS_A & 1) * 8; };
+    const auto k_of = [&](unsigned matrix) { return k + (matrix >> IS_A & 1) * CHUNK; };
+    if constexpr (BY_WORDS) {
+      FOR_EACH(matrix, 4) {
+        const unsigned chunk = chunk_at(buffer, mn_of(matrix) + lane / 4, k_of(matrix) + lane % 4);
+        x[matrix] = ld_shared(chunk + (lane & 12));
+      }
+    } else {  // Each eight lanes address the rows of one matrix.
+      ldmatrix<!K_MAJOR>(x, matrix_row(buffer, mn_of(lane / 8), k_of(lane / 8), lane % 8));
+    }
+    if constexpr (IS_TF32) FOR_EACH(matrix, 4) x[matrix] = to_tf32(x[matrix]);
   }
 
   // The descriptor for wgmma of the matrix that starts there. `mn` is a whole number of panels.
@@ -132,19 +160,16 @@ __device__ void for_each_pair(const Accumulators& sums, Visit visit) {
 
 template <typename A, typename B>
 __device__ void multiply_by_mma(Accumulators& sums, unsigned a, unsigned b) {
-  // Each eight lanes address one of ldmatrix's four 8 x 8 matrices, which lie 0 or 8 along two axes.
-  const unsigned row = threadIdx.x % 8, minor = threadIdx.x & 8, major = (threadIdx.x & 16) >> 1;
+  const auto product = [](auto&... operands) { IS_TF32 ? mma_tf32(operands...) : mma(operands...); };
   FOR_EACH(slice, TILE_K / MMA_K) {
     const unsigned k = slice * MMA_K;
     unsigned from_a[MMAS_M][4], from_b[4];
-    FOR_EACH(m, MMAS_M) {
-      ldmatrix<!A::IS_K_MAJOR>(from_a[m], A::matrix_row(a, warp_row(m) + minor, k + major, row));
-    }
+    FOR_EACH(m, MMAS_M) A::template load_fragments<true>(from_a[m], a, warp_row(m), k);
     FOR_EACH(pair, MMAS_N / 2) {
-      ldmatrix<!B::IS_K_MAJOR>(from_b, B::matrix_row(b, warp_column(pair * 2) + major, k + minor, row));
+      B::template load_fragments<false>(from_b, b, warp_column(pair * 2), k);
       FOR_EACH(m, MMAS_M) {
-        mma(sums[m][pair * 2], from_a[m], from_b[0], from_b[1]);
-        mma(sums[m][pair * 2 + 1], from_a[m], from_b[2], from_b[3]);
+        product(sums[m][pair * 2], from_a[m], from_b[0], from_b[1]);
+        product(sums[m][pair * 2 + 1], from_a[m], from_b[2], from_b[3]);
       }
     }
   }

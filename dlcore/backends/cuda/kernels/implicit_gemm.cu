@@ -1,6 +1,6 @@
 // The three passes of an ungrouped convolution as GEMMs that read the im2col matrix straight from the image.
 //
-// - Images and filters lie channels-last, in bfloat16. Python compiles in CHANNELS, FILTERS, KERNEL_ROWS and
+// - Images and filters lie channels-last. Python compiles in T, CHANNELS, FILTERS, KERNEL_ROWS and
 //   KERNEL_COLUMNS. The sizes of the batch and the images are arguments, so they may keep changing.
 // - Blocks that read the same pixels are neighbours, so that they find them in the L2 cache.
 
@@ -61,9 +61,9 @@ struct WholeFilter {
 typedef Im2col<WholeFilter, CHANNELS> Patches;
 
 // The result's tile, rounded, in shared memory. A thread takes one chunk of every DOWN-th row of it.
-constexpr int PITCH = TILE_N + CHUNK, ACROSS = TILE_N / CHUNK, DOWN = THREADS / ACROSS;
+constexpr int PITCH = TILE_N + MMA_N, ACROSS = TILE_N / CHUNK, DOWN = THREADS / ACROSS;
 
-__device__ inline Bfloat* staged() { return reinterpret_cast<Bfloat*>(shared_memory<SHARED_BYTES>()); }
+__device__ inline T* staged() { return reinterpret_cast<T*>(shared_memory<SHARED_BYTES>()); }
 
 template <typename Visit>
 __device__ void for_each_chunk(Visit visit) {
@@ -77,10 +77,10 @@ __device__ void for_each_chunk(Visit visit) {
 // that a row of the GEMM belongs to, or OUTSIDE.
 template <int WIDTH, typename PixelOf>
 __device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column,
-                           unsigned pixels, Bfloat* result, PixelOf pixel_of) {
+                           unsigned pixels, T* result, PixelOf pixel_of) {
   __syncthreads();
   for_each_pair(sums, [&](unsigned row, unsigned column, float left, float right) {
-    store(staged(), row * PITCH + column, narrowed<Bfloat>(Pack<float, 2>{left, right}));
+    store(staged(), row * PITCH + column, narrowed<T>(Pack<float, 2>{left, right}));
   });
   __syncthreads();
   for_each_chunk([&](unsigned own_row, unsigned own_column, Chunk chunk) {
@@ -113,7 +113,7 @@ COOPERATIVE void conv_forward(const T* x, const T* weights, int batch, Extent ro
 }
 
 // Also gives each tile's column sums of y and of its squares, for batch norm. Rows past the last are zeros.
-// Floats suffice here: where the mean dwarfs the spread, up to 256 squares of bfloat16 add up exactly.
+// Floats suffice for bfloat16 alone: where the mean dwarfs the spread, up to 256 of its squares add up exactly.
 COOPERATIVE void conv_forward_with_sums(const T* x, const T* weights, int batch, Extent rows, Extent columns,
                                         T* y, double* sums, double* squares) {
   conv_forward(x, weights, batch, rows, columns, y);

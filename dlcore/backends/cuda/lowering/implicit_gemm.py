@@ -1,8 +1,8 @@
-"""Convolution in bfloat16 on tensor cores, as an implicit GEMM: the im2col matrix is never stored."""
+"""Convolution on tensor cores, as an implicit GEMM: the im2col matrix is never stored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,11 +17,12 @@ from dlcore.backends.cuda.lowering.tiles import Problem, Tile
 from dlcore.backends.cuda.target import Grid
 from dlcore.backends.memory import ceil_div
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, ITEMSIZE
 from dlcore.ir.graph import Op, Spec, Value
 from dlcore.ir.windows import ConvDim
 
-_CHUNK = 8  # the elements in 16 bytes
+_CHUNK_BYTES = 16
+_OPERAND_DTYPES = {"bfloat16": BFLOAT16, "tf32": FLOAT32}
 # The input's gradient has a copy of the main loop for each phase of the strides.
 _MOST_PHASES = 4
 _MOST_TILES_FOR_ONE_BLOCK = 1024
@@ -36,7 +37,7 @@ _FUNCTIONS = {
 class ImplicitGemmConv(Algorithm):
     """Convolves on tensor cores, in `kernels/implicit_gemm.cu`.
 
-    With `has_moments` it also gives the result's `Moments`.
+    With `has_moments`, in bfloat16 only, it also gives the result's `Moments`.
     """
 
     tile: Tile
@@ -51,7 +52,7 @@ class ImplicitGemmConv(Algorithm):
 
     @staticmethod
     def suits(op: Any, precision: str) -> bool:
-        if precision != "bfloat16" or op.conv.groups > 1:
+        if precision not in _OPERAND_DTYPES or op.conv.groups > 1:
             return False
         strided = [axis for axis in (op.conv.rows, op.conv.columns) if axis.stride > 1]
         has_phases = all(axis.dilation == 1 for axis in strided)
@@ -65,19 +66,21 @@ def moments_beside(y: Value) -> Sequence[Value]:
     return made.outputs[1:] if made and isinstance(made.primitive, ImplicitGemmConv) else ()
 
 
-def problem_of(op: Any) -> Problem:
+def problem_of(op: Any, precision: str) -> Problem:
     """Returns the GEMM that a pass of convolution comes to."""
+    itemsize = ITEMSIZE[_OPERAND_DTYPES[precision]]
+    problem, chunk = partial(Problem, itemsize=itemsize), _CHUNK_BYTES // itemsize
     conv, axes = op.conv, (op.conv.rows, op.conv.columns)
     pixels, k = conv.batch * conv.rows.out * conv.columns.out, prod(conv.weight[1:])
     if isinstance(op, p.Conv):
-        return Problem(pixels, conv.out_channels, k, True, conv.in_channels % _CHUNK == 0)
-    is_aligned = conv.in_channels % _CHUNK == conv.out_channels % _CHUNK == 0
+        return problem(pixels, conv.out_channels, k, True, conv.in_channels % chunk == 0)
+    is_aligned = conv.in_channels % chunk == conv.out_channels % chunk == 0
     if isinstance(op, p.ConvWeightGrad):
-        return Problem(k, conv.out_channels, pixels, False, is_aligned, can_split=True)
+        return problem(k, conv.out_channels, pixels, False, is_aligned, can_split=True)
     # The largest of the phases.
     cells = conv.batch * prod(ceil_div(axis.size, axis.stride) for axis in axes)
     terms = conv.out_channels * prod(ceil_div(axis.kernel_size, axis.stride) for axis in axes)
-    return Problem(cells, conv.in_channels, terms, False, is_aligned, prod(axis.stride for axis in axes))
+    return problem(cells, conv.in_channels, terms, False, is_aligned, prod(axis.stride for axis in axes))
 
 
 def _wgmma_source(columns: int) -> str:
@@ -100,7 +103,7 @@ __device__ void wgmma(float (&d)[{count // 4}][4], unsigned long long a, unsigne
 def kernel_of(how: ImplicitGemmConv) -> Kernel:
     """Returns the kernel for one layer and one tile, at any size of batch and image."""
     conv, tile = how.op.conv, how.tile
-    resources = tile.resources(problem_of(how.op))
+    resources = tile.resources(problem_of(how.op, how.precision))
     constants = {
         "CHANNELS": conv.in_channels, "FILTERS": conv.out_channels,
         "TILE_M": tile.m, "TILE_N": tile.n, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n,
@@ -113,7 +116,8 @@ def kernel_of(how: ImplicitGemmConv) -> Kernel:
         for name, axis in (("KERNEL_ROWS", conv.rows), ("KERNEL_COLUMNS", conv.columns))
     ]
     prelude.append(_wgmma_source(tile.n // tile.warps_n))
-    kernel = load_kernel("implicit_gemm.cu", function, BFLOAT16, "".join(prelude), **constants)
+    dtype = _OPERAND_DTYPES[how.precision]
+    kernel = load_kernel("implicit_gemm.cu", function, dtype, "".join(prelude), **constants)
     return _with_resources(kernel, resources)
 
 
@@ -160,7 +164,7 @@ def _finish_moments(plan: Plan, lines: Lines, sums: list[Slot], samples: int, mo
 
 @schedule.register
 def _implicit_gemm(how: ImplicitGemmConv, plan: Plan, op: Op) -> None:
-    (a, b), (result, *moments), problem = op.inputs, op.outputs, problem_of(how.op)
+    (a, b), (result, *moments), problem = op.inputs, op.outputs, problem_of(how.op, how.precision)
     conv = how.op.conv
     rows, columns = (_ConvExtent.of(how.op, axis) for axis in (conv.rows, conv.columns))
 

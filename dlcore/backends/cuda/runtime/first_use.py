@@ -3,7 +3,7 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial, singledispatch
@@ -12,16 +12,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlcore.backends.base import AllocationError, Backend
+from dlcore.backends.base import AllocationError, Backend, Buffer
 from dlcore.backends.cache import cache_root
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.im2col import Im2col
 from dlcore.backends.cuda.lowering.implicit_gemm import ImplicitGemmConv, kernel_of, moments_beside
+from dlcore.backends.cuda.lowering.winograd import WinogradConv
 from dlcore.backends.cuda.runtime.driver import driver_version
 from dlcore.backends.memory import ceil_div
+from dlcore.errors import DeviceError
 from dlcore.ir import build
-from dlcore.ir.dtypes import BFLOAT16, FLOAT32
-from dlcore.ir.graph import Primitive, Program, Spec, Value
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32, numpy_dtype
+from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
+from dlcore.ir.primitives import Moments
 from dlcore.ir.windows import ConvDim, ConvShape
 
 # Several tiles, and several splits of the weights' gradient.
@@ -31,6 +34,10 @@ _MAX_ELEMENTS = 1 << 21
 # The general path rounds each tap's sum over the filters to bfloat16, which holds integers up to 256. A sum
 # of this many random signs has a standard deviation of 21.
 _MAX_SIGNS = 1024
+# Large operands repeat after this many elements. It is a prime, so that no stride is a multiple of it.
+_PERIOD = 1_000_003
+# All else must agree exactly.
+_WINOGRAD_TOLERANCE, _MOMENTS_TOLERANCE = 1e-4, 1e-5
 
 
 class Trial(NamedTuple):
@@ -64,25 +71,45 @@ def _shortened(axis: ConvDim, outputs: int) -> ConvDim:
     return axis._replace(size=axis.size - dropped * axis.stride, out=axis.out - dropped)
 
 
-def agrees_with_general_path(how: Algorithm, backend: Backend) -> bool:
-    """Compares a convolution with im2col on -1, 0 and 1, whose sums are exact in any order."""
-    conv = how.op.conv
-    inputs = [Value(Spec(shape, FLOAT32)) for shape in how.op.operand_shapes]
-    operands = [build.cast(x, BFLOAT16) for x in inputs] if how.precision == "bfloat16" else inputs
-    outputs = [algorithm.applied(*operands) for algorithm in (how, _general(how))]
+def operands_of(how: Algorithm) -> list[Value]:
+    """Returns new inputs for a pass of convolution, of the dtype that its kernels read."""
+    dtype = BFLOAT16 if how.precision == "bfloat16" else FLOAT32
+    return [Value(Spec(shape, dtype)) for shape in how.op.operand_shapes]
 
-    rng, share = np.random.default_rng(0), min(1, _MAX_SIGNS / conv.out_channels)
-    signs = [rng.integers(-1, 2, x.size) * (rng.random(x.size) < share) for x in inputs]
-    buffers = [backend.upload(array.astype(FLOAT32)) for array in signs]
-    widened = [build.cast(y, FLOAT32) for y in outputs]
-    values = [*widened, *moments_beside(outputs[0])]
-    results = backend.bind(Program(inputs, [], values))(buffers, [])
-    found, expected, *moments = map(backend.download, results, (y.spec for y in values))
-    if moments:
-        samples = expected.reshape(-1, conv.out_channels).astype(np.float64)
-        if not np.allclose(moments, [samples.mean(0), samples.var(0)], rtol=1e-5, atol=1e-5):
-            return False
-    return np.array_equal(found, expected)
+
+def random_signs(how: Algorithm) -> list[np.ndarray]:
+    """Returns operands of -1, 0 and 1, whose sums are exact in any order."""
+    rng, share, arrays = np.random.default_rng(0), min(1, _MAX_SIGNS / how.op.conv.out_channels), []
+    for x in operands_of(how):
+        count = min(x.size, _PERIOD)
+        signs = rng.integers(-1, 2, count) * (rng.random(count) < share)
+        arrays.append(np.resize(signs.astype(FLOAT32).astype(numpy_dtype(x.dtype)), x.size))
+    return arrays
+
+
+def _excess(found: Value, expected: Value, tolerance: float) -> Value:
+    """Returns how far the largest error is past `tolerance` of the largest element, or NaN."""
+    found, expected = (build.cast(build.view(x, (x.size,)), FLOAT32) for x in (found, expected))
+    error = build.total(build.elementwise(lambda a, b: abs(a - b), found, expected), "max")
+    if not tolerance:
+        return error
+    scale = build.total(build.elementwise(abs, expected), "max")
+    return build.elementwise(lambda error, scale: error - tolerance * (scale + 1), error, scale)
+
+
+def agrees_with_general_path(how: Algorithm, backend: Backend, operands: Sequence[Buffer] = ()) -> bool:
+    """Compares a convolution with im2col on the device. The `operands` default to `random_signs`."""
+    inputs = operands_of(how)
+    found, expected = (algorithm.applied(*inputs) for algorithm in (how, _general(how)))
+    excesses = [_excess(found, expected, _WINOGRAD_TOLERANCE if isinstance(how, WinogradConv) else 0)]
+    if moments := moments_beside(found):
+        general = Op(Moments(), [build.cast(expected, FLOAT32)]).outputs
+        excesses += [_excess(a, b, _MOMENTS_TOLERANCE) for a, b in zip(moments, general, strict=True)]
+    buffers = operands or [backend.upload(array) for array in random_signs(how)]
+    results = backend.bind(Program(inputs, [], excesses))(buffers, [])
+    return all(
+        backend.download(result, x.spec).item() <= 0 for result, x in zip(results, excesses, strict=True)
+    )
 
 
 @trial_of.register
@@ -106,17 +133,20 @@ class Verdicts:
         trial = trial_of(how)
         if trial is None:
             return how
+        problem = "gives wrong results"
         if trial.key not in self._known:
             try:
                 self._known[trial.key] = self._verdict(trial)
             except AllocationError:  # The general path would not fit either. A later program checks again.
                 return how
+            except DeviceError as error:  # The cause may pass, so the next process tries again.
+                self._known[trial.key], problem = False, f"fails ({error})"
         if self._known[trial.key]:
             return how
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{trial.name} gives wrong results on {self._backend.name}, so a slower kernel takes its "
+                f"{trial.name} {problem} on {self._backend.name}, so a slower kernel takes its "
                 "place. Please report this, with the output of `dlcore doctor`",
                 stacklevel=2,
             )
