@@ -34,6 +34,7 @@ def check_parity(
     The loss defaults to cross-entropy for integer targets and to squared error for others, and the
     optimizer to AdamW. The model, the loss, the optimizer and the random state stay as they are.
     With the `precision` "bfloat16", every device and the reference round where mixed-precision training does.
+    With "tf32", a GPU's products run on its tensor cores.
     """
     expect(isinstance(model, Module), "a dlcore.nn.Module as the model", type(model).__name__)
     backends = backends_to_try(available_devices() if devices is None else devices)

@@ -21,6 +21,7 @@ from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.graph import Op, Program, Value, View
 from dlcore.nn.module import Module
 from dlcore.nn.nesting import arrays_in
+from dlcore.nn.runner import check_precision
 from dlcore.ops import random
 from dlcore.ops.rules import expect
 from dlcore.optim.optimizer import Optimizer
@@ -28,7 +29,6 @@ from dlcore.train.standardizing import fit_statistics
 from dlcore.train.steps import Loss
 from dlcore.train.trainer import Trainer
 
-PRECISIONS = FLOAT32, BFLOAT16
 PHASES = FORWARD, BACKWARD, UPDATE, PREDICT = "forward", "backward", "update", "predict"
 # The parts of a step that are no layer of the model.
 INPUT, LOSS, OPTIMIZER = "(input)", "(loss)", "(optimizer)"
@@ -45,6 +45,7 @@ class CapturedRun(NamedTuple):
     program: Program
     invariant: frozenset[Value]
     given: dict[Value, np.ndarray]
+    is_tf32: bool = False  # A device may then round the factors of products, which no operation shows.
 
 
 def constants_of(program: Program) -> dict[Value, np.ndarray]:
@@ -116,14 +117,15 @@ def _watching(precision: str) -> Iterator[list[CapturedRun]]:
 
     def see(compiled: Compiled, inputs: Sequence[Storage], scalars: Sequence[float]) -> None:
         program = compiled.recorded
-        if precision != FLOAT32:  # Every device then gets the same roundings, written out.
+        if precision == BFLOAT16:  # Every device then gets the same roundings, written out.
             program = autocast(
                 replace(decompose(program, get_backend("numpy").implements), precision=precision)
             )
         given = {v: s.to_array() for v, s in zip(program.inputs, inputs, strict=True)}
         with np.errstate(over="ignore"):
             given |= {v: np.array(n, v.dtype) for v, n in zip(program.scalars, scalars, strict=True)}
-        runs.append(CapturedRun(program, frozenset(compiled.invariant), given | constants_of(program)))
+        given |= constants_of(program)
+        runs.append(CapturedRun(program, frozenset(compiled.invariant), given, precision == "tf32"))
 
     context.on_program = see
     try:
@@ -153,7 +155,7 @@ def capture_step(
     model: Module, x: Any, y: Any, loss: Loss, optimizer: Optimizer, warm_up: bool, precision: str = FLOAT32
 ) -> Capture:
     """With `warm_up`, the second step is kept: in the first, momentum is zero and hides its own terms."""
-    expect(precision in PRECISIONS, f"the precision {' or '.join(PRECISIONS)}", repr(precision))
+    check_precision(precision)
     batch = Arrays(x, y)
     expect(len(batch), "a batch with at least one sample", "none")
     model, loss, optimizer = _copies(model, loss, optimizer)

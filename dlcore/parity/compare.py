@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dlcore.backends.numpy.arrays import Array
+from dlcore.ir.casts import PRODUCTS
 from dlcore.ir.graph import Op, Value
 from dlcore.parity.reference import evaluate
 from dlcore.parity.slack import NO_SLACK, SMALLEST_NORMAL, has_kinks, slack_of
-from dlcore.parity.tolerances import EXACT, tolerance_of
+from dlcore.parity.tolerances import EXACT, ROUNDED_FACTORS, tolerance_of
 
 # Slack is slow to work out and can only lower an error, so an error this far inside its tolerance stands.
 _PLAINLY_RIGHT = 0.1
@@ -65,10 +66,14 @@ def difference(
 
 
 class Judge:
-    """Judges the results of the last of `ops`, which are computed from the values in `given`."""
+    """Judges the results of the last of `ops`, which are computed from the values in `given`.
 
-    def __init__(self, ops: Sequence[Op], given: Mapping[Value, Array]) -> None:
+    With `is_tf32`, a product may have rounded its factors.
+    """
+
+    def __init__(self, ops: Sequence[Op], given: Mapping[Value, Array], is_tf32: bool = False) -> None:
         self.ops, self.expected = ops, evaluate(ops, given)
+        self._rounds_factors = is_tf32 and isinstance(ops[-1].primitive, PRODUCTS)
 
     @cached_property
     def _slack(self) -> dict[Value, Array]:
@@ -80,8 +85,11 @@ class Judge:
 
     def difference(self, result: Value, actual: Array) -> Difference:
         tolerance = tolerance_of(self.ops[-1].primitive, result)
+        # The slack for terms that cancel grows with the error of each term, as the tolerance does.
+        scale = max(1.0, ROUNDED_FACTORS / tolerance) if self._rounds_factors and tolerance else 1.0
+        tolerance *= scale
         plain = difference(actual, self.expected[result], tolerance)
         if norm(plain.residual) <= _PLAINLY_RIGHT * tolerance:
             return plain
-        slacks = self._slack[result], self._rounding_slack[result]
+        slacks = self._slack[result] * scale, self._rounding_slack[result] * scale
         return difference(actual, self.expected[result], tolerance, *slacks)

@@ -87,7 +87,8 @@ class _Trial:
         fit_statistics(model, Arrays(case.x))
         # Machines round a first step differently, and would then start the second from different places.
         self.step = case.capture(warm_up=False)
-        self.program = _digest([(place, op, op.primitive) for op, place in self.step.places.items()])
+        described = [(place, op, op.primitive) for op, place in self.step.places.items()]
+        self.program = _digest(("tf32", described) if case.precision == "tf32" else described)
         predicted = np.concatenate([part.ravel() for part in arrays_in(Module.predict(model, case.x))])
         anchors = {"the batch": case.x, "the targets": case.y}
         anchors |= {f"'{key}'": array for key, array in model.state_dict().items()}

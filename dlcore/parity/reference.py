@@ -26,6 +26,12 @@ def rounded(array: Array, dtype: str) -> Array:
     return widened(array.astype(np.float32).astype(dtype)) if dtype in NARROW_FLOATS else array
 
 
+def as_tf32(array: Array) -> Array:
+    """Returns float32 numbers without the 13 low bits of their fraction, which tensor cores do not read."""
+    cut = (array.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    return np.where(np.isnan(array), array, cut)
+
+
 def wide_step(step: Instruction, *arguments: Array) -> Array:
     """Constants and casts round to their own dtype first, because that rounding is part of their meaning."""
     return widened(run_step(step, *arguments))

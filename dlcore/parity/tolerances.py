@@ -15,6 +15,9 @@ EXACT = 0.0
 # The gradient of im2col rounds each tap's term to bfloat16 before it adds them up. That, and the rounding of
 # the sum on each side, each give a relative error of at most 2**-8, and less than half of it on average.
 ROUNDED_TERMS = 2.0**-7
+# In tf32 a device may round each factor to 10 bits of fraction, or cut it there, or leave it. Each of a
+# term's two factors then moves by less than 2**-10 of itself.
+ROUNDED_FACTORS = 2.0**-9
 
 
 def is_sum(primitive: Primitive) -> bool:

@@ -1,6 +1,7 @@
 """The ways in which a recorded program is tried on a device."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,14 @@ from dlcore.compiler.passes.layout import assign_layouts
 from dlcore.compiler.storage import Storage
 from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import BFLOAT16, FLOATS, compute_dtype
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, compute_dtype
 from dlcore.ir.formula import COMPARISONS
 from dlcore.ir.graph import Op, Program, Value, View, ops_behind
 from dlcore.ir.indexing import Argsort
 from dlcore.ir.rewrite import rewrite
 from dlcore.parity.capture import CapturedRun, constants_of
 from dlcore.parity.compare import Difference, Judge, difference
+from dlcore.parity.reference import as_tf32
 from dlcore.parity.tolerances import EXACT, POINTWISE, is_sum
 
 ALONE, TIES, FUSED, WHOLE, RECORDED = "alone", "ties", "fused", "whole", "recorded"
@@ -38,7 +40,7 @@ class Outcome(NamedTuple):
 
 def _execute(run: CapturedRun, backend: Backend) -> dict[Value, Array]:
     """The outputs and written values of a program, compiled as in training."""
-    program = run.program
+    program = replace(run.program, precision="tf32") if run.is_tf32 else run.program
     inputs = {value: Storage.from_array(run.given[value], backend) for value in program.inputs}
     scalars = [run.given[value].item() for value in program.scalars]
     buffers = Compiled(program, backend, run.invariant)(list(inputs.values()), scalars)
@@ -48,7 +50,7 @@ def _execute(run: CapturedRun, backend: Backend) -> dict[Value, Array]:
 
 
 def _on_each(
-    trial: str, judge: Judge, given: Mapping[Value, Array], backends: Sequence[Backend]
+    trial: str, judge: Judge, given: Mapping[Value, Array], backends: Sequence[Backend], is_tf32: bool = False
 ) -> Iterator[Outcome]:
     (op,) = judge.ops
     # An input that was widened from bfloat16 is given as that, which decides the kernel.
@@ -56,7 +58,7 @@ def _on_each(
     twin = Op(op.primitive, [build.cast(fresh[x], x.dtype) for x in op.inputs])
     program = Program(list(fresh.values()), [], list(twin.outputs))
     run = CapturedRun(
-        program, frozenset(), {new: np.asarray(given[x], new.dtype) for x, new in fresh.items()}
+        program, frozenset(), {new: np.asarray(given[x], new.dtype) for x, new in fresh.items()}, is_tf32
     )
     for backend in backends:
         actual = _execute(run, backend)
@@ -70,7 +72,11 @@ def each_op_alone(run: CapturedRun, backends: Sequence[Backend]) -> Iterator[Out
     last_reader = {value: op for op in run.program.ops for value in op.inputs}
     for op in run.program.ops:
         judge = Judge([op], given)
-        if not isinstance(op.primitive, View):
+        if run.is_tf32 and isinstance(op.primitive, casts.PRODUCTS):
+            # No way of rounding changes factors that tf32 holds, so float32's tolerance serves.
+            factors = {x: as_tf32(given[x]) if x.dtype == FLOAT32 else given[x] for x in op.inputs}
+            yield from _on_each(ALONE, Judge([op], factors), factors, backends, is_tf32=True)
+        elif not isinstance(op.primitive, View):
             yield from _on_each(ALONE, judge, given, backends)
         given |= {value: judge.expected[value].astype(value.dtype) for value in op.outputs}
         given = {value: array for value, array in given.items() if last_reader.get(value, op) is not op}
@@ -127,7 +133,7 @@ def fused(run: CapturedRun, backend: Backend) -> Iterator[Outcome]:
         number += not isinstance(op.primitive, View)
     program = assign_layouts(decompose(numbered, backend.implements))
     for outcome in _watched_and_whole(
-        CapturedRun(program, run.invariant, run.given | constants_of(program)), backend
+        run._replace(program=program, given=run.given | constants_of(program)), backend
     ):
         yield outcome._replace(ops=[kernels[int(op.origin)] for op in outcome.ops])
 
@@ -141,7 +147,9 @@ def _watched_and_whole(run: CapturedRun, backend: Backend) -> Iterator[Outcome]:
     for op in program.ops:
         if results := [value for value in op.outputs if value in stored]:
             # A fused kernel may compute a stored value again, such as a ReLU for its mask.
-            judge = Judge([*ops_behind(op.inputs, starts if _may_fuse(op) else stored), op], seen)
+            judge = Judge(
+                [*ops_behind(op.inputs, starts if _may_fuse(op) else stored), op], seen, run.is_tf32
+            )
             for result in results:
                 yield Outcome(FUSED, backend, judge.ops, judge.difference(result, seen[result]))
     for result, actual in _execute(run, backend).items():

@@ -5,7 +5,6 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
-from dlcore.errors import UsageError
 from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
@@ -60,11 +59,6 @@ def test_a_product_that_rounds_its_sums_is_found():
         lambda op: isinstance(op.primitive, p.MatMul), lambda y: build.cast(build.cast(y, BFLOAT16), FLOAT32)
     )
     assert report_on(Faulty(fault)).first_failure.layer == "head"
-
-
-def test_tf32_is_refused():
-    with pytest.raises(UsageError, match="float32 or bfloat16"):
-        report_on("cpu", precision="tf32")
 
 
 @pytest.mark.cuda
