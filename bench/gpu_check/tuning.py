@@ -15,19 +15,20 @@ from bench.workloads import STANDARD
 from dlcore import nn
 from dlcore.backends import get_backend
 from dlcore.backends.cuda.lowering.timings import architecture_name
-from dlcore.backends.cuda.tuning import PassFinder, measure
+from dlcore.backends.cuda.tuning import measure, noting_passes
 
 
 def main(cases: list[str]) -> None:
-    backend = PassFinder(get_backend("cuda").device)
+    backend = get_backend("cuda")
     for case in cases:
         name, precision, batch = case.split(":")
-        workload, done = STANDARD[name], len(backend.passes)
+        workload = STANDARD[name]
         model = workload.build(nn).to(backend)
         optimizer = dl.optim.AdamW(model.parameters())
         x, y = np.zeros((int(batch), *workload.input_shape), np.float32), np.zeros(int(batch), np.int64)
-        dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, precision=precision).step(x, y).numpy()
-        for key, layer in list(backend.passes.items())[done:]:
+        with noting_passes(backend) as layers:
+            dl.Trainer(model, nn.CrossEntropyLoss(), optimizer, precision=precision).step(x, y).numpy()
+        for key, layer in layers.items():
             if found := measure(backend, layer):
                 line = {"architecture": architecture_name(backend.capability), "machine": backend.machine}
                 print(json.dumps(line | {"pass": key} | found._asdict()))

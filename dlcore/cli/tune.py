@@ -56,7 +56,7 @@ def _take_steps(subject: Subject, arguments: argparse.Namespace, backend: CudaBa
     settings = subject.run and subject.run.settings
     precision = arguments.precision or (settings and settings.precision)
     size = arguments.batch_size or (settings or TrainingRecipe).batch_size
-    with default_device(backend), subject.explaining_errors():
+    with default_device(backend.name), subject.explaining_errors():
         data = subject.data(arguments.data)
         x, y = open_source(data).batch(np.arange(size) % len(data))
         for name in [precision] if precision else backend.precisions:
@@ -81,15 +81,15 @@ def run(arguments: argparse.Namespace) -> CommandResult:
         return CommandResult({"deleted": paths}, text)
     if arguments.precision not in (None, *backend.precisions):
         raise UsageError(f"this GPU has no {arguments.precision}, which takes compute capability 8.0")
-    finder = tuning.PassFinder(backend.device)
-    for subject in subjects_named(arguments.target, arguments.model):
-        print(f"finding the convolutions of {subject.name}", file=sys.stderr)
-        _take_steps(subject, arguments, finder)
+    with tuning.noting_passes(backend) as layers:
+        for subject in subjects_named(arguments.target, arguments.model):
+            print(f"finding the convolutions of {subject.name}", file=sys.stderr)
+            _take_steps(subject, arguments, backend)
 
     measured: dict[str, Measurement] = {}
-    for number, (key, layer) in enumerate(finder.passes.items(), 1):
-        print(f"timing {number} of {len(finder.passes)}: {key}", file=sys.stderr)
-        if found := tuning.measure(finder, layer):
+    for number, (key, layer) in enumerate(layers.items(), 1):
+        print(f"timing {number} of {len(layers)}: {key}", file=sys.stderr)
+        if found := tuning.measure(backend, layer):
             measured[key] = found
             if found.microseconds:
                 file.add({key: found.microseconds})  # At once, so that Ctrl-C loses nothing.

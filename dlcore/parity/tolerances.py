@@ -5,6 +5,7 @@ the device does, and `slack` excuses the few elements that lie halfway.
 """
 
 from dlcore.ir import primitives as p
+from dlcore.ir.attention import Attention, AttentionGrad
 from dlcore.ir.dtypes import BFLOAT16, FLOATS
 from dlcore.ir.graph import Primitive, Value
 from dlcore.ir.resampling import Resample
@@ -31,5 +32,8 @@ def tolerance_of(primitive: Primitive, result: Value) -> float:
     if result.dtype not in FLOATS or (only_selects and not is_sum(primitive)):
         return EXACT
     if isinstance(primitive, p.ConvInputGrad) and result.dtype == BFLOAT16:
+        return ROUNDED_TERMS
+    attention = primitive.attention if isinstance(primitive, AttentionGrad) else primitive
+    if isinstance(attention, Attention) and attention.is_bfloat16:  # A kernel may round weights and results.
         return ROUNDED_TERMS
     return POINTWISE if isinstance(primitive, p.Elementwise | Resample) and not is_sum(primitive) else SUMS

@@ -10,10 +10,15 @@ import numpy as np
 from dlcore.backends.base import AllocationError, Backend, Buffer, Executable, is_registered
 from dlcore.backends.cuda.lowering import rewrites
 from dlcore.backends.cuda.lowering.algorithms import Library, candidates
+from dlcore.backends.cuda.lowering.attention import FlashPrimitive, with_flash_attention
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.backends.cuda.lowering.timings import ConvPass, Timings
+from dlcore.backends.cuda.runtime import (
+    attention_trial,  # noqa: F401
+    small_gemm_trial,  # noqa: F401
+)
 from dlcore.backends.cuda.runtime.device import Device
 from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY, driver_version
 from dlcore.backends.cuda.runtime.executable import BoundProgram
@@ -46,6 +51,7 @@ class CudaBackend(Backend):
     is_asynchronous = True
     has_float64 = False
     library: Library | None = None
+    on_pass: Callable[[ConvPass], None] | None = None  # sees each product and convolution that is lowered
 
     def __init__(self, device: Device) -> None:
         self.name = "cuda" if device.index == 0 else f"cuda:{device.index}"
@@ -103,14 +109,23 @@ class CudaBackend(Backend):
     def implements(self, primitive: Primitive) -> bool:
         return is_registered(schedule, primitive)
 
+    def substitute(self, program: Program) -> Program:
+        has_tensor_cores = BFLOAT16 in self.precisions
+        return with_flash_attention(program, self._verdicts.vetted) if has_tensor_cores else program
+
     def takes_narrow(self, op: Op) -> bool:
+        if isinstance(op.primitive, FlashPrimitive):
+            return True
         return BFLOAT16 in self.precisions and rewrites.takes_bfloat16(op)
 
     def lower(self, program: Program, inference: bool) -> Program:
         return rewrites.lower(program, self._algorithm_for, has_tensor_cores=BFLOAT16 in self.precisions)
 
     def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
-        return self.choose(ConvPass(op, precision, wants_moments), self._tuned)
+        layer = ConvPass(op, precision, wants_moments)
+        if self.on_pass:
+            self.on_pass(layer)
+        return self.choose(layer, self._tuned)
 
     def choose(self, layer: ConvPass, timings: Timings) -> Algorithm:
         """Returns the first candidate that passes its first-use check, given the user's `timings`."""

@@ -1,6 +1,7 @@
 """Times the algorithms of a model's convolutions on a GPU. Nothing here runs unasked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -22,25 +23,27 @@ from dlcore.errors import DeviceError
 from dlcore.ir import casts
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import UINT8
-from dlcore.ir.graph import Op, Primitive, Program
+from dlcore.ir.graph import Op, Program
 
 # A graph of this many runs hides the cost of launching, and the best of several hides other work.
 _REPEATS, _ROUNDS = 8, 5
 WRONG = "wrong results"
 
 
-class PassFinder(CudaBackend):
-    """A backend that notes each pass of convolution that its programs have, by its key."""
+@contextmanager
+def noting_passes(backend: CudaBackend) -> Iterator[dict[str, ConvPass]]:
+    """Collects each pass of convolution in the programs that are compiled meanwhile, by its key."""
+    passes: dict[str, ConvPass] = {}
 
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
-        self.passes: dict[str, ConvPass] = {}
+    def note(layer: ConvPass) -> None:
+        if not isinstance(layer.op, p.MatMul):
+            passes.setdefault(layer.key, layer)
 
-    def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
-        if not isinstance(op, p.MatMul):
-            found = ConvPass(op, precision, wants_moments)
-            self.passes.setdefault(found.key, found)
-        return super()._algorithm_for(op, precision, wants_moments)
+    backend.on_pass = note
+    try:
+        yield passes
+    finally:
+        backend.on_pass = None
 
 
 class Measurement(NamedTuple):

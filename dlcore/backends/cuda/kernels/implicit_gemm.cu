@@ -73,16 +73,20 @@ __device__ void for_each_chunk(Visit visit) {
   }
 }
 
-// Stages the tile, so that each thread stores 16 bytes at a time. `pixel_of(row)` is the pixel of `result`
-// that a row of the GEMM belongs to, or OUTSIDE.
-template <int WIDTH, typename PixelOf>
-__device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column,
-                           unsigned pixels, T* result, PixelOf pixel_of) {
+__device__ inline void stage_tile(const Accumulators& sums) {
   __syncthreads();
   for_each_pair(sums, [&](unsigned row, unsigned column, float left, float right) {
     store(staged(), row * PITCH + column, narrowed<T>(Pack<float, 2>{left, right}));
   });
   __syncthreads();
+}
+
+// Stages the tile, so that each thread stores 16 bytes at a time. `pixel_of(row)` is the pixel of `result`
+// that a row of the GEMM belongs to, or OUTSIDE.
+template <int WIDTH, typename PixelOf>
+__device__ void store_tile(const Accumulators& sums, unsigned first_row, unsigned first_column,
+                           unsigned pixels, T* result, PixelOf pixel_of) {
+  stage_tile(sums);
   for_each_chunk([&](unsigned own_row, unsigned own_column, Chunk chunk) {
     const unsigned row = first_row + own_row, column = first_column + own_column;
     if (row >= pixels || column >= WIDTH) return;
@@ -180,8 +184,10 @@ __device__ void with_filter_of(int phase, Run run) {
 
 // M is the input's pixels of one phase, N the channels, and K that phase's taps and the filters. Each phase
 // has the positions of the largest, and drops those that are past the input's `height` or `width`.
-COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, Extent rows, Extent columns,
-                                 int height, int width, T* x_grad) {
+// `finish` takes the arguments of `store_tile`, but for its result.
+template <typename Finish>
+__device__ void input_grad(const T* grad, const T* weights, int batch, Extent rows, Extent columns,
+                           int height, int width, Finish finish) {
   constexpr int TILES_N = tiles_of(CHANNELS, TILE_N);
   const unsigned rest = blockIdx.x / TILES_N;
   const unsigned first_row = rest / PHASES * TILE_M, first_column = blockIdx.x % TILES_N * TILE_N;
@@ -195,7 +201,7 @@ COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, Ext
       const Loader<Filter, false, TILE_N> b = {filter, weights, Grads::K_SIZE, first_column};
       multiply(sums, a, b, 0, tiles_of(Grads::K_SIZE, TILE_K));
     }
-    store_tile<CHANNELS>(sums, first_row, first_column, grads.pixels(batch), x_grad, [&](unsigned row) {
+    finish(sums, first_row, first_column, grads.pixels(batch), [&](unsigned row) {
       if constexpr (PHASES == 1) return row;
       const Cell at = grads.position_of(row);
       const int y = at.row * KERNEL_ROWS.stride + Filter::Y;
@@ -203,6 +209,14 @@ COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, Ext
       return y < height && x < width ? (at.image * height + y) * width + x : OUTSIDE;
     });
   });
+}
+
+COOPERATIVE void conv_input_grad(const T* grad, const T* weights, int batch, Extent rows, Extent columns,
+                                 int height, int width, T* x_grad) {
+  const auto finish = [&](const Accumulators& sums, unsigned row, unsigned column, unsigned pixels, auto of) {
+    store_tile<CHANNELS>(sums, row, column, pixels, x_grad, of);
+  };
+  input_grad(grad, weights, batch, rows, columns, height, width, finish);
 }
 
 // M is the taps and channels, N the filters, and K the output's pixels, which are cut into parts of `steps`.

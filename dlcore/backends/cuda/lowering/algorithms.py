@@ -8,6 +8,7 @@ from dlcore.backends.cuda.lowering.direct import DirectConv
 from dlcore.backends.cuda.lowering.gemm import Algorithm, CublasMatMul
 from dlcore.backends.cuda.lowering.im2col import Im2col, is_pointwise
 from dlcore.backends.cuda.lowering.implicit_gemm import ImplicitGemmConv, problem_of
+from dlcore.backends.cuda.lowering.small_gemm import SmallMatMul
 from dlcore.backends.cuda.lowering.tiles import tile_for, tiles_to_time
 from dlcore.backends.cuda.lowering.timings import ConvPass, Timings, committed_timings, label_of
 from dlcore.backends.cuda.lowering.winograd import WinogradConv
@@ -76,6 +77,8 @@ def candidates(
     shapes. Nothing is timed here, so every run chooses alike.
     """
     if isinstance(layer.op, p.MatMul):
+        if SmallMatMul.suits(layer.op, layer.precision):
+            yield SmallMatMul(*_settings(layer))
         yield CublasMatMul(*_settings(layer))
         return
     if times := (tuned or {}).get(layer.key) or committed_timings(capability).get(layer.key):

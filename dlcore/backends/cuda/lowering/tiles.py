@@ -13,6 +13,8 @@ _HOPPER = (9, 0)
 _MULTIPROCESSORS = 132
 _REGISTERS, _SHARED_BYTES, _RESERVED_BYTES = 64 << 10, 228 << 10, 1 << 10
 _FEWEST_STEPS_IN_A_SPLIT = 4
+# A part's sums move as much as several steps do. Shorter parts pay only to give each multiprocessor a block.
+_AMPLE_STEPS = 16
 # These have shared memory for two blocks of the largest tile. The others have room for one.
 _DATA_CENTRE = {(8, 0), _HOPPER, (10, 0), (10, 3)}
 # The most shared memory that one block may have.
@@ -79,7 +81,9 @@ class Tile(NamedTuple):
     def steps_in_a_split(self, problem: Problem) -> int:
         """Returns the length of the parts that K is cut into, so that their blocks fill the GPU."""
         filling = int(self.waves * _MULTIPROCESSORS) * self.resources(problem).blocks // self.count(problem)
-        return max(ceil_div(problem.steps, max(filling, 1)), _FEWEST_STEPS_IN_A_SPLIT)
+        one_each = int(self.waves * _MULTIPROCESSORS) // self.count(problem)
+        ample = min(_AMPLE_STEPS, ceil_div(problem.steps, max(one_each, 1))) if problem.is_aligned else 0
+        return max(ceil_div(problem.steps, max(filling, 1)), ample, _FEWEST_STEPS_IN_A_SPLIT)
 
 
 def _width(problem: Problem) -> int:
@@ -108,11 +112,11 @@ def tiles_to_time(problem: Problem, capability: Version) -> list[Tile]:
         n = min(n, 64)
         by_mma = by_wgmma = [(64, 4, 1, 2), (128, 8, 1, 2), (128, 4, 1, 2)]
     is_large = problem.is_aligned and n >= 64
-    tiles = [tile_for(problem, capability), *(Tile(m, n, *rest) for m, *rest in by_mma)]
+    tiles = [tile_for(problem, capability), *(Tile(x[0], n, *x[1:]) for x in by_mma)]
     tiles += [Tile(64, 64, 2, 2, 3)] * is_large
     if capability == _HOPPER and problem.itemsize == 2:  # In tf32, wgmma cannot read MN-major operands.
         deep = [(256, n), *[(128, 256)] * (problem.n >= 256)] * is_large
-        tiles += [Tile(m, n, *rest, wgmma=True) for m, *rest in by_wgmma]
+        tiles += [Tile(x[0], n, *x[1:], wgmma=True) for x in by_wgmma]
         tiles += [Tile(*shape, 8, 1, 4, wgmma=True, in_flight=1) for shape in deep]
     room = _BLOCK_BYTES.get(capability, _OTHERS_BLOCK_BYTES)
     distinct: dict[tuple[Tile, int], Tile] = {}
