@@ -21,7 +21,8 @@ def beside_nvrtc_12(tmp_path):
     run_compiler(
         "-shared", "-fPIC", f"-Wl,-soname,{other.name}", "-xc++", "-", "-o", other, source=OTHER_NVRTC
     )
-    start = f"import ctypes; ctypes.CDLL('{other}'); import cupy; from dlcore.backends.cuda import libraries"
+    start = f"import ctypes; ctypes.CDLL('{other}'); import cupy; "
+    start += "from dlcore.backends.cuda.runtime import libraries"
     return lambda program: subprocess.run(
         [sys.executable, "-c", f"{start}; {program}"],
         cwd=Path(__file__).parents[2],
