@@ -9,7 +9,7 @@ from bench.case import Job
 from bench.contenders.ours import build_model, build_trainer
 from dlcore.backends import get_backend
 from dlcore.backends.cuda.backend import CudaBackend
-from dlcore.backends.cuda.lowering.plan import GemmCall, Launch
+from dlcore.backends.cuda.lowering.plan import CudnnCall, GemmCall, Launch
 from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.backends.cuda.runtime.device import Device
 from dlcore.backends.cuda.runtime.executable import BoundProgram, caller
@@ -19,7 +19,7 @@ from dlcore.ir.graph import Program
 
 @dataclass
 class _TimedStep:
-    step: Launch | GemmCall
+    step: Launch | GemmCall | CudnnCall
     repeats: int
     seconds: float | None = None
 
@@ -51,11 +51,13 @@ class _TimingBackend(CudaBackend):
         return BoundProgram(program, plan, self._queue)
 
 
-def _describe(step: Launch | GemmCall) -> tuple[str, str]:
+def _describe(step: Launch | GemmCall | CudnnCall) -> tuple[str, str]:
     """Returns the layer and the kernel. A merged launch goes under the part that moves the most bytes."""
     if isinstance(step, GemmCall):
         gemm = step.gemm
         return step.origin, f"cuBLAS {gemm.stack} x {gemm.rows}x{gemm.columns}x{gemm.k}"
+    if isinstance(step, CudnnCall):
+        return step.origin, step.engine.name
     parts = step.parts or [step]
     largest = max(parts, key=lambda part: sum(slot.nbytes for slot in part.reads | part.writes))
     more = f" and {len(parts) - 1} more" * (len(parts) > 1)

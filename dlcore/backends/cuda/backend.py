@@ -19,6 +19,7 @@ from dlcore.backends.cuda.runtime import (
     attention_trial,  # noqa: F401
     small_gemm_trial,  # noqa: F401
 )
+from dlcore.backends.cuda.runtime.cudnn_backstop import CudnnBackstop
 from dlcore.backends.cuda.runtime.device import Device
 from dlcore.backends.cuda.runtime.driver import TENSOR_CORE_CAPABILITY, driver_version
 from dlcore.backends.cuda.runtime.executable import BoundProgram
@@ -60,6 +61,7 @@ class CudaBackend(Backend):
         self.capability = device.capability()
         if self.capability >= TENSOR_CORE_CAPABILITY:
             self.precisions = rewrites.PRECISIONS
+            self.library = CudnnBackstop(self._queue, self._verdicts)
 
     def upload(self, array: np.ndarray) -> Buffer:
         return self._queue.upload(_as_bits(array))

@@ -62,7 +62,7 @@ def _program(how: Algorithm, wants_moments: bool) -> Program:
     return Program(inputs, [], [y, *moments])
 
 
-def seconds_of(device: Device, calls: Sequence[Callable[[], None]], repeats: int = _REPEATS) -> float:
+def seconds_of(device: Device, calls: Sequence[Callable[[], None]], repeats: int) -> float:
     """Returns the time that the work which `calls` queue takes, as part of a CUDA graph."""
     for call in calls:
         call()
@@ -89,7 +89,7 @@ def _seconds(backend: CudaBackend, program: Program, operands: Sequence[Buffer])
             partial(caller(step, device), [arrays[x] if isinstance(x, Slot) else x for x in step.arguments])
             for step in plan.steps
         ]
-        return seconds_of(device, calls)
+        return seconds_of(device, calls, _REPEATS)
 
     return backend._queue.run(timed)
 
