@@ -25,6 +25,16 @@ __device__ inline void philox(unsigned (&words)[4], Halves key) {
   }
 }
 
+// The top 24 bits of each word of one block.
+__device__ inline Pack<float, 4> block_of(int block, const int64* seed, const int64* step,
+                                          const int64* ordinal) {
+  unsigned words[4] = {unsigned(block), unsigned(*ordinal), halves(*step).low, halves(*step).high};
+  philox(words, halves(*seed));
+  Pack<float, 4> draws;
+  FOR_EACH(word, 4) draws.at[word] = (words[word] >> 8) * 0x1p-24f;
+  return draws;
+}
+
 // One of the nested loops that lead from an element of the draw to its place, listed fastest first.
 struct Mode {
   int size, stride;
@@ -32,8 +42,7 @@ struct Mode {
 
 ELEMENTWISE void permuted_uniform(int i, const int64* seed, const int64* step, const int64* ordinal,
                                   int first, int count, const Mode* modes, int depth, float* draws) {
-  unsigned words[4] = {unsigned(first / 4 + i), unsigned(*ordinal), halves(*step).low, halves(*step).high};
-  philox(words, halves(*seed));
+  const Pack<float, 4> block = block_of(first / 4 + i, seed, step, ordinal);
   for (int word = 0; word < 4; ++word) {
     const int element = 4 * i + word - first % 4;
     int rest = element, place = 0;
@@ -41,11 +50,24 @@ ELEMENTWISE void permuted_uniform(int i, const int64* seed, const int64* step, c
       place += rest % modes[level].size * modes[level].stride;
       rest /= modes[level].size;
     }
-    if (0 <= element && element < count) draws[depth ? place : element] = (words[word] >> 8) * 0x1p-24f;
+    if (0 <= element && element < count) draws[depth ? place : element] = block.at[word];
   }
 }
 
 ELEMENTWISE void uniform(int i, const int64* seed, const int64* step, const int64* ordinal, int first,
                          int count, float* draws) {
   permuted_uniform(i, seed, step, ordinal, first, count, nullptr, 0, draws);
+}
+
+typedef Pack<float, LANES> Floats;
+
+// Draws inside the formula that uses them. The pack starts at `first_block`, and is whole blocks.
+ELEMENTWISE Floats uniform_pack(int i, const int64* seed, const int64* step, const int64* ordinal,
+                                int first_block) {
+  Floats draws;
+  FOR_EACH(part, LANES / 4) {
+    const Pack<float, 4> block = block_of(first_block + i * (LANES / 4) + part, seed, step, ordinal);
+    FOR_EACH(word, 4) draws.at[part * 4 + word] = block.at[word];
+  }
+  return draws;
 }

@@ -13,11 +13,12 @@ from dlcore.backends.cuda.lowering.printing import Computed
 from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.backends.cuda.lowering.sweeps import BFLOAT16_LANES, Sweep, is_large
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import FLOAT32, ITEMSIZE
+from dlcore.ir.dtypes import BFLOAT16, FLOAT32, ITEMSIZE
 from dlcore.ir.graph import MAX_ELEMENTS, Op, Value
 from dlcore.ir.strides import Mode
 
 _WIDEST_LOAD = 16  # bytes
+_LARGEST_FLATTENED = 1 << 13  # elements of an image
 
 
 def _transfer(plan: Plan, x: Value, transfer: p.Transfer, output: Value) -> None:
@@ -77,9 +78,22 @@ def _runs(copy: p.StridedCopy) -> SliceRuns | None:
     return SliceRuns(copy.source.offset, run.size, *row, block.stride) if run.stride == 1 else None
 
 
+def _is_flattening(copy: p.StridedCopy, op: Op) -> bool:
+    """Whether the copy turns each image into a row, and the image is small enough to stay in the L1 cache."""
+    (x,), (y,) = op.inputs, op.outputs
+    if copy.source is None or x.ndim != 4 or y.shape != (x.shape[0], prod(x.shape[1:])):
+        return False
+    images, channels, pixels = x.shape[0], x.shape[1], prod(x.shape[2:])
+    modes = Mode(images, y.shape[1]), Mode(channels, 1), Mode(pixels, channels)
+    is_whole = copy.source.offset == 0 and tuple(copy.source.axes[0]) == modes[images == 1 :]
+    return is_whole and x.dtype in (FLOAT32, BFLOAT16) and y.shape[1] <= _LARGEST_FLATTENED
+
+
 @can_return.register
 def _is_slice(copy: p.StridedCopy, op: Op) -> bool:
     runs, (y,) = _runs(copy), op.outputs
+    if _is_flattening(copy, op):
+        return True
     if runs is None or y.dtype != FLOAT32:
         return False
     alignment = gcd(runs.offset, runs.length, runs.row_stride, runs.block_stride)
@@ -88,6 +102,10 @@ def _is_slice(copy: p.StridedCopy, op: Op) -> bool:
 
 @returning.register
 def _read_slice(copy: p.StridedCopy, plan: Plan, op: Op, lanes: int, sweep: Sweep | None) -> Computed:
+    if _is_flattening(copy, op):
+        (x,) = op.inputs
+        kernel = load_kernel("slice.cu", "read_planes", x.dtype, LANES=lanes)
+        return Computed(kernel, {"source": x, "channels": x.shape[1], "pixels": prod(x.shape[2:])})
     kernel = load_kernel("slice.cu", "read_slice", LANES=lanes)
     return Computed(kernel, {"source": op.inputs[0], "runs": _runs(copy)})
 
