@@ -1,7 +1,8 @@
 """Joins a plan's small launches into few, which all run one kernel: see `kernels/merged.cu`.
 
 Steps are taken in order, and a launch with a `Task` goes as early as it can: on to the end of the job that
-it waits for, or else into the first launch after that one. All other steps keep their order.
+it waits for, or else into the first launch after that one. All other steps keep their order, and go
+ahead of the last merged launches if they need nothing from them, so that later tasks can still join those.
 """
 
 import hashlib
@@ -24,6 +25,8 @@ _LONGEST_CHAIN, _MOST_HELD_UP = 16, 4
 _LARGE_BYTES = 4 << 20
 # One that moves more always runs alone: beside this, a launch takes no time.
 _HUGE_BYTES = 32 << 20
+# A launch that reads more is not put off, while that may still be in the cache.
+_MOST_BYTES_WAITING = 8 << 20
 _WORDS_IN_AN_ADDRESS = 2
 
 
@@ -34,6 +37,11 @@ class _Group:
     position: int
     step: Instruction | None = None
     jobs: list[list["_MergedStage"]] = field(default_factory=list)
+    bytes_read: int = 0  # by its jobs, which stay allocated until they run
+
+    @property
+    def can_wait(self) -> bool:
+        return self.step is None and self.bytes_read <= _MOST_BYTES_WAITING
 
 
 @dataclass(eq=False)
@@ -48,6 +56,10 @@ class _Conflict(NamedTuple):
 
     earlier: _MergedStage
     slot: Slot
+
+
+def _latest(conflicts: list[_Conflict]) -> int:
+    return max((earlier.group.position for earlier, _ in conflicts), default=-1)
 
 
 def _task_of(step: Instruction) -> Task | None:
@@ -75,14 +87,23 @@ class _Schedule:
         if task := _task_of(step):
             stage = self._place(step, task, conflicts)
         else:
-            self.groups.append(_Group(len(self.groups), step))
-            stage = _MergedStage(step, self.groups[-1], [])
+            stage = _MergedStage(step, self._group_alone(step, conflicts), [])
         self._writer |= dict.fromkeys(writes, stage)
         for slot in reads - writes:
             self._readers[slot].append(stage)
 
+    def _group_alone(self, step: Instruction, conflicts: list[_Conflict]) -> _Group:
+        position, latest = len(self.groups), _latest(conflicts)
+        while position - 1 > latest and self.groups[position - 1].can_wait:
+            position -= 1
+        passed = self.groups[position:]
+        for k, group in enumerate(passed, len(self._open) - len(passed)):
+            group.position = self._open[k] = group.position + 1
+        self.groups.insert(position, _Group(position, step))
+        return self.groups[position]
+
     def _place(self, step: Instruction, task: Task, conflicts: list[_Conflict]) -> _MergedStage:
-        latest = max((earlier.group.position for earlier, _ in conflicts), default=-1)
+        latest = _latest(conflicts)
         earliest = len(self.groups) - 1 if _is_large(step) else 0
         waits = [conflict for conflict in conflicts if conflict.earlier.group.position == latest]
         if waits and latest >= earliest and (job := self._chain_for(task, waits)):
@@ -90,6 +111,7 @@ class _Schedule:
         else:
             group, job = self._open_group(max(latest + 1, earliest)), []
             group.jobs.append(job)
+        group.bytes_read += sum(slot.nbytes for slot in step.reads)
         job.append(_MergedStage(step, group, job))
         return job[-1]
 
