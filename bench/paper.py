@@ -10,10 +10,10 @@ import dlcore as dl
 from bench.workloads import Workload
 from dlcore import nn
 from dlcore.backends.cuda.backend import CudaBackend
-from dlcore.backends.cuda.lowering.algorithms import algorithm_for
-from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.plan import GemmCall, Launch, Plan, Slot
 from dlcore.backends.cuda.lowering.planner import plan_program
+from dlcore.backends.cuda.lowering.rewrites import after_fusion
+from dlcore.backends.cuda.runtime.first_use import Verdicts
 from dlcore.ir.graph import Primitive, Program
 
 
@@ -45,17 +45,21 @@ class _PaperDevice:
         return lambda *arguments: None
 
 
+class _Trusting(Verdicts):
+    """Makes no first-use check, which would record a verdict on kernels that never ran."""
+
+    def vetted[T: Primitive](self, how: T) -> T:
+        return how
+
+
 class _PaperBackend(CudaBackend):
     def __init__(self) -> None:
         super().__init__(_PaperDevice())
         self.programs: list[Program] = []
-
-    def _algorithm_for(self, op: Primitive, precision: str, wants_moments: bool) -> Algorithm:
-        """With no first-use check, which would record a verdict on kernels that never ran."""
-        return algorithm_for(op, precision, self.capability, wants_moments)
+        self._verdicts = _Trusting(self)
 
     def bind(self, program: Program) -> Any:
-        self.programs.append(program)
+        self.programs.append(after_fusion(program, self._verdicts.vetted))
         return super().bind(program)
 
 

@@ -170,6 +170,12 @@ class Computed(NamedTuple):
     arguments: dict[str, Any]
 
 
+class Held(NamedTuple):
+    """Names an input whose pack is already in a variable of the kernel."""
+
+    variable: str
+
+
 class Printed:
     """Prints a formula for the `lanes` elements from `element` on. Its `code` leaves the packs y0, y1, ...
 
@@ -182,7 +188,7 @@ class Printed:
         formula: Formula,
         shape: Shape,
         lanes: int,
-        inputs: Sequence[Stored | Computed],
+        inputs: Sequence[Stored | Computed | Held],
         sweep: Sweep | None = None,
         is_sized: bool = False,
     ) -> None:
@@ -209,6 +215,8 @@ class Printed:
             is_hoisted = self._is_sized and isinstance(x, Stored) and (is_per_channel or place == "0")
             if isinstance(x, Computed):
                 read = self._call(f"in{k}", x)
+            elif isinstance(x, Held):
+                read = x.variable
             else:
                 place = "channel" if is_hoisted and varies else place
                 self._parameters.append(KernelParameter(f"in{k}", dtype, "input"))
@@ -218,7 +226,7 @@ class Printed:
             read = f"widened({read})" if dtype == BFLOAT16 else read
             self.loads += not is_hoisted and place != "0"
             (setup if is_hoisted else lines).append(f"const auto x{k} = {read};")
-            is_pack = isinstance(x, Computed) or (varies and lanes > 1)
+            is_pack = not isinstance(x, Stored) or (varies and lanes > 1)
             elements.append(f"x{k}.at[lane]" if is_pack else f"x{k}")
         results = list(enumerate(formula.result_dtypes))
         lines += [f"Pack<{_REGISTER_TYPES[dtype]}, {lanes}> r{k};" for k, dtype in results]

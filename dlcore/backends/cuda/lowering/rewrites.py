@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+from dlcore.backends.cuda.lowering.counters import read_counters_first
+from dlcore.backends.cuda.lowering.epilogues import Vetter, fuse_epilogues
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.implicit_gemm import moments_beside
 from dlcore.backends.cuda.lowering.pooling import CompactMaxPool, fits_a_byte
@@ -66,7 +68,7 @@ class _Lowering:
         if isinstance(primitive, p.Moments) and (moments := moments_beside(stored[0])):
             return moments
         if isinstance(primitive, p.MaxPool):
-            return list(map(casts.widened, Op(self._max_pool(op), stored).outputs))
+            return list(map(casts.widened, Op(self._max_pool(op), [self._unshared(op, *stored)]).outputs))
         if stored == inputs:
             return None
         if casts.is_cast(op) and op.outputs[0].dtype == BFLOAT16 and op.outputs[0] not in self._results:
@@ -103,6 +105,12 @@ class _Lowering:
             for user in self._users[x]
         )
 
+    def _unshared(self, pool: Op, x: Value) -> Value:
+        """Gives a pool its own copy of an activation, so that the backward pass recomputes that too."""
+        op, is_shared = x.producer, len(self._users[pool.inputs[0]]) > 1
+        is_unary = op and isinstance(op.primitive, p.Elementwise) and len(op.inputs) == len(op.outputs) == 1
+        return op.primitive(*op.inputs) if op and is_unary and is_shared else x
+
     def _max_pool(self, op: Op) -> p.MaxPool:
         pool, (_, indices) = op.primitive, op.outputs
         gradient = p.MaxPoolGrad(pool.rows, pool.columns)
@@ -115,3 +123,8 @@ class _Lowering:
 def lower(program: Program, algorithm_for: Chooser, has_tensor_cores: bool) -> Program:
     """Returns the program with an algorithm for each product. Autocast has already written out its casts."""
     return rewrite(program, _Lowering(program, algorithm_for, has_tensor_cores))
+
+
+def after_fusion(program: Program, vetted: Vetter) -> Program:
+    """Applies the rewrites that need whole formulas. The program is in normal form, and stays so."""
+    return read_counters_first(fuse_epilogues(program, vetted))
