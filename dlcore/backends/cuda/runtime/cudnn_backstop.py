@@ -6,7 +6,7 @@ from typing import Any
 
 from dlcore.backends.cuda.lowering.cudnn import CudnnConv, conv_pass_of
 from dlcore.backends.cuda.runtime.cudnn_api import CudnnError
-from dlcore.backends.cuda.runtime.first_use import Trial, Verdicts, agrees_with_general_path, trial_of
+from dlcore.backends.cuda.runtime.first_use import Trial, agrees_with_general_path, trial_of
 from dlcore.backends.cuda.runtime.queue import Queue
 from dlcore.backends.cuda.target import CudnnConvPass, CudnnEngine
 
@@ -18,10 +18,10 @@ def _cudnn_trial(how: CudnnConv) -> Trial:
 
 
 class CudnnBackstop:
-    """Plans and verifies passes in cuDNN. After a failure it says so, and offers no more."""
+    """Plans passes in cuDNN. After a failure it says so, and offers no more."""
 
-    def __init__(self, queue: Queue, verdicts: Verdicts) -> None:
-        self._queue, self._verdicts = queue, verdicts
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
         self._engines: dict[CudnnConvPass, CudnnEngine | None] = {}
         self._has_failed = False
 
@@ -30,11 +30,14 @@ class CudnnBackstop:
         conv_pass = conv_pass_of(op, precision, dtype)
         if conv_pass is None or self._has_failed:
             return None
+        if conv_pass not in self._engines:
+            self._engines[conv_pass] = self._plan(conv_pass)
+        engine = self._engines[conv_pass]
+        return CudnnConv(op, precision, dtype, engine) if engine else None
+
+    def _plan(self, conv_pass: CudnnConvPass) -> CudnnEngine | None:
         try:
-            if conv_pass not in self._engines:
-                self._engines[conv_pass] = self._queue.run(self._queue.device.cudnn_engine, conv_pass)
-            engine = self._engines[conv_pass]
-            return engine and self._verdicts.vetted(CudnnConv(op, precision, dtype, engine))
+            return self._queue.run(self._queue.device.cudnn_engine, conv_pass)
         except CudnnError as error:
             self._has_failed = True
             warnings.warn(

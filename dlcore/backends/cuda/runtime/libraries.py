@@ -56,7 +56,10 @@ def load_cudnn() -> ctypes.CDLL | None:
     """Returns cuDNN, or None if it is not installed."""
     paths = _wheel_files("cudnn", rf"libcudnn\.so\.{MAJOR_VERSION}")
     try:
-        return ctypes.CDLL(str(paths[0]) if paths else pathfinder.load_nvidia_dynamic_lib("cudnn").abs_path)
+        path = paths[0] if paths else Path(pathfinder.load_nvidia_dynamic_lib("cudnn").abs_path)
+        # The library only forwards to this part, and aborts the process if it cannot load it.
+        ctypes.CDLL(str(path.with_name(path.name.replace("cudnn", "cudnn_graph"))))
+        return ctypes.CDLL(str(path))
     except pathfinder.DynamicLibNotFoundError:
         return None
     except (OSError, RuntimeError) as error:
@@ -65,7 +68,7 @@ def load_cudnn() -> ctypes.CDLL | None:
 
 def open_cudnn() -> Cudnn | None:
     """Returns None if cuDNN is missing or switched off, and raises `CudnnError` if it cannot be used."""
-    if os.environ.get("DLCORE_CUDNN") == "0" or (library := load_cudnn()) is None:
+    if os.environ.get("DLCORE_CUDNN") in ("off", "0") or (library := load_cudnn()) is None:
         return None
     cudnn = Cudnn(library)
     if cudnn.cuda_major != cuda_major():
