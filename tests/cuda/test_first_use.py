@@ -14,6 +14,7 @@ from dlcore.backends.cuda.lowering import implicit_gemm
 from dlcore.backends.cuda.lowering.algorithms import algorithm_for
 from dlcore.backends.cuda.runtime import first_use
 from dlcore.backends.cuda.runtime.first_use import Verdicts
+from dlcore.errors import DeviceError
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
 from dlcore.ir.windows import ConvShape
 from tests.backends.oracle import reference, run
@@ -35,13 +36,13 @@ def new_process(recorder, monkeypatch, tmp_path):
     """Runs the three passes on a new backend. Gives the names of the tensor-core kernels that it launched."""
     monkeypatch.setenv("DLCORE_CACHE_DIR", str(tmp_path / "cache"))
 
-    def launched():
+    def launched(precision="bfloat16"):
         recorder.requests.clear()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Verdicts, "vetted", VETTED)
             patch.setitem(backends._opened, "cuda", CudaBackend(recorder))
             for case in PASSES:
-                np.testing.assert_array_equal(run("cuda", *case, precision="bfloat16"), reference(*case))
+                np.testing.assert_array_equal(run("cuda", *case, precision=precision), reference(*case))
         return [kernel.name for kernel in recorder.kernels if kernel.name.startswith("dlcore_conv_")]
 
     return launched
@@ -84,12 +85,23 @@ def test_wrong_batch_norm_sums_are_found(monkeypatch):
     assert not first_use.trial_of(how).passes(backend)
 
 
-def test_a_wrong_kernel_gives_way_to_the_general_path(new_process, monkeypatch):
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+def test_a_wrong_kernel_gives_way_to_the_general_path(new_process, monkeypatch, precision):
     plant(monkeypatch, "index >= rows", "index >= rows - 1")
     for checks in (3, 0):
         with pytest.warns(UserWarning, match="gives wrong results on cuda") as said:
-            assert len(new_process()) == checks
+            assert len(new_process(precision)) == checks
         assert len(said) == 1
+
+
+def test_a_check_that_fails_to_run_is_not_remembered(new_process, monkeypatch):
+    def fail(how, backend):
+        raise DeviceError("too many resources")
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="fails .too many resources"):
+        patch.setattr(first_use, "agrees_with_general_path", fail)
+        assert not new_process()
+    assert len(new_process()) == 6
 
 
 def test_the_check_is_small_whatever_the_images():

@@ -49,8 +49,7 @@ def favour(recorder, monkeypatch):
                 if request.method == "capture":
                     graph = request.arguments[0]
                 elif request.method == "replay":
-                    names = [getattr(call.func, "args", [None])[0] for call in graph]
-                    is_favoured = any(text in getattr(kernel, "name", "cuBLAS") for kernel in names)
+                    is_favoured = any(text in getattr(call.args[0], "name", "cuBLAS") for call in graph)
                     seconds += tuning._REPEATS * (1e-6 if is_favoured else 1e-4)
             return seconds
 
