@@ -10,6 +10,7 @@ from typing import Any
 from dlcore.errors import UsageError
 from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
+from dlcore.ir.attention import Attention
 from dlcore.ir.dtypes import FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, promote
 from dlcore.ir.formula import ARITHMETIC, REAL
 from dlcore.ir.graph import Op, Spec, Value, View, ops_behind
@@ -71,7 +72,7 @@ def _name(rule: Rule) -> Any:
 
 def _is_product(op: Op) -> bool:
     """Attention counts, as does any other primitive that decomposes into products."""
-    if isinstance(op.primitive, casts.PRODUCTS):
+    if isinstance(op.primitive, (*casts.PRODUCTS, Attention)):  # Its scores may be too many to decompose.
         return True
     parts = op.primitive.decompose(*op.inputs)
     return parts is not None and any(map(_is_product, ops_behind(parts, op.inputs)))
