@@ -24,6 +24,9 @@ type Results = tuple[list[Storage], Any]
 type Guards = Callable[[], bool]
 
 _MOST_REPLAYS = 8
+# A program with deferred work serves only one set of parameters and optimizers. A function that keeps
+# getting new ones may compile a few such programs at once, and then one in so many calls.
+_FREE_SPECIALISATIONS, _CALLS_PER_SPECIALISATION = 8, 1024
 
 
 class Replay(NamedTuple):
@@ -55,6 +58,7 @@ class Jit:
         self.admissions = {use: Admission(self._replays.clear) for use in ("training", "inference")}
         # What `call` has learnt: the device, unless it is the first operation's, and the tensors written.
         self._backend: Backend | None = None
+        self._credit = _FREE_SPECIALISATIONS * _CALLS_PER_SPECIALISATION
         self._written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def tracer(self, backend: Backend | None, always_compiles: bool = False, **options: Any) -> Tracer:
@@ -67,9 +71,11 @@ class Jit:
         if context.tracer is not None:  # It becomes part of the caller's program.
             return function()
         tracer = self.tracer(self._backend, is_transparent=True, written=self._written)
+        tracer.compiles_deferred = self._credit >= _CALLS_PER_SPECIALISATION
         try:
             return with_claim(True, _state_of, tracer, tracer.run, partial(_finished, function, tracer))
         finally:
+            self._credit += 1 - _CALLS_PER_SPECIALISATION * tracer.is_finishing
             if tracer.bypassed > tracer.recorded:  # A tracer records for one device: take the busier one.
                 self._backend = tracer.other_backend
 

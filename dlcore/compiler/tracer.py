@@ -89,6 +89,7 @@ class Tracer:
     describe: Describe = lambda owners: [("", "")] * len(owners)
     # Whether the traced code must behave as it does eagerly, so that autograd graphs and `grad`s outlive it.
     is_transparent: bool = False
+    compiles_deferred: bool = True  # If not, deferred work that has no program yet is recorded as usual.
     written: MutableMapping[int, Any] = field(default_factory=dict)  # gets what each new plan writes, by id
 
     born: int = field(default_factory=next_version)
@@ -309,6 +310,9 @@ class Tracer:
         deferred = (*self.deferred.key, *self.gradient_graph) if self.deferred else ()
         key = self._key((kept, writes, extra, deferred))
         plan = self.plans.get(key)
+        if plan is None and self.deferred and not self.compiles_deferred:
+            self.run_deferred()
+            return self._run_compiled(extra, is_admitted)
         if not is_admitted(plan):
             return None
         inputs, scalars = list(self.inputs), list(self.scalars)
@@ -327,7 +331,7 @@ class Tracer:
     def _compile_with_deferred(self, key: Hashable, kept: tuple[int, ...]) -> CachedProgram:
         given = len(self.calls), len(self.inputs), len(self.scalars)
         before = {tensor: tensor._grad for tensor in (self.deferred.grad_owners if self.deferred else ())}
-        self.is_finishing = True
+        self.is_finishing = self.deferred is not None
         self.run_deferred()
         grads = []
         for tensor, old in before.items():

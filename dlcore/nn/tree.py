@@ -62,16 +62,15 @@ def placement_of(model: Module) -> tuple[Backend, str]:
 def _first_placement(module: Module, seen: set[int]) -> tuple[Backend, str] | None:
     """That of the first floating tensor in `tensors_of`. Each step asks, so it stops as soon as it can."""
     seen.add(id(module))
-    base, children, tensors = module._dlcore_base, [], []
-    for value in [*module.__dict__.values()]:
-        if isinstance(value, base):
-            children.append(value)
-        elif isinstance(value, Parameter):
-            tensors.append(value)
-    for x in (*tensors, *own_buffers(module).values()) if module._buffers else tensors:
+    values = [*module.__dict__.values()]
+    for x in values:
+        if isinstance(x, Parameter) and (storage := x._held).spec.dtype in FLOATS:
+            return storage.backend, storage.spec.dtype
+    for x in own_buffers(module).values() if module._buffers else ():
         if (storage := x._held).spec.dtype in FLOATS:
             return storage.backend, storage.spec.dtype
-    for child in children:
-        if id(child) not in seen and (found := _first_placement(child, seen)):
+    base = module._dlcore_base
+    for x in values:
+        if isinstance(x, base) and id(x) not in seen and (found := _first_placement(x, seen)):
             return found
     return None

@@ -70,8 +70,8 @@ def node_backward(node: Node, grad: Any, wanted: tuple[bool, ...] | None = None)
         found = _tracked_backward(node, grads, wanted or (True,) * len(node.parents))
     else:
         op_graph = traced.backward if wanted is None else traced.pruned_backward(wanted)
-        given = [part._storage for part in grads]
-        storages = call(op_graph, given[0].backend, [*saved, *given], node.scalars)  # type: ignore[arg-type]
+        given = [*saved, *[part._held if part._view is None else part._storage for part in grads]]
+        storages = call(op_graph, given[-1].backend, given, node.scalars)  # type: ignore[arg-type]
         found = list(map(TensorBase.plain_type, storages))
     return found if wanted is None else [found.pop(0) if is_wanted else None for is_wanted in wanted]
 
@@ -136,10 +136,10 @@ def run_backward(
         for edge, seed in zip(map(edge_of, outputs), seeds, strict=True):
             grads[edge] = add(grads.get(edge), seed)
         found = _propagate(grads, inputs, retain_graph)
-        return {
-            edge: _after_hooks(grad, edge._hooks) if type(edge) is not Node and edge._hooks else grad
-            for edge, grad in found.items()
-        }
+        for edge, grad in found.items():
+            if type(edge) is not Node and edge._hooks:
+                found[edge] = _after_hooks(grad, edge._hooks)
+        return found
     finally:
         context.grad_enabled = was_enabled
         if tracer is not None:
@@ -149,7 +149,8 @@ def run_backward(
 def _propagate(grads: dict[Any, Any], inputs: Collection[Any] | None, retain_graph: bool) -> dict[Any, Any]:
     """Runs the nodes latest first, which is a topological order and needs no recursion."""
     useful = None if inputs is None else _leading_to(inputs, list(grads))
-    waiting = sorted((-edge.version, edge) for edge in grads if type(edge) is Node)
+    waiting = [(-edge.version, edge) for edge in grads if type(edge) is Node]
+    waiting.sort()
     captured, wanted = {}, None
     while waiting:
         _, node = heapq.heappop(waiting)

@@ -357,6 +357,21 @@ def test_shapes_that_keep_changing_stop_being_compiled(reference, compilations):
     assert len(compilations) <= 2  # the two operations, for eager code
 
 
+def test_models_that_keep_changing_stop_being_compiled(reference, compilations):
+    step = dl.compile(lambda model, optimizer: training_step(model, optimizer)(X, dl.tensor(Y)))
+
+    def train_another():
+        model = network(dl)
+        optimizer = dl.optim.Adam(model.parameters())
+        assert float(step(model, optimizer)) > float(step(model, optimizer))
+
+    for _ in range(10):
+        train_another()
+    compilations.clear()
+    train_another()
+    assert not compilations
+
+
 def test_a_reader_in_another_thread_sees_whole_steps(reference):
     model = network(dl)
     step = dl.compile(training_step(model, dl.optim.SGD(model.parameters(), 0.1)))
