@@ -1,4 +1,4 @@
-"""Gradients as values, and operations with gradients of your own, under the names of `torch.autograd`."""
+"""Provides `grad`, `backward` and `Function`, as `torch.autograd` does."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -54,7 +54,7 @@ def grad(
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """Returns the gradient of the sum of `outputs` at each of `inputs`. No `grad` attribute changes.
+    """Returns the gradient of the sum of `outputs` for each of `inputs`. No leaf's `grad` changes.
 
     Args:
         outputs: a tensor, or several.

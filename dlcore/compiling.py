@@ -1,4 +1,4 @@
-"""`dlcore.compile`: runs a function's tensor operations as one fused program."""
+"""Defines `dlcore.compile`, which runs a function's tensor operations as one fused program."""
 
 from collections.abc import Callable
 from functools import partial, wraps

@@ -1,4 +1,4 @@
-"""The execution context: all the ambient state that decides what an operation does, in one place."""
+"""Defines the execution context, which holds the per-thread state that operations depend on."""
 
 import threading
 from collections.abc import Callable
@@ -6,17 +6,17 @@ from typing import Any
 
 
 class Context(threading.local):
-    """The calling thread's settings. Fields are typed loosely, since every other package imports this one."""
+    """Holds the calling thread's settings. Fields are typed loosely, since this file can import no other."""
 
     grad_enabled = True
     device: str | None = None  # the default device, ahead of `DLCORE_DEVICE`
-    tracer: Any = None  # the `Tracer` that records operations, which run at once without one
+    tracer: Any = None  # the active `Tracer`, or None to run operations eagerly
     random_stream: Any = None  # a training step's `Stream`, in place of the global generator
     shard: Any = None  # this rank's `Shard` of the batch
     # In `predict` and `evaluate`: the modules that `forward` has put into training mode, by id.
     training_overrides: dict[int, Any] | None = None
     autocast: tuple[Any, ...] | None = None  # under `autocast`: its `Policy` on the host and on GPUs
-    origin = ""  # the path of the module on whose behalf IR operations are being made
+    origin = ""  # the module path that new IR operations get as their `origin`
     is_alone = False  # whether to act as if there were no other ranks
     is_quiet = False  # whether to hide progress
     is_in_backend = False
@@ -29,7 +29,7 @@ class Context(threading.local):
 
 
 class _Override:
-    """Not a generator, which would add microseconds to each step."""
+    """Implements `Context.using`. A `contextmanager` generator would add microseconds to each step."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings

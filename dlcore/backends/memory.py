@@ -121,7 +121,7 @@ _NUMBER_CODES = {
 
 
 class NumberPacker:
-    """Puts each of a program's numbers at the start of its own eight bytes, after any `words` integers."""
+    """Puts each of a program's scalars at the start of its own eight bytes, after any `words` integers."""
 
     def __init__(self, scalars: Sequence[Value], words: int = 0) -> None:
         self._dtypes = ["int64"] * words + [number.dtype for number in scalars]

@@ -1,1 +1,1 @@
-"""Running operations: at once, or recorded into a program that is fused, bound and replayed."""
+"""Runs operations eagerly, or traces them into a program that is fused, bound and replayed."""

@@ -7,27 +7,30 @@ holds, and a checkpoint keeps the counts: a rerun or a resume decides alike.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-# Sizes and work are in operations of the IR, each of which stands for the time that it adds to an eager run.
-FREE_SIZE = 16_384  # compiled at first sight, in all
-CAPACITY = 40_000  # of all that is admitted, which then fits in a `ProgramCache`
+# Sizes and work are measured in IR operations. One unit is the Python overhead of one eager operation.
+FREE_SIZE = 16_384  # the total size of the traces that are compiled on their first run
+CAPACITY = 40_000  # the total size of admitted traces, chosen to fit in a `ProgramCache`
 RUNS_PER_COMPILATION = 64  # Compiling takes about as long as this many eager runs on small tensors.
-RUNS_PER_EVICTION = 1024  # More, or programs that do not all fit would keep displacing each other.
-BYTES_PER_OP = 4096  # Moving these takes about as long as an operation's Python.
+RUNS_PER_EVICTION = 1024  # Higher, so that programs which do not all fit do not thrash.
+BYTES_PER_OP = 4096  # Moving this many bytes costs about one unit of work.
 _MOST_CANDIDATES = 4096
 
 
 class Admission:
-    """Admits a function's first recordings at once, and a later one when it has cost what compiling would."""
+    """Compiles the first traces at once, and a later one once its eager runs have cost a compilation."""
 
     def __init__(self, on_eviction: Callable[[], object]) -> None:
         self._on_eviction = on_eviction
         self._free = FREE_SIZE
         # Both by fingerprint, oldest first.
-        self._sizes: dict[int, int] = {}  # of what is admitted
-        self._work: dict[int, int] = {}  # done so far without compiling
+        self._sizes: dict[int, int] = {}  # the size of each admitted trace
+        self._work: dict[int, int] = {}  # the eager work spent so far on each other trace
 
     def admits(self, fingerprint: int, measure: Callable[[], tuple[int, int]]) -> bool:
-        """Counts one run. `measure` gives the recording's size, and the work of running it."""
+        """Counts one run, and returns whether to compile.
+
+        `measure` returns the trace's size and one run's work.
+        """
         if fingerprint in self._sizes:
             return True
         size, work = measure()
@@ -54,7 +57,7 @@ class Admission:
         return {"free": self._free, "sizes": list(self._sizes.items()), "work": list(self._work.items())}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Takes a `state`, or an empty mapping to start afresh."""
+        """Restores what `state` returned. An empty mapping resets the counts."""
         self._free = state.get("free", FREE_SIZE)
         self._sizes, self._work = dict(state.get("sizes", ())), dict(state.get("work", ()))
         self._on_eviction()

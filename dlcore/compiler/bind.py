@@ -1,4 +1,4 @@
-"""From a program to something that runs: lower, set aside what rarely changes, fuse, normalise, bind."""
+"""Compiles a program: runs the shared passes, then lowers, folds constants, fuses and binds it."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -24,10 +24,11 @@ _BYTES_PER_OP = 16_384
 
 
 class Compiled:
-    """A program bound to a backend's kernels.
+    """Runs a program on a backend's kernels.
 
-    `invariant` names inputs and numbers that seldom change, such as weights during inference. Whatever
-    depends on them alone (packed filters, folded statistics) is kept, until one of them does change.
+    `invariant` lists the inputs and scalars that seldom change, such as weights during inference. What
+    depends on them alone (packed filters, folded statistics) is computed once, and again when one of them
+    changes.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Compiled:
 
 
 def _without_input_copies(program: Program) -> Program:
-    """Reads an input where it lies, in place of a plain copy of it, such as that of a batch from the host."""
+    """Removes identity copies of inputs, such as that of a host batch, so that ops read the input itself."""
 
     def is_needless(op: Op) -> bool:
         if not isinstance(op.primitive, Elementwise) or len(op.inputs) != 1 or len(op.outputs) != 1:
@@ -80,7 +81,7 @@ def _without_input_copies(program: Program) -> Program:
 
 
 def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:
-    """Refuses to enter a backend twice in one thread, which would wait for itself or share its memory."""
+    """Calls `work`, and raises on re-entry into a backend, which would deadlock or corrupt its arena."""
     if context.is_in_backend:
         raise UsageError(REENTERED)
     try:
@@ -91,7 +92,7 @@ def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:
 
 
 def _bind(program: Program, backend: Backend, repeats: bool = False) -> tuple[Executable, int, int]:
-    """The executable, the bytes that a run needs, and those that it holds between runs."""
+    """Returns the executable, the bytes that a run needs, and the bytes that it holds between runs."""
     program = _normal_form(fuse(program, backend))
     values = dict.fromkeys(value for op in program.ops for value in (*op.inputs, *op.outputs))
     for value in values:
@@ -117,7 +118,7 @@ def _normal_form(program: Program) -> Program:
         return value
 
     outputs = [place(value.root, value.root.producer is None) for value in program.outputs]
-    # One input written to another is read out first, in case it is itself written.
+    # An input that is assigned to another is copied first, since it may be overwritten too.
     writes = {target: new if new.root.producer else build.copy(new) for target, new in program.writes.items()}
     last_read = {
         value.root: op.serial

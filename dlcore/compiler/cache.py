@@ -1,4 +1,4 @@
-"""Bound programs, and the cache that finds one again by what was recorded."""
+"""Caches compiled programs by their trace."""
 
 import threading
 from collections import OrderedDict
@@ -17,7 +17,10 @@ from dlcore.ir.graph import Spec
 
 @dataclass
 class CachedProgram:
-    """A recorded step, compiled. It also holds the inputs of the part that is not recorded each time."""
+    """Runs a compiled trace.
+
+    It holds the inputs and scalars of the deferred work, which is not traced again.
+    """
 
     backend: Backend
     compiled: Compiled
@@ -26,11 +29,11 @@ class CachedProgram:
     more_inputs: list[Storage]
     more_scalars: list[Scalar]
     debug_info: DebugInfo
-    step_log: StepLog | None  # where each run is noted
+    step_log: StepLog | None  # gets an entry for each run
     output_slots: Sequence[int]
-    # The `grad`s that deferred work sets: each tensor, with an output's place and spec, or no spec for None.
+    # For each `grad` that deferred work sets: (tensor, output index, spec). A spec of None clears the `grad`.
     grads: Sequence[tuple[Any, int, Spec | None]]
-    fingerprint: int | None  # by which `Admission` knows it
+    fingerprint: int | None  # its key in `Admission`
 
     def run(self, inputs: list[Storage], scalars: list[Scalar]) -> list[Buffer]:
         inputs = inputs + self.more_inputs
@@ -49,13 +52,13 @@ class CachedProgram:
         return outputs
 
     def held_bytes(self) -> dict[Hashable, int]:
-        """What it may share with other plans, or alone keep alive: prepared weights, and optimizer state."""
+        """Returns the size of each buffer that it keeps alive: folded weights, and optimizer state."""
         state: dict[Hashable, int] = {storage: storage.spec.nbytes for storage in self.more_inputs}
         return state | (self.compiled.kept.sizes if self.compiled.kept else {})
 
 
 class ProgramCache:
-    """Keeps the most recently used plans, up to a size in bytes. Copying or pickling one empties it."""
+    """Keeps programs in an LRU cache that is bounded in bytes. A copy or a pickle of it is empty."""
 
     def __init__(self, limit: int = CACHE_BYTES) -> None:
         self._plans: OrderedDict[Hashable, CachedProgram] = OrderedDict()

@@ -1,4 +1,4 @@
-"""How much memory cached programs hold, and the bound on it."""
+"""Measures and bounds the memory that cached programs hold."""
 
 import gc
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _WINDOW_BYTES = 3 * 8 + 2 * 32
 
 
 def table_bytes(program: Program) -> int:
-    """The part of a program's size that grows with its shapes: constants and pooling windows."""
+    """Returns the bytes of a program's constants and pooling windows, which grow with its shapes."""
     arrays = {value: value.constant for op in program.ops for value in op.inputs}
     settings = (setting for op in program.ops for setting in vars(op.primitive).values())
     windows = {id(setting): len(setting.starts) for setting in settings if isinstance(setting, Windows)}

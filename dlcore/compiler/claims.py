@@ -1,8 +1,8 @@
-"""Lets threads share tensors: many may read them at once, or one may write them.
+"""Provides a fair readers-writer lock on sets of tensors.
 
-A thread claims all of a model's tensors for a whole call. Claims that conflict are served in the order in
-which they were made, so neither side starves. It is a queue and no lock, since models may share some of their
-tensors, and since an interrupt cannot leave it held.
+A thread claims all of a model's tensors for a whole call. Conflicting claims are served first come, first
+served, so neither side starves. It uses a queue and no mutex, since models may share some of their tensors,
+and since an interrupt cannot leave a queue entry held.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Any
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 2e-5, 1e-3  # seconds
 
-# Each claim's thread, whether it writes, and what lists its tensors. A dict keeps its order.
+# Each claim's (thread, writes, tensors_of, owner), oldest first.
 _queue: dict[object, tuple[int, bool, Callable[[Any], Iterable[Any]], Any]] = {}
 _waits_for: dict[int, int] = {}  # by thread
 
@@ -26,7 +26,7 @@ def with_claim[T](
     work: Callable[..., T],
     *arguments: Any,
 ) -> T:
-    """Calls `work` while no other thread writes `tensors_of(owner)`, nor reads them if this one `writes`."""
+    """Calls `work` with a claim on `tensors_of(owner)`: exclusive if `writes`, and otherwise shared."""
     _watch_forks()
     ticket = object()
     try:
@@ -53,7 +53,7 @@ def _wait_for_turn(ticket: object) -> None:
 
 
 def _wait_until_released(ticket: object, holder: int, is_nested: bool) -> None:
-    """A nested claim goes ahead of a thread that is waiting for this one, or both would wait for ever."""
+    """Waits for `ticket`. To avoid deadlock, a nested claim overtakes a thread that waits for this one."""
     thread, seconds = get_ident(), _SHORTEST_WAIT
     try:
         _waits_for[thread] = holder

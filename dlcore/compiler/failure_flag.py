@@ -1,4 +1,4 @@
-"""Keeps a bad step from changing anything, without making the host wait to find out."""
+"""Stops a failed step from writing state, with no synchronisation between host and device."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,12 +23,12 @@ from dlcore.ir.primitives import AllReduce
 
 
 class FailureFlag:
-    """A record on the device of the first check that failed. While it is set, steps write no state."""
+    """Records on the device the first check that failed. While it is set, steps write no state."""
 
     def __init__(self, backend: Backend, step: RuntimeScalar) -> None:
         self.backend, self.step = backend, step
         self.step_log: StepLog = []
-        # For each check, what makes its error from its detail.
+        # For each check, a function from its detail to its exception.
         self._errors: dict[tuple[Any, ...], Callable[[int], Error]] = {}
         # The check's number (from 1; 0 for none), its detail, and the step.
         self.record = [Storage.from_array(np.zeros((), np.int64), backend) for _ in range(3)]
@@ -41,7 +41,7 @@ class FailureFlag:
         record: list[Value],
         step: Value,
     ) -> dict[Value, Value]:
-        """The writes of a step, made conditional on its checks, and the writes to the record."""
+        """Returns a step's writes, made conditional on its checks, together with the writes to the record."""
         found = tuple(record)
         for check in checks:
             found = self._noted(check, found, step)
@@ -61,7 +61,7 @@ class FailureFlag:
         self, writes: Sequence[Write], record: tuple[Value, ...], step: Value
     ) -> tuple[Value, ...]:
         groups = by_producer(writes)
-        # What was computed outside the program may arrive in another order each time, so any may be the one.
+        # Values from outside the program may come in any order, so an overflow in one names them all.
         given = tuple(write.name for write in writes if not write.new.root.producer)
         names = tuple(
             tuple(w.name for w in group) if group[0].new.root.producer else given for group in groups

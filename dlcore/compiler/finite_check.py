@@ -1,4 +1,4 @@
-"""The check that fails a training step which would write NaN or infinity to its state.
+"""Fails a training step that would write NaN or infinity to its state.
 
 State is written in place, so the check has to come first: it computes each new value without storing it.
 """
@@ -26,7 +26,7 @@ class StateName(NamedTuple):
 
 
 class Write(NamedTuple):
-    """The contents of one tensor before and after a step."""
+    """Pairs a tensor's contents before a step with those after it."""
 
     name: StateName
     old: Value
@@ -34,7 +34,7 @@ class Write(NamedTuple):
 
 
 class StateOverflowError(DivergenceError):
-    """Raised by the guard, for the trainer to explain. At least one of `names` overflowed."""
+    """Reports, through the failure flag, that at least one of `names` overflowed. The trainer explains it."""
 
     def __init__(self, names: Sequence[StateName]) -> None:
         super().__init__("a weight, optimizer state or running statistic would become NaN or infinite")
@@ -51,7 +51,7 @@ def by_producer(writes: Sequence[Write]) -> list[list[Write]]:
 
 
 def first_overflow(groups: Sequence[Sequence[Write]]) -> Value:
-    """The position, from 1, of the first group with an element that overflows, or 0. An int64 scalar."""
+    """Returns the 1-based position of the first group that overflows, or 0, as an int64 scalar."""
     found = [
         build.elementwise(lambda count: at_most(count, 1.0).to(FLOAT32), _count(group)) for group in groups
     ]
@@ -71,7 +71,7 @@ def _first_nonzero(span: Expr, *positions: Expr) -> Expr:
 
 
 def _count(group: Sequence[Write]) -> Value:
-    """Counts the elements that are not finite. An infinity that was there before, as in a mask, is let be."""
+    """Counts the elements that become NaN or infinite. An unchanged infinity, as in a mask, is ignored."""
     news = [write.new.root for write in group]
     producer = news[0].producer
     if (

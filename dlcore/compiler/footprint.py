@@ -1,4 +1,4 @@
-"""Refuses a program that would not fit in memory, before it runs: the system may kill, and not raise."""
+"""Refuses a program that would not fit in memory before it runs, since the OOM killer raises no error."""
 
 from dlcore.backends.base import Backend, shown
 from dlcore.errors import OutOfMemoryError
@@ -13,9 +13,9 @@ def check_fits(backend: Backend, needed: int, state_bytes: int, samples: int) ->
 
 
 def too_large(backend: Backend, needed: int, state_bytes: int, samples: int) -> OutOfMemoryError:
-    """`state_bytes`, the size of all that it updates, stands for the part that no batch size changes."""
+    """Builds the error, and suggests a batch size. `state_bytes` is the part that no batch size changes."""
     free = backend.bytes_free()
-    # What did not fit although that much is free lay in pieces too small for it.
+    # If `needed` is below `free`, the allocation failed through fragmentation.
     fitting = int(samples * (_SHARE_TO_USE * min(free, needed) - state_bytes) / needed)
     advice = "No batch size is sure to fit: use a smaller model or smaller inputs, or another device"
     if fitting >= 1:

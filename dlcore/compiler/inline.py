@@ -9,13 +9,13 @@ from dlcore.ir import build
 from dlcore.ir.graph import Op, Value
 from dlcore.ir.rewrite import copy_ops
 
-# Gives the path and the description of each of some modules.
+# Maps modules to their (path, description).
 type Describe = Callable[[Sequence[Any]], list[tuple[str, str]]]
 
 
 class Recording(NamedTuple):
-    calls: list[tuple[Any, ...]]  # a op graph, then the slots of its inputs
-    # Each call's numbers and module. A backward call has the very list that its forward call had.
+    calls: list[tuple[Any, ...]]  # an op graph, then the slots of its inputs
+    # Each call's scalars and module. A backward call shares its forward call's list of scalars.
     details: list[tuple[list[Scalar], Any]]
     describe: Describe
 
@@ -28,9 +28,10 @@ class Inlined(NamedTuple):
 
 
 def inline(inputs: list[Value], recording: Recording, tail_start: int) -> Inlined:
-    """The calls from `tail_start` on are not recorded again, so their own numbers would go stale.
+    """Inlines the recorded calls into one graph.
 
-    They read the numbers of the earlier call that they are the gradient of, if there is one.
+    Calls from `tail_start` on are deferred work, which later runs do not trace again, so their own scalars
+    would go stale. A backward call among them reads the scalars of its forward call instead.
     """
     graph = Inlined({~position: value for position, value in enumerate(inputs)}, {}, [], {})
     recorded_anew: dict[int, list[Value]] = {}

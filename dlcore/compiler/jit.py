@@ -1,4 +1,4 @@
-"""The JIT: traces a function, compiles what it records, and keeps the programs for later calls.
+"""Traces a function, compiles the trace, and caches the program for later calls.
 
 `dlcore.compile`, `Trainer`, `predict` and the optimizers each run their functions through a `Jit`.
 """
@@ -18,7 +18,7 @@ from dlcore.compiler.tracer import Tracer
 from dlcore.context import context
 from dlcore.ir.graph import Spec
 
-# What a traced function returns: the storage of its results, and anything that describes them.
+# What a traced function returns: the storage of its results, and metadata such as their nesting.
 type Results = tuple[list[Storage], Any]
 # Tells whether all that a function read, apart from its arguments, is still as it was.
 type Guards = Callable[[], bool]
@@ -30,14 +30,14 @@ _FREE_SPECIALISATIONS, _CALLS_PER_SPECIALISATION = 8, 1024
 
 
 class Replay(NamedTuple):
-    """A call that can run again without its Python: a plan, with all its inputs but the arguments."""
+    """Reruns a cached program with no tracing. It holds all the program's inputs but the arguments."""
 
     plan: CachedProgram
     guards: Guards
     argument_specs: list[Spec]
     other_inputs: list[Storage]
     scalars: list[Scalar]
-    results: list[tuple[int, Spec]]  # each one's place among the plan's outputs
+    results: list[tuple[int, Spec]]  # each result's index among the program's outputs
     description: Any
 
     def __call__(self, arguments: list[Storage]) -> Results:
@@ -47,16 +47,18 @@ class Replay(NamedTuple):
 
 
 class Jit:
-    """One client's compiled programs. Copying or pickling gives an empty one."""
+    """Caches one client's compiled programs and replays. A copy or a pickle of it is empty."""
 
     def __init__(self, owner: object = None) -> None:
-        # The module that it belongs to. A shallow copy of that holds it too, and must not use it.
+        # The owning module. A shallow copy of that module shares this object, and must not use it.
         self.owner: Callable[[], Any] = (lambda: None) if owner is None else weakref.ref(owner)
         self.plans = ProgramCache()
         self._replays: dict[Hashable, Replay] = {}
-        # Apart, so that evaluating has no effect on training. A replay must not outlast an eviction.
+        # Inference is counted apart, so that evaluating does not affect training. An eviction drops all
+        # replays.
         self.admissions = {use: Admission(self._replays.clear) for use in ("training", "inference")}
-        # What `call` has learnt: the device, unless it is the first operation's, and the tensors written.
+        # From earlier calls: the device to trace for (None for the first operation's), and the tensors
+        # written.
         self._backend: Backend | None = None
         self._credit = _FREE_SPECIALISATIONS * _CALLS_PER_SPECIALISATION
         self._written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -96,11 +98,11 @@ class Jit:
         guards: Guards | None = None,
         is_keyed: bool = True,
     ) -> Results:
-        """Traces `function`, and runs what it records.
+        """Traces `function`, and runs the trace.
 
-        `key` settles whatever the program depends on that the recorded calls do not show. With `guards`,
-        the function would record the same again for `arguments` of the same shapes, under the same key,
-        so a replay is kept. Unless `is_keyed`, the key is for that replay alone.
+        `key` covers whatever the program depends on beyond the recorded calls. Passing `guards` promises
+        that, while they hold, the same key and argument shapes give the same trace, so a replay is kept. If
+        `is_keyed` is false, `key` identifies only the replay, and not the cached program.
         """
 
         def traced() -> Results:
@@ -120,7 +122,10 @@ class Jit:
         return tracer.run(traced)
 
     def _keep(self, key: Hashable, replay: Replay) -> None:
-        """Replays keep their plans and inputs alive, so outdated ones go, and their tables must fit."""
+        """Stores a replay.
+
+        Replays pin programs and inputs, so it drops stale ones, and all if over budget.
+        """
         for known_key, known in list(self._replays.items()):
             if not known.guards():
                 self._replays.pop(known_key, None)
@@ -134,7 +139,7 @@ class Jit:
 
 
 def _state_of(tracer: Tracer) -> list[Any]:
-    """The tensors that a call has written so far, and those that earlier calls did."""
+    """Returns the tensors that this call has written so far, and those that earlier calls wrote."""
     return [*tracer.writes.copy(), *tracer.written.values()]
 
 

@@ -1,4 +1,4 @@
-"""A traced function, ready to run at once or to be inlined into a recorded step."""
+"""Defines op graphs, which run eagerly or are inlined into a trace, and their run-time checks."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,7 +14,7 @@ from dlcore.ir.graph import Program, Value
 
 
 class Check(NamedTuple):
-    """Something about values, such as a label's range, that only the device can find out."""
+    """Asserts something about values, such as a label's range, on the device at run time."""
 
     failed: Value  # bool scalar
     detail: Value  # int64 scalar, which fills the {} in the message
@@ -30,7 +30,7 @@ class Check(NamedTuple):
 
 
 def verdicts(checks: Sequence[Check]) -> list[Value]:
-    """The outputs to add to a program, for `raise_failed` to read."""
+    """Returns the outputs to append to a program, for `raise_failed` to read."""
     return [value for check in checks for value in (check.failed, check.detail)]
 
 
@@ -42,7 +42,7 @@ def raise_failed(checks: Sequence[Check], outputs: Sequence[Buffer], backend: Ba
 
 
 class OpGraph:
-    """A pure function of buffers and numbers, for inputs of fixed shapes."""
+    """Represents a pure function of buffers and scalars, for inputs of fixed shapes."""
 
     def __init__(
         self, inputs: list[Value], scalars: list[Value], outputs: list[Value], checks: Sequence[Check] = ()
@@ -60,7 +60,7 @@ class OpGraph:
 
     @cached_property
     def fingerprint(self) -> int:
-        """A checksum of what it computes, which is the same in every process."""
+        """Returns a checksum of the computation, which is the same in every process."""
         return crc32(
             repr((self.program.inputs, self.specs, [op.primitive for op in self.program.ops])).encode()
         )
@@ -84,7 +84,7 @@ class OpGraph:
         return [owners[owner].alias(spec) for owner, spec in zip(self._owners, self.specs, strict=True)]
 
     def compiled_whole(self, backend: Backend, precision: str) -> Compiled:
-        """The program that gives each output a buffer of its own, as a recorded step does."""
+        """Returns a compiled form in which no output aliases an input or another output, as in a trace."""
         compiled = self._compiled_whole.get((backend, precision))
         if compiled is None:
             compiled = self._compiled_whole[backend, precision] = self._bind(self.outputs, backend, precision)

@@ -1,4 +1,4 @@
-"""Makes a call look like one native call to signal handlers: they run when it has ended."""
+"""Defers signal handlers until a call has ended."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps this in enums, which take 20 times as long.
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-# Those with which people and schedulers ask a program to stop, save or report. Profilers' are left alone.
+# The signals that ask a program to stop, save or report. Profiling signals are not deferred.
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK"
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 
@@ -18,7 +18,7 @@ def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
         return work(*arguments)
     present = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
     handlers = {number: handler for number, handler in present if type(handler) is not int and handler}
-    # Not with their frames, whose tensors the step would have to deliver. That would change how it rounds.
+    # Pending signals. Their frames are not kept: those would keep tensors alive, and so change fusion.
     held: dict[int, None] = {}
     is_holding = True
 
@@ -46,6 +46,6 @@ def uninterrupted[T](work: Callable[..., T], *arguments: Any) -> T:
         finally:
             is_holding = False
             if held:
-                with ExitStack() as stack:  # All run, though one raises.
+                with ExitStack() as stack:  # Every handler runs, even if one raises.
                     for number in reversed(held):
                         stack.callback(handlers[number], number, sys._getframe(1))

@@ -1,4 +1,4 @@
-"""What a training step ran, kept so that a failure can be looked into without calling `forward` again."""
+"""Logs what a training step ran, so that a failure can be diagnosed without calling `forward` again."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ def state_writes(graph: Inlined, state: Sequence[StateSlots]) -> list[Write]:
 
 
 class DebugInfo(NamedTuple):
-    """A program as it was recorded, before fusion."""
+    """Holds a program as it was traced, before fusion."""
 
     program: Program
     layers: dict[Op, tuple[str, str]]  # path and description
@@ -32,7 +32,7 @@ class DebugInfo(NamedTuple):
 
 
 class Executed(NamedTuple):
-    debug_info: Callable[[], DebugInfo]  # What ran unfused is joined only if it has to be explained.
+    debug_info: Callable[[], DebugInfo]  # Lazy, so that an unfused run is inlined only after a failure.
     inputs: list[Storage]
     scalars: list[float]
     outputs: list[Buffer]

@@ -1,4 +1,4 @@
-"""The contents of one tensor."""
+"""Defines `Storage`, which holds a tensor's contents, and run-time scalars."""
 
 from __future__ import annotations
 
@@ -33,25 +33,25 @@ DTYPE_NAMES = _DtypeNames({np.dtype(name): name for name in TENSOR_DTYPES if nam
 
 
 class Recorder(Protocol):
-    """A tracer, as storage and tensors see it."""
+    """Describes what storage and tensors need from a `Tracer`."""
 
-    holders: list[Any]  # weak references to the tensors that hold its promises
+    holders: list[Any]  # weak references to the tensors that hold its pending results
 
     def compute(self, storage: Storage) -> None: ...
 
 
 class ContentsTag:
-    """Marks a tensor's contents, and its views' copies of them."""
+    """Holds the flags that a tensor's contents share with its views' copies of them."""
 
     invalid_for = range(0)  # the versions of the autograd nodes that can no longer use them
-    is_state = False  # whether a step has written them, so that its replays may do so unseen
+    is_state = False  # whether a traced step has written them, so that a replay may too
 
 
 class Storage:
-    """A buffer with its shape and type, or the promise of one while a step is being recorded.
+    """Holds a buffer with its shape and dtype. Under a tracer it may be a promise, with no buffer yet.
 
-    Contents never change, with one exception: state is overwritten in place, and gets a
-    new `version`. A `shared` buffer is copied first.
+    Contents are immutable, except for writes in place, which assign a new `version`. A `shared` buffer is
+    copied on write.
     """
 
     __slots__ = ("backend", "buffer", "is_saved", "shared", "slot", "spec", "tag", "tracer", "version")
@@ -61,7 +61,7 @@ class Storage:
     ) -> None:
         self.backend, self.spec, self.buffer = backend, spec, buffer
         self.tracer, self.slot = tracer, slot
-        self.shared = self.is_saved = False  # A small write is not made in place in `is_saved` contents.
+        self.shared = self.is_saved = False  # `is_saved` contents are never written in place eagerly.
         self.tag: ContentsTag | None = None
         self.version = next_version()
 
@@ -74,7 +74,7 @@ class Storage:
         return Storage(backend, spec, backend.upload(ordered))
 
     def ready(self) -> Buffer:
-        """The buffer. If it is still a promise, the operations recorded so far run now."""
+        """Returns the buffer. If it is still a promise, the operations recorded so far run first."""
         if self.tracer is not None:
             self.tracer.compute(self)
         if self.buffer is None:
@@ -90,18 +90,21 @@ class Storage:
         return np.asarray(from_memory(flat, shape), order="C") if len(shape) == 4 else flat.reshape(shape)
 
     def host_array(self) -> Any:
-        """The buffer itself as an array in logical order. None if it lies on a GPU."""
+        """Returns a NumPy view of the buffer in logical order, or None if it is on a GPU."""
         flat = self.backend.host_array(self.ready(), self.spec)
         return None if flat is None else from_memory(flat, self.spec.shape)
 
     def alias(self, spec: Spec) -> Storage:
-        """The same memory, for another tensor."""
+        """Returns another storage on the same buffer. Both then copy on write."""
         other = Storage(self.backend, spec, self.ready())
         self.shared = other.shared = True
         return other
 
     def overwrite(self, array: np.ndarray) -> None:
-        """New contents, given in memory order, for state that recorded steps go on writing to."""
+        """Replaces the contents in place, so that cached programs see the change.
+
+        `array` is in memory order.
+        """
         self.prepare_for_write()
         self.buffer = self.backend.overwrite(self.buffer, np.ascontiguousarray(array, self.spec.dtype))
 
@@ -137,7 +140,7 @@ def _copier(backend: Backend, spec: Spec) -> Executable:
 
 
 class RuntimeScalar:
-    """A number that is read anew each time a recorded step is replayed: a rate, a seed, a counter."""
+    """Holds a scalar that is read anew on each run of a program: a rate, a seed, a counter."""
 
     __slots__ = ("value",)
 

@@ -1,4 +1,4 @@
-"""The tracer, which records operations to run later, and `call`, which every operation goes through."""
+"""Defines the tracer, which records operations to run later, and `call`, which dispatches each one."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _STEP_PER_FORWARD = 4  # A forward pass's backward pass and update have about th
 
 
 class Holder(Protocol):
-    """A tensor, as the tracer sees it."""
+    """Describes what a tracer needs from a tensor or a `Memory`."""
 
     _held: Storage  # what it last read, which for a view may be outdated
 
@@ -40,15 +40,15 @@ class Holder(Protocol):
     def _storage(self) -> Storage: ...
 
     def _rewind(self, storage: Storage, since: int) -> None:
-        """Takes `storage` back, and forgets any history that is younger than the version `since`."""
+        """Restores `storage`, and drops any autograd history that is newer than the version `since`."""
 
 
-# What a tracer ran: the plan, the inputs and scalars that it was given, and the slot of each output.
+# What a tracer ran: the program, its inputs and scalars, and the slot of each output.
 type Launch = tuple[CachedProgram, list[Storage], list[Scalar], tuple[int, ...]]
 
 
 def call(op_graph: OpGraph, backend: Backend, inputs: list[Storage], scalars: list[Scalar]) -> list[Storage]:
-    """Runs a op graph now or, if this thread is recording, promises its results."""
+    """Runs an op graph eagerly or, under a tracer, records it and returns promises of its results."""
     tracer = context.tracer
     if tracer is not None and (tracer.backend is backend or tracer.takes_device(backend)):
         return tracer.append(op_graph, inputs, scalars)
@@ -57,25 +57,25 @@ def call(op_graph: OpGraph, backend: Backend, inputs: list[Storage], scalars: li
 
 @dataclass(slots=True)
 class DeferredWork:
-    """Work that a tracer has put off, and skips if it has a plan under the same `key`."""
+    """Holds work that a tracer has put off, and skips if a program is cached under the same `key`."""
 
     functions: list[Callable[[], object]] = field(default_factory=list)
     key: list[Hashable] = field(default_factory=list)
-    state: set[Any] = field(default_factory=set)  # what it reads or writes: using one of these runs it
+    state: set[Any] = field(default_factory=set)  # what it reads or writes; any use of these forces it
     grad_owners: list[Any] = field(default_factory=list)  # the tensors whose `grad` it sets
     spent_nodes: set[Any] = field(default_factory=set)  # the autograd nodes that it releases
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Tracer:
-    """Collects calls inside a `with` block; `finish` runs them as one program.
+    """Records calls inside a `with` block; `finish` runs them as one program.
 
-    Each value has a slot: results count up from 0, and inputs from outside count down from -1.
-    Changes to tensors that are older than the tracer are held back until the program's end, so leaving
-    the block with an exception changes nothing.
+    Each value has a slot: results count up from 0, and inputs from outside count down from -1. Writes to
+    tensors that are older than the tracer are held back until the program's end, so leaving the block with an
+    exception changes nothing.
 
     Work that follows from the calls so far, such as a backward pass or an optimizer's update, can be
-    deferred. It is recorded only if something needs its effects, or if no plan has it yet.
+    deferred. It is recorded only if something needs its effects, or if no cached program includes it.
     """
 
     backend: Any  # None until the first operation decides
@@ -84,13 +84,13 @@ class Tracer:
     failure_flag: FailureFlag | None = None
     admission: Admission | None = None  # Without it, every trace is compiled.
     inference: bool = False
-    samples: int = 0  # in the batch, if it traces one
+    samples: int = 0  # the batch size, for the memory check; 0 skips that
     precision: str = "float32"
     describe: Describe = lambda owners: [("", "")] * len(owners)
-    # Whether the traced code must behave as it does eagerly, so that autograd graphs and `grad`s outlive it.
+    # True under `dl.compile`: the code must behave as it does eagerly, so graphs and `grad`s outlive it.
     is_transparent: bool = False
     compiles_deferred: bool = True  # If not, deferred work that has no program yet is recorded as usual.
-    written: MutableMapping[int, Any] = field(default_factory=dict)  # gets what each new plan writes, by id
+    written: MutableMapping[int, Any] = field(default_factory=dict)  # what new programs write, by id
 
     born: int = field(default_factory=next_version)
     owner: Any = None  # the module that is running
@@ -102,14 +102,14 @@ class Tracer:
     other_backend: Backend | None = None
     has_read_values: bool = False
 
-    # Where gradients flow, which the calls do not show: node numbers and parameters.
+    # The autograd graph's edges, as node numbers and parameters. It is part of the cache key.
     gradient_graph: list[Hashable] = field(default_factory=list)
-    repeatable: bool = True  # whether the calls and that graph settle all that follows from them
+    repeatable: bool = True  # whether the calls and that graph determine the backward pass
     node_numbers: dict[int, int] = field(default_factory=dict)  # by each node's version
-    nodes: list[Callable[[], Any]] = field(default_factory=list)  # weakly, those that have saved something
+    nodes: list[Callable[[], Any]] = field(default_factory=list)  # weak: the nodes with saved values
     parameters: Sequence[Any] = ()  # those that a trainer's deferred work may update
     deferred: DeferredWork | None = None
-    is_finishing: bool = False  # whether what is being recorded will be skipped in later calls
+    is_finishing: bool = False  # whether deferred work is being recorded, which later calls skip
 
     # For a trainer's loss: bit masks of what each value was computed from, by its storage's version, and a
     # function from (quotient, divisor) to the quotient to use.
@@ -124,8 +124,8 @@ class Tracer:
     promised: list[Storage] = field(default_factory=list)
     holders: list[Callable[[], Holder | None]] = field(default_factory=list)  # mostly weak references
     update_start: int | None = None  # The calls from here on are compiled, even if the others are not.
-    _fingerprint: int | None = None  # by which `admission` knows the calls
-    _wanted: Storage | None = None  # the value that someone is waiting for
+    _fingerprint: int | None = None  # the calls' key in `admission`
+    _wanted: Storage | None = None  # the value whose read caused the flush
 
     _is_logged: bool = False  # whether the step log has the whole step already
     _outer: Tracer | None = None
@@ -152,7 +152,7 @@ class Tracer:
             self._deliver((), ())
 
     def run[T](self, record: Callable[[], T]) -> T:
-        """Calls `record` inside the block. If an interrupt cuts the block's end short, that is repeated."""
+        """Calls `record` inside the block. If an interrupt cuts `__exit__` short, that runs again."""
         self._outer = context.tracer
         try:
             with self:
@@ -162,7 +162,10 @@ class Tracer:
             raise
 
     def takes_device(self, backend: Backend) -> bool:
-        """Takes `backend` if it has none yet. Otherwise it counts a call that runs eagerly."""
+        """Adopts `backend` if the tracer has none, and returns whether it did.
+
+        If not, counts an eager call.
+        """
         if self.backend is None:
             self.backend = backend
             return True
@@ -194,7 +197,7 @@ class Tracer:
         self.writes[holder] = holder._held
 
     def assign(self, holder: Holder, new: Storage) -> bool:
-        """Notes that `holder` is about to take `new`. False if it gives up storage that a replay may read."""
+        """Notes that `holder` is about to take `new`. Returns false if the write cannot be held back."""
         self.holders.append(weakref.ref(holder))
         old = self.writes.get(holder, holder._held)
         if old.tracer is self:
@@ -208,9 +211,10 @@ class Tracer:
         return False
 
     def defer(self, work: Callable[[], object], key: Hashable) -> DeferredWork:
-        """Puts off `work`, whose calls follow from those so far, from `gradient_graph` and from `key`.
+        """Puts off `work`, whose calls must follow from those so far, from `gradient_graph` and from `key`.
 
-        The caller adds what it touches to the result. Using any tensor's `grad` runs it too.
+        The caller lists what the work touches in the returned object. Under `dl.compile`, using any tensor's
+        `grad` forces the work too.
         """
         deferred = self.deferred = self.deferred or DeferredWork()
         deferred.functions.append(work)
@@ -218,7 +222,7 @@ class Tracer:
         return deferred
 
     def are_state(self, tensors: Sequence[Any]) -> bool:
-        """Whether writes to these tensors would be held back and made in place, as deferred ones must be."""
+        """Returns whether writes to these tensors would be made in place at the end, as deferring needs."""
         born, writes = self.born, self.writes
         return not [x for x in tensors if x._view is not None or (x._held.version > born and x not in writes)]
 
@@ -235,7 +239,7 @@ class Tracer:
         self.repeatable = False
 
     def producer_of(self, storage: Storage) -> tuple[OpGraph, list[Storage]] | None:
-        """The pending call that gives `storage`, with its inputs. None for a value that exists already."""
+        """Returns the pending call that produces `storage`, with its inputs, or None if there is none."""
         end, by_slot = len(self.promised), [*self.promised, *reversed(self.inputs)]
         for op_graph, *slots in reversed(self.calls) if storage.tracer is self else ():
             end -= len(op_graph.specs)
@@ -263,7 +267,10 @@ class Tracer:
         self.flush()
 
     def flush(self) -> None:
-        """Runs what has been recorded so far, because someone wants to read a value."""
+        """Runs the pending calls, because a value is being read.
+
+        Tracing goes on afterwards (a graph break).
+        """
         self.repeatable, self.has_read_values = False, True
         if self.is_transparent:
             self.run_deferred()
@@ -281,9 +288,9 @@ class Tracer:
             self._run_unfused(len(self.calls), slots)
 
     def finish(self, key: Hashable = None) -> Launch | None:
-        """Runs the program, and fills in the tensors that someone still holds. None if it ran unfused.
+        """Runs the trace, and fills in the results that are still referenced. Returns None if it ran unfused.
 
-        `key` settles whatever else the program depends on, such as `must_be_finite`.
+        `key` covers whatever else the program depends on, such as `must_be_finite`.
         """
         if not self.repeatable:
             self.run_deferred()
@@ -347,7 +354,10 @@ class Tracer:
         return Recording(self.calls, self.details, self.describe)
 
     def _is_admitted(self, plan: CachedProgram | None) -> bool:
-        """Counts one run of the pending calls, for which `plan` is the cached program if there is one."""
+        """Counts one run of the pending calls, and returns whether to compile them.
+
+        `plan` is any cached program.
+        """
 
         def measure() -> tuple[int, int]:
             size = len(self.inputs) + sum(1 + len(call[0].program.ops) for call in self.calls)
@@ -359,7 +369,7 @@ class Tracer:
             return True
         self._fingerprint = None if plan is None else plan.fingerprint
         if self._fingerprint is None:
-            # Of whole numbers alone, which hash alike in every process.
+            # It holds only integers, which hash alike in every process.
             outline: list[Hashable] = [(call[0].fingerprint, call[1:]) for call in self.calls]
             if self.deferred:
                 places = {parameter: place for place, parameter in enumerate(self.parameters)}
@@ -408,20 +418,20 @@ class Tracer:
         return self.backend, self.failure_flag, self.precision, tuple(self.calls), specs, extra
 
     def _saved_for_later(self) -> list[Storage]:
-        """What the autograd nodes that outlive the pending calls have saved."""
+        """Returns the values saved by the autograd nodes that outlive the pending calls."""
         spent = self.deferred.spent_nodes if self.deferred else ()
         nodes = [node for ref in self.nodes if (node := ref()) is not None and node not in spent]
         return [storage for node in nodes for storage in (*(node.saved or ()), *(node.inputs or ()))]
 
     def _kept(self, also: Sequence[Storage] = ()) -> tuple[int, ...]:
-        """The slots of the results that someone still holds."""
+        """Returns the slots of the results that are still referenced, which become the program's outputs."""
         writes = self.writes
         held = [h._held for ref in self.holders if (h := ref()) is not None and h not in writes]
         held += self._saved_for_later() if self.nodes else ()
         return tuple({s.slot: 0 for s in (*held, *also) if s.tracer is self})
 
     def _keep_needed_contents(self) -> None:
-        """Gives a written tensor new memory, as eager code does, if autograd needs both its contents."""
+        """Gives a written tensor a new buffer, if autograd needs its old contents or tracks the new."""
         saved = set(self._saved_for_later())
         for holder, old in list(self.writes.items()):
             node = getattr(holder, "_node", None)
@@ -459,7 +469,10 @@ class Tracer:
         given: tuple[int, int, int] | None = None,
         grads: Sequence[tuple[Any, int, Spec | None]] = (),
     ) -> CachedProgram:
-        """`given` counts the calls, inputs and scalars that are recorded anew for each run."""
+        """Compiles and caches the pending calls.
+
+        `given` counts the calls, inputs and scalars not deferred.
+        """
         calls_given, inputs_given, scalars_given = given or (
             len(self.calls),
             len(self.inputs),

@@ -11,7 +11,7 @@ from dlcore.errors import Error
 
 
 def last_uses(recording: Recording, stop: int) -> list[list[int]]:
-    """For each of the first `stop` calls, the slots of the results that no later call reads."""
+    """Returns, for each of the first `stop` calls, the slots of the results that die there."""
     calls = recording.calls
     last = [place for place, call in enumerate(calls) for _ in call[0].specs]
     for place, call in enumerate(calls):
@@ -25,7 +25,7 @@ def last_uses(recording: Recording, stop: int) -> list[list[int]]:
 
 
 def peak_bytes(recording: Recording, uses: Sequence[Sequence[int]]) -> int:
-    """The most that results take at once, if each is freed after its last use."""
+    """Returns the peak memory of the results, if each is freed after its last use."""
     sizes = [nbytes for call in recording.calls for nbytes in call[0].result_bytes]
     live = peak = 0
     for call, freed in zip(recording.calls, uses, strict=False):

@@ -1,1 +1,1 @@
-"""What programs are made of: values, primitive operations and pointwise formulas."""
+"""Defines the IR: values, primitive operations and elementwise formulas."""

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention and its gradient, as primitives that a backend may fuse.
+"""Defines scaled dot-product attention and its gradient, as primitives that a backend may fuse.
 
 Both take the same operands: query[N, H, L, E], key[N, K, S, E], value[N, K, S, V] and a scalar scale. K
 divides H, and each head of keys serves H / K consecutive heads of queries. With `has_mask`, a bool or float
@@ -21,7 +21,7 @@ from dlcore.ir.primitives import MatMul, Random
 
 @dataclass(frozen=True)
 class Attention(Primitive):
-    """operands -> (output[N, H, L, V], peak[N, H, L, 1], log_total[N, H, L, 1]).
+    """Computes attention: operands -> (output[N, H, L, V], peak[N, H, L, 1], log_total[N, H, L, 1]).
 
     The last two add up to each row's log-sum-exp, from which the gradient recomputes the weights. They stay
     apart since a mask of -1e9 would round `log_total` away, and are at least float32. `peak` is only a shift,
@@ -55,7 +55,7 @@ class Attention(Primitive):
 
 @dataclass(frozen=True)
 class AttentionGrad(Primitive):
-    """(output gradient, delta, peak, log_total, *operands) -> the gradients of the floating operands.
+    """Maps (output gradient, delta, peak, log_total, *operands) to the floating operands' gradients.
 
     `delta` is each row's sum of the output times its gradient. The results are for the query, the key, the
     value and, if it is a float, the mask.

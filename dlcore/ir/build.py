@@ -1,4 +1,4 @@
-"""Array operations on `Value`s, as the rules in `dlcore.ops` and the backends' rewrites write them."""
+"""Builds IR operations on `Value`s, for the rules in `dlcore.ops` and the backends' rewrites."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -20,12 +20,12 @@ def constant(array: np.ndarray) -> Value:
 
 
 def view(x: Value, shape: Shape) -> Value:
-    """The same memory under another shape."""
+    """Returns the same memory under another shape."""
     return x if x.shape == shape else x.root if x.root.shape == shape else View(shape)(x.root)
 
 
 def reshape(x: Value, shape: Shape) -> Value:
-    """A reshape in logical order, which moves data only when channels-last memory requires it."""
+    """Reshapes in logical order. It moves data only when channels-last memory requires it."""
     from_rows, to_rows = layout.is_row_major(x.shape), layout.is_row_major(shape)
     if (from_rows and to_rows) or (x.ndim == len(shape) and x.shape[:2] == shape[:2]):
         return view(x, shape)
@@ -60,7 +60,7 @@ def elementwise_multi(
 
 
 def without_spare_inputs(formula: Formula, inputs: Sequence[Value]) -> tuple[Formula, list[Value]]:
-    """The same computation, reading each input once and none that it does not use."""
+    """Returns the formula and its inputs, with duplicate and unused inputs removed."""
     used = list(dict.fromkeys(inputs[position] for position in formula.used_inputs))
 
     def on_used(*exprs: Any) -> Any:
@@ -70,7 +70,7 @@ def without_spare_inputs(formula: Formula, inputs: Sequence[Value]) -> tuple[For
 
 
 def scalar(number: float, dtype: str) -> Value:
-    """A number that depends on shapes. As a constant in a formula, it would need a kernel for each shape."""
+    """Returns a 0-d constant operand. A literal in the formula would compile a kernel for each value."""
     return constant(np.array(number, dtype))
 
 
@@ -97,7 +97,7 @@ def expand(x: Value, shape: Shape) -> Value:
 
 
 def positions(shape: Shape, axis: int) -> Value:
-    """Each element's index along `axis`, ready to broadcast to `shape`."""
+    """Returns each element's index along `axis` (an iota), ready to broadcast to `shape`."""
     check_size(shape)
     sizes = [size if place == axis else 1 for place, size in enumerate(shape)]
     return constant(np.arange(shape[axis], dtype=np.int64).reshape(sizes))

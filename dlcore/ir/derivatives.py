@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation of the IR: a derivative rule (VJP) for each primitive.
+"""Differentiates the IR in reverse mode, with a derivative rule (VJP) for each primitive.
 
 The rules are written in primitives too, so their results can be differentiated again. A primitive with no
 rule is differentiated through its decomposition.
@@ -55,7 +55,7 @@ def vjp(primitive: Primitive, op: Op, *grads: Value | None) -> Grads:
 
 
 def _is_aliased(x: Value, op: Op) -> bool:
-    """`build.view` starts from a view's root, which would lead a gradient past the view."""
+    """Returns whether `x` shares a root with another value. `build.view` would lead its gradient past it."""
     return x.dtype in FLOATS and (x.root is not x or sum(other.root is x for other in op.inputs) > 1)
 
 
@@ -266,7 +266,7 @@ def _max_pool(primitive: p.MaxPool, op: Op, grad: Value, _: None) -> Grads:
 
 @vjp.register
 def _max_pool_grad(primitive: p.MaxPoolGrad, op: Op, grad: Value) -> Grads:
-    """Each output reads the cell that was its maximum."""
+    """Gathers, for each output, the gradient at the cell that was its maximum."""
     indices = op.inputs[1]
     per_sample, per_channel, _, per_cell = (build.scalar(n, INT64) for n in layout.strides(grad.shape))
     places = build.elementwise(

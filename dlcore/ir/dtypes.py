@@ -1,4 +1,4 @@
-"""Element types, named as NumPy names them, and their promotion table."""
+"""Defines the dtypes, under NumPy's names, and their promotion table."""
 
 from functools import cache
 from importlib import import_module

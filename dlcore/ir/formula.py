@@ -1,4 +1,4 @@
-"""Pointwise formulas: small Python functions, traced into steps that any backend can run or print.
+"""Traces elementwise Python functions into formulas: scalar steps that any backend can run or print.
 
 A step's arguments all have one type (apart from the condition of `where`), because tracing inserts
 the casts. The only steps on a narrow float are casts to and from float32, where its arithmetic is done.
@@ -38,7 +38,7 @@ _SLOW_STEPS = {
 
 
 class Expr:
-    """A number inside a formula that is being traced."""
+    """Represents a scalar inside a formula that is being traced."""
 
     __slots__ = ("args", "dtype", "op", "value")
 
@@ -50,7 +50,7 @@ class Expr:
             return self
         if FLOAT32 not in (dtype, self.dtype) and (dtype in NARROW_FLOATS or self.dtype in NARROW_FLOATS):
             return self.to(FLOAT32).to(dtype)
-        numpy_dtype(dtype)  # Whoever runs the program may now give NumPy the name.
+        numpy_dtype(dtype)  # Imports ml_dtypes if needed, so that NumPy knows "bfloat16".
         return Expr("cast", dtype, (self,))
 
     def __bool__(self) -> bool:
@@ -179,24 +179,27 @@ def floor(x: Expr) -> Expr:
 
 
 def rem(a: Expr, b: Expr) -> Expr:
-    """C's `fmod`: the exact remainder, with the sign of `a`."""
+    """Returns the exact remainder, with the sign of `a`, as C's `fmod` does."""
     return _step("rem", a, b)
 
 
 def quot(a: Expr, b: Expr) -> Expr:
-    """Integers divided and rounded towards zero, or 0 where `b` is 0. Processors trap on 0, and on -1."""
+    """Divides integers towards zero, and gives 0 where `b` is 0.
+
+    It never divides by 0 or -1, which can trap.
+    """
     a, b = a.to(INT64), b.to(INT64)
     would_trap = (b == 0) | (b == -1)
     return where(would_trap, a * b, _step("quot", a, where(would_trap, 1, b)))
 
 
 def at_least(x: Expr, low: Operand) -> Expr:
-    """`max(x, low)`, keeping a NaN in `x`."""
+    """Returns `max(x, low)`, keeping a NaN in `x`."""
     return where(x < low, low, x)
 
 
 def at_most(x: Expr, high: Operand) -> Expr:
-    """`min(x, high)`, keeping a NaN in `x`."""
+    """Returns `min(x, high)`, keeping a NaN in `x`."""
     return where(x > high, high, x)
 
 
@@ -213,7 +216,7 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Straight-line code with no step repeated. Formulas are equal if their `repr`s are, in any process."""
+    """Holds straight-line scalar code with no step repeated. Formulas are equal if their `repr`s are."""
 
     input_dtypes: tuple[str, ...]
     steps: tuple[Instruction, ...]
@@ -221,7 +224,10 @@ class Formula:
 
     @cached_property
     def _text(self) -> str:
-        """Constants cannot tell formulas apart: 0.0 equals -0.0, and NaN does not equal itself."""
+        """Returns the key for equality.
+
+        Comparing the steps would fail: 0.0 equals -0.0, and NaN equals nothing.
+        """
         return repr(self)
 
     def __eq__(self, other: object) -> bool:
@@ -254,7 +260,7 @@ class Formula:
 
     @property
     def cost(self) -> int:
-        """Roughly how many additions take as long."""
+        """Estimates the cost of one element, in additions."""
         return sum(_SLOW_STEPS.get(step.op, 1) for step in self.steps if step.args)
 
     @property

@@ -1,4 +1,4 @@
-"""Values, the operations that make them, and programs."""
+"""Defines values, the operations that make them, and programs."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def check_size(shape: Shape) -> None:
 
 
 class Value:
-    """An array in a program: an input, a constant, or the result of one operation."""
+    """Represents an array in a program: an input, a constant, or the result of one operation."""
 
     __slots__ = ("constant", "dtype", "producer", "shape", "spec")
 
@@ -72,14 +72,14 @@ class Value:
 
 
 class Primitive:
-    """A kind of operation with its settings. Subclasses are frozen dataclasses."""
+    """Describes a kind of operation with its settings. Subclasses are frozen dataclasses."""
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
-        """What the operation produces. Inputs are valid here: `dlcore.ops` has checked them."""
+        """Returns the outputs' shapes and dtypes. Inputs are valid here: `dlcore.ops` has checked them."""
         raise NotImplementedError
 
     def decompose(self, *inputs: Value) -> Sequence[Value] | None:
-        """The same outputs from simpler primitives, for a backend, an exporter or autograd that lacks it."""
+        """Builds the same outputs from simpler primitives, or returns None if there is no decomposition."""
         return None
 
     def __call__(self, *inputs: Value) -> Value:
@@ -89,7 +89,7 @@ class Primitive:
 
 @dataclass(frozen=True)
 class View(Primitive):
-    """The same memory under another shape. It runs no kernel."""
+    """Gives the same memory another shape. It runs no kernel."""
 
     shape: Shape
 
@@ -98,7 +98,7 @@ class View(Primitive):
 
 
 class Op:
-    """One application of a primitive. `origin` is the path of the module that asked for it."""
+    """Applies a primitive to values. `origin` is the path of the module that asked for it."""
 
     __slots__ = ("inputs", "origin", "outputs", "primitive", "serial")
     next_serial = itertools.count().__next__
@@ -115,7 +115,7 @@ class Op:
 
 
 def ops_behind(values: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
-    """The operations needed to compute `values` from `known`, in the order they were made."""
+    """Returns the operations needed to compute `values` from `known`, in topological (creation) order."""
     found: set[Op] = set()
     pending, stops = list(values), set(known)
     while pending:
@@ -128,7 +128,7 @@ def ops_behind(values: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]
 
 @dataclass
 class Program:
-    """A flat list of operations.
+    """Holds a flat list of operations, in topological order.
 
     `inputs` are buffers and `scalars` are Python numbers, both given anew on each run. Each of `outputs` gets
     a new buffer. `writes` maps an input to the value that replaces its contents. `precision` is the least
@@ -156,7 +156,7 @@ class Program:
         return [*self.outputs, *self.writes.values()]
 
     def __str__(self) -> str:
-        """One line for each operation. Values are numbered in order, starting with the inputs."""
+        """Prints one line for each operation. Values are numbered in order, starting with the inputs."""
         names: dict[Value, str] = {}
 
         def listed(values: Iterable[Value], with_types: bool = False) -> str:
@@ -171,7 +171,7 @@ class Program:
         return "\n".join([*lines, f"  return {listed(self.outputs)}"])
 
     def users(self) -> dict[Value, list[Op]]:
-        """The operations that read each value, in order, each named once."""
+        """Returns the operations that read each value, in order, each named once."""
         users: dict[Value, list[Op]] = defaultdict(list)
         for op in self.ops:
             for value in dict.fromkeys(op.inputs):

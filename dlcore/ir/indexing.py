@@ -1,4 +1,4 @@
-"""The primitives that scatter and sort. They work on a batch of independent tables or rows."""
+"""Defines the primitives that scatter and sort. They work on a batch of independent tables or rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ type ScatterKind = Literal["set", "add", "multiply"]
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
-    """(tables[batch, rows, width], source[batch, n, width], index[batch, n] int64) -> updated tables.
+    """Scatters rows: (tables[batch, rows, width], source[batch, n, width], int64 index[batch, n]) -> tables.
 
     Each row of the source replaces the row that its index names, or is added to it or multiplied into it.
     That happens in order, so with "set" the last of equal indices wins. An index out of range does nothing.
@@ -50,7 +50,7 @@ def _scatter(primitive: Scatter, op: Op, grad: Value) -> Grads:
 
 @dataclass(frozen=True)
 class Argsort(Primitive):
-    """(floats or int64)[rows, n] -> int64[rows, count]: where each row's first `count` are, once sorted.
+    """Sorts each row of (floats or int64)[rows, n], and returns the first `count` indices as int64.
 
     The sort is stable in both directions. NaN is above every number, and -0.0 equals 0.0.
     """

@@ -1,4 +1,4 @@
-"""Where the elements of a logical shape lie in a flat buffer.
+"""Defines the stored format: where the elements of a logical shape lie in a flat buffer.
 
 There is one rule, for every device: four-dimensional values (N, C, H, W) lie channels-last, as
 (N, H, W, C), and all others lie row-major. Convolution weights follow it too, as (O, H, W, I).
@@ -39,7 +39,7 @@ def row_major_strides(shape: Shape) -> Shape:
 
 
 def broadcast_strides(shape: Shape, rank: int) -> Shape:
-    """Strides for reading a scalar, or a value of the same rank, under broadcasting."""
+    """Returns the strides for reading a scalar, or a value of the same rank, under broadcasting."""
     if not shape:
         return (0,) * rank
     return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides(shape), strict=True))

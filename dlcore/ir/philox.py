@@ -1,4 +1,4 @@
-"""Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): the definition of every random draw.
+"""Defines every random draw, by Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
 
 Element `e` of a draw, counted in memory order, is word `e % 4` of the block with
 
@@ -21,7 +21,7 @@ _BLOCKS_AT_ONCE = 8192  # Keeps the temporaries in cache.
 
 
 def block(counter: Sequence[Any], key: Sequence[Any]) -> tuple[Any, Any, Any, Any]:
-    """Four random words from four counter words and two key words, all held in 64-bit integers."""
+    """Returns four random words from four counter words and two key words, all held in 64-bit integers."""
     a, b, c, d = counter
     low, high = key
     for _ in range(ROUNDS):
@@ -32,14 +32,14 @@ def block(counter: Sequence[Any], key: Sequence[Any]) -> tuple[Any, Any, Any, An
 
 
 def draw(index: Any, seed: Any, step: Any, ordinal: Any) -> tuple[Any, Any, Any, Any]:
-    """Block number `index` of a draw."""
+    """Returns block number `index` of a draw."""
     return block(
         (index, ordinal & WORD, step & WORD, (step >> 32) & WORD), (seed & WORD, (seed >> 32) & WORD)
     )
 
 
 def words(count: int, seed: int, step: int, ordinal: int, first: int = 0) -> np.ndarray:
-    """`count` elements of a draw, from `first` on, as uint32."""
+    """Returns `count` elements of a draw, from `first` on, as uint32."""
     first_block, skipped = divmod(first, 4)
     result = np.empty((-(-(skipped + count) // 4), 4), np.uint32)
     for start in range(0, len(result), _BLOCKS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""The operations that a backend implements. Shapes are logical; `layout` says where elements lie.
+"""Defines the operations that a backend implements. Shapes are logical; `layout` says where elements lie.
 
 Floating inputs of one operation share a type. Any input or output may have no elements. No operation
 reads or writes out of bounds, whatever the values, and no result depends on the order of threads.

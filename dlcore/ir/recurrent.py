@@ -1,4 +1,4 @@
-"""An LSTM over whole sequences, and its cell as formulas that every backend runs.
+"""Defines an LSTM over whole sequences, and its cell as formulas that every backend runs.
 
 Sequences are (samples, steps, features). The four gates lie side by side in PyTorch's order: input, forget,
 candidate, output. Step `t` of a sample is active if `t < length`; any other step passes the state on as it
@@ -24,13 +24,13 @@ class Recurrence(Primitive):
     reverse: bool
 
     def order(self, steps: int) -> range:
-        """The steps, as the forward pass takes them."""
+        """Returns the time steps in the order of the forward pass."""
         return range(steps)[:: -1 if self.reverse else 1]
 
 
 @dataclass(frozen=True)
 class Lstm(Recurrence):
-    """One layer in one direction, over at least one step.
+    """Runs one LSTM layer in one direction, over at least one time step.
 
     (x[N, T, I], input weight[4H, I], hidden weight[4H, H], bias[4H], h[N, H], c[N, H], lengths[N] int64)
     -> (output[N, T, H], last h, last c, gates[N, T, 4H], each step's incoming h[N, T, H], and its c).
@@ -60,8 +60,10 @@ class Lstm(Recurrence):
 
 @dataclass(frozen=True)
 class LstmGrad(Recurrence):
-    """(gradients of the output, last h and last c; hidden weight, gates, each step's incoming c, lengths)
-    -> gradients of (the gates before their activations, the first h, the first c).
+    """Runs the backward pass of `Lstm` through time.
+
+    (gradients of the output, last h and last c; hidden weight, gates, each step's incoming c, lengths) ->
+    gradients of (the gates before their activations, the first h, the first c).
     """
 
     def specs(self, *inputs: Value) -> Sequence[Spec]:
@@ -104,7 +106,7 @@ def _sigmoid(x: Expr) -> Expr:
 
 
 def cell(active: Expr, h: Expr, c: Expr, *terms: Expr) -> list[Expr]:
-    """From the state, four sums of products and four biases, to (h, c, output, *gates)."""
+    """Maps the state, four sums of products and four biases to (h, c, output, *gates)."""
     i, f, g, o = (total + bias for total, bias in zip(terms[:GATES], terms[GATES:], strict=True))
     i, f, g, o = _sigmoid(i), _sigmoid(f), tanh(g), _sigmoid(o)
     new_c = f * c + i * g
@@ -114,7 +116,7 @@ def cell(active: Expr, h: Expr, c: Expr, *terms: Expr) -> list[Expr]:
 
 
 def cell_grad(active: Expr, h_grad: Expr, c_grad: Expr, grad: Expr, c: Expr, *gates: Expr) -> list[Expr]:
-    """From the gradients of `cell`'s h, c and output, to those of its h, c and four sums.
+    """Maps the gradients of `cell`'s h, c and output to those of its h, c and four sums.
 
     The gradient of h still lacks what reaches it through the hidden weight.
     """

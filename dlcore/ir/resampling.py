@@ -1,4 +1,4 @@
-"""Reading images between their pixels."""
+"""Defines bilinear sampling of images, as in `grid_sample`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from dlcore.ir.graph import Primitive, Spec, Value
 
 @dataclass(frozen=True)
 class Resample(Primitive):
-    """(images[N, C, H, W], rows[N, 1, h, w], columns[N, 1, h, w], fill) -> [N, C, h, w], bilinear.
+    """Samples bilinearly: (images[N, C, H, W], rows[N, 1, h, w], columns[N, 1, h, w], fill) -> [N, C, h, w].
 
     Pixels lie at whole coordinates from 0, and all beyond the image have the scalar `fill`, as does a
     coordinate that is NaN. A pixel of weight 0 takes no part, so whole coordinates copy pixels exactly.

@@ -1,4 +1,4 @@
-"""Copying operations into a new graph, with changes on the way."""
+"""Copies operations into a new graph, and replaces some on the way."""
 
 from collections.abc import Callable, Sequence
 
@@ -26,7 +26,10 @@ def copy_ops(
 
 
 def rewrite(program: Program, replace: Replace) -> Program:
-    """The program with some operations replaced, and whatever that leaves unused dropped."""
+    """Returns the program with some operations replaced and dead code dropped.
+
+    `precision` is not carried over.
+    """
     mapping: dict[Value, Value] = {}
     copy_ops(program.ops, mapping, replace)
     outputs = [mapping.get(value, value) for value in program.outputs]

@@ -1,4 +1,4 @@
-"""The scan primitive: running sums, products, maxima and linear recurrences."""
+"""Defines the scan primitive: running sums, products, maxima and linear recurrences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _MONOIDS = {"sum": (add, 0), "product": (mul, 1), "max": (lambda a, b: where((a 
 
 @dataclass(frozen=True)
 class Scan(Primitive):
-    """x[outer, along, inner] -> y, accumulated along the middle axis, from its end if `reverse`.
+    """Accumulates x[outer, along, inner] along its middle axis, from the end if `reverse`.
 
     "linear" also takes factors of the same shape, and gives `y[i] = x[i] + factors[i] * y[i - 1]`. It
     ignores the first factor. "max" is NaN from the first NaN on, and has no gradient: it is for shifts that
@@ -58,7 +58,7 @@ class Scan(Primitive):
 
 @vjp.register
 def _scan(primitive: Scan, op: Op, grad: Value) -> Grads:
-    """Each gradient is a scan the other way. None divides, so zeros in a product need no special case."""
+    """Scans the gradient the other way. Nothing is divided, so zeros in a product need no special case."""
     if primitive.kind == "max":
         return []
     if primitive.kind == "sum":

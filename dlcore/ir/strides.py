@@ -1,4 +1,4 @@
-"""Strided layouts, and how permuting, slicing, broadcasting and reshaping change them."""
+"""Defines strided layouts, and how permuting, slicing, broadcasting and reshaping change them."""
 
 from __future__ import annotations
 

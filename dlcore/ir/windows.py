@@ -1,4 +1,4 @@
-"""The geometry of convolution and pooling, one spatial axis at a time."""
+"""Describes the geometry of convolution and pooling, one spatial axis at a time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

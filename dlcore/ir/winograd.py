@@ -38,7 +38,7 @@ class Coefficients(NamedTuple):
 
 
 class Transforms(NamedTuple):
-    """Formulas from one square tile to another, both listed row by row."""
+    """Holds the formulas from one square tile to another, both listed row by row."""
 
     inputs: Formula
     filters: Formula
@@ -83,7 +83,7 @@ def _on_both_axes(
 
 
 def _with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
-    """The coefficients of the monic polynomial with these roots, from the constant term up."""
+    """Returns the coefficients of the monic polynomial with these roots, from the constant term up."""
     coefficients = [Fraction(1)] + [Fraction(0)] * (length - 1)
     for root in roots:
         coefficients = [

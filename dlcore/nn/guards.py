@@ -1,6 +1,6 @@
-"""Decides whether a model's Python may be skipped, and what must stay the same for as long as it is.
+"""Decides whether a model can be replayed without running its Python, and builds the guards for that.
 
-Only dlcore's own layers may be, since their `forward` depends on nothing but their attributes and their code.
+Only built-in layers can, since their `forward` depends on nothing but their attributes and their code.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _NEVER_PATCHED = "check", "expect", "type"  # Error messages use these names. Ea
 
 
 def _is_ours(function: Any) -> bool:
-    """Goes by the function's globals, since `functools.wraps` gives a patch the original's `__module__`."""
+    """Returns whether dlcore defines `function`. It reads the globals, since `wraps` copies `__module__`."""
     while isinstance(function, FunctionType) and function.__globals__.get("__name__", "")[:7] == "dlcore.":
         if (function := getattr(function, "__wrapped__", None)) is None:
             return True
@@ -34,7 +34,7 @@ def has_built_in_forward(module: Module) -> bool:
 
 
 def is_built_in(function: object) -> bool:
-    """Whether this is a tree of dlcore's own modules, with no code of the user's in it."""
+    """Returns whether this is a tree of dlcore's own modules, with no user code in it."""
     return guards_for(function) is not None
 
 
@@ -71,7 +71,7 @@ class ModelGuards:
 
 
 def guards_for(*models: Any, tracks_gradients: bool = False) -> ModelGuards | None:
-    """Returns guards on all that decides what these models record, or None if they must run on every call."""
+    """Returns guards on all that these models' trace depends on, or None if they cannot be replayed."""
     modules = []
     for model in models:
         if not hasattr(model, "named_modules"):
@@ -93,7 +93,7 @@ def guards_for(*models: Any, tracks_gradients: bool = False) -> ModelGuards | No
 
 
 def _attributes_of(module: Module) -> dict[str, Any]:
-    """A copy that starts with the version, so that a comparison ends before it meets a replaced tensor."""
+    """Copies a module's attributes, the version first, so that `==` stops before comparing tensors."""
     own = vars(module).copy()
     found = {VERSION: own[VERSION]} if VERSION in own else {}
     found |= {name: value.copy() if type(value) is list else value for name, value in own.items()}
@@ -101,7 +101,7 @@ def _attributes_of(module: Module) -> dict[str, Any]:
 
 
 def _code_of(kind: type) -> Iterator[tuple[Any, str]]:
-    """Yields the owner and the name of each public function that a layer's class calls, as a patch would."""
+    """Yields (owner, name) for each public function that a layer's class calls and a user could patch."""
     yield kind, "__call__"
     methods = ["forward"]
     for method in methods:

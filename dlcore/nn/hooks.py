@@ -1,4 +1,4 @@
-"""A module's hooks, and how a call runs them."""
+"""Stores a module's hooks, and runs them around its `forward`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,20 +17,20 @@ class ForwardHook(NamedTuple):
 
 
 class ModuleHooks:
-    """The four kinds of hook on one module, each by its handle's id and in the order in which they run."""
+    """Holds one module's four kinds of hook, each by its handle's id and in the order in which they run."""
 
     def __init__(self) -> None:
         self.before_forward: dict[int, ForwardHook] = {}
         self.after_forward: dict[int, ForwardHook] = {}
         self.before_backward: dict[int, Callable[..., Any]] = {}
         self.after_backward: dict[int, Callable[..., Any]] = {}
-        self.jits: dict[int, Jit] = {}  # of the compiled modules that share these attributes, by their ids
+        self.jits: dict[int, Jit] = {}  # for each `dl.compile(module)` of it, by that copy's id
 
     def __bool__(self) -> bool:
         return bool(self.before_forward or self.after_forward or self.before_backward or self.after_backward)
 
     def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Calls the module's `forward` between its hooks, and compiled if the module is."""
+        """Calls the module's `forward` between its hooks, through its `Jit` if it is a compiled module."""
         if (
             (jit := self.jits.get(id(module))) is not None
             and jit.owner() is module
@@ -81,7 +81,7 @@ def _replaced_output(hook: ForwardHook, module: Any, args: Any, kwargs: Any, out
 
 
 class _Tap(Function):
-    """The identity on some tensors, whose gradients pass through a function together."""
+    """Passes tensors through unchanged, and their gradients through one callback together."""
 
     @staticmethod
     def forward(ctx: Any, see: Callable[..., Any], *tensors: Tensor) -> Any:
@@ -95,7 +95,7 @@ class _Tap(Function):
 
 
 def _tapped(values: tuple[Any, ...], see: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...] | None:
-    """Has `see` replace the gradients of `values`, with None for those that have none. None if all do."""
+    """Returns `values` with their gradients routed through `see`, or None if none requires a gradient."""
     places = [place for place, x in enumerate(values) if isinstance(x, Tensor) and x.requires_grad]
     if not places or not context.grad_enabled:
         return None

@@ -1,4 +1,4 @@
-"""The base class of every layer and model."""
+"""Defines `Module`, the base class of every layer and model."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class KeyReport(NamedTuple):
 class Module:
     """A layer or a model. Subclasses set parameters and modules as attributes, and define `forward`."""
 
-    # Any name that PyTorch's `Module` lacks may be a user's. So ours have a prefix, or are public methods
+    # Users may take any name that PyTorch's `Module` lacks. So ours have a prefix, or are public methods
     # that dlcore never calls through an instance.
     _dlcore_training = True
     _dlcore_device: str | None = None  # of a module that has no tensors
@@ -59,8 +59,8 @@ class Module:
     _dlcore_hooks: ModuleHooks | None = None
     _dlcore_base: ClassVar[type]  # `Module`
     _dlcore_takes_any_input = False  # whether it only passes its input on
-    _dlcore_calls_users_code = False  # which is then recorded anew at each step
-    _buffers: Mapping[str, bool] = {}  # Whether each is saved. Replaced, never changed.
+    _dlcore_calls_users_code = False  # if so, it is traced on every call and never replayed
+    _buffers: Mapping[str, bool] = {}  # name -> persistent. It is replaced, never mutated.
     # Parameters and children that are None, and keep their place.
     _dlcore_none_members: frozenset[str] = frozenset()
     preparation: Any = PreparationSlot()  # How its data is read. `fit` sets it.
@@ -217,12 +217,12 @@ class Module:
         return self
 
     def _dlcore_locate(self, modules: Sequence[Module | None]) -> list[tuple[str, str]]:
-        """The path of each of some modules inside this one, and a line that describes it."""
+        """Returns the path and a one-line description of each of `modules`, which are inside this one."""
         paths = {id(module): path for path, module in self.named_modules()}
         return [(paths.get(id(module), ""), _described(module)) for module in modules]
 
     def placement(self) -> tuple[Backend, str]:
-        """The backend that the module computes on, and its floating type."""
+        """Returns the backend that the module computes on, and its floating dtype."""
         return placement_of(self)
 
     # Modes
@@ -301,7 +301,7 @@ class Module:
     # State
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Read-only copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
+        """Returns read-only copies of the parameters and buffers, under PyTorch's keys and in its shapes."""
         return with_claim(False, tensors_of, self, _copy_state, self)
 
     def _dlcore_can_load(self, value: Tensor, shape: tuple[int, ...]) -> bool:
@@ -352,7 +352,7 @@ class Module:
     # Description
 
     def _dlcore_arguments(self) -> dict[str, Any]:
-        """The constructor arguments that build a layer like this one, as far as attributes keep them."""
+        """Returns the constructor arguments that rebuild this layer, as far as attributes keep them."""
         names = [name for name in _parameters_of(type(self)) if name not in ("device", "dtype")]
         found = {name: vars(self)[name] for name in names if name in vars(self)}
         if isinstance(found.get("bias", False), Tensor | None):
@@ -360,7 +360,7 @@ class Module:
         return found
 
     def _dlcore_code_as_settings(self) -> dict[str, Any] | None:
-        """What a saved file keeps in place of the user's code in this instance. None if nothing would do."""
+        """Returns the settings to save in place of user code, or None if that cannot be saved."""
         hooks = self._dlcore_hooks
         has_forward_hooks = hooks is not None and (hooks.before_forward or hooks.after_forward)
         return None if "forward" in vars(self) or has_forward_hooks else {}
@@ -386,7 +386,7 @@ Module._dlcore_base = Module
 
 
 def as_input(module: Module, value: Any) -> Any:
-    """Arrays become tensors. What else a `forward` of the user's own takes is its own business."""
+    """Converts an array argument to a tensor. Other types are refused, unless `forward` is the user's own."""
     if isinstance(value, np.ndarray):
         return module._dlcore_from_array(value)
     if (
@@ -401,7 +401,7 @@ def as_input(module: Module, value: Any) -> Any:
 
 
 def _set_in_step(module: Module, tracer: Tracer, name: str, value: Tensor) -> Tensor:
-    """The tensor to keep under `name`, such that a step that fails leaves the old value there."""
+    """Returns the tensor to assign to `name` under a tracer, and arranges for a failure to undo that."""
     own = vars(module)
     old = own.get(name)
     tracer.undo.append(partial(own.__setitem__, name, old) if name in own else partial(own.pop, name, None))
@@ -419,7 +419,7 @@ def _copy_state(model: Module) -> dict[str, np.ndarray]:
 
 
 def _store_all(model: Module, contents: Sequence[tuple[Tensor, Storage]]) -> None:
-    """Gives tensors of a model new contents, of which other threads and signal handlers see all or none."""
+    """Writes new contents to a model's tensors, atomically for other threads and signal handlers."""
 
     def store() -> None:
         for value, storage in contents:
@@ -433,7 +433,7 @@ def _described(module: Module | None) -> str:
 
 
 def _parameters_of(kind: type) -> dict[str, Any]:
-    """Each named parameter of a constructor, with its default."""
+    """Returns each named parameter of a constructor, with its default."""
     parameters = inspect.signature(kind).parameters.values()
     return {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 

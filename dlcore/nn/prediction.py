@@ -1,4 +1,4 @@
-"""`Module.predict`: runs a model on arrays or a dataset, batch by batch, and joins the outputs."""
+"""Implements `Module.predict`: runs a model on arrays or a dataset in batches, and joins the outputs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing

@@ -31,7 +31,7 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 
 
 def evaluating() -> AbstractContextManager[None]:
-    """Evaluation mode with no gradients, for this thread alone, whatever mode the modules are in.
+    """Enters evaluation mode with no gradients, for this thread alone, whatever mode the modules are in.
 
     A call of `train` or `eval` meanwhile takes effect, and lasts until the block ends.
     """
@@ -64,7 +64,10 @@ def host_arrays(placement: Placement, batch: Sequence[Any]) -> list[Any]:
 
 
 def replay_batch(jit: Jit, batch: Sequence[np.ndarray], key: Hashable) -> Results | None:
-    """Returns the results, if `run_batch` has seen such a batch and key, and its guards still hold."""
+    """Replays what `run_batch` traced for these shapes and this key.
+
+    Returns None if no valid replay exists.
+    """
     replay = jit.replay((key, context.autocast, *map(_shape_and_dtype, batch)))
     if replay is None:
         return None
@@ -86,9 +89,10 @@ def run_batch(
     guards: Guards | None,
     **options: Any,
 ) -> Results:
-    """Traces `function` on `host_arrays`, and runs it. In the first `input_count`, bytes become floats.
+    """Traces `function` on a batch from `host_arrays`, and runs it.
 
-    `function` returns tensors that are no state of the step, and anything that describes them.
+    The first `input_count` arrays are converted from uint8 to floats. `function` returns its result tensors,
+    which must not be state that the step writes, and metadata about them.
     """
     backend, floats = placement
     tracer = jit.tracer(
@@ -100,7 +104,7 @@ def run_batch(
         describe=model._dlcore_locate,
         **options,
     )
-    held: list[Tensor] = []  # The tracer delivers only what some tensor holds.
+    held: list[Tensor] = []  # Only results that a live tensor holds become outputs.
 
     def traced() -> Results:
         tensors = []
@@ -120,7 +124,7 @@ def run_batch(
 
 
 def _with_advice(error: AllocationError, backend: Backend, batch: Sequence[np.ndarray]) -> OutOfMemoryError:
-    """No batch size helps where it was not a run that failed, but making the optimizer's state, say."""
+    """Suggests a smaller batch, unless the allocation failed outside a run, as for optimizer state."""
     if error.needed is None:
         return error
     return too_large(backend, error.needed, error.state_bytes, len(batch[0]))

@@ -1,4 +1,4 @@
-"""Finds the tensors in a tree of modules. These are no methods, which a user's attributes could hide."""
+"""Finds the tensors in a tree of modules. These are functions, since a user's attribute can hide a method."""
 
 from __future__ import annotations
 
@@ -60,7 +60,10 @@ def placement_of(model: Module) -> tuple[Backend, str]:
 
 
 def _first_placement(module: Module, seen: set[int]) -> tuple[Backend, str] | None:
-    """That of the first floating tensor in `tensors_of`. Each step asks, so it stops as soon as it can."""
+    """Returns the placement of the first floating tensor in `tensors_of`.
+
+    It runs each step, so it stops early.
+    """
     seen.add(id(module))
     values = [*module.__dict__.values()]
     for x in values:

@@ -1,1 +1,1 @@
-"""Tensors, autograd, and the rule for each operation."""
+"""Implements tensors, autograd, and the rule for each operation."""

@@ -23,7 +23,7 @@ from dlcore.ops.rebinding import rebind
 from dlcore.ops.rules import Result, expect
 from dlcore.ops.views import Chain, Strides, ViewOp
 
-_LONGEST_CHAIN = 16  # Longer ones are collapsed, or `rest = rest[1:]` in a loop would grow without end.
+_LONGEST_CHAIN = 16  # Longer chains are collapsed, or `rest = rest[1:]` in a loop would grow one forever.
 _BASE_HAS_MOVED = (
     "this view was made before its base was given other memory, by .data or to(), so gradients cannot follow "
     "an in-place change to either: make the view again"
@@ -31,7 +31,7 @@ _BASE_HAS_MOVED = (
 
 
 class Aliasing(TensorBase):
-    """The part of `Tensor` that makes aliases and writes in place."""
+    """Implements the part of `Tensor` that makes aliases and writes in place."""
 
     __slots__ = ()
 
@@ -43,12 +43,12 @@ class Aliasing(TensorBase):
         return self._memory
 
     def _path(self) -> Chain:
-        """The chain from the memory to this tensor."""
+        """Returns the view operations that lead from the memory to this tensor."""
         view = self._view
         return () if view is None else view.base_path + view.chain
 
     def _as_view(self, result: Any, op: ViewOp) -> Any:
-        """Links `result`, which `op` has just read from this tensor, to it."""
+        """Marks `result`, which `op` has just read from this tensor, as a view of it."""
         view, memory = self._view, self._memory
         if memory is None:
             memory = self._memory = Memory(self)
@@ -68,7 +68,7 @@ class Aliasing(TensorBase):
         return result
 
     def _alias(self, other: Aliasing) -> None:
-        """Puts this tensor where `other` is. It keeps its own history."""
+        """Makes this tensor an alias of `other`. It keeps its own autograd history."""
         self._held, memory, path = other._storage, other._shared_memory(), other._path()
         if len(path) > _LONGEST_CHAIN:
             path = _collapsed(memory, (), path)
@@ -96,7 +96,7 @@ class Aliasing(TensorBase):
         return self._as_view(result, views.ReshapeView(new_shape))
 
     def _has_view(self, other: Any, chain: Chain) -> bool:
-        """Whether `other` is this tensor's view along `chain`, in its history too."""
+        """Returns whether `other` is this tensor's view along `chain`, for autograd too."""
         view, own = other._view, self._view
         if view is None or not view.is_tracked or other._memory is not self._memory:
             return False
@@ -104,16 +104,16 @@ class Aliasing(TensorBase):
         return view.base is base and other._path() == self._path() + chain
 
     def _strides(self) -> Strides:
-        """The strides that this tensor would have in PyTorch."""
+        """Returns the strides that this tensor would have in PyTorch, or None if they are unknown."""
         return _strides_after(self._shared_memory(), self._path())
 
     def _is_contiguous(self) -> bool | None:
-        """Whether this tensor would be contiguous in PyTorch. None if that is unknown."""
+        """Returns whether this tensor would be contiguous in PyTorch, or None if that is unknown."""
         strides = self._strides()
         return None if strides is None else views.is_contiguous(self.shape, strides)
 
     def _snapshot(self) -> Any:
-        """A tensor with the present value and no history, which later writes leave alone."""
+        """Returns a detached copy, which later writes leave alone."""
         return apply(_stop_gradient, (self,))
 
     # Staying current
@@ -134,7 +134,7 @@ class Aliasing(TensorBase):
                 if tracer is not None and held.tracer is tracer:
                     return held
             elif tracer is None or not tag.is_state or held.version > tracer.born:
-                return held  # A step reads state itself, since its replays would find this copy outdated.
+                return held  # Under a tracer, state is read again: a replay would find this copy stale.
         follows_base = base is not None and view.is_tracked
         if follows_base and self._is_on_base():
             with set_grad_enabled(True):
@@ -151,7 +151,10 @@ class Aliasing(TensorBase):
         return new._held
 
     def _is_on_base(self) -> bool:
-        """Whether this view's base still lies where it did: assigning to its `.data` moves it."""
+        """Returns whether this view's base still has the same memory.
+
+        Assigning to its `.data` changes that.
+        """
         view = self._view
         return view.base._memory is self._memory and view.base._path() == view.base_path
 
@@ -167,7 +170,7 @@ class Aliasing(TensorBase):
     # Writes
 
     def _write(self, new: Any, chain: Chain = ()) -> Self:
-        """Takes over the value and history of a fresh tensor, as a whole or where `chain` reads."""
+        """Writes `new`, with its autograd history, over this tensor or over the part that `chain` selects."""
         if not chain and new._held.spec != self._held.spec:
             expect(new.shape == self.shape, f"an in-place result of shape {self.shape}", new.shape)
             fits = can_cast(new.dtype.name, self.dtype.name)
@@ -204,7 +207,7 @@ class Aliasing(TensorBase):
         return self
 
     def _store(self, storage: Storage, chain: Chain = ()) -> None:
-        """Writes contents and leaves the history. Contents of another kind move the tensor to new memory."""
+        """Writes contents, and leaves autograd alone. Another shape, dtype or device rebinds the tensor."""
         if (tracer := context.tracer) is not None and tracer.deferred is not None:
             self._await_deferred(tracer)
         held, memory = self._held, self._memory
@@ -225,7 +228,7 @@ class Aliasing(TensorBase):
                 assign(holder, views.scatter(whole, path, part)._held)
 
     def _holder(self) -> Any:
-        """The object under which a tracer notes writes to this tensor."""
+        """Returns the key for this tensor in `Tracer.writes`: itself, its memory's owner, or its `Memory`."""
         if self._memory is None:
             return self
         if self._view is not None and not self._path() and not self._memory.is_copy:
@@ -261,6 +264,6 @@ def _strides_after(memory: Memory, path: Chain) -> Strides:
 
 
 def _collapsed(memory: Memory, before: Chain, chain: Chain) -> Chain:
-    """`chain`, which follows `before`, as one link."""
+    """Collapses `chain`, which follows `before`, into one gather."""
     places = views.positions(before[-1].shape if before else memory._held.spec.shape, chain)
     return (views.GatherView(places.shape, places, _strides_after(memory, before + chain)),)

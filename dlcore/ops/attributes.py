@@ -1,4 +1,4 @@
-"""The types of a tensor's `dtype`, `device` and `shape`. They have PyTorch's names and attributes."""
+"""Defines the types of a tensor's `dtype`, `device` and `shape`, with PyTorch's names and attributes."""
 
 from __future__ import annotations
 

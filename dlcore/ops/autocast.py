@@ -1,4 +1,4 @@
-"""Mixed precision for hand-written loops: `autocast`, and the rules that it runs in each dtype."""
+"""Defines `autocast`, which gives mixed precision to hand-written loops."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -16,7 +16,7 @@ _DEVICE_TYPES = None, "cpu", "numpy", "cuda"
 
 
 class Policy(NamedTuple):
-    """What autocast does on one kind of device."""
+    """Describes what autocast does on one kind of device."""
 
     dtype: str  # of matrix products and convolutions
     # PyTorch runs fewer operations in float32 for "cpu" than for "cuda".
@@ -63,7 +63,7 @@ class autocast:
         self._outer: list[Any] = []
 
     def _policies(self) -> tuple[Policy | None, ...] | None:
-        """The host's policy and the GPUs' inside the block, or None if both are off."""
+        """Returns the policies for the host and for GPUs inside the block, or None if both are off."""
         outer = context.autocast or (None, None)
         inner = tuple(self._policy if new else old for new, old in zip(self._applies, outer, strict=True))
         return inner if any(inner) else None

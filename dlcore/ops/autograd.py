@@ -1,4 +1,4 @@
-"""The autograd engine: runs the graph backwards, and hands the gradients to leaves or to the caller."""
+"""Runs the autograd graph backwards, and hands the gradients to leaves or to the caller."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def node_backward(node: Node, grad: Any, wanted: tuple[bool, ...] | None = None)
 
 
 def _tracked_backward(node: Node, grads: list[Any], wanted: tuple[bool, ...]) -> list[Any]:
-    """Runs a node's backward pass as an operation on tensors, which makes a node of its own."""
+    """Runs a node's backward pass as a differentiable operation, for `create_graph`."""
     traced = node.rule
     if not wanted:
         return []
@@ -207,7 +207,7 @@ def leaf_grads(loss: Any, retain_graph: bool = False) -> dict[Any, Any]:
 
 
 def accumulate(x: Any, grad: Any) -> None:
-    """Adds to a tensor's `grad`. As in PyTorch, a leaf's accumulates in place, and so in its aliases too."""
+    """Adds to a tensor's `grad`. A leaf's is updated in place, as in PyTorch, so its aliases change too."""
     old = x._grad
     if old is not None and x._node is None and not context.grad_enabled:
         old._store(add(old, grad)._storage)
@@ -274,7 +274,10 @@ def tensor_backward(
 
 
 def _deferred(loss: Any, tracer: Tracer) -> bool:
-    """Leaves a backward pass to the tracer, which skips it if it has the program. False if it cannot."""
+    """Defers a backward pass, which the tracer skips on a cache hit.
+
+    Returns false if it cannot be deferred.
+    """
     if not loss.requires_grad or loss._node is None or loss._held.spec.size != 1:
         return False
     note_edges(tracer, [loss._node])

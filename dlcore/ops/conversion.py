@@ -50,7 +50,7 @@ def check_range(number: float, dtype: str) -> None:
 
 
 def as_scalar(number: float, dtype: str) -> float:
-    """A Python number as the bool, int or float that a tensor of `dtype` stores for it."""
+    """Converts a Python number to the bool, int or float that a tensor of `dtype` stores for it."""
     check_range(number, dtype)
     return float(number) if dtype in FLOATS else bool(number) if dtype == BOOL else int(number)
 
@@ -72,7 +72,7 @@ def check_unmasked(data: Any) -> None:
 
 
 def plain_array(data: Any) -> np.ndarray:
-    """`np.asarray`, which refuses masked values and ragged rows."""
+    """Converts as `np.asarray` does, but refuses masked values and ragged rows."""
     if type(data) is np.ndarray:
         return data
     check_unmasked(data)
@@ -87,7 +87,10 @@ def plain_array(data: Any) -> np.ndarray:
 
 
 def is_permuted(array: np.ndarray) -> bool:
-    """Whether the axes lie in memory in another order than their own. PyTorch's copy would keep that."""
+    """Returns whether the array's strides are permuted from row-major order.
+
+    PyTorch's copy would keep that.
+    """
     if array.flags.c_contiguous:
         return False
     strides = [abs(stride) for stride in array.strides if stride]

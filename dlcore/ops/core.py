@@ -1,4 +1,4 @@
-"""What a tensor is: storage, a place in the autograd graph, and the way an operation is applied to it."""
+"""Defines a tensor's state, and `apply`, which runs a rule on tensors and links it into autograd."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ _CONTIGUOUS_RULES = linalg.matmul, linalg.linear, reductions.softmax
 
 
 def choose_backend(device: Device) -> Backend:
-    """While a step is being recorded, new tensors are on its device unless they ask for another."""
+    """Returns the backend for a new tensor. In a `Trainer` step or `predict`, the default is the model's."""
     tracer = context.tracer
     return tracer.backend if device is None and tracer and not tracer.is_transparent else get_backend(device)
 
 
 class TensorBase:
-    """The state of a `Tensor`, and everything about it that is not an operation."""
+    """Holds the state of a `Tensor`, and its methods that are not operations."""
 
     __slots__ = (
         "__weakref__",
@@ -60,14 +60,14 @@ class TensorBase:
         self._grad: Any = None
         self._hooks: dict[int, Any] | None = None  # of a leaf; those of other tensors are on their nodes
         self._memory: Any = None  # what it shares with its aliases
-        self._view: Any = None  # where it lies in that, unless it is the owner
-        self._is_permuted = False  # whether its axes may lie in another order in PyTorch's memory
+        self._view: Any = None  # its `ViewState`, unless it owns that memory
+        self._is_permuted = False  # whether PyTorch might hold it with permuted strides
         if storage.tracer is not None:
             storage.tracer.holders.append(weakref.ref(self))
 
     @property
     def _storage(self) -> Storage:
-        """The present contents. Reading them also brings a view's `_node` and `_requires_grad` up to date."""
+        """Returns the present contents. It also brings a view's `_node` and `_requires_grad` up to date."""
         if (tracer := context.tracer) is not None and tracer.deferred is not None:
             self._await_deferred(tracer)
         return self._held if self._view is None else self._refresh()
@@ -104,11 +104,11 @@ class TensorBase:
         return device_named(self._held.backend.name)
 
     def numpy(self) -> np.ndarray:
-        """A copy on the host, in logical order."""
+        """Returns a copy as a NumPy array."""
         return self._storage.to_array()
 
     def _read_only_array(self) -> np.ndarray:
-        """A copy for a `state_dict`. A write to it, which in PyTorch would reach this tensor, raises."""
+        """Returns a read-only copy for a `state_dict`, so that a write raises and is not silently lost."""
         array = self.numpy()
         array.flags.writeable = False
         return array
@@ -193,13 +193,13 @@ class TensorBase:
         return None if self.is_leaf else self._node
 
     def retain_grad(self) -> None:
-        """Fills in `grad` on the backward pass, although this tensor is no leaf."""
+        """Makes the backward pass fill in `grad`, although this tensor is not a leaf."""
         self._before_watching("retain_grad()")
         if self._node is not None:
             self._node.retainer = weakref.ref(self)
 
     def register_hook(self, hook: Callable[[Any], Any]) -> RemovableHandle:
-        """Has each backward pass call `hook(grad)`, whose result replaces the gradient unless None."""
+        """Registers `hook(grad)` for each backward pass. A result other than None replaces the gradient."""
         self._before_watching("register_hook()")
         if self._node is None:
             self._hooks = hooks = {} if self._hooks is None else self._hooks
@@ -208,7 +208,7 @@ class TensorBase:
         return RemovableHandle(hooks, hook)
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[Any], None]) -> RemovableHandle:
-        """Has each `backward` call `hook(self)` once it has updated this leaf's `grad`."""
+        """Registers `hook(self)`, which each `backward` calls once it has updated this leaf's `grad`."""
         if not self.is_leaf:
             raise GradientError("register_post_accumulate_grad_hook() needs a leaf tensor")
         return self.register_hook(AfterAccumulation(hook))  # type: ignore[arg-type]
@@ -220,7 +220,7 @@ class TensorBase:
             context.tracer.stop_deferring()
 
     def _like(self, data: Any) -> Any:
-        """`data` as a new tensor of this one's dtype and device."""
+        """Returns `data` as a new tensor of this one's dtype and device."""
         dtype, backend = self._held.spec.dtype, self._held.backend
         if isinstance(data, TensorBase) and data._held.backend is backend:
             return apply(pointwise.cast, (data,), (dtype,))
@@ -309,14 +309,14 @@ def apply(rule: Callable[..., Result], operands: Sequence[Any], settings: tuple[
 
 
 def from_array(array: np.ndarray, backend: Backend) -> Any:
-    """A tensor with a copy of an array that has one of the tensors' dtypes."""
+    """Copies an array, which must have one of the tensor dtypes, to a new tensor."""
     result = TensorBase.plain_type(Storage.from_array(array, backend))
     result._is_permuted = conversion.is_permuted(array)
     return result
 
 
 def _from_numpy(operands: Sequence[Any]) -> list[Any]:
-    """Arrays and lists become tensors beside the other operands, and NumPy scalars become numbers."""
+    """Converts arrays and lists to tensors on the other operands' device, and NumPy scalars to numbers."""
     beside = next((operand._storage for operand in operands if isinstance(operand, TensorBase)), None)
     backend = beside.backend if beside else choose_backend(None)
     floats = beside.spec.dtype if beside and beside.spec.dtype in FLOATS else FLOAT32

@@ -1,4 +1,4 @@
-"""Running sums and products along one dimension."""
+"""Computes cumulative sums and products along one dimension."""
 
 from typing import Any
 

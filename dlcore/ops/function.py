@@ -1,4 +1,4 @@
-"""`autograd.Function`: an operation whose forward and backward passes a user writes."""
+"""Defines `autograd.Function`, an operation whose forward and backward passes a user writes."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -56,7 +56,7 @@ class FunctionCtx:
 
 
 class Function:
-    """An operation with a gradient of your own. Subclass it with two static methods, and call `apply`.
+    """Defines an operation with a custom gradient. Subclass it with two static methods, and call `apply`.
 
     `forward(ctx, *inputs)` runs with gradients off. `backward(ctx, *grad_outputs)` returns a gradient or
     None for each input. With a `setup_context(ctx, inputs, output)` method, `forward` takes no `ctx`.
@@ -105,7 +105,7 @@ def _place(x: Any) -> tuple[Spec, Any] | None:
 
 
 class _FunctionCall:
-    """One tracked call of a `Function`, and its node's backward function. It holds no tensor but leaves."""
+    """Serves as the backward function of one `Function` call. Once linked, it holds no tensor but leaves."""
 
     def __init__(self, function: type[Function], ctx: FunctionCtx, args: tuple[Any, ...]) -> None:
         self._function, self._ctx, self._args = function, ctx, args
@@ -190,7 +190,7 @@ def _saved_tensor(storage: Storage, edge: Any) -> Tensor:
 
 
 def _fitted(grad: Any, place: Any, name: str) -> Tensor | None:
-    """As in PyTorch, a gradient is cast to its input's dtype, and summed over axes that broadcast."""
+    """Casts a gradient to its input's dtype, and sums it over broadcast axes, as PyTorch does."""
     if grad is None:
         return None
     expect(isinstance(grad, Tensor), f"{name}.backward to return tensors or None", type(grad).__name__)

@@ -35,7 +35,7 @@ def pow(input: Any, exponent: Any) -> Tensor:
 
 
 def tensor(array: Any, dtype: Any = None, device: Device = None, requires_grad: bool = False) -> Tensor:
-    """Copies `array` to a device. Floating input becomes float32 unless `dtype` says otherwise."""
+    """Copies `array` to a device. Without `dtype`, floats other than bfloat16 become float32."""
     if isinstance(array, Tensor):
         device = device or array.device
     values, first = as_array(array, dtype), array

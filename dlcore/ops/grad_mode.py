@@ -33,7 +33,7 @@ def _resume_in_mode(enabled: bool, suspended: Any) -> Generator[Any, Any, Any]:
 
 
 def _decorated(enabled: bool, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of the same kind as `function`, whose body runs in the given mode."""
+    """Wraps a function, a generator or a coroutine so that its body runs in the given grad mode."""
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         return _call_in_mode(enabled, function, *args, **kwargs)
@@ -109,5 +109,5 @@ def enable_grad(function: Callable[..., Any] | None = None) -> Any:
 
 
 def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
-    """The same as `no_grad`, or as `enable_grad` if `mode` is false."""
+    """Acts as `no_grad`, or as `enable_grad` if `mode` is false."""
     return no_grad(mode) if callable(mode) else _GradMode(not mode)

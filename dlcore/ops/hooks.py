@@ -1,4 +1,4 @@
-"""Registries of hooks, for tensors and modules."""
+"""Registers and removes hooks, for tensors and modules."""
 
 import itertools
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class RemovableHandle:
 
 
 class AfterAccumulation:
-    """Marks a leaf's hook that takes the leaf, once its `grad` is filled in, and not the gradient."""
+    """Wraps a post-accumulate hook, which takes the leaf and not its gradient."""
 
     def __init__(self, hook: Callable[[Any], None]) -> None:
         self.hook = hook

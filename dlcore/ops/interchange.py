@@ -1,4 +1,4 @@
-"""Tensors to and from other libraries, by DLPack and the CUDA array interface.
+"""Exchanges tensors with other libraries, by DLPack and the CUDA array interface.
 
 Both directions copy. A write may give a tensor a new buffer or reuse the old one, while PyTorch and CuPy
 ignore DLPack's read-only flag: shared memory could change under either side.
@@ -72,7 +72,7 @@ def cuda_array_interface(self: Any) -> dict[str, Any]:
 
 
 def from_dlpack(ext_tensor: Any, *, device: Device = None) -> Any:
-    """A copy of another library's array, with the dtype that `dlcore.tensor` would give it.
+    """Copies another library's array, with the dtype that `dlcore.tensor` would give it.
 
     Unless `device` says otherwise, an array on a GPU stays there, and any other goes to the default device.
     """

@@ -1,4 +1,4 @@
-"""Norms, triangles and batched products of matrices."""
+"""Computes norms, triangular parts and batched products of matrices."""
 
 from math import inf
 from numbers import Integral, Real
@@ -68,7 +68,7 @@ def _triangle(x: Value, diagonal: int, is_lower: bool) -> Result:
 
 
 def _norm(x: Value, p: float, dims: reductions.Dims, keepdim: bool, dtype: str | None) -> Result:
-    """Each `where` that picks 0 gives the derived gradient PyTorch's subgradient there."""
+    """Builds the p-norm. Each `where` makes the derived gradient match PyTorch's subgradient at 0."""
     expect_floats(input=x)
     dtype = dtype or x.dtype
     expect(dtype in FLOATS and promote(dtype, x.dtype) == dtype, f"a dtype as wide as {x.dtype}", dtype)

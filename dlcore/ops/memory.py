@@ -1,4 +1,4 @@
-"""The memory that aliases share, and where each of them lies in it."""
+"""Tracks the memory that aliases share, and where each of them lies in it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _UNKNOWN = (
 
 
 def assign(holder: Any, storage: Storage) -> None:
-    """Gives new contents to a tensor or a `Memory`. On a tracer, state takes them when the step ends."""
+    """Gives new contents to a tensor or a `Memory`. Under a tracer, older ones are written when it ends."""
     tracer, old = context.tracer, holder._held
     is_held_back = tracer is not None and tracer.assign(holder, storage)
     holder._hold(storage)
@@ -29,7 +29,7 @@ def assign(holder: Any, storage: Storage) -> None:
 
 
 class ViewState:
-    """Where an alias lies in its memory, and what its value and history were last read from.
+    """Records where an alias lies in its memory, and what its value and history were last read from.
 
     `base` is the tensor whose history it follows, as `_base` in PyTorch; `detach()` and `.data` have none.
     `base_path` leads from the memory to the base, and `chain` from there to the view.
@@ -44,16 +44,16 @@ class ViewState:
 
 
 class Memory:
-    """The contents that a tensor shares with its aliases. It is made when the first alias is.
+    """Holds the contents that a tensor shares with its aliases. It is made with the first alias.
 
     Its `owner` is a tensor that covers all of it and holds the same storage, so that reading that tensor
     costs nothing extra. Aliases hold the memory and not the owner, whose autograd graph can then be freed.
     """
 
     _held: Storage
-    has_data_alias = False  # PyTorch's autograd misses writes between `.data` and its tensor.
+    has_data_alias = False  # whether `.data` was used; PyTorch's autograd misses such writes
     suspects: Suspects | None = None
-    is_copy = False  # whether it is one of `suspects` that was made from another
+    is_copy = False  # whether it is a copy among `suspects`, and not their original
 
     def __init__(self, owner: Any) -> None:
         self.owner: weakref.ref[Any] | None = weakref.ref(owner)
@@ -72,12 +72,12 @@ class Memory:
         self.owner = None
 
     def holder(self) -> Any:
-        """The object under which a tracer notes writes to this memory."""
+        """Returns the key for this memory in `Tracer.writes`: its owner, or else itself."""
         owner, tracer = self.live_owner(), context.tracer
         return self if owner is None or (tracer is not None and self in tracer.writes) else owner
 
     def _keep(self, tracer: Any, holder: Any) -> None:
-        """Has the tracer deliver the contents, which aliases need even if the owner is gone by then."""
+        """Makes the contents an output of the trace, since aliases may outlive the owner."""
         if holder not in tracer.writes:
             tracer.holders.append(weakref.ref(self))
 
@@ -85,7 +85,7 @@ class Memory:
         return self._held.version < tracer.born or self.holder() in tracer.writes
 
     def tag(self) -> ContentsTag:
-        """The mark that the present contents share with every view's copy of them."""
+        """Returns the tag that the present contents share with every view's copy of them."""
         storage = self._held
         if storage.tag is None:
             storage.tag = ContentsTag()
@@ -131,7 +131,10 @@ class Memory:
             raise UsageError(f"cannot read a tensor that an in-place write may have changed: {_UNKNOWN}")
 
     def check_write(self) -> None:
-        """A copy can be written once it is alone. The original always can, which outdates its copies."""
+        """Raises on a write to a copy that may have a live alias.
+
+        A write to the original invalidates its copies.
+        """
         if self.suspects is not None:
             self.check_read()
             if self.is_copy and len(self.suspects.alive()) > 1:
@@ -144,7 +147,7 @@ class Memory:
 
 
 class Suspects:
-    """Memories that may be one in PyTorch, each with the version that its contents had when it joined."""
+    """Groups memories that may alias in PyTorch, each with its contents' version when it joined."""
 
     def __init__(self, original: Memory, by_stamps: bool) -> None:
         self.members = [(weakref.ref(original), original._held.version)]
@@ -157,7 +160,10 @@ class Suspects:
         self.members = [*self.alive(), (weakref.ref(memory), memory._held.version)]
 
     def has_changed(self) -> bool:
-        """A replayed step overwrites state with no call on any tensor, so only the versions show it."""
+        """Returns whether a member was written.
+
+        A replay calls no tensor, so only the versions show its writes.
+        """
         for reference, version in self.members if self.by_stamps else ():
             if (memory := reference()) is not None and memory._held.version != version:
                 return True

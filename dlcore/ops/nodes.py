@@ -1,4 +1,4 @@
-"""The autograd graph: a node for each tracked operation. Nodes hold storage, and no tensor but a leaf."""
+"""Defines the autograd graph, with a node for each tracked operation. Nodes hold no tensor but leaves."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ type BackwardFunction = Callable[[Node, Any], Sequence[Any]]
 
 
 class Node:
-    """How a tensor was made, as `grad_fn` in PyTorch.
+    """Records how a tensor was made, as `grad_fn` does in PyTorch.
 
     `rule` is a traced rule, or a Python function that computes the backward pass. Each of `parents` is a
     node or a leaf tensor. An operation with several outputs has a further node for each: see `output_node`.
@@ -83,19 +83,23 @@ class Node:
 
 
 def pass_through(node: Node, grad: Any) -> list[Any]:
-    """The backward function of the identity."""
+    """Passes the gradient on unchanged, as the backward function of the identity."""
     return [grad]
 
 
 def python_node(function: BackwardFunction, parents: list[Any], saved: Sequence[Storage] = ()) -> Node:
-    """Makes a node whose backward pass has effects or decisions of its own, and so is never skipped."""
+    """Makes a node whose backward pass is arbitrary Python, and so is never deferred or skipped."""
     if context.tracer is not None:
         context.tracer.stop_deferring()
     return Node(function, parents, saved)
 
 
 def note_edges(tracer: Tracer, parents: list[Any]) -> None:
-    """Adds to the tracer's `gradient_graph`, which must stay on the tracer and end at parameters."""
+    """Adds a node's edges to the tracer's `gradient_graph`.
+
+    An edge to a node from outside the trace, to a leaf that is no parameter or to one with hooks stops the
+    backward pass from being deferred.
+    """
     graph = tracer.gradient_graph
     graph.append(~len(tracer.calls))  # Negative, so that it also separates the nodes.
     for parent in parents:

@@ -70,7 +70,7 @@ def _name(rule: Rule) -> Any:
 
 
 def _is_product(op: Op) -> bool:
-    """Attention counts, as does any other primitive that decomposes into products."""
+    """Returns whether `op` is a matrix product or a convolution, or decomposes into one as attention does."""
     if isinstance(op.primitive, casts.PRODUCTS):
         return True
     parts = op.primitive.decompose(*op.inputs)
@@ -83,7 +83,7 @@ def _stays_float32(rule: Rule, policy: Policy) -> bool:
 
 
 def _is_exact(op: Op) -> bool:
-    """Whether the operation only moves, chooses or compares floats, which needs no wider type."""
+    """Returns whether the operation only moves, selects or compares floats, which needs no wider type."""
     if isinstance(op.primitive, p.Elementwise):
         steps = op.primitive.formula.steps
         return not any(step.dtype in FLOATS and step.op in (*ARITHMETIC, *REAL) for step in steps)
@@ -107,7 +107,7 @@ def _product(rule: Rule, operands: Operands, settings: tuple[Hashable, ...], ops
 
 
 def _result_dtypes(rule: Rule, operands: Operands, settings: tuple[Hashable, ...]) -> list[str]:
-    """The dtypes that the rule gives on the operands as they are. It also refuses those that do not mix."""
+    """Returns the rule's result dtypes on the operands as they are. Raises if their dtypes do not mix."""
     scalar = Spec((), promote(*(x.dtype for x in operands if x and _is_float_tensor(x))))
     given = [
         PythonScalar(scalar) if isinstance(x, PythonScalar) and x.dtype in FLOATS else x for x in operands

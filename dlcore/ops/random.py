@@ -1,4 +1,4 @@
-"""Which draw comes next. The whole random state is a seed and a counter."""
+"""Holds the state of the random generator, which is a seed and a counter."""
 
 import threading
 from enum import IntEnum
@@ -13,7 +13,7 @@ from dlcore.ir import philox
 
 
 class Purpose(IntEnum):
-    """Ordinals for the draws outside a training step. Those inside one count up from 0."""
+    """Lists the Philox ordinals of draws outside a training step. Those inside one count up from 0."""
 
     EAGER = 2**31
     SHUFFLE = 2**31 + 1
@@ -22,7 +22,7 @@ class Purpose(IntEnum):
 
 
 class Stream:
-    """The draws of one training step: numbered in the order in which they are made."""
+    """Numbers the random draws of one training step, in the order in which they are made."""
 
     def __init__(self, seed: RuntimeScalar, step: RuntimeScalar) -> None:
         self.seed, self.step, self.ordinal = seed, step, 0
@@ -36,7 +36,7 @@ class _Global:
 
 
 def checked_seed(seed: object) -> int:
-    """A seed as the signed 64-bit integer that kernels take."""
+    """Checks a seed, and returns it as the signed 64-bit integer that kernels take."""
     if not isinstance(seed, int | np.integer) or not -(2**63) <= int(seed) < 2**64:
         raise UsageError(f"expected a whole number of at most 64 bits as the seed, got {seed!r}")
     return (int(seed) + 2**63) % 2**64 - 2**63
@@ -49,13 +49,13 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_count() -> int:
-    """The number of calls of `manual_seed` so far."""
+    """Returns the number of calls of `manual_seed` so far."""
     return _Global.manual_seed_count
 
 
 @lru_cache(maxsize=16)
 def seed_for_trainer(seed: int, index: int) -> int:
-    """The seed of a model's trainer number `index`. That of its first, number 0, is `seed` itself."""
+    """Returns the seed of a model's trainer number `index`. The first, number 0, gets `seed` itself."""
     low, high = map(int, philox.words(2, seed, index, int(Purpose.TRAINER)))
     return checked_seed(high << 32 | low) if index else seed
 
@@ -65,7 +65,7 @@ def initial_seed() -> int:
 
 
 def global_state() -> tuple[int, int]:
-    """The seed, and the number of draws since it was set."""
+    """Returns the seed, and the number of draws since it was set."""
     return _Global.seed, _Global.draws
 
 
@@ -74,7 +74,7 @@ def set_global_state(seed: int, draws: int) -> None:
 
 
 def next_draw() -> tuple[RuntimeScalar, RuntimeScalar, RuntimeScalar]:
-    """The (seed, step, ordinal) operands of a random operation."""
+    """Advances the generator, and returns the (seed, step, ordinal) operands of a random operation."""
     stream = context.random_stream
     if stream is not None:
         stream.ordinal += 1
@@ -94,6 +94,6 @@ def next_permutation(count: int) -> np.ndarray:
 
 
 def permutation(count: int, seed: int, step: int, purpose: int) -> np.ndarray:
-    """A random order of `range(count)`: that of 64-bit random keys."""
+    """Returns a random permutation of `range(count)`, by sorting 64-bit random keys."""
     words = philox.words(2 * count, seed, step, int(purpose)).astype(np.uint64)
     return np.argsort((words[::2] << 32) | words[1::2], kind="stable")

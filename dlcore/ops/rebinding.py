@@ -34,7 +34,7 @@ def rebind(x: Any, value: Any) -> None:
 
 
 def _rebind_state(x: Any, value: Any, tracer: Tracer) -> None:
-    """State copies a value of this step to its own buffer, so that a failed step changes nothing."""
+    """Rebinds `x`, which is older than the trace, by a write in place, which a failed step skips."""
     if x._memory is not None:
         before = x._storage if x._path() else tracer.writes.get(x._holder(), x._held)
         _leave_memory(x)
@@ -53,7 +53,7 @@ def _rebind_state(x: Any, value: Any, tracer: Tracer) -> None:
 
 
 def as_state(x: Any, before: Storage, tracer: Tracer) -> Any:
-    """Returns `x`, or a copy, as state that the step writes over `before` unless it fails."""
+    """Returns `x`, or a copy, set up so that a successful step writes it into the buffer of `before`."""
     if _is_whole(x) and not x._shared_memory().is_older_than(tracer):
         tracer.writes[x._holder()] = before
         if x._held.spec.size == 1:  # It may be the loss too, which the step must return.
@@ -71,11 +71,11 @@ def _is_whole(x: Any) -> bool:
 
 
 def _stand_in_for(x: Any, value: Any, tracer: Tracer) -> None:
-    """Notes that the state `x` holds a copy of `value`, where PyTorch has an alias."""
+    """Notes that `x` holds a copy of `value` where PyTorch has an alias, so that writes are checked."""
     x._is_permuted = value._is_permuted or not value._is_contiguous()
     value._shared_memory().disown()
     tracer.undo.append(value._memory.clear_suspicion)
-    # The end of the step gives state a new version. Only a parameter is also updated unseen.
+    # Any write in place changes the version, so it is watched only for parameters, which replays update.
     x._shared_memory().suspect_copy(value._memory, by_stamps=x.is_parameter)
 
 

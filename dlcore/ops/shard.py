@@ -1,4 +1,4 @@
-"""Which part of a batch this process has when several ranks split it, and sums over all the parts."""
+"""Describes this rank's shard of a batch, and sums over all ranks."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,7 +10,10 @@ from dlcore.ir.primitives import AllReduce, Concat, Slice
 
 
 class Shard(NamedTuple):
-    """A rank with no samples runs a copy of one, which counts for nothing: all must meet at each sum."""
+    """Describes how a batch is split over ranks.
+
+    A rank with no samples runs a dummy one of weight 0, since every rank must join each all-reduce.
+    """
 
     counts: tuple[int, ...]  # each rank's samples, in the batch's order
     rank: int
@@ -25,7 +28,10 @@ class Shard(NamedTuple):
 
 
 def if_counted(x: Value) -> Value:
-    """Zeros on a rank that has no samples. A product, so that such a rank drops no sum as unused."""
+    """Returns `x`, or zeros on a rank with no samples.
+
+    It multiplies, so that no all-reduce becomes dead code.
+    """
     shard = context.shard
     if shard is None:
         return x
@@ -33,7 +39,7 @@ def if_counted(x: Value) -> Value:
 
 
 def summed_over_ranks(*parts: Value) -> list[Value]:
-    """Floats of one type, each added up over all ranks, in one exchange."""
+    """Sums floats of one dtype over all ranks, in one all-reduce."""
     flat = AllReduce()(Concat(0)(*(build.view(part, (part.size,)) for part in parts)))
     starts = accumulate((part.size for part in parts), initial=0)
     return [
@@ -43,5 +49,5 @@ def summed_over_ranks(*parts: Value) -> list[Value]:
 
 
 def batch_sums(*parts: Value) -> list[Value]:
-    """From sums over this process's samples to sums over the whole batch."""
+    """Turns sums over this rank's samples into sums over the whole batch."""
     return list(parts) if context.shard is None else summed_over_ranks(*map(if_counted, parts))

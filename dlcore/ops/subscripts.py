@@ -27,7 +27,10 @@ def _is_mask(index: Any) -> bool:
 
 
 def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
-    """Returns an item for each axis, and `None` for each new one. A mask becomes the places it picks."""
+    """Returns an index item for each axis, and `None` for each new one.
+
+    A mask becomes its nonzero indices.
+    """
     if isinstance(index, list) and len(index) <= _LONGEST_TUPLE_LIST and any(map(_is_array, index)):
         raise IndexingError(
             "a list that holds lists, arrays or tensors is ambiguous as an index: write x[tuple(index)] to "
@@ -63,7 +66,7 @@ def _expanded(index: Any, shape: tuple[int, ...]) -> list[Any]:
 
 
 def _parsed(x: TensorBase, index: Any) -> tuple[Chain, dict[int, Any]]:
-    """Returns the view that the index makes, and the array that then indexes each of some axes of that."""
+    """Splits an index into its basic part, as a view chain, and its index arrays by axis of that view."""
     starts: list[int] = []
     steps: list[int] = []
     sizes: list[int] = []
@@ -119,7 +122,10 @@ def get(x: Any, index: Any) -> Any:
 
 
 def _pick_on_host(x: Any, mask: Any) -> Any:
-    """Returns what a mask picks, if NumPy can read it directly. A program would be bound for each count."""
+    """Applies a boolean mask with NumPy, or returns None.
+
+    Otherwise each result size would compile a program.
+    """
     if context.tracer is not None or (context.grad_enabled and x.requires_grad):
         return None
     if not mask.ndim or mask.shape != x.shape[: mask.ndim] or (array := x._storage.host_array()) is None:
@@ -135,7 +141,10 @@ def _pick_on_host(x: Any, mask: Any) -> Any:
 
 
 def _take(x: Any, shape: Shape, arrays: dict[int, Any]) -> TakeView:
-    """Returns the last link of an assignment by arrays. In a step or on a GPU, tensors are not read back."""
+    """Returns the last view op of an index assignment.
+
+    Under a tracer or on a GPU, indices stay on the device.
+    """
     is_on_device = context.tracer is not None or x._held.backend.is_asynchronous
     index: list[Any] = [slice(None)] * len(shape)
     for axis, array in arrays.items():

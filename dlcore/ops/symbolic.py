@@ -62,7 +62,7 @@ class _Listing:
 
 
 class Symbol(StandIn):
-    """One element of a tensor, of no particular value. It has the tensor's pointwise methods."""
+    """Stands for one element of a tensor in a traced function. It has the tensor's pointwise methods."""
 
     __array_priority__ = 1.0  # Makes `np.float32(2) * symbol` a symbol.
     __hash__ = object.__hash__
@@ -143,7 +143,7 @@ def _slope(steps: Steps, result: int, grad: Expr, operands: Sequence[Expr], posi
 
 
 class _Slopes:
-    """A gradient term for each operand, derived when it is asked for."""
+    """Derives each operand's gradient term on demand."""
 
     def __init__(self, steps: Steps, result: int, grad: Expr, output: Expr, *operands: Expr) -> None:
         self.derive = partial(_slope, steps, result, grad, operands)
@@ -153,7 +153,7 @@ class _Slopes:
 
 
 class _OnceDifferentiable(PointwiseRule):
-    """A rule whose gradient formula no longer shows which of its values were detached."""
+    """Marks a rule with no second derivative, since its gradient formula does not show what was detached."""
 
     is_once_differentiable = True
 
@@ -169,7 +169,10 @@ def _rule(steps: Steps, result: int) -> PointwiseRule:
 
 
 def apply_function(function: Callable[..., Any], *inputs: Any) -> Any:
-    """`function(*inputs)` as one operation. The first input is a tensor; the others may be anything."""
+    """Applies `function(*inputs)` as one operation.
+
+    The first input is a tensor; the others may be anything.
+    """
     if any(isinstance(x, Symbol) for x in inputs):  # Inside another such function, it adds to that one.
         return function(*inputs)
     expect(inputs and isinstance(inputs[0], Tensor), "a tensor as the first input", repr(inputs[:1]))
@@ -179,7 +182,10 @@ def apply_function(function: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def as_text(function: Callable[..., Any], rules: Mapping[str, PointwiseRule]) -> str | None:
-    """The steps of a function of one tensor and any numbers, as in "exp(x); add(#0, 1)". Otherwise None."""
+    """Serialises a function of one tensor and numbers, as in "exp(x); add(#0, 1)".
+
+    Returns None for others.
+    """
     listing, names = _Listing(np.dtype(FLOAT32)), {rule: name for name, rule in rules.items()}
     try:
         result = listing.run(function, [listing.symbol(None)])

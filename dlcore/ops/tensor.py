@@ -54,7 +54,7 @@ def _unary(rule: Callable[..., Result]) -> Callable[[Tensor], Tensor]:
 
 
 def _quotient(dividend: Tensor, divisor: Any) -> Any:
-    """Divides. A trainer hears of a quotient of two scalars, since that is how a masked mean is written."""
+    """Divides, and reports a quotient of two 0-d tensors to the trainer, since it may be a masked mean."""
     result, tracer = apply(pointwise.divide, (dividend, divisor)), context.tracer
     if (
         tracer is None
@@ -109,7 +109,7 @@ class Tensor(Aliasing):
     Views, `detach()` and `.data` alias their tensor as in PyTorch: a write to one shows in all of them.
     """
 
-    __slots__ = ("_lent",)  # a copy that another library may be reading, after the version of its source
+    __slots__ = ("_lent",)  # (version, copy) last exported by the CUDA array interface
     __array_ufunc__ = None  # Makes `array + tensor` a tensor.
     __hash__ = object.__hash__
 
@@ -305,7 +305,7 @@ class Tensor(Aliasing):
         return self._as_truth(_count(~self.bool(), dim, keepdim) == 0)
 
     def _as_truth(self, answer: Tensor) -> Tensor:
-        """PyTorch answers for a uint8 tensor in uint8."""
+        """Casts the result of `any` or `all` to uint8 for a uint8 tensor, as PyTorch does."""
         return answer.to(dtype=UINT8) if self.dtype == UINT8 else answer
 
     def softmax(self, dim: builtins.int) -> Tensor:

@@ -17,12 +17,12 @@ from dlcore.ops.precision import trace_rule
 from dlcore.ops.rules import PythonScalar, Result, derived, expect
 
 # One entry for each operand. A tensor is (its spec, whether it needs a gradient); a number is `bool`,
-# `int` or `float`, which take the tensors' precision, or the name of a dtype; `None` is left out.
+# `int` or `float`, which take the tensors' precision, or the name of a dtype; `None` is an absent operand.
 type Signature = tuple[Any, ...]
 
 
 class Applied(OpGraph):
-    """A rule's forward op graph. An exporter reads here which rule it is, to use an operator of that kind."""
+    """Extends a forward op graph with its rule, so that an exporter can pick a matching operator."""
 
     def __init__(self, rule: Any, operands: list[Any], settings: tuple[Any, ...], *op_graph: Any) -> None:
         super().__init__(*op_graph)
@@ -30,7 +30,7 @@ class Applied(OpGraph):
 
 
 class Traced:
-    """A rule for operands of fixed shapes and dtypes: its forward op graph, and the backward one if any."""
+    """Holds a rule's forward op graph for fixed shapes and dtypes, and its backward one if any."""
 
     # From (*saved, *the outputs' gradients) to a gradient for each operand in `differentiated`.
     backward: OpGraph | None = None
@@ -99,7 +99,7 @@ class Traced:
         return self._pruned[wanted]
 
     def backward_rule(self, *arguments: Any) -> Result:
-        """The backward pass as a rule in its turn, whose own gradient is derived.
+        """Wraps the backward op graph as a rule, so that it can be differentiated again.
 
         Its operands are the saved tensors or, if it `recomputes`, the inputs; then the outputs' gradients,
         then the scalars. Its one setting is that of `pruned_backward`.
@@ -149,7 +149,7 @@ def _operand(entry: Any, tensor_dtype: str) -> Value | None:
 
 
 def _read_from_forward(grads: Sequence[Value], given: Sequence[Value], began: int) -> list[Value]:
-    """The values that the backward pass needs and that were made before it began."""
+    """Returns the values from the forward pass that the backward pass reads, which must be saved."""
     saved: list[Value] = []
     pending, seen = list(grads), set(given)
     while pending:

@@ -1,4 +1,4 @@
-"""The operations that make views. Each can read its part of a tensor, and put a new part back.
+"""Defines the view operations. Each can read its part of a tensor, and scatter a new part back.
 
 A view is a chain of them. Reading follows the chain, and a write scatters back along it, with pure rules
 alone (functionalisation). Strides here are those that PyTorch would have: no buffer has them.
@@ -30,7 +30,7 @@ row_major_strides = lru_cache(maxsize=1024)(layout.row_major_strides)
 
 
 class ViewOp:
-    """One link of a view's chain. `shape` is that of its result."""
+    """Represents one operation in a view's chain. `shape` is that of its result."""
 
     __slots__ = ()
     shape: Shape
@@ -40,15 +40,15 @@ class ViewOp:
         raise NotImplementedError
 
     def write(self, x: Any, part: Any) -> Any:
-        """A copy of `x` that has `part` where `read` reads."""
+        """Returns a copy of `x` that has `part` where `read` reads."""
         raise NotImplementedError
 
     def read_array(self, array: np.ndarray) -> np.ndarray:
-        """`read` in NumPy, as a view if NumPy can make one."""
+        """Does `read` on a NumPy array, as a view if NumPy can make one."""
         raise NotImplementedError
 
     def strides(self, shape: Shape, strides: Shape) -> Strides:
-        """The result's strides, from the input's shape and strides."""
+        """Returns the result's strides, from the input's shape and strides."""
         raise NotImplementedError
 
 
@@ -106,7 +106,7 @@ class ExpandView(ViewOp):
 
 @dataclass(slots=True)
 class SliceView(ViewOp):
-    """Basic indexing: `sizes` elements along each axis, then reshaped to drop and add axes of size 1."""
+    """Slices `sizes` elements along each axis, then reshapes to drop and add axes of size 1."""
 
     starts: Shape
     steps: Shape
@@ -135,7 +135,7 @@ class SliceView(ViewOp):
 
 @dataclass(slots=True, eq=False)
 class SelectView(ViewOp):
-    """Indexing of one axis by a tensor with no dimensions, whose value stays on the device."""
+    """Indexes one axis by a 0-d tensor, whose value stays on the device."""
 
     shape: Shape
     axis: int
@@ -158,7 +158,7 @@ class SelectView(ViewOp):
 
 @dataclass(slots=True, eq=False)
 class GatherView(ViewOp):
-    """Any choice of elements, by their row-major positions. It stands in for a whole chain."""
+    """Gathers any elements by their row-major positions. It stands in for a whole chain."""
 
     shape: Shape
     positions: np.ndarray
@@ -169,7 +169,7 @@ class GatherView(ViewOp):
         return apply(indexing.take, (ReshapeView((prod(x.shape),)).read(x), self.positions), ((0,),))
 
     def write(self, x: Any, part: Any) -> Any:
-        """Where a position repeats, the last value stays."""
+        """Scatters `part` into a copy of `x`. Where a position repeats, the last value stays."""
         count, added = prod(x.shape), self.positions.size
         sources = np.arange(count)
         sources[self.positions.reshape(-1)] = count + np.arange(added)
@@ -187,7 +187,7 @@ class GatherView(ViewOp):
 
 @dataclass(slots=True, eq=False)
 class TakeView(ViewOp):
-    """Indexing by arrays. That makes a copy, so it only ever ends the chain of an assignment."""
+    """Indexes by arrays (advanced indexing). That copies, so it only ever ends the chain of an assignment."""
 
     shape: Shape
     index: tuple[Any, ...]  # for each axis: a whole slice, a checked array, or a tensor
@@ -213,12 +213,12 @@ def read_array(array: np.ndarray, chain: Chain) -> np.ndarray:
 
 
 def positions(shape: Shape, chain: Chain) -> np.ndarray:
-    """The row-major position, in a tensor of `shape`, of each element that `chain` reads."""
+    """Returns the row-major position, in a tensor of `shape`, of each element that `chain` reads."""
     return np.array(read_array(np.arange(prod(shape)).reshape(shape), chain))
 
 
 def scatter(x: Any, chain: Chain, part: Any) -> Any:
-    """A copy of `x` that has `part` where `chain` reads."""
+    """Returns a copy of `x` that has `part` where `chain` reads."""
     if any(op.may_repeat for op in chain):
         places = positions(x.shape, chain)
         if np.unique(places).size < places.size:
@@ -253,7 +253,7 @@ def scatter_in_place(whole: Storage, chain: Chain, part: Storage) -> bool:
 
 @lru_cache(maxsize=1024)
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Strides:
-    """The strides of a reshape that moves no data. None if there is none, which is when PyTorch copies."""
+    """Returns the strides of a reshape that moves no data, or None if PyTorch would copy."""
     if 0 in shape:
         return row_major_strides(new_shape)
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
@@ -273,7 +273,7 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Strides:
 
 @lru_cache(maxsize=1024)
 def merges_axes(shape: Shape, new_shape: Shape) -> bool:
-    """Whether a reshape joins axes. If not, it is a view whatever the strides are."""
+    """Returns whether a reshape merges axes. If not, it is a view whatever the strides are."""
     return reshaped_strides(shape, (1,) * len(shape), new_shape) is None
 
 

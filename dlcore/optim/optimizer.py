@@ -1,4 +1,4 @@
-"""What all optimizers share: parameter groups, state, and applying a formula to each parameter."""
+"""Defines the base class of optimizers: parameter groups, state, and the fused update."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -42,9 +42,10 @@ type Update = Callable[..., Sequence[Expr]]
 
 
 class Recipe(NamedTuple):
-    """How one group is updated: a formula, the state it keeps, and its settings.
+    """Describes how one group is updated: a formula, the state that it keeps, and its settings.
 
-    `numbers` may change between steps for free. A change of `switches` compiles another program.
+    `numbers` are run-time scalars, which may change between steps for free. A change of `switches` compiles
+    another program.
     """
 
     update: Update
@@ -55,7 +56,7 @@ class Recipe(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """A group's settings when they were last read, and what followed from them."""
+    """Caches a group's settings as last read, with the recipe and the run-time scalars made from them."""
 
     settings: Group  # a deep copy of the entries that have defaults
     others: Group  # the rest, which may be any objects, and so are compared by identity
@@ -73,7 +74,7 @@ class _Reading(NamedTuple):
 class Optimizer:
     """Holds `param_groups` and `state` as PyTorch does. Both may be changed between steps.
 
-    A subclass defines `recipe`, which becomes part of the recorded step; or `step`, as in PyTorch.
+    A subclass defines `recipe`, which is fused into the compiled step, or `step`, as in PyTorch.
     """
 
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
@@ -84,7 +85,7 @@ class Optimizer:
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self._readings: list[_Reading] = []
         self._jit = Jit()
-        # Recorded updates hold the state's storage and the readings' numbers. This changes when those do.
+        # Cached programs hold the state's storage and the run-time scalars. This changes when those do.
         self._version = next_version()
         self._recorded_state: list[Storage | None] = []
         listed = list(params)
@@ -167,13 +168,14 @@ class Optimizer:
             return [], None
 
         self._jit.forget_replays()  # They would keep outdated state alive.
-        # The key is its own guard. It is no part of the program, which outlives a parameter's storage.
+        # The key alone guards the replay. The program is cached without it, so it outlives a parameter's
+        # storage.
         self._jit.run(
             self._jit.tracer(backend, always_compiles=True), update, given, key, lambda: True, is_keyed=False
         )
 
     def _trace_update(self, tracer: Tracer) -> None:
-        """Adds the update to a compiled function. Where it can, it leaves that to the tracer to skip."""
+        """Adds the update to a compiled function's trace, as deferred work where it can."""
         key: list[Hashable] = [self.refresh(1.0)]
         params = self.parameters()
         if any(
@@ -220,7 +222,7 @@ class Optimizer:
             self.zero_grad()
 
     def refresh(self, rate_factor: float) -> Hashable:
-        """Reads the groups' settings for the next update. Returns all that decides what it records."""
+        """Reads the groups' settings for the next update, and returns the cache key of that update."""
         self._await_update()
         groups, readings, state = self.param_groups, self._readings, self._state_storage()
         if len(readings) != len(groups):
@@ -251,7 +253,7 @@ class Optimizer:
         return _Reading(settings, others, rate_factor, recipe, numbers)
 
     def _state_storage(self) -> list[Storage | None]:
-        """Where the state lies, or will lie again once the step that is being traced has ended."""
+        """Returns the storage of each state tensor, ignoring writes that the tracer is holding back."""
         values = [value for state in self.state.values() for value in state.values()]
         if (tracer := context.tracer) is not None and tracer.is_transparent and tracer.writes:
             return [tracer.writes.get(x, x._held) if isinstance(x, Tensor) else None for x in values]
@@ -267,7 +269,7 @@ class Optimizer:
         ]
         self._recorded_state = self._state_storage()
         for table, (*_, recipe, numbers) in zip(tables, self._readings, strict=True):
-            # Until the trace ends, another step may change the settings.
+            # A later step in this trace may change the run-time scalars, so pass their present values.
             is_early = context.tracer.is_transparent and not context.tracer.is_finishing
             for rows in _without_aliases(table):
                 operands = [
@@ -281,7 +283,7 @@ class Optimizer:
                     value._store(new._storage)
 
     def _state_of(self, param: Tensor, names: tuple[str, ...]) -> list[Tensor]:
-        """The parameter's own step count and the named arrays, made on first use and kept on its device."""
+        """Returns the parameter's step count and named state, made on first use and kept on its device."""
         state, backend = self.state.setdefault(param, {}), param._storage.backend
         for name in ("step", *names):
             old = state.get(name)
@@ -296,7 +298,10 @@ class Optimizer:
         return [state[name] for name in ("step", *names)]
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and read-only copies of the state. As in PyTorch, parameters are numbered in order."""
+        """Returns the settings and read-only copies of the state.
+
+        Parameters are numbered in order, as in PyTorch.
+        """
         return with_claim(False, Optimizer.parameters, self, self._copy_state)
 
     def _copy_state(self) -> dict[str, Any]:
@@ -365,7 +370,10 @@ class Optimizer:
 
 
 def _misspelt_setting(key: str, settings: Iterable[str]) -> str | None:
-    """The setting that `key` nearly spells. A longer name built on one, such as "lr_scale", is the user's."""
+    """Returns the setting that `key` misspells, or None.
+
+    A name that contains one, as "lr_scale" does, is fine.
+    """
     from difflib import get_close_matches  # Seldom needed, so kept out of `import dlcore`.
 
     spellings = {name: name for name in settings if name not in key}
@@ -386,7 +394,10 @@ def _without_aliases(rows: list[tuple[Tensor, ...]]) -> Iterable[list[tuple[Tens
 
 
 def _update_all(*arguments: Any) -> Result:
-    """The rule for a whole group. Each row of operands is (parameter, step count, *state, gradient)."""
+    """Builds the update of a whole group.
+
+    Each row of operands is (parameter, step count, *state, gradient).
+    """
     *operands, update, number_count, width, switches = arguments
     numbers, results = operands[:number_count], list[Value]()
 

@@ -40,7 +40,7 @@ class Place(NamedTuple):
 
 
 class CapturedRun(NamedTuple):
-    """An unfused program, with the contents that its inputs and numbers had."""
+    """Holds an unfused program, with the contents that its inputs and scalars had."""
 
     program: Program
     invariant: frozenset[Value]

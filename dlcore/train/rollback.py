@@ -1,4 +1,4 @@
-"""Undoes a step whose optimizer has a `step` method of its own, which runs eagerly and outside the guard."""
+"""Undoes a step whose optimizer has its own `step` method, which the failure flag cannot stop."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

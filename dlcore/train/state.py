@@ -1,4 +1,4 @@
-"""The state of training, which the loop advances and a checkpoint keeps, and one step or evaluation of it."""
+"""Holds the state that the training loop advances and a checkpoint keeps, and runs one step or evaluation."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -36,7 +36,7 @@ _STEPS_BETWEEN_CHECKS = 256
 
 @dataclass
 class Position:
-    """How far a `fit` has come. It counts samples, so that it holds for any batch size."""
+    """Records how far a `fit` has come. It counts samples, so that it holds for any batch size."""
 
     batch_size: int
     epoch: int = 0
@@ -49,7 +49,7 @@ class Position:
 
 
 class RunState(NamedTuple):
-    """What a trainer remembers of its last call in a folder."""
+    """Records a trainer's last `fit` in a run folder."""
 
     call: int
     batch_size: int
@@ -57,7 +57,7 @@ class RunState(NamedTuple):
 
 
 class TrainState:
-    """All that a `Trainer` is between two steps: its model, settings, counters and compiled steps."""
+    """Holds a `Trainer`'s state between two steps: its model, settings, counters and compiled steps."""
 
     model: Module
     loss: Loss
@@ -77,7 +77,7 @@ class TrainState:
         self._shuffles = 0
         self._has_stepped = False
         self._run_states: dict[Path, RunState] = {}
-        # Those of the `fit` that is running.
+        # These two are set only while a `fit` is running.
         self.run_dir: Path | None = None
         self._position: Position | None = None
         self._precision = precision
@@ -119,7 +119,7 @@ class TrainState:
 
     @property
     def metrics(self) -> Metrics:
-        """By their names in the history. To change them, assign a new list."""
+        """The metrics, under their names in the history. To change them, assign a new list."""
         return dict(self._metrics)
 
     @metrics.setter
@@ -134,7 +134,7 @@ class TrainState:
         return Steps(self.model, count, "float32")
 
     def _current_steps(self) -> Steps:
-        """The recorded steps, made anew if the model has moved or has been replaced."""
+        """Returns the compiled steps, which are rebuilt if the model has moved or has been replaced."""
         steps = self._steps
         if steps.model is not self.model or placement_of(self.model) != steps.placement:
             steps.raise_failure()
@@ -205,7 +205,7 @@ class TrainState:
 
 
 class _QueuedLoss(Tensor):
-    """The loss of a step that the device may not have run yet."""
+    """Holds the loss of a queued step. Reading it waits for the device, and raises if the step failed."""
 
     def __init__(self, storage: Storage, steps: Steps) -> None:
         super().__init__(storage)

@@ -1,4 +1,4 @@
-"""One batch of training or of evaluation, as a recorded program."""
+"""Runs one batch of training or of evaluation as a compiled program."""
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -46,7 +46,7 @@ type Grads = dict[Tensor, Tensor]
 
 
 class Update(NamedTuple):
-    """The trainer's settings for one step."""
+    """Holds the trainer's settings for one step."""
 
     optimizer: Optimizer
     rate_factor: float
@@ -56,19 +56,19 @@ class Update(NamedTuple):
 
 
 class BatchSpec(NamedTuple):
-    """How to read the arrays of a batch."""
+    """Says which arrays of a batch are inputs and targets, and how it splits into micro-batches."""
 
     input_count: int
     target_is_tuple: bool
     micro_batch_plan: MicroBatchPlan | None
 
     def own(self, indices: np.ndarray) -> np.ndarray:
-        """Those of a batch's samples that this rank runs."""
+        """Returns the indices of the samples that this rank runs."""
         return indices if self.micro_batch_plan is None else self.micro_batch_plan.own(indices)
 
 
 class Steps:
-    """A model's recorded steps on the device where it now is, with the totals and guard that they write."""
+    """Owns a model's compiled steps on one device, with the totals and the failure flag that they write."""
 
     def __init__(self, model: Module, count: RuntimeScalar, precision: str) -> None:
         self.model, self.count = model, count
@@ -105,10 +105,10 @@ class Steps:
         self.jit.forget_replays()
 
     def screen_labels(self, sources: list[Source]) -> None:
-        """Has the next step, which learns how many classes there are, refuse any bad label in `sources`."""
+        """Makes the next step check all labels in `sources`, once its output shows the number of classes."""
         self._unchecked_labels = labels_at_hand(self.loss_function, sources)
         if self._unchecked_labels:
-            self.jit.forget_replays()  # A replay would not look.
+            self.jit.forget_replays()  # A replay would skip the check.
 
     def use_metrics(self, metrics: Metrics) -> None:
         self.metrics = metrics
@@ -117,7 +117,7 @@ class Steps:
         self.jit.forget_replays()
 
     def train(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, update: Update) -> Storage:
-        """One update. Returns the loss."""
+        """Runs one update, and returns the loss."""
         optimizer, rate_factor, self._seed.value, clip_value, clip_norm = update
         batch = host_arrays(self.placement, arrays)
         self.recent_steps.begin(self.done, batch, batch_spec.input_count)
@@ -141,7 +141,7 @@ class Steps:
         return results[0][0]
 
     def _train_with_own_step(self, batch: list[np.ndarray], batch_spec: BatchSpec, update: Update) -> Storage:
-        """The user's `step` may keep any state, so it is called only once the gradients have passed."""
+        """Runs a step with the user's own `Optimizer.step`, called only after the gradient check."""
         grads: dict[Tensor, Tensor] = {}
         rollback = Rollback(self.model)
 
@@ -178,7 +178,10 @@ class Steps:
             uninterrupted(record)
 
     def raise_failure(self) -> None:
-        """Waits for the device, and raises the error of the first step that failed. No later step counted."""
+        """Waits for the device, and raises the error of the first failed step.
+
+        Later steps changed nothing.
+        """
         try:
             if (failure := self.failure_flag.take_failure()) is not None:
                 self.count.value, error = failure
@@ -213,7 +216,7 @@ class Steps:
     def _forward(
         self, tensors: list[Tensor], batch_spec: BatchSpec, update: Update
     ) -> tuple[Tensor, Callable[[], Grads]]:
-        """The batch's loss, and a function that records the rest of the way to its gradients."""
+        """Returns the batch's loss, and a function that records the backward pass for its gradients."""
         micro_batch_plan, params = batch_spec.micro_batch_plan, update.optimizer.parameters()
         if micro_batch_plan is None:
             (loss, *_), inner = with_inner_gradients(params, self._loss, tensors, batch_spec, True)
@@ -269,7 +272,7 @@ class Steps:
         )
 
     def _checked(self, loss: Tensor, found: Grads, update: Update) -> Grads:
-        """The gradient of each parameter that the optimizer has and the loss uses, checked and clipped."""
+        """Returns the checked and clipped gradients of the optimizer's parameters that the loss uses."""
         params = [param for param in update.optimizer.parameters() if param in found]
         if not params:
             raise UsageError(
@@ -289,7 +292,7 @@ class Steps:
                 if not leaf.is_parameter:
                     autograd.accumulate(leaf, grad)
         assert context.tracer is not None
-        context.tracer.update_start = len(context.tracer.calls)  # From here on, no shape follows the batch.
+        context.tracer.update_start = len(context.tracer.calls)  # Later shapes do not depend on the batch.
         with no_grad():
             _, *grads = apply(checked_and_clipped, operands)
         return dict(zip(params, grads, strict=True))

@@ -1,4 +1,4 @@
-"""The trainer: its arguments, single steps, evaluation, and the way into a `fit`."""
+"""Defines `Trainer`, which checks its arguments and provides `step`, `evaluate` and `fit`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -95,7 +95,7 @@ class Trainer(TrainState):
         agree(call, fixed | adjustable | place | weight_facts(self.model))
 
     def step(self, x: Any, y: Any) -> Tensor:
-        """One update on one batch, in the model's present mode and at the optimizer's own rates.
+        """Runs one update on one batch, in the model's present mode and at the optimizer's own rates.
 
         Returns the loss. On a GPU, reading it waits for the step, and raises its error if it failed.
         Ctrl-C and other signals take effect when the step has ended.
@@ -118,7 +118,7 @@ class Trainer(TrainState):
             return Tensor(loss)
 
     def evaluate(self, data: Any, batch_size: int = _DEFAULT_BATCH) -> dict[str, Any]:
-        """In evaluation mode: the mean `loss`, a classifier's `accuracy`, and the `metrics`."""
+        """Returns the mean `loss`, a classifier's `accuracy` and the `metrics`, in evaluation mode."""
         check_batch_size(batch_size)
         with ranks.together():
             source = for_model(self.model, _not_empty(data))
@@ -242,7 +242,7 @@ def _checked_validation(validation: Any) -> Source | float | None:
 
 
 def _sample_form(source: Source) -> list[tuple[tuple[int, ...], str]]:
-    """The shape of each part of a sample, and its kind of number."""
+    """Returns the shape and the dtype kind of each part of a sample."""
     return [(array.shape, array.dtype.kind) for array in source.batch(slice(0, 1))]
 
 

@@ -36,7 +36,7 @@ def _as_bits(array: np.ndarray) -> np.ndarray:
 class CudaBackend(Backend):
     """A buffer is a flat device array in memory order. It has its own dtype, but for the narrow floats' bits.
 
-    A borrowed one is the host's array itself, which the program that takes it sends along with its numbers.
+    A borrowed one is the host's array itself, which the program that takes it sends along with its scalars.
     """
 
     is_asynchronous = True

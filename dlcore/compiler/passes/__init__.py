@@ -1,1 +1,1 @@
-"""Passes that rewrite a program for any backend."""
+"""Holds the passes that rewrite a program for any backend."""

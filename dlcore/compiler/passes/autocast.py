@@ -1,4 +1,4 @@
-"""Autocast: makes a float32 program round to bfloat16, in the same places on every device.
+"""Implements `precision="bfloat16"`: makes a program round in the same places on every device.
 
 The factors of matrix products and convolutions are rounded, and their sums are float32. Images from a
 convolution on are rounded too, where PyTorch's autocast would hold them as bfloat16. The program's inputs,
@@ -48,7 +48,7 @@ def autocast(program: Program, backend: Backend | None = None) -> Program:
 
     @cache
     def rounded(x: Value) -> Value:
-        """Views of one array share one rounded copy."""
+        """Returns `x` as bfloat16. Views of one array share one rounded copy."""
         if x.producer is not None and isinstance(x.producer.primitive, View):
             return x.producer.primitive(rounded(x.producer.inputs[0]))
         return casts.narrow_source(x, BFLOAT16) or build.cast(x, BFLOAT16)
@@ -70,7 +70,7 @@ def autocast(program: Program, backend: Backend | None = None) -> Program:
 
 
 def _rounded_values(program: Program) -> set[Value]:
-    """The results of formulas to round. What only passes from one formula to the next stays float32."""
+    """Returns the elementwise results to round. What only passes between two formulas stays float32."""
     users, results = program.users(), set(program.results)
     return {
         value
@@ -95,7 +95,7 @@ def _can_read_bfloat16(op: Op) -> bool:
 
 def _bfloat16_under_autocast(program: Program) -> set[Value]:
     narrow: set[Value] = set()
-    # A gradient has the type of its value. So where one pass reads float32, the opposite one gives float32.
+    # A gradient has its value's dtype: if a convolution reads float32, its input gradient stays float32.
     wide_passes: set[tuple[bool, ConvShape, Value]] = set()
     for op in program.ops:
         primitive = op.primitive
@@ -114,8 +114,9 @@ def _bfloat16_under_autocast(program: Program) -> set[Value]:
 
 
 def _keeps_bfloat16(op: Op, narrow: set[Value]) -> bool:
-    """A float32 operand promotes the result, unless it is a part of batch norm or a scalar that adds nothing.
+    """Returns whether PyTorch's autocast would keep this elementwise result in bfloat16.
 
+    A float32 operand promotes it, unless that is part of batch norm or a scalar that is not added.
     An offset may dwarf the image, as in `conv(x).float() + 1000`, and a program does not show `.float()`.
     """
     formula = op.primitive.formula
@@ -128,12 +129,12 @@ def _keeps_bfloat16(op: Op, narrow: set[Value]) -> bool:
 
 
 def _needs_float32(formula: Formula) -> bool:
-    """Autocast widens `exp`, `log`, powers and the like. Formulas that are built on them count as well."""
+    """Returns whether the formula uses `exp`, `log`, a power or the like, which autocast runs in float32."""
     return any(step.op in REAL or (step.op == "mul" and len(set(step.args)) == 1) for step in formula.steps)
 
 
 def _adds_offset(formula: Formula, is_image: list[bool]) -> bool:
-    """Whether the formula adds or subtracts a term that derives from no image."""
+    """Returns whether the formula adds or subtracts a term that derives from no bfloat16 operand."""
     derives: list[bool] = []
     for step in formula.steps:
         terms = [derives[arg] for arg in step.args]

@@ -1,4 +1,4 @@
-"""Keeps what a program computes from its weights alone, such as packed filters and folded statistics."""
+"""Folds constants: caches what a program computes from its weights alone, such as packed filters."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class _Kept:
 _shared: WeakValueDictionary[Hashable, _Kept] = WeakValueDictionary()
 
 
-type _Places = tuple[dict[Value, int], dict[Value, int]]  # of a program's inputs, and of its numbers
+type _Places = tuple[dict[Value, int], dict[Value, int]]  # the positions of inputs, and of scalars
 
 
 def _places(values: Iterable[Value]) -> dict[Value, int]:
@@ -30,7 +30,7 @@ def _places(values: Iterable[Value]) -> dict[Value, int]:
 
 
 class _FoldedGroup:
-    """Values that depend on steady inputs alone, and are computed together."""
+    """Computes and caches a group of values that depend only on invariant inputs."""
 
     def __init__(self, results: list[Value], given: _Places, bind: Callable[[Program], Executable]) -> None:
         ops = ops_behind(results)
@@ -39,7 +39,7 @@ class _FoldedGroup:
         self.places = [given[0][v] for v in inputs], [given[1][v] for v in scalars]
         self.program, self._bind = Program(inputs, scalars, results), bind
         self._run: Executable | None = None
-        # How it is made, in terms that do not depend on the rest of the program.
+        # A structural key, which is equal for the same computation in another program.
         self.recipe = (
             tuple((op.primitive, *map(values.get, op.inputs)) for op in ops),
             tuple((v.spec, None if v.constant is None else v.constant.tobytes()) for v in values),
@@ -57,7 +57,7 @@ class _FoldedGroup:
 
 
 class FoldedConstants:
-    """Splits a program in two. `rest` takes the kept values as further inputs."""
+    """Splits off a program's invariant part. `rest` takes the folded values as further inputs."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class FoldedConstants:
         }
 
     def buffers(self, inputs: Sequence[Storage], scalars: Sequence[float]) -> list[Buffer]:
-        """The kept values. Those whose inputs have changed are made again."""
+        """Returns the folded values, and recomputes those whose inputs have changed."""
         state = [inputs[i].version for i in self._inputs], [scalars[i] for i in self._numbers]
         current = self._current
         if state != current[0]:
@@ -90,7 +90,7 @@ class FoldedConstants:
 
 
 def _read_from_steady(program: Program, invariant: Collection[Value]) -> list[Value]:
-    """What the changing part of a program reads from the steady part."""
+    """Returns the values that the rest of a program reads from its invariant part."""
     known, wanted = set(invariant), []
     for op in program.ops:
         if all(value in known or value.constant is not None for value in op.inputs):
@@ -101,7 +101,7 @@ def _read_from_steady(program: Program, invariant: Collection[Value]) -> list[Va
 
 
 def _groups(values: list[Value], program: Program) -> list[list[Value]]:
-    """Each value alone, for programs to share, unless that would repeat much work, as in a recurrence."""
+    """Gives each value its own group, for programs to share, unless that would repeat much work."""
     allowance = _MOST_REPEATS * len(program.ops)
     for value in values:
         allowance -= len(ops_behind([value]))
@@ -111,7 +111,7 @@ def _groups(values: list[Value], program: Program) -> list[list[Value]]:
 
 
 def _with_inputs(program: Program, given: list[Value]) -> Program:
-    """The program, with some of its own values supplied as further inputs."""
+    """Returns the program with the `given` values turned into further inputs."""
     fresh = {value: Value(value.spec) for value in given}
     widened = Program([*program.inputs, *fresh.values()], program.scalars, program.outputs, program.writes)
     return rewrite(

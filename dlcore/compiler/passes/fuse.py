@@ -1,4 +1,4 @@
-"""Merges pointwise operations, so that values pass between them in registers and not through memory."""
+"""Fuses elementwise operations, so that values pass between them in registers and not through memory."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from dlcore.ir.rewrite import rewrite
 # Past these a kernel runs out of registers, and a long chain would make one huge kernel.
 MAX_INPUTS = 20
 MAX_STEPS = 96
-# What may be computed twice to save a pass over memory, which takes about as long as this many steps.
+# The most steps to recompute in order to save one pass over memory, which costs about as much.
 MAX_REPEATED_STEPS = 24
 
 
@@ -90,7 +90,7 @@ class _FusionGraph:
             self.drop_unused_results(op)
 
     def repeat_where_cheaper(self, op: Op) -> None:
-        """Computes `op` again in its users, where that moves no more memory than storing it would."""
+        """Rematerialises `op` in its users, where that moves no more memory than storing it would."""
         hosts = self.hosts(op)
         if not hosts or op.primitive.formula.cost > MAX_REPEATED_STEPS:
             return

@@ -1,4 +1,4 @@
-"""The layout pass: turns permutes, slices, reshapes and expands into strides, and copies only where needed.
+"""Turns permutes, slices, reshapes and expands into strides, and copies only where needed.
 
 Each value of the traced program becomes a `_Strided`: a buffer of the new program, and a `Layout` in it.
 
@@ -85,7 +85,7 @@ def _frame(shape: Shape, order: Order | None = None) -> _Frame:
 
 
 def _is_identity(primitive: object) -> bool:
-    """Whether it only copies or broadcasts its input."""
+    """Returns whether the primitive only copies or broadcasts its input."""
     if not isinstance(primitive, p.Elementwise) or primitive.sum_axes:
         return False
     return [step.op for step in primitive.formula.steps] == ["input"] and len(primitive.formula.results) == 1
@@ -137,7 +137,7 @@ def _preferred_layouts(program: Program) -> dict[Value, Layout]:
 
 
 class _Piece(NamedTuple):
-    """A part of the result of a `Pad` or a `Concat`."""
+    """Locates one input within the result of a `Pad` or a `Concat`."""
 
     source: _Strided
     starts: Shape
@@ -145,7 +145,7 @@ class _Piece(NamedTuple):
 
 
 class _Padded(NamedTuple):
-    """Zeros with some disjoint pieces, all of which lie between the indices `low` and `high`."""
+    """Describes zeros with some disjoint pieces, all of which lie between the indices `low` and `high`."""
 
     pieces: tuple[_Piece, ...]
     low: Shape
@@ -166,9 +166,9 @@ class _Assignment:
         self._strided: dict[Value, _Strided] = {}
         self._copies: dict[_Strided, Value] = {}  # by their flattened source
         self._views: dict[tuple[Value, Shape], Value] = {}
-        # These wait for a reader, since the gradients of slices are added up first: see `_add_padded`.
+        # `Pad`s are emitted lazily, so that a sum of slice gradients becomes one copy: see `_add_padded`.
         self._padded: dict[Value, _Padded] = {}
-        # Values that read no array of their own size, by the length of the chain that makes them.
+        # Values that can be rematerialised in any layout, such as masks, each with the length of its chain.
         self._generated: dict[Value, int] = {}
         self._mapped: dict[tuple[p.Elementwise, tuple[Value, ...]], Sequence[Value]] = {}
         self._remade: dict[tuple[Op, _Frame], Sequence[Value]] = {}
@@ -219,7 +219,10 @@ class _Assignment:
     # Views and copies
 
     def _is_alias(self, op: Op) -> bool:
-        """A plain copy of an input stays, so that the caller's memory is read once, by a plain kernel."""
+        """Returns whether `op` is a copy or a broadcast that strides can replace.
+
+        A copy of an input stays.
+        """
         if not _is_identity(op.primitive):
             return False
         (x,) = op.inputs
@@ -311,7 +314,10 @@ class _Assignment:
     # Operations that run in any order of axes
 
     def _map_buffer(self, op: Op) -> bool:
-        """Maps the whole buffer of heads whose batch axis is merged. Returns whether `op` is such a map."""
+        """Applies a unary formula to the whole buffer behind a 3-D view with merged axes, as in attention.
+
+        The result keeps the view's layout, so nothing is copied. Returns whether this applied to `op`.
+        """
         x = _only_array(op)
         if x is None or x.ndim != 3:
             return False

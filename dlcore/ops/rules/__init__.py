@@ -1,4 +1,4 @@
-"""Each operation once: its checks, its result and its gradient, written on symbolic `Value`s.
+"""Defines each operation as a rule: its checks, its result and its gradient, on symbolic `Value`s.
 
 A rule takes its operands (a `Value` for each tensor or Python number, `None` for one left out), then its
 settings. It runs once for each combination of shapes and settings, so nothing in it needs to be quick.
@@ -31,7 +31,7 @@ class Result(NamedTuple):
 
 
 class PythonScalar(Value):
-    """An operand that was given as a Python number, which yields to every tensor in type promotion."""
+    """Marks an operand that was given as a Python number, which yields to every tensor in type promotion."""
 
     __slots__ = ()
 
@@ -42,7 +42,7 @@ def expect(condition: object, expected: str, got: object) -> None:
 
 
 def expect_floats(**operands: Value | None) -> None:
-    """The operands that are present must have one floating type."""
+    """Raises unless the operands that are present have one floating dtype."""
     (first_name, first), *others = ((name, value) for name, value in operands.items() if value is not None)
     expect(first.dtype in FLOATS, f"a floating-point {first_name}", first.dtype)
     for name, value in others:
@@ -51,7 +51,7 @@ def expect_floats(**operands: Value | None) -> None:
 
 
 def axis_of(dim: int, rank: int) -> int:
-    """A dimension as users give it, counted from the front."""
+    """Converts a `dim`, which may be negative, to an axis counted from the front."""
     if type(dim) is not int:
         expect(isinstance(dim, Integral), "an integer dimension", repr(dim))
     rank = max(rank, 1)

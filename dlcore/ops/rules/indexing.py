@@ -80,7 +80,10 @@ def take_slice(x: Value, starts: Shape, steps: Shape, sizes: Shape, shape: Shape
 
 
 def take_rows(x: Value, start: Value, shape: Shape) -> Result:
-    """Reads consecutive rows, reshaped to `shape`. As `start` is a number, one program serves every place."""
+    """Reads consecutive rows, reshaped to `shape`.
+
+    `start` is a run-time scalar, so one program serves all.
+    """
     rows, width = x.shape[0], prod(x.shape[1:])
     stacked = prod(shape) // width, *x.shape[1:]
     index = build.elementwise(lambda start, place: start + place, start, build.positions(stacked[:1], 0))

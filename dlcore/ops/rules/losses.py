@@ -30,7 +30,7 @@ def per_term(grad: Value, count: Value, reduction: str) -> Value:
 
 
 def label_weights(labels: Value, weight: Value | None, ignore_index: int, dtype: str) -> Value:
-    """How much each label counts in a mean."""
+    """Returns the weight of each label in a mean."""
     weights = build.scalar(1, dtype)
     if weight is not None:
         flat = build.view(build.cast(labels, INT64), (labels.size,))

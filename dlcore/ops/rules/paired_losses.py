@@ -1,4 +1,4 @@
-"""Losses that compare each output with one target: a formula for a term, and one for its slopes."""
+"""Defines elementwise losses, each by a formula for its term and one for its derivatives."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Normalising each sample by its own statistics. Layer norm is group norm of rows, with one group."""
+"""Normalises each sample by its own statistics. Layer norm is group norm of rows, with one group."""
 
 from math import prod
 
