@@ -75,9 +75,7 @@ def _without_input_copies(program: Program) -> Program:
 
     if len(program.ops) < 3 or not any(map(is_needless, program.ops)):
         return program
-    shorter = rewrite(program, lambda op, inputs: inputs if is_needless(op) else None)
-    shorter.precision = program.precision
-    return shorter
+    return rewrite(program, lambda op, inputs: inputs if is_needless(op) else None)
 
 
 def _in_backend[A, B, T](work: Callable[[A, B], T], first: A, second: B) -> T:

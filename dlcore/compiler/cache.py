@@ -42,8 +42,8 @@ class CachedProgram:
         values = values_of(scalars + self.more_scalars)
         try:
             outputs = self.compiled(inputs, values)
-        except AllocationError as shortage:
-            shortage.state_bytes = sum(inputs[position].spec.nbytes for position in self.written)
+        except AllocationError as error:
+            error.state_bytes = sum(inputs[position].spec.nbytes for position in self.written)
             raise
         if self.step_log is not None:
             self.step_log.append(Executed(lambda: self.debug_info, inputs, values, outputs))
@@ -67,23 +67,23 @@ class ProgramCache:
 
     def get(self, key: Hashable) -> CachedProgram | None:
         with self._lock:
-            plan = self._plans.get(key)
-            if plan is not None:
+            cached = self._plans.get(key)
+            if cached is not None:
                 self._plans.move_to_end(key)
-            return plan
+            return cached
 
-    def add(self, key: Hashable, plan: CachedProgram) -> None:
+    def add(self, key: Hashable, cached: CachedProgram) -> None:
         with self._lock:
-            self._plans[key] = plan
+            self._plans[key] = cached
             self._plans.move_to_end(key)
-            counted: set[Hashable] = set(plan.more_inputs)
+            counted: set[Hashable] = set(cached.more_inputs)
             nbytes = tables = 0
             for older_key, older in reversed(list(self._plans.items())):
                 held = older.held_bytes()
                 nbytes += older.compiled.nbytes + sum(held[name] for name in held.keys() - counted)
                 counted.update(held)
                 tables += older.compiled.table_bytes
-                if (nbytes > self.limit or tables > self.table_limit) and older is not plan:
+                if (nbytes > self.limit or tables > self.table_limit) and older is not cached:
                     del self._plans[older_key]
 
     def __len__(self) -> int:

@@ -27,11 +27,11 @@ class Inlined(NamedTuple):
     layers: dict[Op, tuple[str, str]]
 
 
-def inline(inputs: list[Value], recording: Recording, tail_start: int) -> Inlined:
+def inline(inputs: list[Value], recording: Recording, deferred_start: int) -> Inlined:
     """Inlines the recorded calls into one graph.
 
-    Calls from `tail_start` on are deferred work, which later runs do not trace again, so their own scalars
-    would go stale. A backward call among them reads the scalars of its forward call instead.
+    Calls from `deferred_start` on are deferred work, which later runs do not trace again, so their own
+    scalars would go stale. A backward call among them reads the scalars of its forward call instead.
     """
     graph = Inlined({~position: value for position, value in enumerate(inputs)}, {}, [], {})
     recorded_anew: dict[int, list[Value]] = {}
@@ -40,11 +40,11 @@ def inline(inputs: list[Value], recording: Recording, tail_start: int) -> Inline
     for place, (op_graph, *slots) in enumerate(recording.calls):
         scalars, owner = recording.details[place]
         program, layer = op_graph.program, layers[id(owner)]
-        mapped = recorded_anew.get(id(scalars)) if place >= tail_start else None
+        mapped = recorded_anew.get(id(scalars)) if place >= deferred_start else None
         if mapped is None:
             mapped = [Value(number.spec) for number in program.scalars]
             graph.scalars.update(zip(mapped, scalars, strict=True))
-            if place < tail_start:
+            if place < deferred_start:
                 recorded_anew[id(scalars)] = mapped
         mapping = dict(zip(program.scalars, mapped, strict=True))
         for value, slot in zip(program.inputs, slots, strict=True):

@@ -32,7 +32,7 @@ _FREE_SPECIALISATIONS, _CALLS_PER_SPECIALISATION = 8, 1024
 class Replay(NamedTuple):
     """Reruns a cached program with no tracing. It holds all the program's inputs but the arguments."""
 
-    plan: CachedProgram
+    cached: CachedProgram
     guards: Guards
     argument_specs: list[Spec]
     other_inputs: list[Storage]
@@ -41,8 +41,8 @@ class Replay(NamedTuple):
     description: Any
 
     def __call__(self, arguments: list[Storage]) -> Results:
-        outputs: Sequence[Buffer] = self.plan.run(arguments + self.other_inputs, self.scalars)
-        backend = self.plan.backend
+        outputs: Sequence[Buffer] = self.cached.run(arguments + self.other_inputs, self.scalars)
+        backend = self.cached.backend
         return [Storage(backend, spec, outputs[place]) for place, spec in self.results], self.description
 
 
@@ -52,7 +52,7 @@ class Jit:
     def __init__(self, owner: object = None) -> None:
         # The owning module. A shallow copy of that module shares this object, and must not use it.
         self.owner: Callable[[], Any] = (lambda: None) if owner is None else weakref.ref(owner)
-        self.plans = ProgramCache()
+        self.cache = ProgramCache()
         self._replays: dict[Hashable, Replay] = {}
         # Inference is counted apart, so that evaluating does not affect training. An eviction drops all
         # replays.
@@ -66,7 +66,7 @@ class Jit:
     def tracer(self, backend: Backend | None, always_compiles: bool = False, **options: Any) -> Tracer:
         """Makes a tracer that shares these programs. `options` are those of `Tracer`."""
         admission = self.admissions["inference" if options.get("inference") else "training"]
-        return Tracer(backend, self.plans, admission=None if always_compiles else admission, **options)
+        return Tracer(backend, self.cache, admission=None if always_compiles else admission, **options)
 
     def call[T](self, function: Callable[[], T]) -> T:
         """Traces a user's function and runs it, with the results and side effects that it has eagerly."""
@@ -84,7 +84,8 @@ class Jit:
     def replay(self, key: Hashable) -> Replay | None:
         """Returns the replay that `run` has kept under `key`, if its guards still hold."""
         replay = self._replays.get(key)
-        return replay if replay is not None and replay.guards() else None
+        # Under a tracer, guards may see tensors whose writes are deferred or held back.
+        return replay if replay is not None and context.tracer is None and replay.guards() else None
 
     def forget_replays(self) -> None:
         self._replays.clear()
@@ -105,6 +106,8 @@ class Jit:
         `is_keyed` is false, `key` identifies only the replay, and not the cached program.
         """
 
+        guards = guards if context.tracer is None else None
+
         def traced() -> Results:
             slots = list(map(tracer.slot_of, arguments))
             storages, description = function()
@@ -112,11 +115,11 @@ class Jit:
             is_fixed = is_fixed and all(storage.tracer is tracer for storage in storages)
             launch = tracer.finish(key if is_keyed else None)
             if guards is not None and launch is not None and is_fixed:
-                plan, inputs, scalars, kept = launch
-                if min(plan.written, default=len(slots)) >= len(slots):
+                cached, inputs, scalars, kept = launch
+                if min(cached.written, default=len(slots)) >= len(slots):
                     specs, others = [storage.spec for storage in arguments], inputs[len(slots) :]
                     results = [(kept.index(storage.slot), storage.spec) for storage in storages]
-                    self._keep(key, Replay(plan, guards, specs, others, scalars, results, description))
+                    self._keep(key, Replay(cached, guards, specs, others, scalars, results, description))
             return storages, description
 
         return tracer.run(traced)
@@ -129,8 +132,8 @@ class Jit:
         for known_key, known in list(self._replays.items()):
             if not known.guards():
                 self._replays.pop(known_key, None)
-        plans = [replay.plan, *(known.plan for known in list(self._replays.values()))]
-        if len(plans) > _MOST_REPLAYS or sum(p.compiled.table_bytes for p in plans) > self.plans.table_limit:
+        cache = [replay.cached, *(known.cached for known in list(self._replays.values()))]
+        if len(cache) > _MOST_REPLAYS or sum(p.compiled.table_bytes for p in cache) > self.cache.table_limit:
             self._replays.clear()
         self._replays[key] = replay
 
@@ -146,7 +149,7 @@ def _state_of(tracer: Tracer) -> list[Any]:
 def _finished[T](function: Callable[[], T], tracer: Tracer) -> T:
     try:
         result = function()
-    except Exception:
+    except (Exception, SystemExit):
         uninterrupted(tracer.finish)  # What came before the error takes effect, as it does eagerly.
         raise
     uninterrupted(tracer.finish)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import islice
 from operator import or_
 from typing import Any, Protocol
@@ -24,7 +25,7 @@ from dlcore.compiler.op_graph import OpGraph, verdicts
 from dlcore.compiler.step_log import DebugInfo, Executed, StateSlots, StepLog, state_writes
 from dlcore.compiler.storage import RuntimeScalar, Scalar, Storage, next_version, values_of
 from dlcore.context import context
-from dlcore.errors import UsageError
+from dlcore.errors import Error, UsageError
 from dlcore.ir.dtypes import INT64
 from dlcore.ir.graph import Program, Spec, Value
 
@@ -79,7 +80,7 @@ class Tracer:
     """
 
     backend: Any  # None until the first operation decides
-    plans: ProgramCache
+    cache: ProgramCache
     _: KW_ONLY
     failure_flag: FailureFlag | None = None
     admission: Admission | None = None  # Without it, every trace is compiled.
@@ -128,6 +129,8 @@ class Tracer:
     _wanted: Storage | None = None  # the value whose read caused the flush
 
     _is_logged: bool = False  # whether the step log has the whole step already
+    _failure: Error | None = None  # of a flush
+    _lock: threading.RLock = field(default_factory=threading.RLock)  # Another thread may read a value.
     _outer: Tracer | None = None
     _thread: int = field(default_factory=threading.get_ident)
 
@@ -137,8 +140,13 @@ class Tracer:
         return self.failure_flag.step_log if self.failure_flag and is_wanted else None
 
     def __enter__(self) -> Tracer:
-        if (outer := context.tracer) is not None:
-            outer.run_deferred()
+        outer = context.tracer
+        if (
+            outer is not None
+            and (outer.calls or outer.deferred)
+            and (outer.is_transparent or not self.inference)
+        ):
+            outer.flush()  # Its pending calls must read state before this tracer overwrites any.
         self._outer, context.tracer = outer, self
         return self
 
@@ -148,6 +156,7 @@ class Tracer:
             holder._rewind(original, self.born)
         for undo in reversed(self.undo) if failure else ():
             undo()
+        self._failure = None  # Its traceback holds this tracer.
         if self.promised or self.inputs:
             self._deliver((), ())
 
@@ -183,14 +192,15 @@ class Tracer:
         return slot
 
     def append(self, op_graph: OpGraph, inputs: list[Storage], scalars: list[Scalar]) -> list[Storage]:
-        self.calls.append((op_graph, *map(self.slot_of, inputs)))
-        self.details.append((scalars, self.owner))
-        self.scalars += scalars
-        backend, promised = self.backend, self.promised
-        first = len(promised)
-        for spec in op_graph.specs:
-            promised.append(Storage(backend, spec, None, self, len(promised)))
-        return promised[first:]
+        with self._lock:
+            self.calls.append((op_graph, *map(self.slot_of, inputs)))
+            self.details.append((scalars, self.owner))
+            self.scalars += scalars
+            backend, promised = self.backend, self.promised
+            first = len(promised)
+            for spec in op_graph.specs:
+                promised.append(Storage(backend, spec, None, self, len(promised)))
+            return promised[first:]
 
     def adopt(self, holder: Holder) -> None:
         """Treats a tensor that was made just now as older than the tracer, so that it is updated in place."""
@@ -258,13 +268,16 @@ class Tracer:
 
     def compute(self, storage: Storage) -> None:
         """Fills in a promised `storage`, unless another thread asks for state that is not written yet."""
-        if threading.get_ident() != self._thread and any(h._held is storage for h in list(self.writes)):
-            raise UsageError(
-                "another thread is in the middle of a step that writes this tensor: read the model with "
-                "predict() or state_dict(), which wait for the step"
-            )
-        self._wanted = storage
-        self.flush()
+        with self._lock:
+            if storage.tracer is not self:  # Its thread has run it meanwhile.
+                return
+            if threading.get_ident() != self._thread and any(h._held is storage for h in list(self.writes)):
+                raise UsageError(
+                    "another thread is in the middle of a step that writes this tensor: read the model with "
+                    "predict() or state_dict(), which wait for the step"
+                )
+            self._wanted = storage
+            self.flush()
 
     def flush(self) -> None:
         """Runs the pending calls, because a value is being read.
@@ -272,7 +285,8 @@ class Tracer:
         Tracing goes on afterwards (a graph break).
         """
         self.repeatable, self.has_read_values = False, True
-        if self.is_transparent:
+        # Another thread cannot tell what this one is in the middle of, so it keeps every result.
+        if self.is_transparent and threading.get_ident() == self._thread:
             self.run_deferred()
             needed = [self._wanted, *(holder._held for holder in self.writes)]
             slots = self._kept([storage for storage in needed if storage is not None])
@@ -280,26 +294,36 @@ class Tracer:
             self.propagate_taints()
             slots = tuple(range(len(self.promised)))
         key = self._key(("part", slots))
-        plan = self.plans.get(key)
-        if self._is_admitted(plan):
-            plan = plan or self._compile(key, slots, (), None)
-            self._deliver(slots, plan.run(list(self.inputs), self.scalars))
-        else:
-            self._run_unfused(len(self.calls), slots)
+        cached = self.cache.get(key)
+        try:
+            if self._is_admitted(cached):
+                cached = cached or self._compile(key, slots, (), None)
+                self._deliver(slots, cached.run(list(self.inputs), self.scalars))
+            else:
+                self._run_unfused(len(self.calls), slots)
+        except Error as error:
+            self._failure = error
+            raise
 
     def finish(self, key: Hashable = None) -> Launch | None:
         """Runs the trace, and fills in the results that are still referenced. Returns None if it ran unfused.
 
         `key` covers whatever else the program depends on, such as `must_be_finite`.
         """
-        if not self.repeatable:
-            self.run_deferred()
-        if self.is_transparent:
+        with self._lock:
+            if self._failure is not None:  # What was recorded beside the call that failed is lost.
+                raise self._failure
+            if not self.repeatable:
+                self.run_deferred()
+            if not self.is_transparent:
+                return self._run_pending(key)
             self.must_be_finite.clear()
             self._keep_needed_contents()
-            if not (self.calls or self.writes or self.deferred):
-                self.run_deferred()
-                return None
+            launch = self._run_pending(key) if self.calls or self.writes or self.deferred else None
+            self.undo.clear()  # The call has taken effect, even if it goes on to raise.
+            return launch
+
+    def _run_pending(self, key: Hashable) -> Launch | None:
         launch = self._run_compiled(key, self._is_admitted)
         if launch is None:
             self.run_deferred()
@@ -307,7 +331,7 @@ class Tracer:
             self._run_unfused(stop, (), self._state_slots())
             if self.calls or self.writes:
                 self._is_logged, self._fingerprint = True, None
-                self._run_compiled(key, lambda plan: True)
+                self._run_compiled(key, lambda cached: True)
         return launch
 
     def _run_compiled(
@@ -316,24 +340,24 @@ class Tracer:
         kept, writes = self._kept(), self._write_slots()
         deferred = (*self.deferred.key, *self.gradient_graph) if self.deferred else ()
         key = self._key((kept, writes, extra, deferred))
-        plan = self.plans.get(key)
-        if plan is None and self.deferred and not self.compiles_deferred:
+        cached = self.cache.get(key)
+        if cached is None and self.deferred and not self.compiles_deferred:
             self.run_deferred()
             return self._run_compiled(extra, is_admitted)
-        if not is_admitted(plan):
+        if not is_admitted(cached):
             return None
         inputs, scalars = list(self.inputs), list(self.scalars)
-        if plan is None:
-            plan = self._compile_with_deferred(key, kept)
-            self._deliver(plan.output_slots, plan.run(inputs, scalars))
+        if cached is None:
+            cached = self._compile_with_deferred(key, kept)
+            self._deliver(cached.output_slots, cached.run(inputs, scalars))
         else:
-            outputs = plan.run(inputs, scalars)
-            for tensor, place, spec in plan.grads:
+            outputs = cached.run(inputs, scalars)
+            for tensor, place, spec in cached.grads:
                 tensor._set_grad(None if spec is None else Storage(self.backend, spec, outputs[place]))
             for node in self.deferred.spent_nodes if self.deferred else ():
                 node.release()
             self._deliver(kept, outputs)
-        return plan, inputs, scalars, kept
+        return cached, inputs, scalars, kept
 
     def _compile_with_deferred(self, key: Hashable, kept: tuple[int, ...]) -> CachedProgram:
         given = len(self.calls), len(self.inputs), len(self.scalars)
@@ -353,10 +377,10 @@ class Tracer:
     def pending(self) -> Recording:
         return Recording(self.calls, self.details, self.describe)
 
-    def _is_admitted(self, plan: CachedProgram | None) -> bool:
+    def _is_admitted(self, cached: CachedProgram | None) -> bool:
         """Counts one run of the pending calls, and returns whether to compile them.
 
-        `plan` is any cached program.
+        `cached` is any cached program.
         """
 
         def measure() -> tuple[int, int]:
@@ -367,7 +391,7 @@ class Tracer:
 
         if self.admission is None:
             return True
-        self._fingerprint = None if plan is None else plan.fingerprint
+        self._fingerprint = None if cached is None else cached.fingerprint
         if self._fingerprint is None:
             # It holds only integers, which hash alike in every process.
             outline: list[Hashable] = [(call[0].fingerprint, call[1:]) for call in self.calls]
@@ -400,7 +424,7 @@ class Tracer:
                 self.promised.append(storage)
         specs = [storage.spec for storage in inputs]
 
-        @cache
+        @functools.cache
         def debug_info() -> DebugInfo:
             given = list(map(Value, specs))
             graph = inline(given, pending, len(pending.calls))
@@ -506,7 +530,7 @@ class Tracer:
             state_bytes = sum(target.spec.nbytes for target in writes)
             fetched = sum(self.backend.bytes_to_fetch(storage.buffer) for storage in self.inputs)
             check_fits(self.backend, compiled.working_bytes + fetched, state_bytes, self.samples)
-        plan = CachedProgram(
+        cached = CachedProgram(
             self.backend,
             compiled,
             checks,
@@ -519,5 +543,5 @@ class Tracer:
             grads=grads,
             fingerprint=self._fingerprint,
         )
-        self.plans.add(key, plan)
-        return plan
+        self.cache.add(key, cached)
+        return cached

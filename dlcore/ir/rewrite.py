@@ -26,12 +26,9 @@ def copy_ops(
 
 
 def rewrite(program: Program, replace: Replace) -> Program:
-    """Returns the program with some operations replaced and dead code dropped.
-
-    `precision` is not carried over.
-    """
+    """Returns the program with some operations replaced and dead code dropped."""
     mapping: dict[Value, Value] = {}
     copy_ops(program.ops, mapping, replace)
     outputs = [mapping.get(value, value) for value in program.outputs]
     writes = {target: mapping.get(value, value) for target, value in program.writes.items()}
-    return Program(program.inputs, program.scalars, outputs, writes)
+    return Program(program.inputs, program.scalars, outputs, writes, program.precision)

@@ -46,9 +46,11 @@ class ModelGuards:
     ) -> None:
         # A model holds its guards, so they must not hold it.
         self._model, self._dicts = weakref.ref(modules[0]), list(map(vars, modules[1:]))
+        self._inner, self._types = modules[1:], list(map(type, modules))
         self._first, *self._attributes = map(_attributes_of, modules)
         self._owners, self._names = [owner for owner, _ in code], [name for _, name in code]
         self._functions = list(map(getattr, self._owners, self._names))
+        self._hooks = [m._dlcore_hooks for m in modules if m._dlcore_hooks is not None]  # A copy shares them.
         self._tensors, self._storages = tensors, list(map(_held, tensors))
         self._flags = list(map(_requires_grad, tensors)) if tracks else None
 
@@ -56,8 +58,10 @@ class ModelGuards:
         tensors, flags = self._tensors, self._flags
         try:
             return (
-                self._first == self._model().__dict__
+                self._first == (model := self._model()).__dict__
+                and [type(model), *map(type, self._inner)] == self._types
                 and self._attributes == self._dicts
+                and not (self._hooks and any(self._hooks))
                 and list(map(_held, tensors)) == self._storages
                 and not any(map(_view, tensors))
                 and list(map(getattr, self._owners, self._names)) == self._functions

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from dlcore.backends.base import Backend
 from dlcore.compiler.claims import with_claim
 from dlcore.compiler.jit import Jit
 from dlcore.compiler.signals import uninterrupted
@@ -221,10 +220,6 @@ class Module:
         paths = {id(module): path for path, module in self.named_modules()}
         return [(paths.get(id(module), ""), _described(module)) for module in modules]
 
-    def placement(self) -> tuple[Backend, str]:
-        """Returns the backend that the module computes on, and its floating dtype."""
-        return placement_of(self)
-
     # Modes
 
     @property
@@ -345,7 +340,8 @@ class Module:
         "float32", "tf32" or "bfloat16", as in `Trainer`.
         """
         jit = self.__dict__.get(JIT)
-        if jit is None or jit.owner() is not self:
+        # A compiled twin shares these attributes, and a shallow copy has others.
+        if jit is None or getattr(jit.owner(), "__dict__", None) is not self.__dict__:
             jit = self.__dict__[JIT] = Jit(self)
         return with_claim(False, tensors_of, self, predict, jit, self, x, batch_size, precision)
 

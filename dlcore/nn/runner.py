@@ -71,7 +71,7 @@ def replay_batch(jit: Jit, batch: Sequence[np.ndarray], key: Hashable) -> Result
     replay = jit.replay((key, context.autocast, *map(_shape_and_dtype, batch)))
     if replay is None:
         return None
-    backend, specs = replay.plan.backend, replay.argument_specs
+    backend, specs = replay.cached.backend, replay.argument_specs
     try:
         return replay([Storage(backend, specs[place], backend.borrow(x)) for place, x in enumerate(batch)])
     except AllocationError as error:

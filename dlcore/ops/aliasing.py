@@ -78,7 +78,7 @@ class Aliasing(TensorBase):
     def _as_possible_view(self, result: Any) -> Any:
         """Notes that `result` is a copy here, but may be an alias of this tensor in PyTorch."""
         memory = result._shared_memory()
-        self._shared_memory().suspect_copy(memory, by_stamps=True)
+        self._shared_memory().suspect_copy(memory, by_versions=True)
         memory.disown()
         return result
 

@@ -233,6 +233,8 @@ def backward(
     with set_grad_enabled(create_graph):
         for edge, grad in found.items():
             x = edge if targets is None else targets[edge]
+            if not x._requires_grad:  # It has been frozen since the forward pass.
+                continue
             accumulate(x, grad)
             for hook in list(x._hooks.values()) if x._hooks else ():
                 if type(hook) is AfterAccumulation:
@@ -285,7 +287,7 @@ def _deferred(loss: Any, tracer: Tracer) -> bool:
         return False
     nodes, leaves = graph_behind([loss._node])
     is_spent = tracer.deferred is not None and not tracer.deferred.spent_nodes.isdisjoint(nodes)
-    if is_spent or any(leaf._grad is not None for leaf in leaves):
+    if is_spent or any(leaf._grad is not None or not leaf._requires_grad for leaf in leaves):
         return False
     for node in nodes:
         node.checked(node.saved)

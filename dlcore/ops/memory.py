@@ -118,11 +118,11 @@ class Memory:
 
     # Memory that PyTorch may share with another
 
-    def suspect_copy(self, copy: Memory, by_stamps: bool) -> None:
+    def suspect_copy(self, copy: Memory, by_versions: bool) -> None:
         """Notes that PyTorch may hold `copy` in this memory, so that no write to either goes unnoticed."""
         suspects = self.suspects
         if suspects is None or suspects.has_changed():
-            suspects = self.suspects = Suspects(self, by_stamps)
+            suspects = self.suspects = Suspects(self, by_versions)
         suspects.add(copy)
         copy.suspects, copy.is_copy = suspects, True
 
@@ -149,9 +149,9 @@ class Memory:
 class Suspects:
     """Groups memories that may alias in PyTorch, each with its contents' version when it joined."""
 
-    def __init__(self, original: Memory, by_stamps: bool) -> None:
+    def __init__(self, original: Memory, by_versions: bool) -> None:
         self.members = [(weakref.ref(original), original._held.version)]
-        self.is_written, self.by_stamps = False, by_stamps
+        self.is_written, self.by_versions = False, by_versions
 
     def alive(self) -> list[tuple[weakref.ref[Memory], int]]:
         return [member for member in self.members if member[0]() is not None]
@@ -164,7 +164,7 @@ class Suspects:
 
         A replay calls no tensor, so only the versions show its writes.
         """
-        for reference, version in self.members if self.by_stamps else ():
+        for reference, version in self.members if self.by_versions else ():
             if (memory := reference()) is not None and memory._held.version != version:
                 return True
         return self.is_written

@@ -76,7 +76,7 @@ def _stand_in_for(x: Any, value: Any, tracer: Tracer) -> None:
     value._shared_memory().disown()
     tracer.undo.append(value._memory.clear_suspicion)
     # Any write in place changes the version, so it is watched only for parameters, which replays update.
-    x._shared_memory().suspect_copy(value._memory, by_stamps=x.is_parameter)
+    x._shared_memory().suspect_copy(value._memory, by_versions=x.is_parameter)
 
 
 def _drop_unshared_memory(x: Any) -> None:

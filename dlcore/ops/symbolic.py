@@ -125,28 +125,28 @@ def _values(steps: Steps, operands: Sequence[Expr]) -> dict[int, Expr]:
     return values
 
 
-def _slope(steps: Steps, result: int, grad: Expr, operands: Sequence[Expr], position: int) -> Expr:
+def _derivative(steps: Steps, result: int, grad: Expr, operands: Sequence[Expr], position: int) -> Expr:
     """Differentiates by one operand in forward mode, so that `where` drops the NaN of a branch not taken."""
-    values, slopes = _values(steps, operands), {~position: grad}
+    values, tangents = _values(steps, operands), {~position: grad}
     masked: set[int] = set()  # steps whose derivative a relu, clamp or the like may have set to 0
     for place, (rule, sources) in enumerate(steps):
         arguments = [values[place], *(values[source] for source in sources)]
         for which, source in enumerate(sources):
-            if source in slopes and rule.gradient is not None:
-                term = rule.gradient_term(which, slopes[source], *arguments)
+            if source in tangents and rule.gradient is not None:
+                term = rule.gradient_term(which, tangents[source], *arguments)
                 if source in masked:  # It stays 0 even where this step's own is infinite: relu(x).sqrt().
-                    term = where(slopes[source] == 0, 0.0, term)
+                    term = where(tangents[source] == 0, 0.0, term)
                 if term.op in ("where", "constant"):
                     masked.add(place)
-                slopes[place] = slopes[place] + term if place in slopes else term
-    return slopes.get(result, constant(0, grad.dtype))
+                tangents[place] = tangents[place] + term if place in tangents else term
+    return tangents.get(result, constant(0, grad.dtype))
 
 
-class _Slopes:
+class _Derivatives:
     """Derives each operand's gradient term on demand."""
 
     def __init__(self, steps: Steps, result: int, grad: Expr, output: Expr, *operands: Expr) -> None:
-        self.derive = partial(_slope, steps, result, grad, operands)
+        self.derive = partial(_derivative, steps, result, grad, operands)
 
     def __getitem__(self, position: int) -> Expr:
         return self.derive(position)
@@ -163,7 +163,7 @@ def _rule(steps: Steps, result: int) -> PointwiseRule:
     kind = _OnceDifferentiable if any(rule is detached for rule, _ in steps) else PointwiseRule
     return kind(
         lambda *operands: _values(steps, operands)[result],
-        partial(_Slopes, steps, result),
+        partial(_Derivatives, steps, result),
         lambda first, *others: expect_floats(input=first),
     )
 

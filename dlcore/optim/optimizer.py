@@ -82,7 +82,7 @@ class Optimizer:
         check(type(self).__name__, "params", type(params), is_list, "a list, such as model.parameters()")
         self.defaults = defaults
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.state = defaultdict(dict)
         self._readings: list[_Reading] = []
         self._jit = Jit()
         # Cached programs hold the state's storage and the run-time scalars. This changes when those do.
@@ -101,6 +101,17 @@ class Optimizer:
 
     def initial_state(self, param: Tensor, name: str) -> np.ndarray:
         return np.zeros(() if name == "step" else param.shape, param.dtype)
+
+    @property
+    def state(self) -> dict[Tensor, dict[str, Any]]:
+        """Each parameter's state by name, such as its "momentum_buffer"."""
+        self._await_update()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: dict[Tensor, dict[str, Any]]) -> None:
+        self._await_update()
+        vars(self)["state"] = state
 
     @property
     def has_own_step(self) -> bool:
@@ -147,11 +158,8 @@ class Optimizer:
             uninterrupted(with_claim, True, Optimizer.parameters, self, self._update_from_grads)
         return loss
 
-    def _grads(self) -> dict[Tensor, Tensor]:
-        return {p: p._grad for p in self.parameters() if p._grad is not None and p._requires_grad}
-
     def _update_from_grads(self) -> None:
-        key, grads = self.refresh(1.0), self._grads()
+        key, grads = self.refresh(1.0), _grads_of(self.parameters())
         for backend in {param._held.backend for param in grads}:
             self._update_on(backend, {p: g for p, g in grads.items() if p._held.backend is backend}, key)
 
@@ -186,12 +194,10 @@ class Optimizer:
             return
         state = [x for entries in self.state.values() for x in entries.values() if type(x) is Tensor]
         grads = [p._grad for p in params if p._grad is not None]
-        # A first step makes state, which the function may go on to read.
-        if not (state and tracer.repeatable and tracer.are_state([*params, *state])) or any(
-            g._view for g in grads
-        ):
+        can_defer = tracer.repeatable and tracer.are_state([*params, *state])
+        if not can_defer or any(grad._view for grad in grads):
             tracer.run_deferred()
-            self.record_update(self._grads())
+            self.record_update(_grads_of(params))
             return
         for p in params:
             key += (
@@ -199,7 +205,8 @@ class Optimizer:
                 p._grad is not None and (tracer.slot_of(p._grad._held),),
                 p._requires_grad,
             )
-        deferred = tracer.defer(lambda: self.record_update(self._grads()), tuple(key))
+        groups = [list(group["params"]) for group in self.param_groups]  # They may change before it runs.
+        deferred = tracer.defer(lambda: self.record_update(_grads_of(params), groups), tuple(key))
         deferred.state.update([self], params, grads, state)
 
     def _await_update(self) -> None:
@@ -223,7 +230,6 @@ class Optimizer:
 
     def refresh(self, rate_factor: float) -> Hashable:
         """Reads the groups' settings for the next update, and returns the cache key of that update."""
-        self._await_update()
         groups, readings, state = self.param_groups, self._readings, self._state_storage()
         if len(readings) != len(groups):
             readings = self._readings = [self._read(group, rate_factor, None) for group in groups]
@@ -261,11 +267,12 @@ class Optimizer:
             x._held if type(x) is Tensor and x._view is None else getattr(x, "_storage", None) for x in values
         ]
 
-    def record_update(self, grads: Mapping[Tensor, Tensor]) -> None:
+    def record_update(self, grads: Mapping[Tensor, Tensor], groups: list[list[Tensor]] | None = None) -> None:
         """Records the next values of the parameters in `grads`, and of their state. Call `refresh` first."""
+        groups = groups or [group["params"] for group in self.param_groups]
         tables = [
-            [(p, *self._state_of(p, reading.recipe.state), grads[p]) for p in group["params"] if p in grads]
-            for group, reading in zip(self.param_groups, self._readings, strict=True)
+            [(p, *self._state_of(p, reading.recipe.state), grads[p]) for p in params if p in grads]
+            for params, reading in zip(groups, self._readings, strict=True)
         ]
         self._recorded_state = self._state_storage()
         for table, (*_, recipe, numbers) in zip(tables, self._readings, strict=True):
@@ -305,7 +312,6 @@ class Optimizer:
         return with_claim(False, Optimizer.parameters, self, self._copy_state)
 
     def _copy_state(self) -> dict[str, Any]:
-        self._await_update()
         numbers = {param: number for number, param in enumerate(self.parameters())}
         states = {
             number: {
@@ -367,6 +373,10 @@ class Optimizer:
                 state[name].shape == shape, f"optimizer state '{name}' of shape {shape}", state[name].shape
             )
         return state
+
+
+def _grads_of(params: list[Tensor]) -> dict[Tensor, Tensor]:
+    return {p: p._grad for p in params if p._grad is not None and p._requires_grad}
 
 
 def _misspelt_setting(key: str, settings: Iterable[str]) -> str | None:

@@ -36,7 +36,7 @@ _HOW_TO_LOAD = "build the model, and load the weights with dlcore.load(path, int
 
 def describe(model: nn.Module) -> dict[str, Any]:
     own_code = {
-        type(module).__name__
+        type(module).__name__ + " with its hooks" * bool(module._dlcore_hooks)
         for module in model.modules()
         if KINDS.get(type(module).__name__) is not type(module) or module._dlcore_code_as_settings() is None
     }

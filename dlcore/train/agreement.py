@@ -8,7 +8,7 @@ from dlcore.nn.module import Module
 from dlcore.train.identity import Fingerprint, listed
 
 
-def weight_facts(model: Module) -> Fingerprint:
+def weight_fingerprint(model: Module) -> Fingerprint:
     """Parameters only: a user's own buffer may follow the samples that its rank saw."""
     return {
         f"the checksum of '{name}'": f"{zlib.crc32(p.numpy().tobytes()):08x}"

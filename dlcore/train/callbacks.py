@@ -13,7 +13,7 @@ from dlcore.ops.tensor import Tensor
 from dlcore.optim.monitor import Best
 from dlcore.storage import save
 from dlcore.storage.run_dir import BEST_FILE
-from dlcore.train.identity import validation_facts
+from dlcore.train.identity import validation_fingerprint
 from dlcore.train.state import TrainState
 
 
@@ -77,7 +77,7 @@ class BestWeights(Callback, Best):
 
     def _follow(self, model: Module, data: Source, validation: Source | float | None) -> None:
         """Starts each `fit`, with its arguments."""
-        scored = validation_facts(data, validation if self.monitor.startswith("val_") else None)
+        scored = validation_fingerprint(data, validation if self.monitor.startswith("val_") else None)
         before, self._scored = self._scored, (model, scored)
         if before is not None and (before[0] is not model or before[1] != self._scored[1]):
             self._forget()

@@ -82,7 +82,7 @@ class _Replay:
         self._names = names
         self.arrays: dict[Value, np.ndarray] = {}
         self.causes: dict[Value, _Cause | None] = {}
-        self._numbers: dict[Value, float] = {}  # as Python had them: a rate of 1e39 is infinite in float32
+        self._scalars: dict[Value, float] = {}  # as Python had them: a rate of 1e39 is infinite in float32
         # A `forward` that reads a value splits its step, and buffers carry causes from part to part.
         self._by_buffer: dict[int, _Cause | None] = {}
 
@@ -114,7 +114,7 @@ class _Replay:
         self.arrays = {
             v: np.array(n, v.dtype) for v, n in zip(program.scalars, executed.scalars, strict=True)
         }
-        self._numbers = dict(zip(program.scalars, executed.scalars, strict=True))
+        self._scalars = dict(zip(program.scalars, executed.scalars, strict=True))
         if batch is not None:
             for place, (value, array) in enumerate(zip(program.inputs, batch.arrays, strict=False)):
                 self.arrays[value], self.causes[value] = array.reshape(-1), _bad_sample(batch, place)
@@ -136,7 +136,7 @@ class _Replay:
             if inherited:
                 cause = min(inherited, key=lambda cause: (not cause.has_nan, cause.serial))
             else:
-                scalars = np.array([self._numbers.get(v, 0.0) for v in op.inputs if v.dtype in FLOATS])
+                scalars = np.array([self._scalars.get(v, 0.0) for v in op.inputs if v.dtype in FLOATS])
                 text = (
                     f"the first {flaw} came from {source}, "
                     f"whose finite operands were as large as {_largest([*operands, scalars]):.2g}"

@@ -24,23 +24,23 @@ class RunIdentity(NamedTuple):
     adjustable: Fingerprint  # Other ones take effect, and the resume is reported as not exact.
 
 
-def argument_facts(
+def argument_fingerprint(
     data: Source, validation: Source | float | None, epochs: int, shuffle: bool
 ) -> Fingerprint:
-    facts = data_facts("training", data) | {"epochs": str(epochs), "shuffle": str(bool(shuffle))}
+    facts = data_fingerprint("training", data) | {"epochs": str(epochs), "shuffle": str(bool(shuffle))}
     if isinstance(validation, Source):
-        return facts | {"validation": "data"} | data_facts("validation", validation)
+        return facts | {"validation": "data"} | data_fingerprint("validation", validation)
     return facts | {"validation": str(validation)}
 
 
-def validation_facts(data: Source, validation: Source | float | None) -> Fingerprint:
+def validation_fingerprint(data: Source, validation: Source | float | None) -> Fingerprint:
     """What identifies the samples that a `fit` validates on or, without validation, trains on."""
     if isinstance(validation, Source):
-        return data_facts("validation", validation)
-    return {"validation": str(validation)} | data_facts("training", data)
+        return data_fingerprint("validation", validation)
+    return {"validation": str(validation)} | data_fingerprint("training", data)
 
 
-def data_facts(role: str, source: Source) -> Fingerprint:
+def data_fingerprint(role: str, source: Source) -> Fingerprint:
     names = [f"input {place}" for place in range(source.input_count)]
     lines = fingerprint(source)
     names += [f"target {place}" for place in range(len(lines) - len(names))]

@@ -40,7 +40,7 @@ class Rollback:
         self._storages |= {holder: old.alias(old.spec) for holder, old in tracer.writes.items()}
 
     @contextmanager
-    def guarding(self, optimizer: Optimizer, step: int) -> Iterator[None]:
+    def on_failure(self, optimizer: Optimizer, step: int) -> Iterator[None]:
         """Restores everything if the block raises, or makes a weight or the optimizer's state overflow."""
         found = [value for value, _ in _contents(optimizer)]
         before = {id(value): _copy(value) for value in found}

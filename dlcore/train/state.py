@@ -165,6 +165,8 @@ class TrainState:
         return [*tensors_of(self.model), *self.optimizer.parameters()]
 
     def _update(self, arrays: Sequence[np.ndarray], batch_spec: BatchSpec, factor: float) -> Storage:
+        if context.tracer is not None:  # The check of the update must see the present weights.
+            context.tracer.run_deferred()
         steps = self._current_steps()
         update = Update(self.optimizer, factor, self._draw_seed, self.clip_value, self.clip_norm)
         loss = steps.train(arrays, batch_spec, update)

@@ -154,7 +154,7 @@ class Steps:
         with context.using(grad_enabled=True, random_stream=random.Stream(self._seed, self.count)):
             (loss,), _ = self._trace(step, batch, batch_spec, None, None)
         self.raise_failure()
-        with rollback.guarding(update.optimizer, self.done):
+        with rollback.on_failure(update.optimizer, self.done):
             update.optimizer.step_with(grads, update.rate_factor)
         self.count.value += 1
         return loss

@@ -24,10 +24,10 @@ from dlcore.ops.rules import expect
 from dlcore.ops.tensor import Tensor
 from dlcore.optim.optimizer import Optimizer
 from dlcore.optim.schedules import Schedule, check_schedule
-from dlcore.train.agreement import agree, weight_facts
+from dlcore.train.agreement import agree, weight_fingerprint
 from dlcore.train.callbacks import BestWeights, Callback
 from dlcore.train.feeding import kept_on_device
-from dlcore.train.identity import Fingerprint, argument_facts, data_facts, identify
+from dlcore.train.identity import Fingerprint, argument_fingerprint, data_fingerprint, identify
 from dlcore.train.interrupts import deferred_signals
 from dlcore.train.loop import FitConfig, Loop
 from dlcore.train.modes import Modes, training_mode
@@ -92,7 +92,7 @@ class Trainer(TrainState):
         fixed, adjustable = identify(self, arguments, batch_size)
         kind = "the kind of device (each rank needs a GPU of its own, unless none has one)"
         place = {kind: self.device.partition(":")[0], "the step": str(self._steps.done)}
-        agree(call, fixed | adjustable | place | weight_facts(self.model))
+        agree(call, fixed | adjustable | place | weight_fingerprint(self.model))
 
     def step(self, x: Any, y: Any) -> Tensor:
         """Runs one update on one batch, in the model's present mode and at the optimizer's own rates.
@@ -111,7 +111,7 @@ class Trainer(TrainState):
             if self._has_stepped:  # Checksums of the weights would take longer than the step.
                 agree("step", {"the batch": str([array.shape for array in batch.arrays])})
             else:
-                self._agree("step", data_facts("batch's", batch), len(batch))
+                self._agree("step", data_fingerprint("batch's", batch), len(batch))
             self._has_stepped = True
             loss = self._train(batch.batch(batch_spec.own(np.arange(len(batch)))), batch_spec, 1.0)
             self._steps.raise_failure()  # Now, with all ranks here: only some may read the loss.
@@ -123,7 +123,7 @@ class Trainer(TrainState):
         with ranks.together():
             source = for_model(self.model, _not_empty(data))
             if ranks.job():
-                self._agree("evaluate", data_facts("evaluation", source), batch_size)
+                self._agree("evaluate", data_fingerprint("evaluation", source), batch_size)
             return self._evaluate(source, batch_size)
 
     def fit(
@@ -159,7 +159,7 @@ class Trainer(TrainState):
             stack.enter_context(ranks.together())
             stack.enter_context(self._fitting())
             is_identified = run_dir is not None or ranks.job()
-            arguments = argument_facts(source, validation, epochs, shuffle) if is_identified else {}
+            arguments = argument_fingerprint(source, validation, epochs, shuffle) if is_identified else {}
             if ranks.job():
                 place = {"run_dir": str(run_dir is not None), "resume": str(bool(resume))}
                 self._agree("fit", arguments | place, position.batch_size)
@@ -210,7 +210,7 @@ class Trainer(TrainState):
         try:
             training, held_out = for_fit(self.model, *self._split(source, validation))
             fit_statistics(self.model, training)
-            if held_out is not None and _sample_form(held_out) != _sample_form(training):
+            if held_out is not None and _sample_spec(held_out) != _sample_spec(training):
                 self._evaluate(SubsetSource(held_out, np.arange(min(len(held_out), 2))), 2)
             steps.screen_labels([part for part in (source, held_out) if part is not None])
             yield training, held_out
@@ -241,7 +241,7 @@ def _checked_validation(validation: Any) -> Source | float | None:
     return float(validation) or None
 
 
-def _sample_form(source: Source) -> list[tuple[tuple[int, ...], str]]:
+def _sample_spec(source: Source) -> list[tuple[tuple[int, ...], str]]:
     """Returns the shape and the dtype kind of each part of a sample."""
     return [(array.shape, array.dtype.kind) for array in source.batch(slice(0, 1))]
 

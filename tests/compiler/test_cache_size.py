@@ -31,7 +31,7 @@ def test_memory_stays_within_the_bounds(device, case, call, monkeypatch):
     for n in (100, 101):  # Kernels are loaded, and the arena has its largest size.
         model.predict(np.ones(shape(n), np.float32))
         run(np.ones(shape(n), np.float32))
-    model._dlcore_jit.plans.table_limit = LIMIT
+    model._dlcore_jit.cache.table_limit = LIMIT
     tracemalloc.start()
     try:
         for n in range(12):

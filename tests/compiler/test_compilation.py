@@ -21,6 +21,7 @@ from dlcore.compiler.admission import Admission
 from dlcore.compiler.bind import Compiled
 from dlcore.errors import DivergenceError, OutOfMemoryError
 from dlcore.nn import functional as F
+from dlcore.nn.tree import placement_of
 from tests.pytorch import assert_close, assert_identical, cases, normal
 from tests.train import test_gradient_graph, test_never_stale
 from tests.train.runs import Pair, X, Y, built_in, everything, new_trainer, sgd, subclassed
@@ -304,7 +305,7 @@ def test_what_an_unfused_step_keeps_is_no_view_of_the_batch(device, unfused):
 
 def test_an_unfused_run_that_would_not_fit_is_refused(on_numpy, unfused, monkeypatch):
     model, x = nn.Sequential(*(nn.ReLU() for _ in range(8))), np.ones((2**12, 2**10), np.float32)
-    backend = type(model.placement()[0])
+    backend = type(placement_of(model)[0])
     monkeypatch.setattr(backend, "bytes_free", lambda _: 3 * x.nbytes)
     model.predict(x, len(x))
     monkeypatch.setattr(backend, "bytes_free", lambda _: x.nbytes)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.compiler.admission import Admission
 from dlcore.compiler.bind import Compiled
 from dlcore.errors import GradientError, UsageError
 from dlcore.nn import functional as F
@@ -106,6 +108,13 @@ class Loop:
     def toggle_frozen(self, x, y):
         self.model[1].bias.grad = None
         self.model[1].bias.requires_grad_(not self.model[1].bias.requires_grad)
+
+    def forget_momentum(self, x, y):
+        self.body.state.pop(self.model[0].weight, None)
+
+    def drop_a_parameter(self, x, y):
+        if self.calls == 4:
+            del self.head.param_groups[0]["params"][1:]
 
     def scale_hook(self, x, y):
         if self.calls == 3:
@@ -306,16 +315,19 @@ def test_a_bad_label_raises_and_changes_nothing(device, calls_before):
 
 
 def test_what_came_before_an_exception_has_happened(reference):
-    total, kept = dl.zeros(2), []
+    total, kept, norm = dl.zeros(2), [], nn.BatchNorm1d(2)
 
     @dl.compile
     def function():
         kept.append(total.add_(1) * 3)
+        (norm.weight * 5).sum().backward()
+        norm.running_mean = norm.running_mean + 7
         raise KeyError
 
     with pytest.raises(KeyError):
         function()
     assert (total.tolist(), kept[0].tolist()) == ([1, 1], [3, 3])
+    assert (norm.weight.grad.tolist(), norm.running_mean.tolist()) == ([5, 5], [7, 7])
 
 
 def test_a_second_backward_is_refused_after_a_skipped_one(reference):
@@ -327,10 +339,11 @@ def test_a_second_backward_is_refused_after_a_skipped_one(reference):
         loss.backward()
 
 
-def test_predict_and_a_trainer_inside_see_what_came_before(reference):
+@pytest.mark.parametrize("build", [network, lambda lib: lib.nn.Linear(4, 3)])
+def test_predict_and_a_trainer_inside_see_what_came_before(reference, build):
     def story(wrap):
         dl.manual_seed(0)
-        model = network(dl)
+        model = build(dl)
         step = training_step(model, dl.optim.SGD(model.parameters(), 0.1, momentum=0.5))
         trainer = dl.Trainer(model, nn.CrossEntropyLoss(), dl.optim.SGD(model.parameters(), 0.1))
         function = wrap(
@@ -339,6 +352,14 @@ def test_predict_and_a_trainer_inside_see_what_came_before(reference):
         return np.array([[*function(), model.predict(X)] for _ in range(4)])
 
     assert_close(story(dl.compile), story(lambda function: function))
+
+
+def test_what_is_read_before_a_trainers_step_has_the_old_weights(reference):
+    model, x = nn.Linear(1, 1, bias=False), np.ones((1, 1), np.float32)
+    nn.init.ones_(model.weight)
+    trainer = dl.Trainer(model, nn.MSELoss(), dl.optim.SGD(model.parameters(), 0.25))
+    function = dl.compile(lambda: (model.weight.detach() * 1, trainer.step(x, 0 * x))[0])
+    assert [function().item() for _ in range(4)] == [1, 0.5, 0.25, 0.125]
 
 
 def test_shapes_that_keep_changing_stop_being_compiled(reference, compilations):
@@ -370,6 +391,44 @@ def test_models_that_keep_changing_stop_being_compiled(reference, compilations):
     compilations.clear()
     train_another()
     assert not compilations
+
+
+@pytest.mark.parametrize("is_admitted", [True, False])
+def test_a_check_that_fails_when_a_value_is_read_changes_nothing(reference, monkeypatch, is_admitted):
+    monkeypatch.setattr(Admission, "admits", lambda *_: is_admitted)
+    model = network(dl)
+    before = model.state_dict()
+    with pytest.raises(UsageError, match="got label 9"):
+        dl.compile(lambda: F.cross_entropy(model(X), dl.full((8,), 9)).item())()
+    assert_identical(model.state_dict(), before)
+
+
+def test_a_parameter_that_is_frozen_after_the_forward_pass_gets_no_gradient(reference):
+    model = network(dl)
+
+    def step(is_frozen):
+        model.zero_grad()
+        loss = model.requires_grad_()(X).sum()
+        model[3].bias.requires_grad_(not is_frozen)
+        loss.backward()
+        return loss
+
+    for run in (step, dl.compile(step)):
+        for is_frozen in (False, False, True):
+            run(is_frozen)
+            assert (model[3].bias.grad is None) == is_frozen
+
+
+def test_another_thread_reads_the_loss_during_the_call(reference):
+    def story(wrap, pool):
+        dl.manual_seed(0)
+        model = network(dl)
+        step = training_step(model, dl.optim.Adam(model.parameters()))
+        function = wrap(lambda: pool.submit(step(X, dl.tensor(Y)).item).result())
+        return np.array([function() for _ in range(4)])
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(story(dl.compile, pool), story(lambda function: function, pool))
 
 
 def test_a_reader_in_another_thread_sees_whole_steps(reference):

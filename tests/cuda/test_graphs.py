@@ -13,6 +13,7 @@ from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.lowering.planner import plan_program
 from dlcore.backends.cuda.runtime import arena, executable, graphs
 from dlcore.errors import DeviceError, DivergenceError
+from dlcore.nn.tree import placement_of
 from tests.compiler.test_compile import gan, gan_batch, gan_step
 from tests.pytorch import assert_identical, normal
 from tests.train.runs import X, Y, built_in, everything, new_trainer, subclassed
@@ -147,7 +148,7 @@ def test_the_number_of_graphs_is_bounded(recorder, monkeypatch):
     for size in (8, 7, 6, 5):
         steps(trainer, 4, size)
     assert recorder.count("capture") == 4
-    assert len(trainer.model.placement()[0]._queue.arena.graphs) == 2
+    assert len(placement_of(trainer.model)[0]._queue.arena.graphs) == 2
 
 
 def test_eager_operations_get_no_graph(recorder):

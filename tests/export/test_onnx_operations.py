@@ -86,6 +86,7 @@ OPERATIONS = {
     "scatter": lambda x: [
         x.scatter(1, (x[:, :2, 1:] > 0).long(), -x, reduce=r) for r in (None, "add", "multiply")
     ],
+    "a strided write to a transposed view": lambda x: ((y := x * 1).transpose(2, 3)[:, :, ::2].add_(1), y),
     "index_add": lambda x: x.index_add(2, dl.tensor([3, 0, 3]), x[:, :, 1:], alpha=2),
     "sorts": lambda x: (
         x.sort(),

@@ -251,6 +251,14 @@ def test_a_copy_has_hooks_of_its_own():
     assert model.predict(X).any() and not other.predict(X).any()
 
 
+def test_predict_follows_a_hook_that_is_added_through_a_shallow_copy():
+    model = small(dl)
+    model.register_forward_hook(print).remove()
+    assert model.predict(X).any() and model.predict(X).any()
+    copy.copy(model).register_forward_hook(lambda module, args, output: output * 0)
+    assert not model.predict(X).any()
+
+
 def test_a_function_leaves_no_cycle():
     class Exp(dl.autograd.Function):
         @staticmethod
@@ -313,3 +321,11 @@ def test_errors_of_grad():
     x.register_hook(lambda grad: grad.sum())
     with pytest.raises(dl.Error, match=r"a hook to return a gradient of float32 and shape \(2,\)"):
         x.sum().backward()
+
+
+def test_a_model_with_a_forward_hook_is_saved_as_weights(tmp_path):
+    model = small(dl)
+    model[1].register_forward_hook(lambda module, args, output: -output)
+    dl.save(model, tmp_path / "model.safetensors")
+    with pytest.raises(dl.Error, match="needs the code of Tanh with its hooks"):
+        dl.load(tmp_path / "model.safetensors")

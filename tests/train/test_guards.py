@@ -170,3 +170,10 @@ def test_predict_refuses_what_is_no_tensor(output, message):
     model.forward = lambda x: output
     with pytest.raises(dl.Error, match=message):
         model.predict(X)
+
+
+def test_predict_follows_a_layer_that_changes_its_class():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Tanh())
+    model.predict(X), model.predict(X)
+    model[1].__class__ = nn.Sigmoid
+    assert_close(model.predict(X), called(model))

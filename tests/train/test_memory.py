@@ -58,7 +58,7 @@ def test_the_reference_backend_knows_what_it_takes(reference_device):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    (plan,) = trainer._steps.jit.plans._plans.values()
+    (plan,) = trainer._steps.jit.cache._plans.values()
     assert peak <= plan.compiled.working_bytes <= 2 * peak
 
 

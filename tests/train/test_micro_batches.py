@@ -87,7 +87,7 @@ def test_memory_follows_the_part_and_not_the_batch():
             nn.Sequential(nn.Linear(5, 256), *layers), device="cpu", micro_batch_size=micro_batch_size
         )
         trainer.step(normal(samples, 5), np.zeros(samples, int))
-        (plan,) = trainer._steps.jit.plans._plans.values()
+        (plan,) = trainer._steps.jit.cache._plans.values()
         return plan.compiled.working_bytes
 
     assert working_bytes(4096, 256) < 1.2 * working_bytes(768, 256) < working_bytes(4096, None) / 3

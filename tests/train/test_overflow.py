@@ -326,7 +326,7 @@ def test_usual_settings_need_no_second_pass_over_the_weights(case, build, monkey
         update_check, "measure_bounds", lambda *given: measurements.append(1) or bounds.measure_bounds(*given)
     )
     trainer.fit((X, Y), epochs=30, validation=(X, Y))
-    plans = trainer._steps.jit.plans._plans.values()
-    checked = {write.name.tensor for plan in plans for write in plan.debug_info.state}
+    cache = trainer._steps.jit.cache._plans.values()
+    checked = {write.name.tensor for plan in cache for write in plan.debug_info.state}
     assert checked == {"1.running_mean", "1.running_var"}
     assert len(measurements) == 1

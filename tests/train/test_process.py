@@ -146,11 +146,11 @@ def test_steady_training_compiles_once(device):
     trainer = new_trainer(subclassed, schedule=dl.optim.OneCycle(), clip_norm=1.0)
     trainer.fit((X, Y), epochs=5)
     trainer.loss = lambda output, target: 2 * dl.nn.functional.cross_entropy(output, target)
-    plans = trainer._steps.jit.plans
-    assert len(plans) == 1
+    cache = trainer._steps.jit.cache
+    assert len(cache) == 1
     for _ in range(3):
         trainer.step(X, Y)
-    assert len(plans) == 2
+    assert len(cache) == 2
 
 
 def test_built_in_layers_are_recorded_once_even_when_they_work_in_place(device, monkeypatch):
@@ -165,14 +165,14 @@ def test_built_in_layers_are_recorded_once_even_when_they_work_in_place(device, 
 def test_the_cache_of_plans_is_bounded(monkeypatch):
     monkeypatch.setenv("DLCORE_DEVICE", "numpy")
     trainer = new_trainer(lambda lib: lib.nn.Linear(4, 2**18))
-    plans = trainer._steps.jit.plans
-    plans.limit = (
+    cache = trainer._steps.jit.cache
+    cache.limit = (
         20 * 2**20
     )  # room for two plans with 5 MiB of tables each, and one earlier momentum of 5 MiB
     for _ in range(4):
         trainer.optimizer = sgd(dl, trainer.model.parameters())
         trainer.step(X, Y)
-    assert len(plans) == 2
-    plans.limit = 0
+    assert len(cache) == 2
+    cache.limit = 0
     trainer.step(X[:2], Y[:2])
-    assert len(plans) == 1
+    assert len(cache) == 1

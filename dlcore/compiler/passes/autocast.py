@@ -66,7 +66,7 @@ def autocast(program: Program, backend: Backend | None = None) -> Program:
         )
         return [build.cast(new, old.dtype) for new, old in zip(results, op.outputs, strict=True)]
 
-    return rewrite(program, with_casts)
+    return replace(rewrite(program, with_casts), precision=FLOAT32)
 
 
 def _rounded_values(program: Program) -> set[Value]:

@@ -1,7 +1,6 @@
 """Replaces the primitives that a backend or an exporter lacks with their decompositions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from dlcore.ir.graph import Op, Primitive, Program, Value, ops_behind
 from dlcore.ir.rewrite import copy_ops, rewrite
@@ -16,8 +15,7 @@ def decompose(program: Program, implements: Implements) -> Program:
     """
     if all(implements(op.primitive) or not _may_decompose(op.primitive) for op in program.ops):
         return program
-    decomposed = rewrite(program, lambda op, inputs: expand(op.primitive, inputs, implements))
-    return replace(decomposed, precision=program.precision)
+    return rewrite(program, lambda op, inputs: expand(op.primitive, inputs, implements))
 
 
 def expand(primitive: Primitive, inputs: Sequence[Value], implements: Implements) -> Sequence[Value] | None:

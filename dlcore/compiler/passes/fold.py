@@ -66,12 +66,12 @@ class FoldedConstants:
         backend: Backend,
         bind: Callable[[Program], Executable],
     ) -> None:
-        values = _read_from_steady(program, invariant)
+        values = _read_from_invariant(program, invariant)
         self.rest, self._backend = _with_inputs(program, values), backend
         given = _places(program.inputs), _places(program.scalars)
         self._parts = [_FoldedGroup(group, given, bind) for group in _groups(values, program)]
         self._inputs = sorted({place for part in self._parts for place in part.places[0]})
-        self._numbers = sorted({place for part in self._parts for place in part.places[1]})
+        self._scalars = sorted({place for part in self._parts for place in part.places[1]})
         self._current: tuple[Any, list[_Kept], list[Buffer]] = None, [], []
         # The bytes of each kept value, under a name that programs which share it have in common.
         self.sizes: dict[Hashable, int] = {
@@ -81,7 +81,7 @@ class FoldedConstants:
 
     def buffers(self, inputs: Sequence[Storage], scalars: Sequence[float]) -> list[Buffer]:
         """Returns the folded values, and recomputes those whose inputs have changed."""
-        state = [inputs[i].version for i in self._inputs], [scalars[i] for i in self._numbers]
+        state = [inputs[i].version for i in self._inputs], [scalars[i] for i in self._scalars]
         current = self._current
         if state != current[0]:
             kept = [part.get(self._backend, inputs, scalars) for part in self._parts]
@@ -89,7 +89,7 @@ class FoldedConstants:
         return current[2]
 
 
-def _read_from_steady(program: Program, invariant: Collection[Value]) -> list[Value]:
+def _read_from_invariant(program: Program, invariant: Collection[Value]) -> list[Value]:
     """Returns the values that the rest of a program reads from its invariant part."""
     known, wanted = set(invariant), []
     for op in program.ops:

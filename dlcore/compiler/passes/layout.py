@@ -221,7 +221,7 @@ class _Assignment:
     def _is_alias(self, op: Op) -> bool:
         """Returns whether `op` is a copy or a broadcast that strides can replace.
 
-        A copy of an input stays.
+        A copy of an input stays, since the program may overwrite that input.
         """
         if not _is_identity(op.primitive):
             return False

@@ -1,7 +1,6 @@
 """Moves arithmetic on float16 and bfloat16 to float32, so that a backend needs only casts and copies."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 
 from dlcore.backends.base import Backend
@@ -34,4 +33,4 @@ def widen(program: Program, backend: Backend) -> Program:
             results = Op(primitive, map(widened, inputs)).outputs
         return list(map(build.cast, results, dtypes))
 
-    return replace(rewrite(program, in_float32), precision=program.precision)
+    return rewrite(program, in_float32)

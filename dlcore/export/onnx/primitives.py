@@ -85,7 +85,8 @@ def _pad(primitive: p.Pad, op: Op, graph: Builder) -> None:
         else:  # Each place takes its element, or a zero that is put after them.
             sources = np.full(primitive.shape[axis], size)
             sources[start + step * np.arange(size)] = np.arange(size)
-            padded = graph.add("Pad", wire, [0, 1], None, [axis])
+            # Not by Pad's `axes`, which ONNX Runtime's transpose optimizer leaves unpermuted.
+            padded = graph.add("Pad", wire, [0] * x.ndim + [int(a == axis) for a in range(x.ndim)])
             wire = graph.add("Gather", padded, constant(sources), axis=axis)
     graph.put(op.outputs[0], graph.add("Pad", wire, before + after))
 
@@ -117,7 +118,7 @@ def _scatter(primitive: Scatter, op: Op, graph: Builder) -> None:
     places = graph.add("Unsqueeze", _or_spare_row(index, tables.shape[1], graph), [2])
     result = graph.add(
         "ScatterElements",
-        *(graph.add("Pad", tables, [0, 1], None, [1]), graph.add("Expand", places, source.shape), source),
+        *(graph.add("Pad", tables, [0, 0, 0, 0, 1, 0]), graph.add("Expand", places, source.shape), source),
         axis=1,
         reduction={"set": "none", "add": "add", "multiply": "mul"}[primitive.kind],
     )
