@@ -1,4 +1,4 @@
-"""Bound programs, and the cache that finds one again by what was recorded."""
+"""Caches compiled programs by their trace."""
 
 import threading
 from collections import OrderedDict
@@ -17,7 +17,10 @@ from dlcore.ir.graph import Spec
 
 @dataclass
 class CachedProgram:
-    """A recorded step, compiled. It also holds the inputs of the part that is not recorded each time."""
+    """Runs a compiled trace.
+
+    It holds the inputs and scalars of the deferred work, which is not traced again.
+    """
 
     backend: Backend
     compiled: Compiled
@@ -26,11 +29,11 @@ class CachedProgram:
     more_inputs: list[Storage]
     more_scalars: list[Scalar]
     debug_info: DebugInfo
-    step_log: StepLog | None  # where each run is noted
+    step_log: StepLog | None  # gets an entry for each run
     output_slots: Sequence[int]
-    # The `grad`s that deferred work sets: each tensor, with an output's place and spec, or no spec for None.
+    # For each `grad` that deferred work sets: (tensor, output index, spec). A spec of None clears the `grad`.
     grads: Sequence[tuple[Any, int, Spec | None]]
-    fingerprint: int | None  # by which `Admission` knows it
+    fingerprint: int | None  # its key in `Admission`
 
     def run(self, inputs: list[Storage], scalars: list[Scalar]) -> list[Buffer]:
         inputs = inputs + self.more_inputs
@@ -39,8 +42,8 @@ class CachedProgram:
         values = values_of(scalars + self.more_scalars)
         try:
             outputs = self.compiled(inputs, values)
-        except AllocationError as shortage:
-            shortage.state_bytes = sum(inputs[position].spec.nbytes for position in self.written)
+        except AllocationError as error:
+            error.state_bytes = sum(inputs[position].spec.nbytes for position in self.written)
             raise
         if self.step_log is not None:
             self.step_log.append(Executed(lambda: self.debug_info, inputs, values, outputs))
@@ -49,13 +52,13 @@ class CachedProgram:
         return outputs
 
     def held_bytes(self) -> dict[Hashable, int]:
-        """What it may share with other plans, or alone keep alive: prepared weights, and optimizer state."""
+        """Returns the size of each buffer that it keeps alive: folded weights, and optimizer state."""
         state: dict[Hashable, int] = {storage: storage.spec.nbytes for storage in self.more_inputs}
         return state | (self.compiled.kept.sizes if self.compiled.kept else {})
 
 
 class ProgramCache:
-    """Keeps the most recently used plans, up to a size in bytes. Copying or pickling one empties it."""
+    """Keeps programs in an LRU cache that is bounded in bytes. A copy or a pickle of it is empty."""
 
     def __init__(self, limit: int = CACHE_BYTES) -> None:
         self._plans: OrderedDict[Hashable, CachedProgram] = OrderedDict()
@@ -64,23 +67,23 @@ class ProgramCache:
 
     def get(self, key: Hashable) -> CachedProgram | None:
         with self._lock:
-            plan = self._plans.get(key)
-            if plan is not None:
+            cached = self._plans.get(key)
+            if cached is not None:
                 self._plans.move_to_end(key)
-            return plan
+            return cached
 
-    def add(self, key: Hashable, plan: CachedProgram) -> None:
+    def add(self, key: Hashable, cached: CachedProgram) -> None:
         with self._lock:
-            self._plans[key] = plan
+            self._plans[key] = cached
             self._plans.move_to_end(key)
-            counted: set[Hashable] = set(plan.more_inputs)
+            counted: set[Hashable] = set(cached.more_inputs)
             nbytes = tables = 0
             for older_key, older in reversed(list(self._plans.items())):
                 held = older.held_bytes()
                 nbytes += older.compiled.nbytes + sum(held[name] for name in held.keys() - counted)
                 counted.update(held)
                 tables += older.compiled.table_bytes
-                if (nbytes > self.limit or tables > self.table_limit) and older is not plan:
+                if (nbytes > self.limit or tables > self.table_limit) and older is not cached:
                     del self._plans[older_key]
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Copying operations into a new graph, with changes on the way."""
+"""Copies operations into a new graph, and replaces some on the way."""
 
 from collections.abc import Callable, Sequence
 
@@ -26,9 +26,9 @@ def copy_ops(
 
 
 def rewrite(program: Program, replace: Replace) -> Program:
-    """The program with some operations replaced, and whatever that leaves unused dropped."""
+    """Returns the program with some operations replaced and dead code dropped."""
     mapping: dict[Value, Value] = {}
     copy_ops(program.ops, mapping, replace)
     outputs = [mapping.get(value, value) for value in program.outputs]
     writes = {target: mapping.get(value, value) for target, value in program.writes.items()}
-    return Program(program.inputs, program.scalars, outputs, writes)
+    return Program(program.inputs, program.scalars, outputs, writes, program.precision)

@@ -1,4 +1,4 @@
-"""The autograd engine: runs the graph backwards, and hands the gradients to leaves or to the caller."""
+"""Runs the autograd graph backwards, and hands the gradients to leaves or to the caller."""
 
 from __future__ import annotations
 
@@ -70,14 +70,14 @@ def node_backward(node: Node, grad: Any, wanted: tuple[bool, ...] | None = None)
         found = _tracked_backward(node, grads, wanted or (True,) * len(node.parents))
     else:
         op_graph = traced.backward if wanted is None else traced.pruned_backward(wanted)
-        given = [part._storage for part in grads]
-        storages = call(op_graph, given[0].backend, [*saved, *given], node.scalars)  # type: ignore[arg-type]
+        given = [*saved, *[part._held if part._view is None else part._storage for part in grads]]
+        storages = call(op_graph, given[-1].backend, given, node.scalars)  # type: ignore[arg-type]
         found = list(map(TensorBase.plain_type, storages))
     return found if wanted is None else [found.pop(0) if is_wanted else None for is_wanted in wanted]
 
 
 def _tracked_backward(node: Node, grads: list[Any], wanted: tuple[bool, ...]) -> list[Any]:
-    """Runs a node's backward pass as an operation on tensors, which makes a node of its own."""
+    """Runs a node's backward pass as a differentiable operation, for `create_graph`."""
     traced = node.rule
     if not wanted:
         return []
@@ -136,10 +136,10 @@ def run_backward(
         for edge, seed in zip(map(edge_of, outputs), seeds, strict=True):
             grads[edge] = add(grads.get(edge), seed)
         found = _propagate(grads, inputs, retain_graph)
-        return {
-            edge: _after_hooks(grad, edge._hooks) if type(edge) is not Node and edge._hooks else grad
-            for edge, grad in found.items()
-        }
+        for edge, grad in found.items():
+            if type(edge) is not Node and edge._hooks:
+                found[edge] = _after_hooks(grad, edge._hooks)
+        return found
     finally:
         context.grad_enabled = was_enabled
         if tracer is not None:
@@ -149,7 +149,8 @@ def run_backward(
 def _propagate(grads: dict[Any, Any], inputs: Collection[Any] | None, retain_graph: bool) -> dict[Any, Any]:
     """Runs the nodes latest first, which is a topological order and needs no recursion."""
     useful = None if inputs is None else _leading_to(inputs, list(grads))
-    waiting = sorted((-edge.version, edge) for edge in grads if type(edge) is Node)
+    waiting = [(-edge.version, edge) for edge in grads if type(edge) is Node]
+    waiting.sort()
     captured, wanted = {}, None
     while waiting:
         _, node = heapq.heappop(waiting)
@@ -206,7 +207,7 @@ def leaf_grads(loss: Any, retain_graph: bool = False) -> dict[Any, Any]:
 
 
 def accumulate(x: Any, grad: Any) -> None:
-    """Adds to a tensor's `grad`. As in PyTorch, a leaf's accumulates in place, and so in its aliases too."""
+    """Adds to a tensor's `grad`. A leaf's is updated in place, as in PyTorch, so its aliases change too."""
     old = x._grad
     if old is not None and x._node is None and not context.grad_enabled:
         old._store(add(old, grad)._storage)
@@ -232,6 +233,8 @@ def backward(
     with set_grad_enabled(create_graph):
         for edge, grad in found.items():
             x = edge if targets is None else targets[edge]
+            if not x._requires_grad:  # It has been frozen since the forward pass.
+                continue
             accumulate(x, grad)
             for hook in list(x._hooks.values()) if x._hooks else ():
                 if type(hook) is AfterAccumulation:
@@ -273,7 +276,10 @@ def tensor_backward(
 
 
 def _deferred(loss: Any, tracer: Tracer) -> bool:
-    """Leaves a backward pass to the tracer, which skips it if it has the program. False if it cannot."""
+    """Defers a backward pass, which the tracer skips on a cache hit.
+
+    Returns false if it cannot be deferred.
+    """
     if not loss.requires_grad or loss._node is None or loss._held.spec.size != 1:
         return False
     note_edges(tracer, [loss._node])
@@ -281,7 +287,7 @@ def _deferred(loss: Any, tracer: Tracer) -> bool:
         return False
     nodes, leaves = graph_behind([loss._node])
     is_spent = tracer.deferred is not None and not tracer.deferred.spent_nodes.isdisjoint(nodes)
-    if is_spent or any(leaf._grad is not None for leaf in leaves):
+    if is_spent or any(leaf._grad is not None or not leaf._requires_grad for leaf in leaves):
         return False
     for node in nodes:
         node.checked(node.saved)

@@ -62,7 +62,7 @@ class _Listing:
 
 
 class Symbol(StandIn):
-    """One element of a tensor, of no particular value. It has the tensor's pointwise methods."""
+    """Stands for one element of a tensor in a traced function. It has the tensor's pointwise methods."""
 
     __array_priority__ = 1.0  # Makes `np.float32(2) * symbol` a symbol.
     __hash__ = object.__hash__
@@ -125,35 +125,35 @@ def _values(steps: Steps, operands: Sequence[Expr]) -> dict[int, Expr]:
     return values
 
 
-def _slope(steps: Steps, result: int, grad: Expr, operands: Sequence[Expr], position: int) -> Expr:
+def _derivative(steps: Steps, result: int, grad: Expr, operands: Sequence[Expr], position: int) -> Expr:
     """Differentiates by one operand in forward mode, so that `where` drops the NaN of a branch not taken."""
-    values, slopes = _values(steps, operands), {~position: grad}
+    values, tangents = _values(steps, operands), {~position: grad}
     masked: set[int] = set()  # steps whose derivative a relu, clamp or the like may have set to 0
     for place, (rule, sources) in enumerate(steps):
         arguments = [values[place], *(values[source] for source in sources)]
         for which, source in enumerate(sources):
-            if source in slopes and rule.gradient is not None:
-                term = rule.gradient_term(which, slopes[source], *arguments)
+            if source in tangents and rule.gradient is not None:
+                term = rule.gradient_term(which, tangents[source], *arguments)
                 if source in masked:  # It stays 0 even where this step's own is infinite: relu(x).sqrt().
-                    term = where(slopes[source] == 0, 0.0, term)
+                    term = where(tangents[source] == 0, 0.0, term)
                 if term.op in ("where", "constant"):
                     masked.add(place)
-                slopes[place] = slopes[place] + term if place in slopes else term
-    return slopes.get(result, constant(0, grad.dtype))
+                tangents[place] = tangents[place] + term if place in tangents else term
+    return tangents.get(result, constant(0, grad.dtype))
 
 
-class _Slopes:
-    """A gradient term for each operand, derived when it is asked for."""
+class _Derivatives:
+    """Derives each operand's gradient term on demand."""
 
     def __init__(self, steps: Steps, result: int, grad: Expr, output: Expr, *operands: Expr) -> None:
-        self.derive = partial(_slope, steps, result, grad, operands)
+        self.derive = partial(_derivative, steps, result, grad, operands)
 
     def __getitem__(self, position: int) -> Expr:
         return self.derive(position)
 
 
 class _OnceDifferentiable(PointwiseRule):
-    """A rule whose gradient formula no longer shows which of its values were detached."""
+    """Marks a rule with no second derivative, since its gradient formula does not show what was detached."""
 
     is_once_differentiable = True
 
@@ -163,13 +163,16 @@ def _rule(steps: Steps, result: int) -> PointwiseRule:
     kind = _OnceDifferentiable if any(rule is detached for rule, _ in steps) else PointwiseRule
     return kind(
         lambda *operands: _values(steps, operands)[result],
-        partial(_Slopes, steps, result),
+        partial(_Derivatives, steps, result),
         lambda first, *others: expect_floats(input=first),
     )
 
 
 def apply_function(function: Callable[..., Any], *inputs: Any) -> Any:
-    """`function(*inputs)` as one operation. The first input is a tensor; the others may be anything."""
+    """Applies `function(*inputs)` as one operation.
+
+    The first input is a tensor; the others may be anything.
+    """
     if any(isinstance(x, Symbol) for x in inputs):  # Inside another such function, it adds to that one.
         return function(*inputs)
     expect(inputs and isinstance(inputs[0], Tensor), "a tensor as the first input", repr(inputs[:1]))
@@ -179,7 +182,10 @@ def apply_function(function: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def as_text(function: Callable[..., Any], rules: Mapping[str, PointwiseRule]) -> str | None:
-    """The steps of a function of one tensor and any numbers, as in "exp(x); add(#0, 1)". Otherwise None."""
+    """Serialises a function of one tensor and numbers, as in "exp(x); add(#0, 1)".
+
+    Returns None for others.
+    """
     listing, names = _Listing(np.dtype(FLOAT32)), {rule: name for name, rule in rules.items()}
     try:
         result = listing.run(function, [listing.symbol(None)])

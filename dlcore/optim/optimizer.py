@@ -1,4 +1,4 @@
-"""What all optimizers share: parameter groups, state, and applying a formula to each parameter."""
+"""Defines the base class of optimizers: parameter groups, state, and the fused update."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -42,9 +42,10 @@ type Update = Callable[..., Sequence[Expr]]
 
 
 class Recipe(NamedTuple):
-    """How one group is updated: a formula, the state it keeps, and its settings.
+    """Describes how one group is updated: a formula, the state that it keeps, and its settings.
 
-    `numbers` may change between steps for free. A change of `switches` compiles another program.
+    `numbers` are run-time scalars, which may change between steps for free. A change of `switches` compiles
+    another program.
     """
 
     update: Update
@@ -55,7 +56,7 @@ class Recipe(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """A group's settings when they were last read, and what followed from them."""
+    """Caches a group's settings as last read, with the recipe and the run-time scalars made from them."""
 
     settings: Group  # a deep copy of the entries that have defaults
     others: Group  # the rest, which may be any objects, and so are compared by identity
@@ -73,7 +74,7 @@ class _Reading(NamedTuple):
 class Optimizer:
     """Holds `param_groups` and `state` as PyTorch does. Both may be changed between steps.
 
-    A subclass defines `recipe`, which becomes part of the recorded step; or `step`, as in PyTorch.
+    A subclass defines `recipe`, which is fused into the compiled step, or `step`, as in PyTorch.
     """
 
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
@@ -81,10 +82,10 @@ class Optimizer:
         check(type(self).__name__, "params", type(params), is_list, "a list, such as model.parameters()")
         self.defaults = defaults
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.state = defaultdict(dict)
         self._readings: list[_Reading] = []
         self._jit = Jit()
-        # Recorded updates hold the state's storage and the readings' numbers. This changes when those do.
+        # Cached programs hold the state's storage and the run-time scalars. This changes when those do.
         self._version = next_version()
         self._recorded_state: list[Storage | None] = []
         listed = list(params)
@@ -100,6 +101,17 @@ class Optimizer:
 
     def initial_state(self, param: Tensor, name: str) -> np.ndarray:
         return np.zeros(() if name == "step" else param.shape, param.dtype)
+
+    @property
+    def state(self) -> dict[Tensor, dict[str, Any]]:
+        """Each parameter's state by name, such as its "momentum_buffer"."""
+        self._await_update()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: dict[Tensor, dict[str, Any]]) -> None:
+        self._await_update()
+        vars(self)["state"] = state
 
     @property
     def has_own_step(self) -> bool:
@@ -146,11 +158,8 @@ class Optimizer:
             uninterrupted(with_claim, True, Optimizer.parameters, self, self._update_from_grads)
         return loss
 
-    def _grads(self) -> dict[Tensor, Tensor]:
-        return {p: p._grad for p in self.parameters() if p._grad is not None and p._requires_grad}
-
     def _update_from_grads(self) -> None:
-        key, grads = self.refresh(1.0), self._grads()
+        key, grads = self.refresh(1.0), _grads_of(self.parameters())
         for backend in {param._held.backend for param in grads}:
             self._update_on(backend, {p: g for p, g in grads.items() if p._held.backend is backend}, key)
 
@@ -167,13 +176,14 @@ class Optimizer:
             return [], None
 
         self._jit.forget_replays()  # They would keep outdated state alive.
-        # The key is its own guard. It is no part of the program, which outlives a parameter's storage.
+        # The key alone guards the replay. The program is cached without it, so it outlives a parameter's
+        # storage.
         self._jit.run(
             self._jit.tracer(backend, always_compiles=True), update, given, key, lambda: True, is_keyed=False
         )
 
     def _trace_update(self, tracer: Tracer) -> None:
-        """Adds the update to a compiled function. Where it can, it leaves that to the tracer to skip."""
+        """Adds the update to a compiled function's trace, as deferred work where it can."""
         key: list[Hashable] = [self.refresh(1.0)]
         params = self.parameters()
         if any(
@@ -184,12 +194,10 @@ class Optimizer:
             return
         state = [x for entries in self.state.values() for x in entries.values() if type(x) is Tensor]
         grads = [p._grad for p in params if p._grad is not None]
-        # A first step makes state, which the function may go on to read.
-        if not (state and tracer.repeatable and tracer.are_state([*params, *state])) or any(
-            g._view for g in grads
-        ):
+        can_defer = tracer.repeatable and tracer.are_state([*params, *state])
+        if not can_defer or any(grad._view for grad in grads):
             tracer.run_deferred()
-            self.record_update(self._grads())
+            self.record_update(_grads_of(params))
             return
         for p in params:
             key += (
@@ -197,7 +205,8 @@ class Optimizer:
                 p._grad is not None and (tracer.slot_of(p._grad._held),),
                 p._requires_grad,
             )
-        deferred = tracer.defer(lambda: self.record_update(self._grads()), tuple(key))
+        groups = [list(group["params"]) for group in self.param_groups]  # They may change before it runs.
+        deferred = tracer.defer(lambda: self.record_update(_grads_of(params), groups), tuple(key))
         deferred.state.update([self], params, grads, state)
 
     def _await_update(self) -> None:
@@ -220,8 +229,7 @@ class Optimizer:
             self.zero_grad()
 
     def refresh(self, rate_factor: float) -> Hashable:
-        """Reads the groups' settings for the next update. Returns all that decides what it records."""
-        self._await_update()
+        """Reads the groups' settings for the next update, and returns the cache key of that update."""
         groups, readings, state = self.param_groups, self._readings, self._state_storage()
         if len(readings) != len(groups):
             readings = self._readings = [self._read(group, rate_factor, None) for group in groups]
@@ -251,7 +259,7 @@ class Optimizer:
         return _Reading(settings, others, rate_factor, recipe, numbers)
 
     def _state_storage(self) -> list[Storage | None]:
-        """Where the state lies, or will lie again once the step that is being traced has ended."""
+        """Returns the storage of each state tensor, ignoring writes that the tracer is holding back."""
         values = [value for state in self.state.values() for value in state.values()]
         if (tracer := context.tracer) is not None and tracer.is_transparent and tracer.writes:
             return [tracer.writes.get(x, x._held) if isinstance(x, Tensor) else None for x in values]
@@ -259,15 +267,16 @@ class Optimizer:
             x._held if type(x) is Tensor and x._view is None else getattr(x, "_storage", None) for x in values
         ]
 
-    def record_update(self, grads: Mapping[Tensor, Tensor]) -> None:
+    def record_update(self, grads: Mapping[Tensor, Tensor], groups: list[list[Tensor]] | None = None) -> None:
         """Records the next values of the parameters in `grads`, and of their state. Call `refresh` first."""
+        groups = groups or [group["params"] for group in self.param_groups]
         tables = [
-            [(p, *self._state_of(p, reading.recipe.state), grads[p]) for p in group["params"] if p in grads]
-            for group, reading in zip(self.param_groups, self._readings, strict=True)
+            [(p, *self._state_of(p, reading.recipe.state), grads[p]) for p in params if p in grads]
+            for params, reading in zip(groups, self._readings, strict=True)
         ]
         self._recorded_state = self._state_storage()
         for table, (*_, recipe, numbers) in zip(tables, self._readings, strict=True):
-            # Until the trace ends, another step may change the settings.
+            # A later step in this trace may change the run-time scalars, so pass their present values.
             is_early = context.tracer.is_transparent and not context.tracer.is_finishing
             for rows in _without_aliases(table):
                 operands = [
@@ -281,7 +290,7 @@ class Optimizer:
                     value._store(new._storage)
 
     def _state_of(self, param: Tensor, names: tuple[str, ...]) -> list[Tensor]:
-        """The parameter's own step count and the named arrays, made on first use and kept on its device."""
+        """Returns the parameter's step count and named state, made on first use and kept on its device."""
         state, backend = self.state.setdefault(param, {}), param._storage.backend
         for name in ("step", *names):
             old = state.get(name)
@@ -296,11 +305,13 @@ class Optimizer:
         return [state[name] for name in ("step", *names)]
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and read-only copies of the state. As in PyTorch, parameters are numbered in order."""
+        """Returns the settings and read-only copies of the state.
+
+        Parameters are numbered in order, as in PyTorch.
+        """
         return with_claim(False, Optimizer.parameters, self, self._copy_state)
 
     def _copy_state(self) -> dict[str, Any]:
-        self._await_update()
         numbers = {param: number for number, param in enumerate(self.parameters())}
         states = {
             number: {
@@ -364,8 +375,15 @@ class Optimizer:
         return state
 
 
+def _grads_of(params: list[Tensor]) -> dict[Tensor, Tensor]:
+    return {p: p._grad for p in params if p._grad is not None and p._requires_grad}
+
+
 def _misspelt_setting(key: str, settings: Iterable[str]) -> str | None:
-    """The setting that `key` nearly spells. A longer name built on one, such as "lr_scale", is the user's."""
+    """Returns the setting that `key` misspells, or None.
+
+    A name that contains one, as "lr_scale" does, is fine.
+    """
     from difflib import get_close_matches  # Seldom needed, so kept out of `import dlcore`.
 
     spellings = {name: name for name in settings if name not in key}
@@ -386,7 +404,10 @@ def _without_aliases(rows: list[tuple[Tensor, ...]]) -> Iterable[list[tuple[Tens
 
 
 def _update_all(*arguments: Any) -> Result:
-    """The rule for a whole group. Each row of operands is (parameter, step count, *state, gradient)."""
+    """Builds the update of a whole group.
+
+    Each row of operands is (parameter, step count, *state, gradient).
+    """
     *operands, update, number_count, width, switches = arguments
     numbers, results = operands[:number_count], list[Value]()
 
