@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 
 import dlcore as dl
 from dlcore import backends, nn
-from dlcore.backends.cuda import open_cuda
+from dlcore.backends.cuda import open_cuda, tuning
 from dlcore.backends.cuda.backend import CudaBackend
 from dlcore.backends.cuda.lowering import algorithms
+from dlcore.backends.cuda.lowering.timings import ConvPass
 from dlcore.backends.cuda.runtime.first_use import Verdicts
 from dlcore.ir.primitives import Conv, ConvInputGrad, ConvWeightGrad
 from dlcore.ir.windows import ConvShape
@@ -196,6 +197,14 @@ def test_training_matches_float64_and_replays_as_one_graph(every_layer, precisio
     for name, parameter in twin.named_parameters():
         change, exact = after[name] - before[name], parameter.detach().numpy() - before[name]
         assert np.linalg.norm(change - exact) <= 4 * unit_roundoff * np.linalg.norm(exact), name
+
+
+def test_tuning_times_cudnn_also_where_it_is_not_the_default(monkeypatch):
+    monkeypatch.setattr(algorithms, "tiles_to_time", lambda *arguments: [])
+    monkeypatch.setattr(tuning, "_REPEATS", 1)
+    with new_backend():
+        found = tuning.measure(backends.get_backend("cuda"), ConvPass(ConvWeightGrad(WIDE), "bfloat16"))
+    assert "CudnnConv" in found.microseconds and found.untuned != "CudnnConv" and not found.rejected
 
 
 def test_a_right_plan_is_checked_once_on_a_machine(first_use):
