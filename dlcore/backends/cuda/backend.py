@@ -17,6 +17,7 @@ from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.backends.cuda.lowering.timings import ConvPass, Timings
 from dlcore.backends.cuda.runtime import (
     attention_trial,  # noqa: F401
+    epilogue_trial,  # noqa: F401
     small_gemm_trial,  # noqa: F401
 )
 from dlcore.backends.cuda.runtime.cudnn_backstop import CudnnBackstop
@@ -61,7 +62,7 @@ class CudaBackend(Backend):
         self.capability = device.capability()
         if self.capability >= TENSOR_CORE_CAPABILITY:
             self.precisions = rewrites.PRECISIONS
-            self.library = CudnnBackstop(self._queue, self._verdicts)
+            self.library = CudnnBackstop(self._queue)
 
     def upload(self, array: np.ndarray) -> Buffer:
         return self._queue.upload(_as_bits(array))
@@ -152,6 +153,7 @@ class CudaBackend(Backend):
         return fingerprint(self._tuned) if self._tuned else "none"
 
     def bind(self, program: Program) -> Executable:
+        program = rewrites.after_fusion(program, self._verdicts.vetted)
         return BoundProgram(program, plan_program(program), self._queue)
 
     def expect_repeats(self, executable: BoundProgram) -> None:

@@ -90,6 +90,11 @@ def _width(problem: Problem) -> int:
     return next((n for n in (16, 32, 64) if problem.n <= n), 128)
 
 
+def _has_room(problem: Problem, n: int) -> bool:
+    """Returns whether a thread may hold 128 sums. Beside them, tf32's forward pass spills registers."""
+    return n < 128 or problem.itemsize == 2 or not problem.is_b_k_major
+
+
 def tile_for(problem: Problem, capability: Version) -> Tile:
     """Returns the largest tile that the GEMM fills, with at least eight warps a multiprocessor."""
     n = _width(problem)
@@ -97,7 +102,7 @@ def tile_for(problem: Problem, capability: Version) -> Tile:
         return Tile(64, min(n, 64), 4, 1, 2)
     if n < 64:
         return Tile(128, n, 4, 1, 3 if capability in _DATA_CENTRE else 2)
-    tile = Tile(128, n, 2 if capability in _DATA_CENTRE else 4, 2, 3)
+    tile = Tile(128, n, 2 if capability in _DATA_CENTRE and _has_room(problem, n) else 4, 2, 3)
     return tile if problem.can_split or tile.count(problem) >= _MULTIPROCESSORS else Tile(64, 64, 2, 2, 3)
 
 
@@ -106,7 +111,8 @@ def tiles_to_time(problem: Problem, capability: Version) -> list[Tile]:
     n = _width(problem)
     # Each is the rows, the warps along M and N, and the stages.
     if problem.is_aligned:
-        by_mma = [(128, 4, 1, 3), (256, 8, 1, 2), *[(128, 2, 2, 3), (128, 4, 2, 3)] * (n >= 64)]
+        by_mma = [(128, 4, 1, 3), (256, 8, 1, 2), *[(128, 2, 2, 3)] * (n >= 64)] * _has_room(problem, n)
+        by_mma += [(128, 4, 2, 3), (128, 4, 2, 2)] * (n >= 64)
         by_wgmma = [(64, 4, 1, 4), (128, 4, 1, 2), (128, 4, 1, 3), (128, 8, 1, 3), (256, 8, 1, 2)]
     else:
         n = min(n, 64)
