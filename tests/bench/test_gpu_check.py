@@ -99,6 +99,16 @@ def test_a_killed_benchmark_leaves_its_finished_cases(tmp_path):
     assert "not timed: mlp:bfloat16, cnn:default" in found["benchmark"]["summary"]
 
 
+def test_the_tune_stage_writes_the_table_to_commit_and_names_a_wrong_kernel(tmp_path):
+    line = {"architecture": "sm_90", "machine": MACHINE, "pass": "Conv", "microseconds": {"Im2col": 2.5}}
+    lines = [json.dumps(line | {"rejected": {"WinogradConv": "wrong results"}})]
+    process = start(tmp_path, {"tune": (lines, True)}, "tune", "--minutes=1")
+    path = tmp_path / "gpu-rehearsal-timings.json"
+    found = left_after_a_kill(process, tmp_path, lambda found: path.exists())
+    assert "wrong results: WinogradConv for Conv" in found["tune"]["summary"]
+    assert json.loads(path.read_text())["sm_90"]["timings"]["Conv"] == {"Im2col": 2.5}
+
+
 def test_the_deadline_ends_a_run_and_fails_it(tmp_path):
     process = start(tmp_path, {"parity-mlp": ([], True)}, "parity", "--minutes=0.01")
     out, _ = process.communicate()
