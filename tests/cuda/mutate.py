@@ -31,6 +31,7 @@ _IMPLICIT_GEMM = ["cuda/test_implicit_gemm.py::test_each_tile"]
 _LARGE = "cuda/test_large_launches.py::"
 # The tests that must notice a fault in each file.
 _TESTS = {
+    "attention.cu": ["cuda/test_attention.py::test_each_variant"],
     "common.cuh": [
         "backends/test_convolution.py::test_convolution[cuda-first layer]",
         "backends/test_pooling.py",
@@ -40,7 +41,9 @@ _TESTS = {
         "cuda/test_precision.py::test_convolution_is_within_its_roundings[first layer-bfloat16]",
     ],
     "conv.cu": ["backends/test_convolution.py", "cuda/test_algorithms.py"],
-    "direct.cu": ["backends/test_convolution.py"],
+    "depthwise.cu": ["cuda/test_depthwise.py"],
+    "direct.cu": ["backends/test_convolution.py", "cuda/test_depthwise.py"],
+    "direct.cuh": ["cuda/test_depthwise.py"],
     "copy.cu": ["backends/test_copies.py", f"{_LARGE}test_copies"],
     "gather.cu": ["backends/test_copies.py"],
     "gemm.cuh": _IMPLICIT_GEMM,

@@ -5,14 +5,7 @@
 // - A first layer has one group: each lane is a filter, and all lanes read the same cell.
 // - A depthwise layer has `multiplier` filters for each channel. It has several lanes only if that is 1.
 
-#include "lines.cuh"
-#include "sliding.cuh"
-
-__device__ inline Floats floats_at(const T* array, int element) { return widened(load<LANES>(array, element)); }
-
-__device__ inline void add_products(Floats& sum, Floats a, Floats b) {
-  FOR_EACH(lane, LANES) sum.at[lane] += a.at[lane] * b.at[lane];
-}
+#include "direct.cuh"
 
 // Calls `visit(input pixel, tap)` for each cell that an output reads.
 template <typename Visit>

@@ -10,6 +10,7 @@ from dlcore.backends.cuda.lowering.lines import LANES, Lines
 from dlcore.backends.cuda.lowering.plan import Plan, Slot
 from dlcore.backends.cuda.lowering.reductions import sum_arrays
 from dlcore.backends.cuda.lowering.registry import schedule
+from dlcore.backends.memory import ceil_div
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import FLOAT32
@@ -18,10 +19,18 @@ from dlcore.ir.windows import ConvShape
 
 # Past this many weights in a filter, arithmetic outweighs the patches' memory, and cuBLAS does it better.
 _LONGEST_FILTER = 32
+_RUN = 4  # as in depthwise.cu
 
 
 def _is_depthwise(conv: ConvShape) -> bool:
     return conv.groups == conv.in_channels > 1
+
+
+def _takes_runs(conv: ConvShape) -> bool:
+    """Returns whether it is a common depthwise layer, which is worth kernels of its own."""
+    axis, has_packs = conv.columns, conv.in_channels == conv.out_channels and conv.in_channels % LANES == 0
+    is_common = axis.kernel_size in (3, 5, 7) and axis.stride <= 2 and axis.dilation == 1
+    return _is_depthwise(conv) and has_packs and is_common and 0 <= axis.pad < axis.kernel_size
 
 
 class DirectConv(Algorithm):
@@ -46,8 +55,35 @@ class DirectConv(Algorithm):
         return self(a, build.permute(build.view(b, (shape[0], prod(shape[1:]))), (1, 0)))
 
 
+def _by_runs(how: DirectConv, plan: Plan, op: Op) -> None:
+    (a, b), (result,), conv = op.inputs, op.outputs, how.op.conv
+    rows, columns, packs = conv.rows, conv.columns, conv.in_channels // LANES
+
+    def launch(function: str, extent: Any, **arguments: Any) -> None:
+        constants = {"LANES": LANES, "TAPS": columns.kernel_size, "STRIDE": columns.stride}
+        kernel = load_kernel("depthwise.cu", function, a.dtype, "", **constants)
+        plan.launch(kernel, extent, rows=rows, columns=columns, channels=conv.in_channels, **arguments)
+
+    if isinstance(how.op, p.Conv):
+        runs = ceil_div(columns.out, _RUN)
+        launch("depthwise_runs", conv.batch * rows.out * runs * packs, x=a, weights=b, runs=runs, y=result)
+    elif isinstance(how.op, p.ConvInputGrad):
+        runs = ceil_div(columns.pad + columns.size, _RUN)
+        threads = conv.batch * rows.size * runs * packs
+        launch("depthwise_runs_input_grad", threads, grad=a, weights=b, runs=runs, x_grad=result)
+    else:
+        lines = Lines(1, conv.batch * rows.out, rows.kernel_size * packs, lanes=LANES).split(fewest_each=1)
+        parts = lines.results._replace(inner=result.size // LANES)
+        sums = Slot(parts.size, FLOAT32)
+        launch("depthwise_runs_weight_grad", lines.grid, x=a, grad=b, lines=lines, sums=sums)
+        sum_arrays(plan, parts, [sums], [result])
+
+
 @schedule.register
 def _directly(how: DirectConv, plan: Plan, op: Op) -> None:
+    if _takes_runs(how.op.conv):
+        _by_runs(how, plan, op)
+        return
     (a, b), (result,), conv = op.inputs, op.outputs, how.op.conv
     is_mixed = _is_depthwise(conv) and conv.out_channels != conv.in_channels
     lanes = 1 if is_mixed or conv.out_channels % LANES else LANES
