@@ -5,6 +5,7 @@ import pytest
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.backends import get_backend
 from dlcore.backends.cuda.kernel import KERNEL_FOLDER, functions_in, read_file
 from dlcore.backends.cuda.lowering import sweeps
 from tests.backends import (
@@ -19,7 +20,7 @@ from tests.backends import (
     test_softmax,
 )
 from tests.backends.oracle import sample
-from tests.cuda import test_implicit_gemm, test_merging
+from tests.cuda import test_implicit_gemm, test_merging, test_small_gemm
 from tests.tools import require_module
 
 pytestmark = pytest.mark.cuda
@@ -68,6 +69,7 @@ def test_the_checks_against_the_oracle_reach_every_kernel(recorder, monkeypatch)
         test_convolution.check_passes("cuda", test_convolution.CASES[name])
     test_implicit_gemm.check_passes(test_convolution.CASES["1x1 strided"])
     test_merging.check_more_arrays_than_a_page_holds()
+    test_small_gemm.test_random_products(get_backend("cuda"), 1)
     test_recurrent.check_both_passes("cuda", 2, 3, 4, 5, reverse=False)
     test_resampling.test_wild_coordinates_give_the_fill("cuda")
     test_copies.test_slices("cuda", "float32")
@@ -86,8 +88,8 @@ def test_the_checks_against_the_oracle_reach_every_kernel(recorder, monkeypatch)
     test_copies.test_slices("cuda", "float32")
 
     written = {name for file in KERNEL_FOLDER.glob("*.cu") for name in functions_in(read_file(file.name))}
-    # These run only inside formulas: see test_large_launches.py and compiler/test_layout.py.
-    written -= {"halving_max_pool_grad", "read_slice"}
+    # These run only inside formulas: see test_{large_launches,inlining}.py and compiler/test_layout.py.
+    written -= {"halving_max_pool_grad", "read_slice", "read_planes", "uniform_pack"}
     assert {kernel.name.removeprefix("dlcore_") for kernel in recorder.kernels} == written | {
         "map",
         "max_pool",

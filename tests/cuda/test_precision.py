@@ -100,7 +100,9 @@ def test_training_learns_as_in_float32_and_keeps_float32_weights(recorder, preci
     exact = trained("float32")
     recorder.requests.clear()
     trainer = trained(precision)
-    assert {r.arguments[0].precision for r in recorder.requests if r.method == "gemm"} == {precision}
+    in_cublas = {r.arguments[0].precision for r in recorder.requests if r.method == "gemm"}
+    has_small_gemm = any("small_gemm" in kernel.preamble for kernel in recorder.kernels)
+    assert (in_cublas, has_small_gemm) == (({precision}, False) if precision == "tf32" else (set(), True))
     assert recorder.count("replay") > 20
     assert trainer.history[0]["loss"] == pytest.approx(exact.history[0]["loss"], rel=0.02)
     assert trainer.evaluate(stripes(100))["accuracy"] >= 0.95
