@@ -20,7 +20,7 @@ def _cudnn_trial(how: CudnnConv) -> Trial:
 class CudnnBackstop:
     """Plans passes in cuDNN. After a failure it says so, and offers no more."""
 
-    def __init__(self, queue: Queue, verdicts: object = None) -> None:
+    def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._engines: dict[CudnnConvPass, CudnnEngine | None] = {}
         self._has_failed = False
