@@ -47,4 +47,4 @@ def test_it_uses_tensor_cores_and_neither_spills_nor_divides(precision, name, ca
         kernel = kernel_of(algorithm_for(kind(LAYERS[name]), precision, capability))
         sass = disassembled(kernel, capability, tmp_path)
         assert PRODUCT[precision] in sass and ("LDGSTS" in sass or name == "stem")
-        assert not re.search(r"MUFU\.RCP|CALL", sass)  # A division takes a reciprocal, or a subroutine.
+        assert not re.search(r"MUFU\.RCP|\bRET\b", sass)  # A division takes a reciprocal, or a subroutine.
