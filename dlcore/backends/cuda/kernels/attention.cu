@@ -9,6 +9,7 @@
 // - Without HAS_MASK or HAS_DROPOUT, the arguments for those are never read.
 
 constexpr int WARPS_M = 4, WARPS_N = 1, STAGES = 2, WGMMA = 0, IN_FLIGHT = 0;
+constexpr int LANES = 4;  // for random.cu
 
 #ifdef __CUDA_ARCH__
 template <bool, bool, typename... Operands>
@@ -33,7 +34,9 @@ __device__ inline float minus_infinity() { return __int_as_float(0xFF800000); }
 
 // Which head and which rows of it a block holds.
 struct Share {
-  int sample, head, heads, length, first;
+  int sample, head, heads, length, tile;
+
+  __device__ int first() const { return tile * TILE_M; }
 
   __device__ int offset(int row) const { return (sample * length + row) * heads + head; }
 
@@ -44,7 +47,7 @@ struct Share {
 
 __device__ inline Share share_of(int block, int heads, int length) {
   const int tiles = tiles_of(length, TILE_M), head = block / tiles;
-  return {head / heads, head % heads, heads, length, block % tiles * TILE_M};
+  return {head / heads, head % heads, heads, length, block % tiles};
 }
 
 // One head's rows, as an operand of a Loader.
@@ -71,14 +74,14 @@ struct alignas(ROW_BYTES) Buffer {
 // Queues the copy of the block's own rows. They arrive with the first stage.
 template <int SIZE>
 __device__ void fetch_own(Buffer<SIZE> (&buffers)[MMAS_M], const T* array, Share share) {
-  FOR_EACH(m, MMAS_M) rows_of<SIZE>(array, share).fetch(buffers[m].bytes, share.first / STEP + m);
+  FOR_EACH(m, MMAS_M) rows_of<SIZE>(array, share).fetch(buffers[m].bytes, share.tile * MMAS_M + m);
 }
 
 // What a step reads. Bit `k` of a query's words in `kept` says whether dropout keeps its key `k`.
 struct Stage {
   Buffer<KEY_SIZE> keys;      // or queries
   Buffer<VALUE_SIZE> values;  // or the output's gradient
-  unsigned kept[TILE_M][STEP_WORDS];
+  unsigned kept[STEP][STEP_WORDS];
 };
 
 // Calls `use(step, stage)` for each step, while the copies that `fetch` has queued for the next one run.
@@ -87,10 +90,11 @@ __device__ void stream(int first, int stop, Fetch fetch, Use use) {
   fetch(first, 0);
   int stage = 0;
   ROLLED for (int step = first; step < stop; ++step, stage ^= 1) {
+    const int next = step + 1;
     cp_async_commit();
     cp_async_wait<0>();
     __syncthreads();
-    if (step + 1 < stop) fetch(step + 1, stage ^ 1);
+    if (next < stop) fetch(next, stage ^ 1);
     use(step, stage);
   }
 }
@@ -158,12 +162,12 @@ struct Sums {
 
   // Stores one of the thread's rows, times `factor`.
   __device__ void store_row(T* array, Share share, int m, int half, float factor) const {
-    constexpr int LANES = SIZE & 1 ? 1 : 2;
-    const int row = share.first + own_row(m, half);
+    constexpr int WIDTH = SIZE & 1 ? 1 : 2;
+    const int row = share.first() + own_row(m, half);
     if (row >= share.length) return;
-    FOR_EACH(n, COLUMNS) for (int side = 0; side < 2; side += LANES) {
-      Pack<float, LANES> floats;
-      FOR_EACH(lane, LANES) floats.at[lane] = at[m][n][half * 2 + (side | lane)] * factor;
+    FOR_EACH(n, COLUMNS) for (int side = 0; side < 2; side += WIDTH) {
+      Pack<float, WIDTH> floats;
+      FOR_EACH(lane, WIDTH) floats.at[lane] = at[m][n][half * 2 + (side | lane)] * factor;
       const int column = own_column(n, side);
       if (column < SIZE) store(array, share.offset(row) * SIZE + column, narrowed<T>(floats));
     }
@@ -206,32 +210,32 @@ struct Scoring {
 
 // Draws what `uniform` would for the [samples, heads, queries, keys] weights, a step at a time.
 struct Dropout {
-  const Counter *seed, *step, *ordinal;
+  static_assert(!HAS_DROPOUT || TILE_M == STEP, "each thread draws one word of `kept`");
+  const int64 *seed, *step, *ordinal;
   int first_draw;
   float probability, gain;
 
-  __device__ Dropout(const Counter* seed, const Counter* step, const Counter* ordinal, int first_draw,
-                     const float* p)
-      : seed(seed), step(step), ordinal(ordinal), first_draw(first_draw), probability(HAS_DROPOUT ? *p : 0) {
-    gain = probability < 1 ? 1 / (1 - probability) : 0;
+  static __device__ Dropout of(const void* seed, const void* step, const void* ordinal, int first_draw,
+                               const float* probability) {
+    const auto counter = [](const void* address) { return static_cast<const int64*>(address); };
+    const float p = HAS_DROPOUT ? *probability : 0;
+    return {counter(seed), counter(step), counter(ordinal), first_draw, p, p < 1 ? 1 / (1 - p) : 0};
   }
 
   __device__ void draw(Stage& stage, Share queries, int keys, int first_query, int first_key) const {
     if constexpr (HAS_DROPOUT) {
-      const unsigned head = queries.sample * queries.heads + queries.head, word = threadIdx.x % STEP_WORDS;
-      ROLLED for (unsigned query = threadIdx.x / STEP_WORDS; query < TILE_M; query += STEP) {
-        const unsigned row = head * queries.length + first_query + query;
-        const unsigned first = first_draw + row * keys + first_key + word * WORD_BITS, skipped = first % 4;
-        unsigned long long bits = 0;
-        ROLLED for (unsigned bit = 0; bit < WORD_BITS + skipped; bit += 4) {
-          unsigned words[4] = {(first + bit) / 4, unsigned(*ordinal), halves(*step).low, halves(*step).high};
-          philox(words, halves(*seed));
-          unsigned long long four = 0;
-          FOR_EACH(k, 4) four |= ((words[k] >> 8) * 0x1p-24f >= probability) << k;
-          bits |= four << bit;
-        }
-        stage.kept[query][word] = bits >> skipped;
+      const unsigned query = threadIdx.x / STEP_WORDS, word = threadIdx.x % STEP_WORDS;
+      const unsigned head = queries.sample * queries.heads + queries.head;
+      const unsigned row = head * queries.length + first_query + query;
+      const unsigned first = first_draw + row * keys + first_key + word * WORD_BITS, skipped = first % 4;
+      unsigned long long bits = 0;
+      ROLLED for (unsigned bit = 0; bit < WORD_BITS + skipped; bit += 4) {
+        const Pack<float, 4> draws = block_of((first + bit) / 4, seed, step, ordinal);
+        unsigned long long four = 0;
+        FOR_EACH(k, 4) four |= (draws.at[k] >= probability) << k;
+        bits |= four << bit;
       }
+      stage.kept[query][word] = bits >> skipped;
     }
   }
 
@@ -253,17 +257,18 @@ __device__ void stream_keys(Stage (&stages)[STAGES], const Buffer<KEY_SIZE> (&qu
                             const T* key, const T* value, Scoring scoring, Dropout dropout, Use use) {
   const AttentionSizes sizes = scoring.sizes;
   const Share other = own.on_other_side(own.head / sizes.group, sizes.key_heads, sizes.keys);
-  const int past_own = own.first + TILE_M, keys = IS_CAUSAL && past_own < sizes.keys ? past_own : sizes.keys;
+  const int past_own = own.first() + TILE_M;
+  const int keys = IS_CAUSAL && past_own < sizes.keys ? past_own : sizes.keys;
   const auto fetch = [&](int step, int stage) {
     rows_of<KEY_SIZE>(key, other).fetch(stages[stage].keys.bytes, step);
     rows_of<VALUE_SIZE>(value, other).fetch(stages[stage].values.bytes, step);
-    dropout.draw(stages[stage], own, sizes.keys, own.first, step * STEP);
+    dropout.draw(stages[stage], own, sizes.keys, own.first(), step * STEP);
   };
   stream(0, tiles_of(keys, STEP), fetch, [&](int step, int stage) {
     ROLLED for (int first = 0; first < STEP; first += TILE_N) {
       Accumulators scores = {};
       dot_rows(scores, queries, stages[stage].keys, first);
-      scoring.apply<false>(scores, own, own.first, step * STEP + first);
+      scoring.apply<false>(scores, own, own.first(), step * STEP + first);
       use(stages[stage], first, scores);
     }
   });
@@ -284,7 +289,7 @@ COOPERATIVE void attention_forward(const T* query, const T* key, const T* value,
     Stage stages[STAGES];
   }& shared = shared_as<Shared>();
   const Share own = share_of_queries(sizes);
-  const Dropout dropout(seed, step, ordinal, first_draw, probability);
+  const Dropout dropout = Dropout::of(seed, step, ordinal, first_draw, probability);
   const auto finite = [](float highest) { return highest == minus_infinity() ? 0.0f : highest; };
   fetch_own(shared.queries, query, own);
 
@@ -315,7 +320,7 @@ COOPERATIVE void attention_forward(const T* query, const T* key, const T* value,
     float total = across_row(totals[m][half], [](float a, float b) { return a + b; });
     if (total == 0) total = 1;
     sums.store_row(output, own, m, half, 1 / total);
-    const int row = own.first + own_row(m, half);
+    const int row = own.first() + own_row(m, half);
     if (own_column(0, 0) == 0 && row < own.length) {
       peak[own.offset(row)] = finite(highest[m][half]);
       log_total[own.offset(row)] = logf(total);
@@ -353,13 +358,13 @@ COOPERATIVE void attention_query_grad(const T* grad, const float* delta, const f
     Stage stages[STAGES];
   }& shared = shared_as<Shared>();
   const Share own = share_of_queries(sizes);
-  const Dropout dropout(seed, step, ordinal, first_draw, probability);
+  const Dropout dropout = Dropout::of(seed, step, ordinal, first_draw, probability);
   fetch_own(shared.queries, query, own);
   fetch_own(shared.grads, grad, own);
 
   Sums<KEY_SIZE> sums;
   Statistics rows[MMAS_M][2];
-  FOR_EACH_ROW rows[m][half] = Statistics::of(own, own.first + own_row(m, half), peak, log_total, delta);
+  FOR_EACH_ROW rows[m][half] = Statistics::of(own, own.first() + own_row(m, half), peak, log_total, delta);
   const auto use = [&](const Stage& stage, int first, Accumulators& scores) {
     Accumulators grads = {};
     dot_rows(grads, shared.grads, stage.values, first);
@@ -388,8 +393,8 @@ COOPERATIVE void attention_key_grad(const T* grad, const float* delta, const flo
   }& shared = shared_as<Shared>();
   const Share own = share_of(blockIdx.x, sizes.key_heads, sizes.keys);
   const Scoring scoring = {sizes, *scale, mask, strides};
-  const Dropout dropout(seed, step, ordinal, first_draw, probability);
-  const int stop = tiles_of(sizes.queries, STEP), start = IS_CAUSAL ? own.first / STEP : 0;
+  const Dropout dropout = Dropout::of(seed, step, ordinal, first_draw, probability);
+  const int stop = tiles_of(sizes.queries, STEP), start = IS_CAUSAL ? own.tile : 0;
   if (start < stop) fetch_own(shared.keys, key, own), fetch_own(shared.values, value, own);
 
   Sums<KEY_SIZE> key_sums;
@@ -403,14 +408,14 @@ COOPERATIVE void attention_key_grad(const T* grad, const float* delta, const flo
       rows_of<VALUE_SIZE>(grad, other).fetch(shared.stages[stage].values.bytes, step);
       if (threadIdx.x < STEP) next = Statistics::of(other, step * STEP + threadIdx.x, peak, log_total, delta);
       if (threadIdx.x < STEP && step == start) shared.columns[stage][threadIdx.x] = next;
-      dropout.draw(shared.stages[stage], other, sizes.keys, step * STEP, own.first);
+      dropout.draw(shared.stages[stage], other, sizes.keys, step * STEP, own.first());
     };
     stream(start, stop, fetch, [&](int step, int index) {
       const Stage& stage = shared.stages[index];
       ROLLED for (int first = 0; first < STEP; first += TILE_N) {
         Accumulators scores = {}, grads = {};
         dot_rows(scores, shared.keys, stage.keys, first);
-        scoring.apply<true>(scores, other, step * STEP + first, own.first);
+        scoring.apply<true>(scores, other, step * STEP + first, own.first());
         dot_rows(grads, shared.values, stage.values, first);
         FOR_EACH_COLUMN(MMAS_N) {
           const int column = first + own_column(n, side);

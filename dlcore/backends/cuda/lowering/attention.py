@@ -13,8 +13,9 @@ from dlcore.backends.memory import ceil_div
 from dlcore.ir import build, casts
 from dlcore.ir.attention import Attention, AttentionGrad
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32, INT64
-from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
+from dlcore.ir.graph import Op, Primitive, Program, Spec, Value, View
 from dlcore.ir.layout import row_major_strides
+from dlcore.ir.primitives import Copy
 from dlcore.ir.rewrite import rewrite
 
 FORWARD, QUERY_GRAD, KEY_GRAD = FUNCTIONS = "attention_forward", "attention_query_grad", "attention_key_grad"
@@ -50,7 +51,7 @@ class AttentionVariant(NamedTuple):
         key, value = (2 * _PANEL * ceil_div(size, _PANEL) for size in (self.key_size, self.value_size))
         own = rows * (key if function == FORWARD else key + value)
         statistics = 3 * 4 * _STEP if function == KEY_GRAD else 0
-        return own + _STAGES * (_STEP * (key + value) + rows * _STEP // 8 + statistics)
+        return own + _STAGES * (_STEP * (key + value) + _STEP * _STEP // 8 + statistics)
 
 
 @cache
@@ -150,15 +151,8 @@ def _variant_for(attention: Attention, operands: Sequence[Value]) -> AttentionVa
     return AttentionVariant(*sizes, attention.is_causal, mask_dtype, attention.first_draw is not None)
 
 
-def _by_rows(x: Value) -> Value:
-    """Turns float32 [N, H, L, E] into bfloat16 [N, L, H * E]."""
-    samples, heads, length, size = x.shape
-    narrow = casts.narrow_source(x, BFLOAT16) or build.cast(x, BFLOAT16)
-    return build.reshape(build.permute(narrow, _SWAP_HEADS_AND_ROWS), (samples, length, heads * size))
-
-
 def _by_heads(x: Value, like: Value) -> Value:
-    """Undoes `_by_rows`."""
+    """Turns bfloat16 [N, L, H * E] into float32 [N, H, L, E]."""
     samples, heads, length, size = like.shape
     return casts.widened(
         build.permute(build.reshape(x, (samples, length, heads, size)), _SWAP_HEADS_AND_ROWS)
@@ -170,7 +164,7 @@ class _Substitution:
 
     def __init__(self, program: Program, vetted: Vetting) -> None:
         self._vetted, self._is_narrow = vetted, program.precision == BFLOAT16
-        self._by_rows = cache(_by_rows)  # The gradient reads the forward pass's copies.
+        self._narrow: dict[Value, Value] = {}  # The gradient reads the forward pass's copies.
         used = {*program.results, *(x for op in program.ops for x in op.inputs)}
         # A mask's gradient is as large as the scores. Its forward pass decomposes too, to round them alike.
         self._learns_mask = {
@@ -179,6 +173,23 @@ class _Substitution:
             if isinstance(op.primitive, AttentionGrad) and used.intersection(op.outputs[3:])
             for made in (op, op.inputs[2].producer)
         }
+
+    def _narrowed(self, x: Value) -> Value:
+        """Rounds `x` before any slicing, so that the formula that makes q, k and v can store bfloat16."""
+        if x not in self._narrow:
+            op = x.producer
+            is_moved = op and isinstance(op.primitive, View | Copy) and len(op.inputs) == 1
+            if op and is_moved and op.inputs[0].size <= 3 * x.size:
+                self._narrow[x] = op.primitive(self._narrowed(*op.inputs))
+            else:
+                self._narrow[x] = casts.narrow_source(x, BFLOAT16) or build.cast(x, BFLOAT16)
+        return self._narrow[x]
+
+    def _by_rows(self, x: Value) -> Value:
+        """Undoes `_by_heads`."""
+        samples, heads, length, size = x.shape
+        swapped = build.permute(self._narrowed(x), _SWAP_HEADS_AND_ROWS)
+        return build.reshape(swapped, (samples, length, heads * size))
 
     def __call__(self, op: Op, inputs: list[Value]) -> Sequence[Value] | None:
         is_grad = isinstance(op.primitive, AttentionGrad)
@@ -205,7 +216,7 @@ class _Substitution:
         if not is_grad:
             output, *statistics = Op(FlashAttention(*settings), given).outputs
             return [_by_heads(output, op.outputs[0]), *statistics]
-        grads = Op(FlashAttentionGrad(*settings), [_by_rows(inputs[0]), *inputs[1:4], *given]).outputs
+        grads = Op(FlashAttentionGrad(*settings), [self._by_rows(inputs[0]), *inputs[1:4], *given]).outputs
         return [*map(_by_heads, grads, op.outputs[:3]), *op.outputs[3:]]  # Nothing reads the mask's.
 
 
