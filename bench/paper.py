@@ -56,7 +56,8 @@ class _PaperBackend(CudaBackend):
     def __init__(self) -> None:
         super().__init__(_PaperDevice())
         self.programs: list[Program] = []
-        self._verdicts = _Trusting(self)
+        # The counts are of dlcore's own kernels, whatever is installed or tuned here.
+        self._verdicts, self._tuned, self.library = _Trusting(self), {}, None
 
     def bind(self, program: Program) -> Any:
         self.programs.append(after_fusion(program, self._verdicts.vetted))
