@@ -10,13 +10,14 @@ from dlcore.backends.cuda import kernel
 from dlcore.backends.cuda.lowering import epilogues, rewrites
 from dlcore.backends.cuda.lowering.algorithms import algorithm_for
 from dlcore.backends.cuda.lowering.epilogues import InputGradWithEpilogue, fuse_epilogues
-from dlcore.backends.cuda.runtime.first_use import trial_of
+from dlcore.backends.cuda.runtime.first_use import Verdicts, trial_of
 from dlcore.ir import build
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
 from dlcore.ir.formula import Formula, where
 from dlcore.ir.graph import Op, Program, Spec, Value
 from dlcore.ir.windows import ConvDim, ConvShape
+from tests.cuda.test_first_use import VETTED
 
 pytestmark = pytest.mark.cuda
 
@@ -96,7 +97,11 @@ def test_a_chain_that_fails_its_check_stays_apart():
     assert len(fuse_epilogues(program, lambda how: None).ops) == len(program.ops)
 
 
-def test_a_step_trains_alike_with_and_without_epilogues(recorder, monkeypatch):
+@pytest.mark.slow
+def test_a_step_trains_alike_with_and_without_epilogues(recorder, monkeypatch, tmp_path):
+    monkeypatch.setenv("DLCORE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(Verdicts, "vetted", VETTED)
+
     def gradients():
         dl.manual_seed(0)
         nn, rng = dl.nn, np.random.default_rng(0)

@@ -42,6 +42,20 @@ def test_a_formula_reads_flattened_images_in_place(recorder, shape):
     assert names(recorder)[-1:] == ["map"] and "read_planes(int(i)" in recorder.kernels[-1].preamble
 
 
+def test_a_pool_rounds_its_maxima_but_picks_them_unrounded(recorder):
+    x = 1 + np.random.default_rng(0).random((2, 8, 4, 6), np.float32) / 64  # Many round alike.
+
+    def pooled(x):
+        x = x.detach().requires_grad_()
+        y = dl.nn.functional.max_pool2d(x, 2).bfloat16()
+        y.float().sum().backward()
+        return dl.cat([y.detach().flatten().float(), x.grad.flatten()])
+
+    np.testing.assert_array_equal(*on_each_device(pooled, x))
+    pools = [kernel for kernel in recorder.kernels if "max_pool<" in "".join([kernel.body, *kernel.parts])]
+    assert "unsigned short* y" in "".join([pools[0].entry, *pools[0].parts])
+
+
 def test_the_counters_change_in_the_launch_that_updates_the_weights():
     program = step_program(STANDARD["mlp"], "float32")
     plan = plan_program(program)

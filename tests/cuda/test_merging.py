@@ -69,7 +69,7 @@ def test_a_chain_waits_for_what_other_threads_wrote(recorder):
     [
         ("mlp", "float32", 19, 14),
         ("mlp", "bfloat16", 10, 14),
-        ("lenet", "bfloat16", 23, 22),
+        ("lenet", "bfloat16", 22, 22),
         ("cnn", "float32", 75, 1250),
         ("cnn", "bfloat16", 42, 250),
     ],

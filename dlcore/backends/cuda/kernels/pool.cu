@@ -105,10 +105,10 @@ struct Maxima<true, N> {
 // Python prints a pointwise formula as `cells_at`, so an activation that is only pooled never reaches memory.
 // Every window takes `kernel_height` x `kernel_width` turns, so that loops unroll and their loads overlap.
 // A smaller one repeats its last row and column, which changes nothing.
-template <int UNROLL, typename Cells>
+template <int UNROLL, typename Result, typename Cells>
 __device__ void max_pool(int i, Axis rows, Axis columns, int channels, int kernel_height, int kernel_width,
-                         const Window* row_windows, const Window* column_windows, T* y, Argmax* indices,
-                         Cells cells_at) {
+                         const Window* row_windows, const Window* column_windows, Result* y,
+                         Argmax* indices, Cells cells_at) {
   const Cell output = cell_at(i * LANES, rows.out, columns.out, channels);
   const Window down = row_windows[output.row], across = column_windows[output.column];
   const int plane = output.image * rows.size * columns.size * channels + output.channel;
@@ -126,7 +126,9 @@ __device__ void max_pool(int i, Axis rows, Axis columns, int channels, int kerne
   }
   Pack<Argmax, LANES> stored;
   FOR_EACH(lane, LANES) stored.at[lane] = maxima.argmax_of(lane);
-  store(y, i * LANES, bit_cast<Pack<T, LANES>>(maxima.best));
+  const auto best = bit_cast<Pack<T, LANES>>(maxima.best);
+  if constexpr (sizeof(Result) == sizeof(T)) store(y, i * LANES, best);
+  else store(y, i * LANES, narrowed<Result>(best));
   store(indices, i * LANES, stored);
 }
 

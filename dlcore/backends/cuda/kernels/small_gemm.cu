@@ -55,7 +55,7 @@ COOPERATIVE void small_gemm(const T* a, Operand rows, const T* b, Operand column
     FOR_EACH(step, IN_FLIGHT) FOR_EACH(half, 2) {
       const auto &upper = from_a[step].at[0].at, &lower = from_a[step].at[1].at;
       const int word = half * 2;
-      const unsigned left[4] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
+      unsigned left[4] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
       FOR_EACH(n, COLUMNS) mma(sums[n], left, from_b[step].at[n].at[word], from_b[step].at[n].at[word + 1]);
     }
   }

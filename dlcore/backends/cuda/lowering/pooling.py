@@ -19,7 +19,7 @@ from dlcore.backends.cuda.lowering.reductions import as_they_are
 from dlcore.backends.cuda.lowering.registry import schedule
 from dlcore.backends.cuda.lowering.sweeps import Sweep, is_large, widest_lanes
 from dlcore.ir import primitives as p
-from dlcore.ir.dtypes import INT32, UINT8
+from dlcore.ir.dtypes import BFLOAT16, INT32, UINT8
 from dlcore.ir.graph import Op, Spec, Value
 
 _MAX_POOL_PARAMETERS = (
@@ -36,6 +36,14 @@ class CompactMaxPool(p.MaxPool):
     def specs(self, *inputs: Value) -> Sequence[Spec]:
         maxima, indices = super().specs(*inputs)
         return [maxima, indices._replace(dtype=UINT8)]
+
+
+class RoundingMaxPool(CompactMaxPool):
+    """Finds the maxima among floats, and stores them as bfloat16."""
+
+    def specs(self, *inputs: Value) -> Sequence[Spec]:
+        maxima, indices = super().specs(*inputs)
+        return [maxima._replace(dtype=BFLOAT16), indices]
 
 
 def fits_a_byte(pool: p.Pool) -> bool:
@@ -75,7 +83,7 @@ def _max_pool(pool: p.MaxPool, plan: Plan, op: Op) -> None:
         cells = printed_map(plan, x.producer, lanes, is_sized=is_sized)
     else:
         cells = as_they_are([x], lanes, is_sized)
-    source = file_source("pool.cu", y.dtype, LANES=lanes, Argmax=indices.dtype)
+    source = file_source("pool.cu", x.dtype, LANES=lanes, Argmax=indices.dtype)
     parameters, passed = arguments_for(source, _MAX_POOL_PARAMETERS)
     sizes = cells.declare(parameters, _geometry(op) | _kernel_size(pool) | _windows(plan, pool))
     setup = [*sizes, "const int channel = unsigned(i) * LANES % channels;", cells.setup] if is_sized else []

@@ -7,11 +7,11 @@ from dlcore.backends.cuda.lowering.counters import read_counters_first
 from dlcore.backends.cuda.lowering.epilogues import Vetter, fuse_epilogues
 from dlcore.backends.cuda.lowering.gemm import Algorithm
 from dlcore.backends.cuda.lowering.implicit_gemm import moments_beside
-from dlcore.backends.cuda.lowering.pooling import CompactMaxPool, fits_a_byte
+from dlcore.backends.cuda.lowering.pooling import CompactMaxPool, RoundingMaxPool, fits_a_byte
 from dlcore.ir import build, casts
 from dlcore.ir import primitives as p
 from dlcore.ir.dtypes import BFLOAT16, FLOAT32
-from dlcore.ir.graph import Op, Primitive, Program, Spec, Value
+from dlcore.ir.graph import Op, Primitive, Program, Spec, Value, View
 from dlcore.ir.rewrite import rewrite
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
@@ -112,12 +112,24 @@ class _Lowering:
         return op.primitive(*op.inputs) if op and is_unary and is_shared else x
 
     def _max_pool(self, op: Op) -> p.MaxPool:
-        pool, (_, indices) = op.primitive, op.outputs
+        pool, (maxima, indices) = op.primitive, op.outputs
         gradient = p.MaxPoolGrad(pool.rows, pool.columns)
         is_private = indices not in self._results and all(
             r.primitive == gradient for r in self._users[indices]
         )
-        return CompactMaxPool(pool.rows, pool.columns) if is_private and fits_a_byte(pool) else pool
+        if not (is_private and fits_a_byte(pool)):
+            return pool
+        return (RoundingMaxPool if self._is_only_rounded(maxima) else CompactMaxPool)(pool.rows, pool.columns)
+
+    def _is_only_rounded(self, x: Value) -> bool:
+        """Whether all that reads `x`, perhaps after moving it, is casts to bfloat16."""
+
+        def rounds(user: Op) -> bool:
+            if isinstance(user.primitive, View | p.Copy) and len(user.inputs) == 1:
+                return self._is_only_rounded(*user.outputs)
+            return casts.is_cast(user) and user.outputs[0].dtype == BFLOAT16
+
+        return x.dtype == FLOAT32 and x not in self._results and all(map(rounds, self._users[x]))
 
 
 def lower(program: Program, algorithm_for: Chooser, has_tensor_cores: bool) -> Program:
