@@ -13,7 +13,7 @@ from dlcore.errors import DeviceError
 from dlcore.ir import build
 from dlcore.ir.primitives import AllReduce
 from tests.backends import test_convolution, test_copies, test_programs, test_reductions
-from tests.backends.oracle import check, sample
+from tests.backends.oracle import check, sample, value_like
 from tests.cuda import test_feeding, test_graphs
 from tests.cuda.harness.libcuda import install_driver
 from tests.cuda.opening import require_harness
@@ -51,7 +51,7 @@ def test_a_large_upload_is_not_pinned_and_may_be_changed_at_once(driver):
         buffer = backend.upload(source)
         source[:] = 0
     assert driver.calls["pageable upload"] == 1
-    np.testing.assert_array_equal(backend.download(buffer, None), sample((100,)))
+    np.testing.assert_array_equal(backend.download(buffer, value_like(source).spec), sample((100,)))
 
 
 def on_both(monkeypatch, story):
@@ -173,12 +173,12 @@ def test_a_cupy_that_is_too_new_gives_the_fix(monkeypatch, version, card, part):
 @pytest.mark.parametrize(("major", "minor"), [(7, 5), (8, 0)])
 def test_reduced_precision_needs_capability_8(driver, major, minor, precision):
     driver.properties |= {"major": major, "minor": minor}
-    model = dl.nn.Linear(3, 2).to(cuda.open_cuda(0))
+    model = dl.nn.Linear(8191, 2).to(cuda.open_cuda(0))  # Too long a sum for the small GEMM.
     with mock.patch.object(cublas.Cublas, "gemm", autospec=True, side_effect=cublas.Cublas.gemm) as gemm:
         trainer = dl.Trainer(
             model, dl.nn.MSELoss(), dl.optim.SGD(model.parameters(), 0.1), precision=precision
         )
-        float(trainer.step(sample((4, 3)), sample((4, 2))))
+        float(trainer.step(sample((4, 8191)), sample((4, 2))))
     assert {call.args[1].precision for call in gemm.call_args_list} == {
         precision if major == 8 else "float32"
     }
