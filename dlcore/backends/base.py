@@ -148,5 +148,9 @@ class Backend(ABC):
     def describe(self) -> dict[str, str]:
         """The hardware and library versions, for `dlcore doctor` and the benchmark."""
 
+    def tuned_choices(self) -> str | None:
+        """Names the choices of `dlcore tune` that are in force, on a device that can have any."""
+        return None
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Backend":
         return self

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from dlcore.data.batches import Source
 from dlcore.data.fingerprint import fingerprint
 from dlcore.nn.module import Module
+from dlcore.nn.tree import placement_of
 from dlcore.optim.monitor import Best
 from dlcore.train.state import TrainState
 
 type Fingerprint = dict[str, str]
 SEED, LOSS, FROZEN = "the seed", "the loss", "the list of frozen parameters"
 LOSS_WEIGHTS = "the weighting of the loss"
+TUNING = "the result of `dlcore tune`"
 _ABSENT, _MOST_LISTED = "absent", 5
 
 
@@ -83,6 +85,8 @@ def identify(trainer: TrainState, arguments: Fingerprint, batch_size: int) -> Ru
         "clip_value": str(trainer.clip_value),
         FROZEN: str([name for param, name in names.items() if not param.requires_grad]),
     }
+    if choices := placement_of(model)[0].tuned_choices():
+        adjustable[TUNING] = choices
     monitors = {name: c for name, c in named_callbacks(trainer).items() if isinstance(c, Best)}
     adjustable |= {f"the callback {name}": _monitoring(callback) for name, callback in monitors.items()}
     for place, group in enumerate(optimizer.param_groups):

@@ -20,6 +20,7 @@ from dlcore.train import snapshot
 from dlcore.train.generators import HostGenerators
 from dlcore.train.identity import (
     SEED,
+    TUNING,
     Fingerprint,
     RunIdentity,
     differences,
@@ -32,7 +33,7 @@ from dlcore.train.progress import announce
 from dlcore.train.state import Position, RunState, TrainState
 
 # Settings that a script changes to fit a machine, or that leave the weights alone.
-_PER_MACHINE = {"precision", "micro_batch_size", "the list of metrics"}
+_PER_MACHINE = {"precision", "micro_batch_size", "the list of metrics", TUNING}
 
 
 @contextmanager

@@ -215,6 +215,15 @@ def test_a_dataset_with_a_generator_of_its_own_resumes_as_not_exact(tmp_path):
         assert len(finished(tmp_path, data=Private()).history) == 3
 
 
+@pytest.mark.cuda
+def test_a_resume_after_tuning_is_not_exact(tmp_path, monkeypatch):
+    monkeypatch.setenv("DLCORE_DEVICE", "cuda")
+    interrupted(tmp_path, 7)
+    monkeypatch.setattr(dl.backends.get_backend("cuda"), "_tuned", {"a pass": {"Im2col": 1.0}})
+    with pytest.warns(UserWarning, match="not exact: the result of `dlcore tune` was none"):
+        finished(tmp_path)
+
+
 def test_a_moved_run_resumes_on_a_copy_of_its_data(tmp_path):
     interrupted(tmp_path / "here", 7)
     np.save(tmp_path / "x.npy", np.asfortranarray(X))
