@@ -20,7 +20,7 @@ from tests.backends import (
     test_softmax,
 )
 from tests.backends.oracle import sample
-from tests.cuda import test_implicit_gemm, test_merging, test_small_gemm
+from tests.cuda import test_attention, test_implicit_gemm, test_merging, test_small_gemm
 from tests.tools import require_module
 
 pytestmark = pytest.mark.cuda
@@ -65,9 +65,10 @@ def test_layers_are_elementwise_kernels_both_ways(recorder, layer, forward, back
 
 
 def test_the_checks_against_the_oracle_reach_every_kernel(recorder, monkeypatch):
-    for name in ("grouped", "first layer", "depthwise", "3x3 of odd sizes"):
+    for name in ("grouped", "first layer", "depthwise", "depthwise, one filter each", "3x3 of odd sizes"):
         test_convolution.check_passes("cuda", test_convolution.CASES[name])
     test_implicit_gemm.check_passes(test_convolution.CASES["1x1 strided"])
+    test_attention.check(test_attention.VARIANTS["plain"], 1, 1, 1, 9, 7)
     test_merging.check_more_arrays_than_a_page_holds()
     test_small_gemm.test_random_products(get_backend("cuda"), 1)
     test_recurrent.check_both_passes("cuda", 2, 3, 4, 5, reverse=False)
