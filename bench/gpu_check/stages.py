@@ -240,9 +240,10 @@ def tune(setup: Setup) -> Stage:
     """each algorithm of each convolution, for the table that chooses among them"""
     scale = setup.scale
     precisions = ["float32" if name == "default" else name for name in setup.precisions]
+    # A rehearsal takes the last, float32, which has the fewest kernels to build.
     cases = [
         f"{workload}:{precision}:{batch}"
-        for precision in dict.fromkeys(precisions[:1] if scale.is_rehearsal else precisions)
+        for precision in dict.fromkeys(precisions[-1:] if scale.is_rehearsal else precisions)
         for workload, batch in scale.tuned.items()
         if scale.is_rehearsal or workload in scale.workloads
     ]
