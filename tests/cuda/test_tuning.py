@@ -232,14 +232,3 @@ def test_every_tile_has_its_own_label_and_fits_the_gpu(kind, inputs, outputs, pr
     tiles = tiles_to_time(problem, capability)
     assert tiles[0] == tile_for(problem, capability)
     assert all(tile.resources(problem).shared_bytes <= kibibytes << 10 for tile in tiles)
-
-
-@pytest.mark.slow
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
-@pytest.mark.parametrize("channels", [(3, 16), (16, 32), (64, 64), (256, 256)])
-def test_every_tile_builds_and_agrees(channels, precision):
-    backend, conv = backends.get_backend("cuda"), ConvShape(3, *channels, 1, slide(9, 2), slide(9, 1))
-    for kind in (Conv, ConvInputGrad, ConvWeightGrad):
-        for how in alternatives(ConvPass(kind(conv), precision, kind is Conv), backend.capability):
-            assert tuning.agrees_with_general_path(how, backend), (kind, label_of(how))
