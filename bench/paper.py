@@ -88,7 +88,10 @@ def step_traffic(workload: Workload, precision: str) -> list[Traffic]:
 
 
 def _traffic(program: Program, plan: Plan) -> Iterator[Traffic]:
-    """A kernel reads or writes each of its arrays once. One that takes a batch in chunks does so in all."""
+    """A kernel reads each input and writes each output once, so an array updated in place counts twice.
+
+    One that takes a batch in chunks does so in all.
+    """
     values = {plan.slot(value) for op in program.ops for value in (*op.inputs, *op.outputs)}
     seen = set()
     for step in plan.steps:
@@ -97,7 +100,9 @@ def _traffic(program: Program, plan: Plan) -> Iterator[Traffic]:
         elif isinstance(step, Launch):
             parts = step.parts or [step]
             uses = frozenset(
-                (slot, k) for k, part in enumerate(parts) for slot in (*part.reads, *part.writes)
+                (slot, k)
+                for k, slots in enumerate(slots for part in parts for slots in (part.reads, part.writes))
+                for slot in slots
             )
             is_later_chunk = (step.kernel, uses) in seen
             seen.add((step.kernel, uses))

@@ -67,11 +67,11 @@ def test_a_chain_waits_for_what_other_threads_wrote(recorder):
 @pytest.mark.parametrize(
     ("name", "precision", "most", "megabytes"),
     [
-        ("mlp", "float32", 19, 14),
-        ("mlp", "bfloat16", 10, 14),
+        ("mlp", "float32", 16, 15),
+        ("mlp", "bfloat16", 10, 16),
         ("lenet", "bfloat16", 22, 22),
         ("cnn", "float32", 75, 1250),
-        ("cnn", "bfloat16", 42, 250),
+        ("cnn", "bfloat16", 42, 255),
     ],
 )
 def test_a_workload_keeps_to_its_launches_and_bytes(name, precision, most, megabytes):
