@@ -34,10 +34,11 @@ __device__ inline Pixels stage_input_grad(const T* grad, const T* weights, int b
 
 // Adds up a series over the block, into the block's row of (row tiles, CHANNELS) `totals`.
 __device__ inline void sum_columns(Terms own, int series, float* totals) {
-  float* partial = reinterpret_cast<float*>(&staged()[TILE_M * PITCH]) + series * THREADS * CHUNK;
+  float* partial = reinterpret_cast<Pack<float, THREADS * CHUNK>*>(&staged()[TILE_M * PITCH])[series].at;
   store(partial, threadIdx.x * CHUNK, own);
   __syncthreads();
-  for (unsigned column = threadIdx.x; column < TILE_N; column += THREADS) {
+  static_assert(TILE_N <= THREADS, "each column needs a thread");
+  if (const unsigned column = threadIdx.x; column < TILE_N) {
     float total = 0;
     FOR_EACH(row, DOWN) total += partial[row * TILE_N + column];
     const unsigned channel = blockIdx.x % CHANNEL_TILES * TILE_N + column;
