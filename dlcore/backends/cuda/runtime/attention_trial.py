@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from dlcore.backends import get_backend
 from dlcore.backends.base import Backend
 from dlcore.backends.cuda.lowering.attention import (
     FUNCTIONS,
@@ -15,6 +14,7 @@ from dlcore.backends.cuda.lowering.attention import (
     with_flash_attention,
 )
 from dlcore.backends.cuda.runtime.first_use import Trial, trial_of
+from dlcore.backends.numpy import NumpyBackend
 from dlcore.ir.attention import Attention, AttentionGrad
 from dlcore.ir.dtypes import BOOL, FLOAT32, INT64
 from dlcore.ir.graph import Op, Program, Spec, Value
@@ -75,5 +75,5 @@ def agrees_with_decomposition(variant: AttentionVariant, backend: Backend) -> bo
     grad_parts = AttentionGrad(attention).decompose(grad, delta, *parts[1:], *operands)
     general = Program(inputs, [], [*parts, *grad_parts[:3]])
 
-    pairs = zip(_run(backend, fused, arrays), _run(get_backend("numpy"), general, arrays), strict=True)
+    pairs = zip(_run(backend, fused, arrays), _run(NumpyBackend(), general, arrays), strict=True)
     return all(abs(found - expected).max() <= _TOLERANCE * abs(expected).max() for found, expected in pairs)
