@@ -16,7 +16,7 @@ from bench.processes import ROOT, Failure
 from bench.sections import SECTIONS
 from bench.workloads import NAMED
 from dlcore.backends import get_backend
-from dlcore.workflow.recipes import Recipe
+from dlcore.workflow.recipes import TrainingRecipe
 
 
 def _section(name: str) -> str:
@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=0.2, help="the least length of a turn (default: 0.2)")
     add("--seed", type=int, default=0, help="draws the random networks")
     add("--steps", type=int, help="the length of the fit and drift sections")
-    add("--epochs", type=int, default=Recipe.epochs, help="the length of the train section")
+    add("--epochs", type=int, default=TrainingRecipe.epochs, help="the length of the train section")
     add("--data", type=Path, default="/usr/share/datasets/fashion-mnist", help="default: Debian's copy")
     add("--results", type=Path, default=ROOT / "bench" / "results", help="the folder for JSON files")
     return parser
