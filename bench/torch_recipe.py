@@ -8,7 +8,7 @@ import torch
 
 import dlcore as dl
 from bench.workloads import cnn
-from dlcore.workflow.recipes import Recipe
+from dlcore.workflow.recipes import TrainingRecipe
 
 
 def test_accuracy(folder: str, epochs: int) -> float:
@@ -22,18 +22,18 @@ def test_accuracy(folder: str, epochs: int) -> float:
         return model(((images - mean) / deviation).contiguous(memory_format=torch.channels_last))
 
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    steps = epochs * math.ceil(len(x) / Recipe.batch_size)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, Recipe.lr, steps)
-    criterion = torch.nn.CrossEntropyLoss(label_smoothing=Recipe.label_smoothing)
+    steps = epochs * math.ceil(len(x) / TrainingRecipe.batch_size)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, TrainingRecipe.lr, steps)
+    criterion = torch.nn.CrossEntropyLoss(label_smoothing=TrainingRecipe.label_smoothing)
     for _ in range(epochs):
-        for indices in torch.randperm(len(x)).split(Recipe.batch_size):
+        for indices in torch.randperm(len(x)).split(TrainingRecipe.batch_size):
             optimizer.zero_grad()
             criterion(logits(x[indices]), y[indices]).backward()
             optimizer.step()
             schedule.step()
     model.eval()
     with torch.inference_mode():
-        guesses = torch.cat([logits(images).argmax(1) for images in test_x.split(Recipe.batch_size)])
+        guesses = torch.cat([logits(images).argmax(1) for images in test_x.split(TrainingRecipe.batch_size)])
     return float((guesses == test_y).float().mean())
 
 
