@@ -28,12 +28,12 @@ from bench.gpu_check.scale import FULL, REHEARSAL
 from bench.gpu_check.stages import CORRECTNESS, FAILED, STAGES, UNFINISHED, Setup, Stage, Verdict
 from bench.processes import ROOT
 from bench.workloads import STANDARD
+from dlcore.atomic import write_atomically
 from dlcore.backends import get_backend
 from dlcore.backends.cuda.lowering.timings import COMMITTED
 from dlcore.backends.threads import get_num_threads
 from dlcore.errors import DeviceError
 from dlcore.nn.runner import PRECISIONS
-from dlcore.storage.atomic import write_atomically
 
 _SHARE_BEFORE_TIMING = 0.3
 # The headline first. "default" is each library's own default.

@@ -11,8 +11,8 @@ from typing import Any
 from bench.contenders import GPU_PEERS
 from bench.gpu_check.stages import Verdict
 from bench.processes import ROOT
+from dlcore.atomic import write_atomically
 from dlcore.backends.cuda.lowering.timings import COMMITTED
-from dlcore.storage.atomic import write_atomically
 
 TRACKED = ROOT / "bench" / "results" / "gpu.json"
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
+from dlcore.atomic import write_atomically
 from dlcore.errors import Error, MissingExtraError, UsageError
 from dlcore.report import charts, diagnostics, results
 from dlcore.report.markup import Html, tag
-from dlcore.storage.atomic import write_atomically
 from dlcore.storage.outputs import expect_replaceable, marked
 from dlcore.train.progress import announce
 from dlcore.workflow.reading import digest, without_folders

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from dlcore.atomic import write_atomically
 from dlcore.errors import DamagedFileError, FileError
 from dlcore.ir.dtypes import BFLOAT16, numpy_dtype
-from dlcore.storage.atomic import write_atomically
 from dlcore.storage.migration import migrate_model
 
 FORMAT = 2

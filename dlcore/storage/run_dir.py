@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dlcore.atomic import remove_leftovers
 from dlcore.errors import DamagedFileError, FileError
 from dlcore.storage import container, nested
-from dlcore.storage.atomic import remove_leftovers
 from dlcore.storage.outputs import Output, expect_replaceable, marked
 from dlcore.storage.spreadsheet import write_csv
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dlcore.storage.atomic import write_atomically
+from dlcore.atomic import write_atomically
 from dlcore.text import printable
 
 # A spreadsheet that splits at semicolons sees a new cell after each.

@@ -11,9 +11,9 @@ from types import GenericAlias
 from typing import Any, get_type_hints
 
 from dlcore import ranks
+from dlcore.atomic import write_atomically
 from dlcore.data.preparation import VERSION
 from dlcore.errors import DamagedFileError, FileError, UsageError
-from dlcore.storage.atomic import write_atomically
 from dlcore.storage.container import FORMAT, check_format
 from dlcore.storage.outputs import Output, expect_replaceable
 from dlcore.storage.run_dir import LOCK_FILE, OTHER_FOLDER, RunDir, locked

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import dlcore as dl
 from dlcore import nn
+from dlcore.backends import get_backend
 from dlcore.errors import DeviceError, UsageError
 from dlcore.ir.dtypes import NARROW_FLOATS, TENSOR_DTYPES, can_cast, promote
 
@@ -139,13 +140,29 @@ def result_and_gradients(lib, function, operands):
 
 @pytest.mark.parametrize("dtype", MOSTLY_BFLOAT16)
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_an_operation_computes_in_float32_and_rounds_once(device, dtype, name):
+def test_an_operation_computes_in_float32_and_rounds_once(device, dtype, name, monkeypatch):
+    if name == "attention":  # FlashAttention also rounds inside, and is judged beside PyTorch's below.
+        monkeypatch.setattr(type(get_backend()), "substitute", lambda self, program: program)
     function, shapes, roundings = OPERATIONS[name]
     ours = [dl.tensor(sample(*shape, seed=k), getattr(dl, dtype)) for k, shape in enumerate(shapes)]
     exact = result_and_gradients(torch, function, [torch.tensor(values(x)) for x in ours])
     for found, expected in zip(result_and_gradients(dl, function, ours), exact, strict=True):
         assert found.dtype == dtype
         assert_rounded(found, expected, dtype, roundings)
+
+
+def test_bfloat16_attention_is_about_as_accurate_as_pytorchs(device):
+    def attention(lib, *operands):
+        return lib.nn.functional.scaled_dot_product_attention(*operands)
+
+    ours = [dl.tensor(sample(2, 2, 40, 16, seed=k), dl.bfloat16) for k in range(3)]
+    exact, theirs = (
+        result_and_gradients(torch, attention, [torch.tensor(values(x)).to(dtype) for x in ours])
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    for found, peer, expected in zip(result_and_gradients(dl, attention, ours), theirs, exact, strict=True):
+        our_error, their_error = (np.linalg.norm(values(x) - values(expected)) for x in (found, peer))
+        assert our_error <= 2 * their_error
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import dlcore as dl
-from dlcore.storage.atomic import write_atomically
+from dlcore.atomic import write_atomically
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="file modes are POSIX's")
 IS_ROOT = os.name == "posix" and os.geteuid() == 0

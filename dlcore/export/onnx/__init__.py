@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from dlcore.atomic import write_atomically
 from dlcore.data.preparation import preparation_of
 from dlcore.errors import Error
 from dlcore.export.dry_run import Samples
@@ -19,7 +20,6 @@ from dlcore.ir.graph import Spec
 from dlcore.nn.arguments import whole
 from dlcore.nn.inspecting import leaving_unchanged
 from dlcore.nn.module import Module
-from dlcore.storage.atomic import write_atomically
 from dlcore.version import __version__
 
 

@@ -7,9 +7,9 @@ import re
 import warnings
 from pathlib import Path
 
+from dlcore.atomic import write_atomically
 from dlcore.backends.cache import cache_root
 from dlcore.backends.cuda.lowering.timings import Timings
-from dlcore.storage.atomic import write_atomically
 
 _FORMAT = 1
 
