@@ -91,6 +91,8 @@ def _is_flattening(copy: p.StridedCopy, op: Op) -> bool:
 
 @can_return.register
 def _is_slice(copy: p.StridedCopy, op: Op) -> bool:
+    if len(op.inputs) != 1:
+        return False
     runs, (y,) = _runs(copy), op.outputs
     if _is_flattening(copy, op):
         return True
