@@ -35,7 +35,7 @@ def dtype_name(dtype: Any) -> str:
     """Returns the name of a tensor dtype, given as its name or as anything that `np.dtype` takes."""
     try:
         return DTYPE_NAMES[numpy_dtype(dtype) if type(dtype) is str else np.dtype(dtype)]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise UsageError(f"expected one of the dtypes {', '.join(TENSOR_DTYPES)}, got {dtype!r}") from None
 
 
