@@ -136,7 +136,7 @@ class Steps:
 
             with context.using(grad_enabled=True, random_stream=random.Stream(self._seed, self.count)):
                 results = self._trace(step, batch, batch_spec, key, self._guards())
-        self.update_check.end_step()
+        self.update_check.end_step(optimizer)
         self.count.value += 1
         return results[0][0]
 

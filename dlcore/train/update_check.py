@@ -1,12 +1,8 @@
 """Decides which of a step's writes the device checks for overflow: all that the host cannot prove safe."""
 
 from collections.abc import Mapping
-from operator import attrgetter
-from types import SimpleNamespace
-from typing import Any
 
 from dlcore.compiler.finite_check import StateName
-from dlcore.compiler.storage import next_version
 from dlcore.compiler.tracer import Tracer
 from dlcore.context import context
 from dlcore.nn.module import Module
@@ -16,8 +12,6 @@ from dlcore.optim.optimizer import Optimizer
 
 # Once a proof has failed, measuring at every step would only add a wait for the device to the check's cost.
 _STEPS_BETWEEN_ATTEMPTS = 1000
-_version = attrgetter("version")
-_END_OF_GROUP = SimpleNamespace(version=0)
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
@@ -36,9 +30,7 @@ class UpdateCheck:
     def __init__(self, model: Module) -> None:
         self._model = model
         self._bounds: list[Bounds] | None = None  # None while updates are checked on the device
-        # What the bounds describe: the storage of the weights and their state, and a version newer than any.
-        self._storages: list[Any] = []
-        self._version = 0
+        self._versions: object = None  # of the tensors that the bounds describe
         self._checked_steps_left = 0
         self._forward_writes_weights = False
 
@@ -47,9 +39,7 @@ class UpdateCheck:
         if self._checked_steps_left or self._forward_writes_weights:
             self._checked_steps_left, self._bounds = max(self._checked_steps_left - 1, 0), None
             return True
-        storages = _storages(optimizer)
-        is_current = storages == self._storages and max(map(_version, storages), default=0) < self._version
-        self._storages = storages
+        is_current = self._bounds is not None and self._versions == _versions(optimizer)
         self._bounds = _advanced(optimizer, self._bounds) if self._bounds and is_current else None
         if self._bounds is None:
             groups = [[p for p in group["params"] if p.requires_grad] for group in optimizer.param_groups]
@@ -76,18 +66,19 @@ class UpdateCheck:
                     if entry != "step" and isinstance(value, Tensor):
                         tracer.must_be_finite[value._holder()] = StateName(param, entry)
 
-    def end_step(self) -> None:
+    def end_step(self, optimizer: Optimizer) -> None:
         """Any later write to the weights or their state comes from elsewhere, and voids the bounds."""
-        self._version = next_version()
+        self._versions = _versions(optimizer)
 
 
-def _storages(optimizer: Optimizer) -> list[Any]:
-    """Returns the storage of each group's trainable parameters, then of the state. Regrouping changes it."""
-    found: list[Any] = []
-    for group in optimizer.param_groups:
-        found += [p._storage if p._view else p._held for p in group["params"] if p._requires_grad]
-        found.append(_END_OF_GROUP)
-    return [*found, *filter(None, optimizer._recorded_state)]
+def _versions(optimizer: Optimizer) -> object:
+    """Differs after any write to a trainable parameter or to the state, and after any regrouping."""
+    groups = optimizer.param_groups
+    weights = [
+        [(p._storage if p._view else p._held).version for p in g["params"] if p._requires_grad]
+        for g in groups
+    ]
+    return weights, [storage and storage.version for storage in optimizer._recorded_state]
 
 
 def _advanced(optimizer: Optimizer, before: list[Bounds]) -> list[Bounds] | None:

@@ -8,6 +8,7 @@ import dlcore as dl
 from dlcore import nn
 from dlcore.errors import FileError
 from dlcore.nn.blocks import BasicBlock, Bottleneck, Residual, ResNet
+from dlcore.nn.guards import VERSION
 from dlcore.storage.architecture import KINDS
 from tests.tools import require_module
 
@@ -92,6 +93,8 @@ def test_every_kind_of_module_gets_all_its_attributes_back(path):
     for original, copy in zip(model.modules(), loaded.modules(), strict=True):
         assert type(copy) is type(original)
         for name, value in vars(original).items():
+            if name == VERSION:  # It tells a module's guards of changes, and is no setting.
+                continue
             if not isinstance(value, dl.Tensor | nn.Module) and not isinstance(original, nn.Pointwise):
                 assert getattr(copy, name) == value
 
