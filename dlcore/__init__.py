@@ -1,14 +1,13 @@
 """dlcore: train MLPs and CNNs fast, with the same code on a GPU and on a CPU."""
 
-import importlib as _importlib
 import typing as _typing
 
-from dlcore import augment, autograd, callbacks, cuda, data, filters, metrics, models, nn, optim, ranks, utils
+from dlcore import augment, autograd, callbacks, cuda, data, metrics, nn, optim, ranks
 from dlcore.backends import available_devices
 from dlcore.backends.threads import get_num_threads, set_num_threads
 from dlcore.compiling import compile
 from dlcore.errors import Error
-from dlcore.export import export_onnx, summary
+from dlcore.lazy import lazy_names as _lazy_names
 from dlcore.ops.attributes import DTYPES as _DTYPES
 from dlcore.ops.attributes import Size, device, dtype
 from dlcore.ops.autocast import autocast
@@ -41,10 +40,14 @@ from dlcore.ops.interchange import from_dlpack
 from dlcore.ops.random import manual_seed
 from dlcore.ops.tensor import Tensor
 from dlcore.storage import load, save
-from dlcore.train.gradient_flow import gradient_flow
-from dlcore.train.pretraining import pretrain
 from dlcore.train.trainer import Trainer
 from dlcore.version import __version__
+
+if _typing.TYPE_CHECKING:
+    from dlcore import filters, models, utils
+    from dlcore.export import export_onnx, summary
+    from dlcore.train.gradient_flow import gradient_flow
+    from dlcore.train.pretraining import pretrain
 
 # PyTorch has these as functions too.
 matmul, maximum, minimum = Tensor.matmul, Tensor.maximum, Tensor.minimum
@@ -70,12 +73,16 @@ float16, bfloat16, float32, float64 = (
 half, float, double, long = float16, float32, float64, int64
 
 
-def __getattr__(name: str) -> _typing.Any:
-    """`dlcore.testing` loads on first use, so that it adds nothing to the start of other programs."""
-    if name == "testing":
-        return _importlib.import_module("dlcore.testing")
-    raise AttributeError(f"module 'dlcore' has no attribute {name!r}")
-
+__getattr__, __dir__ = _lazy_names(
+    __name__,
+    dict.fromkeys(("export", "filters", "models", "testing", "utils"), "")
+    | {
+        "export_onnx": "export",
+        "summary": "export",
+        "gradient_flow": "train.gradient_flow",
+        "pretrain": "train.pretraining",
+    },
+)
 
 __all__ = [
     "Error",

@@ -51,6 +51,15 @@ def test_nn_imports_no_reader():
     assert used <= {"batches", "matching", "preparation"}
 
 
+def test_readers_and_exporters_load_at_first_use():
+    script = (
+        "import sys, dlcore as dl; print(*sys.modules); print(dl.data.load, dl.export_onnx, *dir(dl.data))"
+    )
+    loaded, used = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines()
+    assert {"dlcore.data.tables", "dlcore.export", "dlcore.models"}.isdisjoint(loaded.split())
+    assert "read_table" in used.split()
+
+
 def test_files_form_no_cycle():
     """Imports inside functions and under `TYPE_CHECKING` count too."""
     files = {

@@ -62,6 +62,8 @@ def elementwise_multi(
 def without_spare_inputs(formula: Formula, inputs: Sequence[Value]) -> tuple[Formula, list[Value]]:
     """Returns the formula and its inputs, with duplicate and unused inputs removed."""
     used = list(dict.fromkeys(inputs[position] for position in formula.used_inputs))
+    if len(used) == len(inputs):
+        return formula, used
 
     def on_used(*exprs: Any) -> Any:
         return formula(*map(dict(zip(used, exprs, strict=True)).get, inputs))

@@ -240,16 +240,19 @@ class Formula:
     def trace(function: Callable[..., Expr | Sequence[Expr]], dtypes: Sequence[str]) -> Formula:
         returned = function(*(Expr("input", dtype, value=i) for i, dtype in enumerate(dtypes)))
         steps: list[Instruction] = []
-        distinct: dict[str, int] = {}
+        distinct: dict[tuple[Any, ...], int] = {}
         visited: dict[int, int] = {}
 
         def visit(expr: Expr) -> int:
-            if id(expr) not in visited:
-                step = Instruction(expr.op, expr.dtype, tuple(map(visit, expr.args)), expr.value)
-                visited[id(expr)] = distinct.setdefault(repr(step), len(steps))
-                if len(distinct) > len(steps):
-                    steps.append(step)
-            return visited[id(expr)]
+            place = visited.get(id(expr))
+            if place is None:
+                op, dtype, args, value = expr.op, expr.dtype, tuple(map(visit, expr.args)), expr.value
+                # By its text, since 0.0 equals -0.0 and NaN does not equal itself.
+                key = op, dtype, args, None if value is None else repr(value)
+                place = visited[id(expr)] = distinct.setdefault(key, len(steps))
+                if place == len(steps):
+                    steps.append(Instruction(op, dtype, args, value))
+            return place
 
         results = tuple(map(visit, [returned] if isinstance(returned, Expr) else returned))
         return Formula(tuple(dtypes), tuple(steps), results)
