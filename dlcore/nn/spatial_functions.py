@@ -51,6 +51,14 @@ def _convolve(
     return apply(convolution, operands, settings)
 
 
+def _max_window(
+    dims: int, kernel_size: Size, stride: Size | None, padding: Size, dilation: Size, ceil_mode: bool
+) -> pooling.Sliding:
+    owner = f"max_pool{dims}d"
+    window = pool_window(owner, dims, kernel_size, stride, padding)
+    return pooling.Sliding(*window, per_axis(dims, owner, "dilation", dilation), ceil_mode)
+
+
 def _max_pool(input: Tensor, geometry: pooling.Sliding | pooling.Adaptive, return_indices: bool) -> Any:
     result = apply(pooling.max_pool, (input,), (geometry, return_indices))
     return tuple(result) if return_indices else result
@@ -118,8 +126,7 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Any:
     """Takes the maximum of each window of (N, C, L). See `nn.MaxPool2d`."""
-    window = pool_window("max_pool1d", 1, kernel_size, stride, padding)
-    geometry = pooling.Sliding(*window, per_axis(1, "max_pool1d", "dilation", dilation), ceil_mode)
+    geometry = _max_window(1, kernel_size, stride, padding, dilation, ceil_mode)
     return _max_pool(input, geometry, return_indices)
 
 
@@ -133,8 +140,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """Takes the maximum of each window of (N, C, H, W). See `nn.MaxPool2d`."""
-    window = pool_window("max_pool2d", 2, kernel_size, stride, padding)
-    geometry = pooling.Sliding(*window, per_axis(2, "max_pool2d", "dilation", dilation), ceil_mode)
+    geometry = _max_window(2, kernel_size, stride, padding, dilation, ceil_mode)
     return _max_pool(input, geometry, return_indices)
 
 
@@ -148,8 +154,7 @@ def max_pool3d(
     return_indices: bool = False,
 ) -> Any:
     """Takes the maximum of each window of (N, C, D, H, W). See `nn.MaxPool2d`."""
-    window = pool_window("max_pool3d", 3, kernel_size, stride, padding)
-    geometry = pooling.Sliding(*window, per_axis(3, "max_pool3d", "dilation", dilation), ceil_mode)
+    geometry = _max_window(3, kernel_size, stride, padding, dilation, ceil_mode)
     return _max_pool(input, geometry, return_indices)
 
 
